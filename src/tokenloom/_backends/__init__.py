@@ -1,0 +1,1 @@
+"""The op interface, and the back ends that implement it."""

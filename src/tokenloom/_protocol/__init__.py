@@ -1,0 +1,1 @@
+"""Typed messages that every layer shares. Imports no other layer."""

@@ -1,0 +1,37 @@
+"""The engine's settings. Each field is an `Engine` argument and a `serve` flag."""
+
+from typing import Literal
+
+import msgspec
+
+PAGE_TOKENS = 32
+"""Tokens in one KV page: the width of the kernels' weight panel, so keys are multiplied as weights are."""
+
+Quantization = Literal["int8", "int4"]
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model_path: str
+    revision: str | None = None
+    tokenizer_path: str | None = None
+    served_model_name: str | None = None
+    context_length: int | None = None
+    quantization: Quantization | None = None
+    threads: int | None = None
+
+    max_running_requests: int = 256
+    max_total_tokens: int | None = None
+    chunked_prefill_size: int = 512  # a step's token budget; -1 for no limit
+    disable_radix_cache: bool = False
+    schedule_policy: Literal["fcfs", "lpm", "priority"] = "fcfs"
+    max_num_partial_prefills: int | None = None
+    max_long_partial_prefills: int | None = None
+    long_prefill_token_threshold: int | None = None
+    max_queued_requests: int | None = None
+    queue_timeout: float | None = None  # seconds that a request may wait for its first step
+
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    sampling_defaults: Literal["model", "openai"] = "model"
+    logit_processors: tuple[str, ...] = ()  # NAME=module:attribute, or an entry point's name

@@ -1,0 +1,18 @@
+"""Errors that reach a user. Each message is one sentence that names the cause."""
+
+
+class TokenloomError(Exception):
+    """Base of every error that tokenloom raises on purpose."""
+
+
+class StartupError(TokenloomError):
+    """The engine cannot start: a bad setting, checkpoint or machine."""
+
+
+class RequestError(TokenloomError):
+    """One request was refused or failed. `status` is the HTTP status that fits."""
+
+    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param

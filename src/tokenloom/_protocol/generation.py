@@ -1,0 +1,77 @@
+"""What every front door hands to the frontend, and what it gets back."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from tokenloom._protocol.worker import Finish, Grammar, LogprobOptions, Timings, TokenLogprob
+
+
+class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """SGLang's `sampling_params`. A sampling field left at None takes the checkpoint's default."""
+
+    max_new_tokens: int | None = 128  # None: until the context is full
+    min_new_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    sampling_seed: int | None = None
+    n: int = 1
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    custom_params: dict[str, Any] | None = None
+
+
+class SessionParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    id: str
+    rid: str | None = None
+    offset: int | None = None
+    replace: bool = False
+    drop_previous_output: bool = False
+
+
+class GenerationRequest(msgspec.Struct, kw_only=True):
+    """One prompt, given as exactly one of `text`, `input_ids` and `input_embeds`."""
+
+    text: str | None = None
+    input_ids: list[int] | None = None
+    input_embeds: list[list[float]] | None = None
+    add_special_tokens: bool = True  # False for text that a chat template wrote
+    sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
+    grammar: Grammar | None = None  # for a constraint that `sampling` cannot state, such as a tool call
+    logprobs: LogprobOptions | None = None
+    hidden_states: Literal["all", "last"] | None = None
+    logit_processor: str | None = None
+    rid: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    session: SessionParams | None = None
+
+
+class Delta(msgspec.Struct, kw_only=True):
+    """What one choice gained. Joined, a choice's deltas are its whole result; the last has `finish`."""
+
+    index: int  # of the choice, counted across a batch: prompt by prompt, then sample by sample
+    rid: str
+    seed: int
+    prompt_ids: list[int]  # the same list in every delta of the choice
+    cached_tokens: int
+    text: str = ""  # whole characters, and no part of a stop string
+    tokens: list[int] = []
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first delta
+    hidden_states: list[list[float]] | None = None  # rows: the prompt's first, then one a step
+    finish: Finish | None = None
+    timings: Timings | None = None
+    retractions: int = 0

@@ -1,0 +1,145 @@
+"""What the frontend and a worker send each other: token ids and numbers, as msgpack over ZMQ."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class _Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "ebnf", "lark"]
+    text: str
+
+
+class Sampling(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """How one sequence picks its tokens. The frontend has validated it and filled in every default."""
+
+    seed: int  # in [0, 2**64)
+    sample_index: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_new_tokens: int = 0
+    grammar: Grammar | None = None
+    logit_processor: str | None = None
+    custom_params: dict[str, Any] | None = None
+
+
+class LogprobOptions(msgspec.Struct, omit_defaults=True):
+    prompt_start: int | None = None  # first prompt position to report; None reports none
+    top: int = 0
+    token_ids: list[int] = []
+
+
+class Submit(_Message, kw_only=True):
+    """Start one sequence. The worker answers with `Output`s, of which exactly one has `finish`."""
+
+    id: int
+    prompt: list[int]  # with `input_embeds`, one zero for each vector
+    max_new_tokens: int  # already clamped, so prompt and reply fit `Ready.max_sequence_tokens`
+    sampling: Sampling
+    stop_token_ids: list[int] = []  # includes the model's end tokens unless the caller ignores them
+    logprobs: LogprobOptions | None = None
+    hidden_states: Literal["all", "last"] | None = None
+    input_embeds: bytes | None = None  # little-endian float32, prompt length by hidden size
+    cache_salt: str | None = None
+    priority: int = 0  # higher runs first
+
+
+class Abort(_Message):
+    """End these sequences. Unknown and finished ids are ignored."""
+
+    ids: list[int]
+
+
+class FlushCache(_Message):
+    call_id: int
+
+
+ToWorker = Submit | Abort | FlushCache
+
+
+class Finish(msgspec.Struct, omit_defaults=True):
+    type: Literal["stop", "length", "abort"]
+    matched: int | str | None = None  # the stop token or string
+    message: str | None = None  # why it was aborted
+    status: int | None = None  # set when the abort is an error rather than the caller's wish
+
+
+class TokenLogprob(msgspec.Struct, array_like=True):
+    """Log-softmax of the model's raw logits: before temperature, penalties, bias and grammar."""
+
+    token: int
+    logprob: float | None  # None for the first prompt position reported
+    top: list[tuple[float, int]] = []
+    chosen: list[tuple[float, int]] = []  # for `LogprobOptions.token_ids`
+
+
+class Timings(msgspec.Struct):
+    """Seconds spent waiting for the first step, until the first token, and after it."""
+
+    queued: float
+    prefill: float
+    decode: float
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    """What one sequence gained since its last `Output`."""
+
+    id: int
+    tokens: list[int] = []  # a stop token is included
+    logprobs: list[TokenLogprob] | None = None  # one for each of `tokens`
+    prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first output
+    hidden_states: bytes | None = None  # float32 rows: the prompt's first, then one a step
+    cached_tokens: int | None = None  # in the first output
+    finish: Finish | None = None
+    timings: Timings | None = None  # with `finish`
+    retractions: int = 0  # with `finish`
+
+
+class StepOutputs(_Message):
+    outputs: list[Output]
+
+
+class Loading(_Message):
+    """Progress of reading the weights."""
+
+    done_bytes: int
+    total_bytes: int
+
+
+class Ready(_Message, kw_only=True):
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    max_total_tokens: int  # the KV pool's size
+    max_sequence_tokens: int  # the most that one prompt and its reply may hold: context or pool
+    threads: int
+    isa: str
+    numerics: str
+    logit_processors: list[str] = []
+
+
+class Failed(_Message):
+    """The worker cannot start or go on, and is about to exit."""
+
+    message: str
+
+
+class CallResult(_Message):
+    call_id: int
+    success: bool
+    message: str
+
+
+FromWorker = StepOutputs | Loading | Ready | Failed | CallResult
