@@ -1,0 +1,1 @@
+"""Text in, text out: everything between a front door and a worker."""

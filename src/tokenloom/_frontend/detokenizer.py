@@ -1,0 +1,24 @@
+"""Turns a reply's tokens into text as they arrive, at a constant cost for each."""
+
+from codecs import utf_8_decode
+
+from tokenloom._frontend.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Gives whole characters only. One that the reply never completes is left out."""
+
+    __slots__ = ("_partial_character", "_skipped_ids", "_token_bytes")
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped_ids = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._partial_character = b""
+
+    def add(self, token: int) -> str:
+        if token in self._skipped_ids:
+            return ""
+        data = self._partial_character + self._token_bytes(token)
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial_character = data[used:]
+        return text

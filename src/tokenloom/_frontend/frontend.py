@@ -1,0 +1,239 @@
+"""The one object behind every front door."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from tokenloom._frontend import limits
+from tokenloom._frontend.choice import Choice
+from tokenloom._frontend.defaults import Defaults
+from tokenloom._frontend.generation import Generation, join_deltas
+from tokenloom._frontend.sessions import Sessions
+from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._frontend.validation import Plan, plan_request, prompt_too_long
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import GenerationRequest
+from tokenloom._protocol.worker import (
+    Abort,
+    CallResult,
+    Failed,
+    Finish,
+    FlushCache,
+    FromWorker,
+    Output,
+    Ready,
+    StepOutputs,
+    ToWorker,
+)
+
+__all__ = ["Frontend", "Generation", "WorkerLink", "join_deltas"]
+
+_log = logging.getLogger("tokenloom")
+
+_INLINE_CHARACTERS = 8192  # a few milliseconds of tokenizing; more would stall the streams
+_PROBE_CHARACTERS = 256 << 10  # a longer prompt is sampled before it is tokenized whole
+
+_OnSuccess = Callable[[str, list[int]], None]  # is given the rid and the reply's tokens
+
+
+class WorkerLink(Protocol):
+    def listen(self, on_message: Callable[[FromWorker], None]) -> None:
+        """Delivers the worker's messages on the running loop. Its end, however caused, is a `Failed`."""
+
+    def send(self, messages: Iterable[ToWorker]) -> None:
+        """Never blocks."""
+
+
+class Frontend:
+    """Lives on the event loop that creates it: call nothing here from another thread."""
+
+    def __init__(
+        self, config: EngineConfig, info: Ready, tokenizer: Tokenizer, defaults: Defaults, worker: WorkerLink
+    ) -> None:
+        self.config = config
+        self.info = info
+        self.tokenizer = tokenizer
+        self.model_name = config.served_model_name or config.model_path
+        self._defaults = defaults
+        self._worker = worker
+        self._sessions = Sessions()
+        self._next_id = 0
+        self._call_ids = itertools.count()
+        self._running: dict[int, tuple[Choice, Generation]] = {}
+        self._ids_by_rid: dict[str, set[int]] = {}
+        self._calls: dict[int, asyncio.Future[CallResult]] = {}
+        self._failure: str | None = None
+        worker.listen(self._on_message)
+
+    @property
+    def healthy(self) -> bool:
+        return self._failure is None
+
+    async def generate(self, requests: list[GenerationRequest]) -> Generation:
+        """Starts every request, or raises `RequestError` and starts none."""
+        choice_count = sum(max(request.sampling.n, 1) for request in requests)
+        if not requests:
+            raise RequestError("The batch holds no prompt.", param="prompt")
+        if len(requests) > 1 and choice_count > limits.MAX_CHOICES:
+            raise RequestError(
+                f"The batch asks for {choice_count} replies; the limit is {limits.MAX_CHOICES}."
+            )
+        plans: list[tuple[Plan, _OnSuccess | None]] = []
+        for request in requests:
+            if plans:
+                await asyncio.sleep(0)  # a long batch must not stall the streams
+            plans.append(await self._plan(request))
+
+        # Nothing below waits, so what is checked here still holds when the requests are sent.
+        self._require_worker()
+        rids = self._assign_rids(requests)
+        ids = range(self._next_id, self._next_id + choice_count)
+        self._next_id = ids.stop
+        generation = Generation(choice_count, partial(self._abandon, ids))
+        submits: list[ToWorker] = []
+        for rid, (plan, on_success) in zip(rids, plans, strict=True):
+            for sample_index in range(plan.request.sampling.n):
+                index = len(submits)
+                choice = Choice(plan, index, rid, self.tokenizer, self.info.hidden_size)
+                if on_success:
+                    choice.on_success = partial(on_success, rid)
+                self._running[ids[index]] = choice, generation
+                self._ids_by_rid.setdefault(rid, set()).add(ids[index])
+                sampling = replace(plan.submit.sampling, sample_index=sample_index)
+                submits.append(replace(plan.submit, id=ids[index], sampling=sampling))
+        self._worker.send(submits)
+        return generation
+
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) <= _INLINE_CHARACTERS:
+            return self.tokenizer.encode(text, add_special_tokens)
+        if len(text) > limits.MAX_TEXT_CHARACTERS:
+            message = f"The text has {len(text)} characters; the limit is {limits.MAX_TEXT_CHARACTERS}."
+            raise RequestError(message, param="prompt")
+        return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
+
+    async def flush_cache(self) -> CallResult:
+        self._require_worker()
+        call_id = next(self._call_ids)
+        self._calls[call_id] = answer = asyncio.get_running_loop().create_future()
+        self._worker.send([FlushCache(call_id)])
+        try:
+            return await answer
+        finally:
+            del self._calls[call_id]
+
+    def abort(self, rid: str | None = None, abort_all: bool = False) -> None:
+        """The choices end with what they have so far. An unknown rid is ignored."""
+        ids = list(self._running if abort_all else self._ids_by_rid.get(rid or "", ()))
+        if ids:
+            self._worker.send([Abort(ids)])
+
+    def open_session(
+        self, session_id: str | None = None, *, timeout: float | None = None, streaming: bool = False
+    ) -> str:
+        """A request that names no earlier one starts afresh or, if `streaming`, continues the latest."""
+        return self._sessions.open(session_id, timeout, streaming)
+
+    def close_session(self, session_id: str) -> None:
+        self._sessions.close(session_id)
+
+    def shut_down(self, reason: str) -> None:
+        """Fails every request, running or yet to come, with status 503."""
+        self._failure = self._failure or reason
+        for id in list(self._running):
+            self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_exception(RequestError(reason, status=503))
+
+    def _require_worker(self) -> None:
+        if self._failure is not None:
+            raise RequestError(self._failure, status=503)
+
+    async def _plan(self, request: GenerationRequest) -> tuple[Plan, _OnSuccess | None]:
+        params = request.session
+        if params is None:
+            prompt = await self._own_tokens(request, continues=False)
+            return plan_request(request, prompt, self.info, self._defaults), None
+        if request.sampling.n > 1 or request.input_embeds is not None:
+            raise RequestError("A session takes neither n above 1 nor input_embeds.", param="session_params")
+        session = self._sessions.find(params.id)
+        parent, history = session.history(params)
+        prompt = history + await self._own_tokens(request, continues=bool(history))
+        plan = plan_request(request, prompt, self.info, self._defaults)
+        return plan, lambda rid, reply: session.record(rid, parent, params.replace, prompt, reply)
+
+    async def _own_tokens(self, request: GenerationRequest, continues: bool) -> list[int]:
+        match request.text, request.input_ids, request.input_embeds:
+            case str(text), None, None:
+                await self._refuse_oversize(text)
+                return await self.encode(text, request.add_special_tokens and not continues)
+            case None, list(ids), None:
+                # Clients encode each turn alone, which gives each the tokenizer's BOS.
+                repeats_bos = continues and ids[:1] == self.tokenizer.encode("")[:1]
+                return ids[1:] if repeats_bos else ids
+            case None, None, list(rows):
+                return [0] * len(rows)
+        raise RequestError("Give exactly one of text, input_ids and input_embeds.", param="prompt")
+
+    async def _refuse_oversize(self, text: str) -> None:
+        """Refuses a huge text for the price of tokenizing its start."""
+        length = _PROBE_CHARACTERS
+        while length < len(text) <= limits.MAX_TEXT_CHARACTERS:
+            count = len(await self.encode(text[:length], False)) - 64  # the cut may have split a token
+            if count > self.info.max_sequence_tokens:
+                raise prompt_too_long(f"more than {count}", self.info)
+            length *= 4
+
+    def _assign_rids(self, requests: list[GenerationRequest]) -> list[str]:
+        rids = [request.rid or os.urandom(16).hex() for request in requests]
+        seen = set()
+        for rid in rids:
+            if rid in seen or rid in self._ids_by_rid:
+                raise RequestError(f"Another running request has the rid {rid!r}.", param="rid")
+            seen.add(rid)
+        return rids
+
+    def _abandon(self, ids: range) -> None:
+        """Ends choices at once, without waiting for the worker to agree."""
+        running = [id for id in ids if id in self._running]
+        for id in running:
+            self._running[id][0].on_success = None
+            self._on_output(Output(id, finish=Finish("abort", message="The caller closed the stream.")))
+        self._worker.send([Abort(running)])
+
+    def _on_message(self, message: FromWorker) -> None:
+        if isinstance(message, StepOutputs):
+            for output in message.outputs:
+                self._on_output(output)
+        elif isinstance(message, CallResult):
+            answer = self._calls.get(message.call_id)
+            if answer is not None and not answer.done():
+                answer.set_result(message)
+        elif isinstance(message, Failed) and self._failure is None:
+            _log.error("%s", message.message)
+            self.shut_down(message.message)
+
+    def _on_output(self, output: Output) -> None:
+        entry = self._running.get(output.id)
+        if entry is None:
+            return
+        choice, generation = entry
+        if output.finish is not None:
+            del self._running[output.id]
+            siblings = self._ids_by_rid[choice.rid]
+            siblings.remove(output.id)
+            if not siblings:
+                del self._ids_by_rid[choice.rid]
+            generation.deliver(choice.advance(output))
+        elif choice.stopped is None:
+            generation.deliver(choice.advance(output))
+            if choice.stopped is not None:
+                self._worker.send([Abort([output.id])])  # its answer brings the timings

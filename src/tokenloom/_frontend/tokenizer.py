@@ -1,0 +1,117 @@
+"""A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tokenloom._frontend.files import read_optional_json, read_text
+from tokenloom._protocol.errors import RequestError, StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ID_LIMIT = 2**32
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible byte as itself, and the others as U+0100 onwards."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def _decoder_types(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = read_optional_json(folder / "special_tokens_map.json")
+    for name, value in read_optional_json(folder / "tokenizer_config.json").items():
+        if value is not None or name not in config:
+            config[name] = value
+    for name, value in config.items():
+        if name.endswith("_token") and isinstance(value, dict):
+            config[name] = value.get("content")
+    return config
+
+
+class Tokenizer:
+    """`config` is tokenizer_config.json, with each special token (`eos_token`, ...) as a plain string."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = _read_config(folder)
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise StartupError(f"{folder} has no tokenizer.json; name a tokenizer with --tokenizer-path.")
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} is not a valid tokenizer: {error}.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        decoder = self._tokenizer.decoder
+        self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
+        self._bytes_by_id: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # The batch form releases the GIL and tracks no offsets.
+            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        except (TypeError, UnicodeError):
+            raise RequestError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """Ids that the tokenizer lacks, such as the padding of a model's vocabulary, give no text."""
+        if ids and (min(ids) < 0 or max(ids) >= _ID_LIMIT):
+            wrong = next(id for id in ids if not 0 <= id < _ID_LIMIT)
+            raise RequestError(f"Token id {wrong} is outside the vocabulary.")
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it."""
+        id: int | None = self._tokenizer.token_to_id(token)
+        return id
+
+    def token_text(self, id: int) -> str:
+        """For display: a part of a character becomes U+FFFD."""
+        return self.token_bytes(id).decode(errors="replace")
+
+    def token_bytes(self, id: int) -> bytes:
+        """What the token adds in the middle of a text, so with its leading space."""
+        try:
+            return self._bytes_by_id[id]
+        except KeyError:
+            found = self._bytes_by_id[id] = self._spell(id)
+            return found
+
+    def _spell(self, id: int) -> bytes:
+        token: str | None = self._tokenizer.id_to_token(id)
+        if token is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            try:
+                return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            except KeyError:  # an added token, which is stored as plain text
+                return token.encode()
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders strip the space at the start of a text, so decode the token behind another.
+        anchor_ids, anchor_text = self._anchor
+        return self.decode([*anchor_ids, id], False).removeprefix(anchor_text).encode()
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.encode("a", add_special_tokens=False)
+        return ids, self.decode(ids, False)

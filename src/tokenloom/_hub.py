@@ -1,0 +1,156 @@
+"""Turns a hub id or a folder into a local folder.
+
+Files are fetched one by one, by name, because some mirrors cannot list a repository.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from tokenloom._protocol.errors import StartupError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_WEIGHTS = "model.safetensors"
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_TOKENIZER = "tokenizer.json"
+_TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def resolve_model(name: str, revision: str | None = None) -> Path:
+    """The folder with the model's configuration, weights and, if it has one, tokenizer."""
+    if folder := _local_folder(name, revision, "model"):
+        return folder
+    repository = _Repository(name, revision, "model")
+    if (folder := repository.cached_folder()) and _has_model(folder):
+        return folder
+    # The weights come last, so a folder that has them has everything.
+    folder = repository.fetch_required("config.json").parent
+    for filename in ("generation_config.json", _TOKENIZER, *_TOKENIZER_EXTRAS):
+        repository.fetch(filename)
+    if index := repository.fetch(_WEIGHT_INDEX):
+        for shard in _shard_names(index):
+            repository.fetch_required(shard)
+    else:
+        repository.fetch_required(_WEIGHTS)
+    return folder
+
+
+def resolve_tokenizer(name: str) -> Path:
+    if folder := _local_folder(name, None, "tokenizer"):
+        return folder
+    repository = _Repository(name, None, "tokenizer")
+    if (folder := repository.cached_folder()) and _has_tokenizer(folder):
+        return folder
+    for filename in _TOKENIZER_EXTRAS:
+        repository.fetch(filename)
+    return repository.fetch_required(_TOKENIZER).parent
+
+
+def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
+    """None for a hub id."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        if revision is not None:
+            raise StartupError(f"--revision applies to a hub id, but {name!r} is a folder.")
+        return Path(path).absolute()
+    if os.path.exists(path):
+        raise StartupError(f"The {what} {name!r} is a file; give the folder of a safetensors checkpoint.")
+    if not _HUB_ID.fullmatch(name):
+        raise StartupError(f"The {what} {name!r} is neither a folder nor a hub id such as owner/name.")
+    return None
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / _TOKENIZER).exists() and _is_settled(folder, "tokenizer_config.json")
+
+
+def _has_model(folder: Path) -> bool:
+    index = folder / _WEIGHT_INDEX
+    weights = _shard_names(index) if index.exists() else [_WEIGHTS]
+    # Another program may have filled the cache with only the files that it needs.
+    return all((folder / name).exists() for name in ("config.json", *weights)) and all(
+        _is_settled(folder, name) for name in (_TOKENIZER, "tokenizer_config.json", "generation_config.json")
+    )
+
+
+def _is_settled(folder: Path, filename: str) -> bool:
+    """Whether the cache holds the file, or the hub's word that there is none."""
+    return (folder / filename).exists() or (folder.parents[1] / ".no_exist" / folder.name / filename).exists()
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if all(Path(name).name == name for name in names):
+            return names
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise StartupError(f"{index} does not list the checkpoint's shards by file name.")
+
+
+def _cache_root() -> Path:
+    """Where huggingface_hub keeps its files, found without the time that importing it takes."""
+    environment = os.environ
+    home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    root = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(root))).absolute()
+
+
+class _Repository:
+    def __init__(self, hub_id: str, revision: str | None, what: str) -> None:
+        self._id = hub_id
+        self._revision = revision
+        self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
+        self._answered = False
+
+    def cached_folder(self) -> Path | None:
+        root = _cache_root() / f"models--{self._id.replace('/', '--')}"
+        commit = self._revision or "main"
+        if os.path.isfile(reference := root / "refs" / commit):
+            commit = reference.read_text().strip()
+        folder = root / "snapshots" / commit
+        return folder if commit.isalnum() and os.path.isdir(folder) else None
+
+    def fetch_required(self, filename: str) -> Path:
+        path = self.fetch(filename)
+        if path is None:
+            raise StartupError(
+                f"Cannot load {self._title}: it is not a folder, and the hub has no {filename} for it."
+            )
+        return path
+
+    def fetch(self, filename: str) -> Path | None:
+        """Downloads a file, showing progress. None if the repository has no such file."""
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        try:
+            path = hf_hub_download(self._id, filename, revision=self._revision, cache_dir=_cache_root())
+        except errors.GatedRepoError:
+            reason = "it is gated, so accept its terms on the hub and set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            reason = "the hub has no such revision"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            reason = "it is not a folder, and the hub has no such repository (a private one needs HF_TOKEN)"
+        except errors.LocalEntryNotFoundError:
+            if constants.HF_HUB_OFFLINE and self._answered and not filename.endswith(".safetensors"):
+                return None
+            reason = f"it is not a folder, its {filename} is not cached, and the hub cannot be reached"
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status == 404:  # a mirror need not say what it was that it lacks
+                return None
+            reason = f"it is not a folder, and the hub answered {status} when asked for its {filename}"
+        except Exception as error:  # the HTTP library's own errors, or a full disk
+            reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
+        else:
+            self._answered = True
+            return Path(path)
+        raise StartupError(f"Cannot load {self._title}: {reason}.")
