@@ -1,0 +1,152 @@
+"""Joins a checkpoint's template and formats into one entry point for every front door."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tokenloom._frontend.chat import sources, vocabulary
+from tokenloom._frontend.chat.conversation import Conversation, Function, NamedToolChoice
+from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format
+from tokenloom._frontend.chat.grammar import GrammarWriter
+from tokenloom._frontend.chat.markers import MarkerRemover, Markers
+from tokenloom._frontend.chat.prompt import write_prompt
+from tokenloom._frontend.chat.reasoning import ReasoningParser
+from tokenloom._frontend.chat.reply import ReplyParser
+from tokenloom._frontend.chat.template import Template
+from tokenloom._frontend.chat.tool_parser import ToolCallParser
+from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams
+from tokenloom._protocol.worker import Grammar
+
+if TYPE_CHECKING:
+    from tokenloom._frontend.frontend import Frontend
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The request to hand to the frontend, and a maker of one parser for each of its choices."""
+
+    request: GenerationRequest
+    new_parser: Callable[[], ReplyParser]
+
+
+class Chat:
+    def __init__(self, frontend: Frontend) -> None:
+        """Raises StartupError for a bad `chat_template` or parser name."""
+        config, tokenizer = frontend.config, frontend.tokenizer
+        self._folder = Path(tokenizer.folder)
+        texts = sources.checkpoint_templates(self._folder, tokenizer.config)
+        if config.chat_template is not None:
+            texts = sources.override_templates(config.chat_template, texts)
+        named_tokens = vocabulary.named_tokens(self._folder, tokenizer.config)
+        self._templates = {name: Template(text, named_tokens) for name, text in texts.items()}
+        if config.chat_template is not None:
+            self._check_templates(config.chat_template)
+        all_text = "".join(texts.values())
+        self._tool_format = choose_tool_format(config.tool_call_parser, all_text)
+        self._reasoning_format = choose_reasoning_format(config.reasoning_parser, all_text)
+
+    def render(self, conversation: Conversation) -> str:
+        """The prompt. It holds its own special tokens, so encode it without adding any."""
+        wants_tools = conversation.tools and conversation.tool_choice != "none"
+        name = "tool_use" if wants_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise RequestError("This model has no default chat template: give one with --chat-template.")
+        return write_prompt(conversation, self._templates[name], self._tool_format)
+
+    def prepare(self, conversation: Conversation, settings: GenerationRequest) -> Turn:
+        """`settings` is the request without a prompt. Raises RequestError."""
+        functions = conversation.callable_functions()
+        prompt = self.render(conversation)
+        thinking = self._reasoning_format is not None and self._reasoning_format.is_open_after(prompt)
+        sampling = settings.sampling
+        grammar = self._grammar(conversation, functions, sampling, thinking)
+        if grammar is not None:
+            sampling = replace(sampling, json_schema=None)
+        elif sampling.regex is not None or sampling.ebnf is not None:
+            thinking = False  # the caller's own grammar rules from the first token
+        reasoning = self._reasoning_format if conversation.separate_reasoning else None
+
+        # The parsers must see their markers, so special tokens are kept, and the others removed here.
+        parses = bool(functions or reasoning)
+        unwanted = self._other_special_tokens if parses and sampling.skip_special_tokens else None
+        if unwanted:
+            sampling = replace(sampling, skip_special_tokens=False)
+
+        def new_parser() -> ReplyParser:
+            names, parallel = {function.name for function in functions}, conversation.parallel_tool_calls
+            return ReplyParser(
+                MarkerRemover(unwanted) if unwanted else None,
+                ReasoningParser(reasoning, already_open=thinking) if reasoning else None,
+                ToolCallParser(self._tool_format, names, parallel=parallel) if names else None,
+            )
+
+        request = replace(
+            settings,
+            text=prompt,
+            add_special_tokens=False,
+            sampling=sampling,
+            grammar=grammar or settings.grammar,
+        )
+        return Turn(request, new_parser)
+
+    def _grammar(
+        self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, thinking: bool
+    ) -> Grammar | None:
+        """A grammar that takes the place of the request's JSON schema, if tools or a thought need one."""
+        if sampling.regex is not None or sampling.ebnf is not None:
+            if conversation.must_call:
+                raise RequestError("A forced tool_choice excludes regex and ebnf.", param="tool_choice")
+            return None
+        has_schema, strict = sampling.json_schema is not None, any(f.strict for f in functions)
+        if not (conversation.must_call or strict or (has_schema and (functions or thinking))):
+            return None
+        writer = GrammarWriter({token.content: token.id for token in self._added_tokens})
+        parallel = conversation.parallel_tool_calls and not isinstance(
+            conversation.tool_choice, NamedToolChoice
+        )
+        if conversation.must_call:
+            answer = writer.calls(self._tool_format, functions, parallel=parallel)
+        elif sampling.json_schema is None:
+            answer = writer.text_or_calls(self._tool_format, functions, parallel=parallel)
+        else:
+            answer = writer.json(_parse_schema(sampling.json_schema))
+            if functions:
+                answer = f"({answer} | {writer.calls(self._tool_format, functions, parallel=parallel)})"
+        if thinking and self._reasoning_format:
+            answer = f"{writer.thought(self._reasoning_format.closer)} {answer}"
+        return writer.finish(answer)
+
+    def _check_templates(self, origin: str) -> None:
+        for template in self._templates.values():
+            try:
+                template.check()
+            except ValueError as error:
+                raise StartupError(f"The chat template {origin} is not valid Jinja, at {error}") from None
+
+    @cached_property
+    def _added_tokens(self) -> list[vocabulary.AddedToken]:
+        return vocabulary.added_tokens(self._folder)
+
+    @cached_property
+    def _other_special_tokens(self) -> Markers | None:
+        """The special tokens that no parser reads, or None if no parser reads any."""
+        markers = set(self._tool_format.markers)
+        if self._reasoning_format:
+            markers |= {self._reasoning_format.opener, self._reasoning_format.closer}
+        special = {token.content for token in self._added_tokens if token.special}
+        return Markers(special - markers) if special & markers else None
+
+
+def _parse_schema(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema is not valid JSON: {error}.", param="json_schema") from None

@@ -1,0 +1,61 @@
+"""Finds the text of chat templates: in the checkpoint, or in the operator's file."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenloom._protocol.errors import StartupError
+
+
+def checkpoint_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """Templates by name. As in transformers, files win over `tokenizer_config.json`."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: _read_text(path) for name, path in files.items()}
+    return _by_name(tokenizer_config.get("chat_template"))
+
+
+def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, str]:
+    """What `--chat-template` means: a Jinja file, a JSON file, or one of the checkpoint's names."""
+    if choice in checkpoint:
+        return {"default": checkpoint[choice]}
+    path = Path(choice).expanduser()
+    text = _read_text(path)
+    if path.suffix != ".json":
+        templates = _by_name(text)
+    else:
+        try:
+            templates = _by_name(json.loads(text)["chat_template"])
+        except (ValueError, KeyError, TypeError):
+            raise StartupError(f"{path} is not a JSON object with a 'chat_template' key.") from None
+    if not templates:
+        raise StartupError(f"The chat template {path} is empty.")
+    return templates
+
+
+def _by_name(entry: object) -> dict[str, str]:
+    if not entry:
+        return {}
+    if isinstance(entry, str):
+        return {"default": entry}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        entry = {item.get("name"): item.get("template") for item in entry}
+    if isinstance(entry, dict) and all(isinstance(text, str) for text in (*entry, *entry.values())):
+        return entry
+    raise StartupError("'chat_template' must be a string or a list of objects with a name and a template.")
+
+
+def _read_text(path: Path) -> str:
+    """The same text whichever editor saved the file."""
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise StartupError(f"Cannot read the chat template {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"The chat template {path} is neither UTF-8 nor UTF-16 text.") from None
