@@ -1,0 +1,1 @@
+"""Turns a planned step into tokens: batch layout, logit edits, sampling, logprobs and hidden states."""

@@ -1,0 +1,111 @@
+"""Runs one planned step on a `Runner`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.job import Job
+from tokenloom._executor.logit_processors import LogitProcessor
+from tokenloom._executor.picking import LENGTH, failure, pick_tokens
+from tokenloom._executor.validation import ModelLimits, check_request
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import Output, Submit
+
+
+class Executor:
+    def __init__(self, runner: Runner, limits: ModelLimits, processors: Mapping[str, LogitProcessor]) -> None:
+        self._runner = runner
+        self._limits = limits
+        self._processors = processors
+        self._jobs: dict[int, Job] = {}
+
+    def check(self, request: Submit) -> None:
+        """Raise `RequestError` unless the request is safe to run."""
+        check_request(request, self._limits)
+        name = request.sampling.logit_processor
+        if name is not None and name not in self._processors:
+            known = ", ".join(self._processors) or "none"
+            raise RequestError(f"There is no logit processor named {name!r}; this server has {known}.")
+
+    def add(self, request: Submit, grammar: GrammarMask | None) -> None:
+        self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+
+    def remove(self, request_id: int) -> None:
+        """Forget a request that ended outside `run`."""
+        del self._jobs[request_id]
+
+    def run(
+        self, copies: list[tuple[int, int]], chunks: list[tuple[int, list[int], int, list[int]]]
+    ) -> list[Output]:
+        """Copy pages (source, target), then run chunks (id, tokens, position of the first, pages).
+
+        Returns an output for each request that failed or whose chunk reached its last known token.
+        """
+        runner, jobs = self._runner, self._jobs
+        for source, target in copies:
+            runner.copy_page(source, target)
+
+        spans: list[Any] = []  # tuples in `Span`'s order, which are several times cheaper to make
+        wanted_rows: list[int] = []
+        picking: list[Job] = []
+        reading_out = []
+        row_count = 0
+        for job_id, tokens, start, pages in chunks:
+            job = jobs[job_id]
+            embeddings = job.embeddings
+            span = (
+                (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
+            )
+            end = start + len(tokens)
+            if job.readout is not None or end == job.max_length:
+                reading_out.append((job, span, end))
+                continue
+            spans.append(span)
+            row_count += len(tokens)
+            if end == job.length:
+                wanted_rows.append(row_count - 1)
+                picking.append(job)
+
+        # These go last, so that the rows above stay adjacent and share one pass over the output weights.
+        readouts = []
+        for job, span, end in reading_out:
+            spans.append(span)
+            row_count += len(span[0])
+            position = min(end - 1 if job.readout is None else job.readout.next_position, end)
+            readouts.append((job, len(wanted_rows) - position, end))
+            wanted_rows.extend(range(row_count - (end - position), row_count))
+
+        runner.forward(spans, wanted_rows)
+        outputs = []
+        for first in range(0, len(picking), MAX_LOGIT_ROWS):
+            outputs += pick_tokens(runner, picking[first : first + MAX_LOGIT_ROWS], first)
+        for job, output_offset, end in readouts:
+            if output := self._read_out(job, output_offset, end):
+                outputs.append(output)
+        for output in outputs:
+            if output.finish is not None:
+                del jobs[output.id]
+        return outputs
+
+    def _read_out(self, job: Job, output_offset: int, end: int) -> Output | None:
+        """Finish a chunk of a prompt that is reported on or has no reply."""
+        readout = job.readout
+        if readout is not None:
+            try:
+                readout.read(self._runner, output_offset, end)
+            except RequestError as error:
+                return failure(job.id, error)
+        if end < job.length:
+            return None
+        last_row = end - 1 + output_offset
+        if end < job.max_length:
+            [output] = pick_tokens(self._runner, [job], last_row)
+        else:
+            output = Output(job.id, finish=LENGTH)
+            if job.wants_states:
+                output.hidden_states = self._runner.hidden_states(last_row, 1).tobytes()
+        if readout is not None:
+            readout.fill(output)
+            job.readout = None
+        return output

@@ -1,0 +1,96 @@
+"""Compiles grammars with llguidance. Slow, so the worker calls it from a thread of its own."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import Grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+    from llguidance._lib import JsonCompileOptions
+
+_CACHED_GRAMMARS = 128
+_MAX_REASON_CHARACTERS = 300
+
+# One optional space after a separator and no other: given free whitespace, small models never stop
+# writing it. These override a schema's own options, so that no keyword is skipped or approximated.
+_JSON_OPTIONS: "JsonCompileOptions" = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+# llguidance words these faults without naming the keyword that has them.
+_SCHEMA_KEYWORDS = {"regex parse error": "pattern", "Pointer": "$ref"}
+
+
+class GrammarCompiler:
+    """Imports llguidance and reads the tokenizer on first use, so that neither delays start-up."""
+
+    def __init__(self, tokenizer_folder: str, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer_file = Path(tokenizer_folder, "tokenizer.json")
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, list[int]]":
+        """A matcher of the caller's own, and the tokens by which it ends. Raises `RequestError`."""
+        return self._compile_cached(grammar).deep_copy(), self._tokenizer.eos_tokens
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        try:
+            definition = self._tokenizer_file.read_text(encoding="utf-8")
+            return LLTokenizer(definition, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
+        except (OSError, ValueError) as error:
+            raise RequestError(
+                f"Structured output cannot use this model's tokenizer: {one_line(str(error))}."
+            ) from error
+
+    def _compile(self, grammar: Grammar) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        tokenizer = self._tokenizer
+        try:
+            definition = _definition(grammar)
+        except Exception as error:  # the GBNF converter raises bare `Exception`s
+            raise _refusal(grammar, str(error)) from error
+        matcher = LLMatcher(tokenizer, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise _refusal(grammar, matcher.get_error())
+        return matcher
+
+
+def _definition(grammar: Grammar) -> str:
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    match grammar.kind:
+        case "json_schema":
+            schema = "{}" if grammar.text.strip() == "true" else grammar.text
+            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
+        case "regex":
+            return LLMatcher.grammar_from_regex(grammar.text)
+        case "ebnf":
+            return LLMatcher.grammar_from_lark(any_to_lark(grammar.text))
+        case "lark":
+            return LLMatcher.grammar_from_lark(grammar.text)
+
+
+def _refusal(grammar: Grammar, reason: str) -> RequestError:
+    place = ""
+    if grammar.kind == "json_schema":
+        place = next((f' at "{word}"' for sign, word in _SCHEMA_KEYWORDS.items() if sign in reason), "")
+    name = "grammar" if grammar.kind == "lark" else grammar.kind
+    return RequestError(f"The {name} cannot be enforced{place}: {one_line(reason)}.")
+
+
+def one_line(reason: str) -> str:
+    return " ".join(reason.split())[:_MAX_REASON_CHARACTERS].rstrip(".")

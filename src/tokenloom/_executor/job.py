@@ -1,0 +1,65 @@
+"""One request as the executor sees it."""
+
+from collections.abc import Mapping
+
+from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.logit_edits import MinimumLength, preference_edits
+from tokenloom._executor.logit_processors import LogitProcessor, ProcessorEdit
+from tokenloom._executor.prompt_extras import PromptReadout, SuppliedEmbeddings
+from tokenloom._protocol.worker import Submit
+
+_GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow
+
+
+class Job:
+    """Unaffected by retraction: nothing here depends on which tokens have KV."""
+
+    __slots__ = (
+        "draw",
+        "edits",
+        "embeddings",
+        "grammar",
+        "id",
+        "is_plain",
+        "length",
+        "logprobs",
+        "max_length",
+        "readout",
+        "stop_tokens",
+        "wants_states",
+    )
+
+    def __init__(
+        self,
+        request: Submit,
+        vocab_size: int,
+        processors: Mapping[str, LogitProcessor],
+        grammar: GrammarMask | None,
+    ) -> None:
+        sampling = request.sampling
+        self.id = request.id
+        self.length = len(request.prompt)
+        self.max_length = self.length + request.max_new_tokens
+        self.stop_tokens = frozenset(request.stop_token_ids)
+        self.draw = (  # the fields of a `Draw` between its row and its position
+            sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
+            sampling.top_k if 0 < sampling.top_k < vocab_size else -1,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.seed,
+            sampling.sample_index,
+        )
+
+        self.grammar = grammar
+        self.edits = preference_edits(request)
+        if (name := sampling.logit_processor) is not None:
+            self.edits.append(ProcessorEdit(name, processors[name], request))
+        if sampling.min_new_tokens > 0 and grammar is None:
+            self.edits.append(MinimumLength(sampling.min_new_tokens, request.stop_token_ids))
+        self.logprobs = request.logprobs
+        self.wants_states = request.hidden_states is not None
+        self.readout = PromptReadout.of(request)
+        embeds = request.input_embeds
+        self.embeddings = None if embeds is None else SuppliedEmbeddings(embeds, self.length)
+        # A plain job's token is sampled from the logits as they are, and nothing else is reported.
+        self.is_plain = not (self.edits or grammar or self.logprobs is not None or self.wants_states)

@@ -1,0 +1,61 @@
+"""Divides one step's prompt tokens so that short prompts pass long ones and neither starves."""
+
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.settings import Settings
+
+
+class PromptBudget:
+    """Short prompts are served in order. Long ones split what is left, and half is kept for them."""
+
+    def __init__(self, settings: Settings, reading: list[Sequence]) -> None:
+        self._settings = settings
+        self._left = settings.prompt_budget
+        self._counts: dict[Sequence, int] = {}
+        self._sharing: list[Sequence] = []
+        self._partial: list[Sequence] = []  # will still have tokens pending after this step
+        # Long prompts first, so that their half is set aside before the short ones are served.
+        for sequence in sorted(reading, key=self._shares, reverse=True):
+            self.add(sequence)
+
+    @property
+    def room(self) -> int:
+        """Tokens that the next short prompt may take."""
+        kept = (self._settings.prompt_budget + 1) // 2 if self._sharing else 0
+        return max(self._left - kept, 0)
+
+    def allows(self, pending: int, is_long: bool) -> bool:
+        """Whether a prompt may start: it ends in this step, or one more may be left partly read."""
+        if pending <= self.room:
+            return True
+        if len(self._partial) >= self._settings.max_partial:
+            return False
+        long_count = sum(sequence.is_long for sequence in self._partial)
+        return not is_long or long_count < self._settings.max_long_partial
+
+    def add(self, sequence: Sequence) -> None:
+        count = 0
+        if self._shares(sequence):
+            self._sharing.append(sequence)
+        else:
+            count = min(sequence.pending, self.room)
+        self._counts[sequence] = count
+        self._left -= count
+        if count < sequence.pending:
+            self._partial.append(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        self._left += self._counts.pop(sequence, 0)
+        for group in (self._sharing, self._partial):
+            if sequence in group:
+                group.remove(sequence)
+
+    def close(self) -> list[tuple[Sequence, int]]:
+        """Each sequence that has tokens in this step, with their count."""
+        for index, sequence in enumerate(self._sharing):
+            share, extra = divmod(self._left, len(self._sharing))
+            self._counts[sequence] = share + (index < extra)
+        return [(sequence, count) for sequence, count in self._counts.items() if count]
+
+    def _shares(self, sequence: Sequence) -> bool:
+        # The last piece of a long prompt is served as a short one: its first token is one step away.
+        return sequence.is_long and sequence.pending > self._settings.prompt_budget

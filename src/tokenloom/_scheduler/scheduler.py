@@ -1,0 +1,238 @@
+"""Plans each step and takes in its results."""
+
+from itertools import count
+
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import Finish, Output, Submit
+from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.prefix_cache import Hit
+from tokenloom._scheduler.prompt_budget import PromptBudget
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.settings import Settings
+from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
+
+PageCopy = tuple[int, int]
+"""Source and target."""
+
+Chunk = tuple[int, list[int], int, list[int]]
+"""A sequence's id, its tokens in this step, the position of the first, and its pages."""
+
+
+class Scheduler:
+    """Call `plan`, run what it returns, then `commit`. Nothing else may be called between the two."""
+
+    def __init__(self, settings: Settings, page_count: int) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self._settings = settings
+        self._kv = KVManager(page_count, settings.cache_prefixes)
+        self._queue = WaitingQueue(settings.policy, lambda sequence: self._kv.match(sequence).token_count)
+        self._reading: list[Sequence] = []  # have pages, and tokens to catch up on
+        self._decoding: list[Sequence] = []  # have pages, and one token pending
+        self._read_in_step: list[tuple[Sequence, int]] = []
+        self._arrivals = count()
+        self._has_backlog = False  # the last plan left sequences waiting
+        self._is_stalled = False  # none of them can start until a sequence comes or goes
+
+    def add(self, request: Submit, submitted_at: float) -> None:
+        """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
+        # A burst that the next step has places for is not a queue.
+        places = 0 if self._has_backlog else self._settings.max_running - self._running_count()
+        if len(self._queue.sequences) - places >= self._settings.max_queued:
+            raise RequestError(f"The queue is full: max_queued_requests is {self._settings.max_queued}.", 429)
+        priority = request.priority if self._settings.policy == "priority" else 0
+        sequence = Sequence(request, next(self._arrivals), priority, submitted_at)
+        self.sequences[request.id] = sequence
+        self._queue.add(sequence)
+        self._is_stalled = False
+
+    def abort(self, sequence_id: int, finish: Finish, now: float) -> Output:
+        sequence = self.sequences[sequence_id]
+        output = Output(sequence_id, finish=finish)
+        if sequence.first_output_at is None:
+            output.cached_tokens = sequence.cached_tokens
+        self._end(sequence, output, now)
+        return output
+
+    def expire(self, now: float) -> list[Output]:
+        """End the sequences that have waited too long for their first step."""
+        timeout = self._settings.queue_timeout
+        if timeout is None:
+            return []
+        return [
+            self.abort(sequence.id, _timed_out(timeout), now)
+            for sequence in self._queue.unstarted_since(now - timeout)
+        ]
+
+    def flush(self) -> bool:
+        """Empty the prefix cache, unless a sequence is waiting or running."""
+        if self.sequences:
+            return False
+        self._kv.flush()
+        return True
+
+    def plan(self, now: float) -> tuple[list[PageCopy], list[Chunk]]:
+        """The copies to make, in order, and then the chunks to run. There is a chunk unless idle."""
+        for sequence in self._decoding:
+            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
+                self._grow_decoding()
+                break
+        copies: list[PageCopy] = []
+        if self._reading or (self._queue.sequences and not self._is_stalled):
+            budget = PromptBudget(self._settings, self._reading)
+            self._admit(budget, copies, now)
+            self._read_in_step = budget.close()
+            self._has_backlog = bool(self._queue.sequences)
+            self._is_stalled = self._has_backlog and not self._reading
+
+        chunks = []
+        for sequence in self._decoding:
+            start = sequence.computed
+            sequence.computed = start + 1
+            chunks.append((sequence.id, sequence.tokens[start:], start, sequence.pages))
+        for sequence, token_count in self._read_in_step:
+            start = sequence.computed
+            sequence.computed = start + token_count
+            chunks.append((sequence.id, sequence.tokens[start : sequence.computed], start, sequence.pages))
+        return copies, chunks
+
+    def commit(self, outputs: list[Output], now: float) -> None:
+        """Take the step's outputs, and fill in their cache counts, timings and retractions.
+
+        A sequence whose last pending token was run must have an output with a token or a finish.
+        """
+        if self._read_in_step:
+            self._commit_reading()
+        sequences = self.sequences
+        for output in outputs:
+            sequence = sequences[output.id]
+            sequence.tokens += output.tokens
+            if sequence.first_output_at is None:
+                sequence.first_output_at = now
+                output.cached_tokens = sequence.cached_tokens
+            if output.finish is not None:
+                self._end(sequence, output, now)
+
+    def audit(self) -> None:
+        """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
+        self._kv.audit(self._running())
+
+    def _commit_reading(self) -> None:
+        for sequence, _ in self._read_in_step:
+            self._kv.publish(sequence)
+            if not sequence.pending:
+                self._reading.remove(sequence)
+                self._decoding.append(sequence)
+        self._read_in_step = []
+
+    def _grow_decoding(self) -> None:
+        """Find a page for each stream that has filled its last, retracting sequences if there is none."""
+        for sequence in list(self._decoding):
+            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
+                while sequence.pages and not self._kv.available:
+                    self._retract(min(self._running(), key=_claim_to_memory))
+                if sequence.pages:
+                    self._kv.grow(sequence)
+
+    def _admit(self, budget: PromptBudget, copies: list[PageCopy], now: float) -> None:
+        if not budget.room:
+            return
+        for sequence in self._queue.ranked():
+            hit = self._kv.match(sequence)
+            pending = len(sequence.tokens) - hit.token_count
+            sequence.is_long = pending > self._settings.long_threshold
+            if not budget.allows(pending, sequence.is_long) or self._is_worth_waiting(sequence, hit):
+                continue
+            while not self._fits(sequence, hit):
+                victim = self._preemption_victim(sequence, hit)
+                if victim is None:
+                    return  # nobody passes a sequence that waits for memory, or a large one might starve
+                budget.discard(victim)
+                self._retract(victim)
+                hit = self._kv.match(sequence)
+
+            self._queue.admit(sequence)
+            if copy := self._kv.attach(sequence, hit):
+                copies.append(copy)
+            if sequence.started_at is None:
+                sequence.started_at = now
+                sequence.cached_tokens = hit.token_count
+            self._reading.append(sequence)
+            budget.add(sequence)
+            if not budget.room:
+                return
+
+    def _is_worth_waiting(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a prompt that is being read will add a page's worth to the hit, or all that it lacks."""
+        start = hit.token_count
+        goal = min(start + PAGE_TOKENS, sequence.reuse_limit)
+        if goal == start or not self._kv.caches_prefixes:
+            return False
+        if goal < start + PAGE_TOKENS:
+            goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
+        next_tokens = sequence.tokens[start:goal]
+        return any(
+            other.tokens[start:goal] == next_tokens
+            and other.salt == sequence.salt
+            and other.tokens[:start] == sequence.tokens[:start]
+            for other in self._reading
+        )
+
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        # A page is kept back for each running sequence, so that a newcomer is not retracted at once.
+        running = self._running_count()
+        return (
+            running < self._settings.max_running
+            and self._kv.cost(sequence, hit) + running <= self._kv.available
+        )
+
+    def _preemption_victim(self, sequence: Sequence, hit: Hit) -> Sequence | None:
+        lower = [
+            other for other in self._running() if other.priority < sequence.priority and not is_overdue(other)
+        ]
+        staying = self._running_count() - len(lower)
+        most_available = self._kv.available + sum(len(other.pages) for other in lower)
+        if not lower or self._kv.cost(sequence, hit) + staying > most_available:
+            return None
+        return min(lower, key=_claim_to_memory)
+
+    def _retract(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        sequence.retractions += 1
+        self._queue.add(sequence)
+
+    def _end(self, sequence: Sequence, output: Output, now: float) -> None:
+        output.timings = sequence.timings(now)
+        output.retractions = sequence.retractions
+        del self.sequences[sequence.id]
+        if sequence.pages:
+            self._stop_running(sequence)
+        else:
+            self._queue.remove(sequence)
+            self._is_stalled = False
+            self._has_backlog = self._has_backlog and bool(self._queue.sequences)
+        if not self.sequences:
+            self._kv.audit_idle()
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        (self._reading if sequence in self._reading else self._decoding).remove(sequence)
+        self._kv.release(sequence)
+        self._is_stalled = False
+
+    def _running(self) -> list[Sequence]:
+        return self._decoding + self._reading
+
+    def _running_count(self) -> int:
+        return len(self._decoding) + len(self._reading)
+
+
+def _claim_to_memory(sequence: Sequence) -> tuple[bool, int, int]:
+    """The weakest claim is retracted first, so the strongest always runs to its end."""
+    if is_overdue(sequence):
+        return True, 0, -sequence.arrival
+    return False, sequence.priority, -sequence.arrival
+
+
+def _timed_out(timeout: float) -> Finish:
+    message = f"The request waited in the queue for longer than queue_timeout, {timeout:g} seconds."
+    return Finish("abort", message=message, status=503)

@@ -1,0 +1,87 @@
+"""One request as the scheduler sees it."""
+
+from hashlib import blake2b
+
+from tokenloom._protocol.worker import Submit, Timings
+from tokenloom._scheduler.prefix_cache import Node
+
+
+class Sequence:
+    """Known tokens and a count of how many are computed. Every step narrows the gap."""
+
+    __slots__ = (
+        "arrival",
+        "cached_tokens",
+        "computed",
+        "first_output_at",
+        "id",
+        "is_long",
+        "max_length",
+        "pages",
+        "path",
+        "priority",
+        "prompt_reuse_limit",
+        "retractions",
+        "salt",
+        "started_at",
+        "submitted_at",
+        "times_passed",
+        "tokens",
+    )
+
+    def __init__(self, request: Submit, arrival: int, priority: int, submitted_at: float) -> None:
+        self.id = request.id
+        self.arrival = arrival
+        self.priority = priority
+        self.salt = request.cache_salt
+        self.tokens = _prompt_keys(request)
+        self.max_length = len(request.prompt) + request.max_new_tokens
+        self.prompt_reuse_limit = _prompt_reuse_limit(request)
+
+        self.computed = 0
+        self.pages: list[int] = []
+        self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
+        self.is_long = False
+
+        self.times_passed = 0
+        self.retractions = 0
+        self.cached_tokens = 0
+        self.submitted_at = submitted_at
+        self.started_at: float | None = None
+        self.first_output_at: float | None = None
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def reuse_limit(self) -> int:
+        """How many tokens may come from the cache. The last is always run, for its logits."""
+        return self.prompt_reuse_limit if self.first_output_at is None else len(self.tokens) - 1
+
+    def timings(self, now: float) -> Timings:
+        started = now if self.started_at is None else self.started_at
+        first_output = now if self.first_output_at is None else self.first_output_at
+        return Timings(started - self.submitted_at, first_output - started, now - first_output)
+
+
+def _prompt_keys(request: Submit) -> list[int]:
+    """The prompt, with a negative digest standing for each supplied embedding."""
+    if request.input_embeds is None:
+        return list(request.prompt)
+    embeds = memoryview(request.input_embeds)
+    row_bytes = len(embeds) // len(request.prompt)
+    return [
+        ~int.from_bytes(blake2b(embeds[start : start + row_bytes], digest_size=16).digest())
+        for start in range(0, len(embeds), row_bytes)
+    ]
+
+
+def _prompt_reuse_limit(request: Submit) -> int:
+    """The cache holds KV only, so positions whose logits or states are wanted must be run."""
+    if request.hidden_states == "all":
+        return 0
+    last = len(request.prompt) - 1
+    if request.logprobs is None or request.logprobs.prompt_start is None:
+        return last
+    return min(request.logprobs.prompt_start, last)

@@ -1,0 +1,63 @@
+"""The scheduler's share of the configuration, checked and with its defaults filled in."""
+
+import sys
+from typing import NamedTuple
+
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+_NO_LIMIT = sys.maxsize
+_DEFAULT_LONG_PROMPT_TOKENS = 512
+_MINIMUMS = {
+    "max_running_requests": 1,
+    "max_num_partial_prefills": 1,
+    "max_long_partial_prefills": 1,
+    "long_prefill_token_threshold": 0,
+    "max_queued_requests": 0,
+}
+
+
+class Settings(NamedTuple):
+    policy: str
+    cache_prefixes: bool
+    max_running: int
+    prompt_budget: int
+    max_partial: int
+    max_long_partial: int
+    long_threshold: int
+    max_queued: int
+    queue_timeout: float | None
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> "Settings":
+        _check(config)
+        return cls(
+            policy=config.schedule_policy,
+            cache_prefixes=not config.disable_radix_cache,
+            max_running=config.max_running_requests,
+            prompt_budget=_NO_LIMIT if config.chunked_prefill_size == -1 else config.chunked_prefill_size,
+            max_partial=config.max_num_partial_prefills or _NO_LIMIT,
+            # Long prompts read side by side would all finish late; one at a time, only the last does.
+            max_long_partial=config.max_long_partial_prefills or 1,
+            long_threshold=config.long_prefill_token_threshold or _DEFAULT_LONG_PROMPT_TOKENS,
+            max_queued=_NO_LIMIT if config.max_queued_requests is None else config.max_queued_requests,
+            queue_timeout=config.queue_timeout,
+        )
+
+
+def _check(config: EngineConfig) -> None:
+    for name, minimum in _MINIMUMS.items():
+        value = getattr(config, name)
+        if value is not None and value < minimum:
+            raise StartupError(f"{name} must be at least {minimum}, not {value}.")
+    if config.chunked_prefill_size < 1 and config.chunked_prefill_size != -1:
+        raise StartupError(
+            f"chunked_prefill_size must be at least 1, or -1 for no limit, not {config.chunked_prefill_size}."
+        )
+    if config.queue_timeout is not None and not config.queue_timeout > 0:
+        raise StartupError(f"queue_timeout must be above 0 seconds, not {config.queue_timeout}.")
+    partial, long_partial = config.max_num_partial_prefills, config.max_long_partial_prefills
+    if partial is not None and long_partial is not None and long_partial > partial:
+        raise StartupError(
+            f"max_long_partial_prefills ({long_partial}) cannot exceed max_num_partial_prefills ({partial})."
+        )

@@ -1,0 +1,1 @@
+"""The process that joins a scheduler to an executor and talks to the frontend."""

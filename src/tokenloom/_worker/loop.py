@@ -1,0 +1,48 @@
+"""Takes in messages, runs a step, sends its outputs."""
+
+from typing import NoReturn
+
+import msgspec
+
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import Abort, CallResult, StepOutputs, Submit, ToWorker
+from tokenloom._worker.link import Link
+from tokenloom._worker.stepper import Stepper
+
+_decode = msgspec.msgpack.Decoder(ToWorker).decode
+
+
+class _SubmitHeader(msgspec.Struct):
+    id: int
+
+
+def serve(link: Link, stepper: Stepper) -> NoReturn:
+    while True:
+        while (frame := link.receive()) is not None:
+            _handle(frame, link, stepper)
+        # Refusals and aborts are sent now, since the step ahead may be a long one.
+        if ended := stepper.settle():
+            link.send(StepOutputs(ended))
+        if not stepper.has_work:
+            link.wait()
+        elif outputs := stepper.step():
+            link.send(StepOutputs(outputs))
+
+
+def _handle(frame: bytes, link: Link, stepper: Stepper) -> None:
+    try:
+        message = _decode(frame)
+    except (msgspec.ValidationError, RecursionError) as error:
+        # Only a `Submit` carries a caller's values, such as `custom_params`, whose types may be wrong.
+        header = msgspec.msgpack.decode(frame, type=_SubmitHeader)
+        stepper.refuse(header.id, RequestError(f"The request is not valid: {error}."))
+        return
+    if isinstance(message, Submit):
+        stepper.submit(message)
+    elif isinstance(message, Abort):
+        stepper.abort(message.ids)
+    elif stepper.flush():
+        link.send(CallResult(message.call_id, True, "Cache flushed."))
+    else:
+        reason = "The cache was not flushed because requests are running or waiting."
+        link.send(CallResult(message.call_id, False, reason))

@@ -1,0 +1,87 @@
+"""The worker's life: configuration, loading, and exit."""
+
+import gc
+import os
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from tokenloom._executor.executor import Executor
+from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.logit_processors import load_processors
+from tokenloom._executor.validation import ModelLimits
+from tokenloom._models.loader import load_model
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.worker import Failed, Loading, Ready
+from tokenloom._scheduler.scheduler import Scheduler
+from tokenloom._scheduler.settings import Settings
+from tokenloom._worker.link import Link
+from tokenloom._worker.loop import serve
+from tokenloom._worker.stepper import Stepper
+
+
+def main(address: str) -> NoReturn:
+    link = Link(address)
+    config_line = sys.stdin.buffer.readline()
+    if not config_line:
+        os._exit(0)
+    threading.Thread(target=_exit_with_parent, name="parent-watch", daemon=True).start()
+    try:
+        serve(link, _start(config_line, link))
+    except StartupError as error:
+        message = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        message = f"The worker failed with {type(error).__name__}: {error}."
+    link.send(Failed(message))
+    link.close()
+    os._exit(1)
+
+
+def _exit_with_parent() -> NoReturn:
+    """The pipe closes however the parent ends, and the worker has nothing to save."""
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os._exit(0)
+
+
+def _start(config_line: bytes, link: Link) -> Stepper:
+    try:
+        config = msgspec.json.decode(config_line, type=EngineConfig)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"The engine's configuration is not valid: {error}.") from error
+    settings = Settings.from_config(config)
+    processors = load_processors(config.logit_processors)
+    model = load_model(config, lambda done, total: link.send(Loading(done, total)))
+
+    pool_tokens = model.page_count * PAGE_TOKENS
+    limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
+    stepper = Stepper(
+        Scheduler(settings, model.page_count),
+        Executor(model.runner, limits, processors),
+        GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
+        link.wake,
+    )
+    # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    link.send(
+        Ready(
+            model_type=model.model_type,
+            architectures=model.architectures,
+            vocab_size=model.vocab_size,
+            hidden_size=model.hidden_size,
+            context_length=model.context_length,
+            max_total_tokens=pool_tokens,
+            max_sequence_tokens=limits.max_sequence_tokens,
+            threads=model.threads,
+            isa=model.isa,
+            numerics=model.numerics,
+            logit_processors=list(processors),
+        )
+    )
+    return stepper
