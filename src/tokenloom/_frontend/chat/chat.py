@@ -1,13 +1,9 @@
 """Joins a checkpoint's template and formats into one entry point for every front door."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -21,12 +17,10 @@ from tokenloom._frontend.chat.reasoning import ReasoningParser
 from tokenloom._frontend.chat.reply import ReplyParser
 from tokenloom._frontend.chat.template import Template
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
+from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar
-
-if TYPE_CHECKING:
-    from tokenloom._frontend.frontend import Frontend
 
 
 @dataclass(frozen=True)
@@ -41,11 +35,12 @@ class Chat:
     def __init__(self, frontend: Frontend) -> None:
         """Raises StartupError for a bad `chat_template` or parser name."""
         config, tokenizer = frontend.config, frontend.tokenizer
-        self._folder = Path(tokenizer.folder)
+        self._folder = tokenizer.folder
+        self._context_length = frontend.info.context_length
         texts = sources.checkpoint_templates(self._folder, tokenizer.config)
         if config.chat_template is not None:
             texts = sources.override_templates(config.chat_template, texts)
-        named_tokens = vocabulary.named_tokens(self._folder, tokenizer.config)
+        named_tokens = vocabulary.named_tokens(tokenizer.config)
         self._templates = {name: Template(text, named_tokens) for name, text in texts.items()}
         if config.chat_template is not None:
             self._check_templates(config.chat_template)
@@ -55,11 +50,26 @@ class Chat:
 
     def render(self, conversation: Conversation) -> str:
         """The prompt. It holds its own special tokens, so encode it without adding any."""
+        for param, entries in ("messages", conversation.messages), ("tools", conversation.tools):
+            if len(entries) > self._context_length:  # each takes a token, and rendering them stalls others
+                message = f"{len(entries)} {param} cannot fit a context of {self._context_length} tokens."
+                raise RequestError(message, param=param)
         wants_tools = conversation.tools and conversation.tool_choice != "none"
         name = "tool_use" if wants_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError("This model has no default chat template: give one with --chat-template.")
         return write_prompt(conversation, self._templates[name], self._tool_format)
+
+    def effort_variables(self, effort: str) -> dict[str, object]:
+        """OpenAI's `reasoning_effort` in the template's own terms. Raises RequestError if it has none."""
+        text = "".join(template.source for template in self._templates.values())
+        if "reasoning_effort" in text:
+            return {"reasoning_effort": effort}
+        if "enable_thinking" in text:
+            return {"enable_thinking": effort != "none"}
+        if effort == "none" and self._reasoning_format is None:
+            return {}
+        raise RequestError("This model's chat template has no reasoning_effort.", param="reasoning_effort")
 
     def prepare(self, conversation: Conversation, settings: GenerationRequest) -> Turn:
         """`settings` is the request without a prompt. Raises RequestError."""

@@ -50,8 +50,11 @@ class Template:
         return self._probed[role, as_parts]
 
     def _probe(self, role: str, as_parts: bool) -> bool:
-        probe = {"role": role, "content": [{"type": "text", "text": _PROBE}] if as_parts else _PROBE}
-        user = {"role": "user", "content": "Hi"}
+        probe: PlainMessage = {
+            "role": role,
+            "content": [{"type": "text", "text": _PROBE}] if as_parts else _PROBE,
+        }
+        user: PlainMessage = {"role": "user", "content": "Hi"}
         messages = {"user": [probe], "system": [probe, user]}.get(role, [user, probe])
         try:
             prompt = self._render(messages, {})

@@ -1,0 +1,112 @@
+"""Turns the bytes of a request into its typed form, or into one sentence that says what is wrong."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from tokenloom._protocol.errors import RequestError
+
+MAX_DEPTH = 64  # far beyond any real schema, and far below the recursion limit of whatever reads it later
+
+_FIELD_IN_ERROR = re.compile(r"at `\$\.(\w+)|field `(\w+)`")
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+ROUTER_KEYS = frozenset(
+    {
+        "background",
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "conversation_id",
+        "custom_labels",
+        "data_parallel_rank",
+        "disagg_prefill_dp_rank",
+        "log_metrics",
+        "no_logs",
+        "routed_dp_rank",
+        "routing_key",
+    }
+)
+"""What routers add to a body. None of it bears on the reply of a single server."""
+
+
+class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A request's JSON object. A key that is null counts as absent."""
+
+    ignored: ClassVar[frozenset[str]] = ROUTER_KEYS
+    """Keys that cannot change the reply."""
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Options that we lack, each with the values that ask for nothing and so are accepted."""
+
+
+_Body = TypeVar("_Body", bound=Body)
+_Value = TypeVar("_Value")
+
+
+def decode(data: bytes, body_type: type[_Body]) -> _Body:
+    fields = _parse(data) if data else {}
+    if not isinstance(fields, dict):
+        raise RequestError("The request body must be a JSON object.")
+    return convert(supported_fields(fields, body_type.unsupported, body_type.ignored), body_type)
+
+
+def supported_fields(
+    fields: Mapping[str, Any],
+    unsupported: Mapping[str, tuple[object, ...]],
+    ignored: frozenset[str] = frozenset(),
+) -> dict[str, Any]:
+    kept = {}
+    for name, value in fields.items():
+        if value is None or name in ignored:
+            continue
+        if name not in unsupported:
+            kept[name] = value
+        elif value not in unsupported[name]:
+            allowed = " or ".join(msgspec.json.encode(neutral).decode() for neutral in unsupported[name])
+            exception = f" with any value but {allowed}" if allowed else ""
+            raise RequestError(f"{name} is not supported{exception}.", param=name)
+    return kept
+
+
+def convert(value: object, to: type[_Value], where: str = "request") -> _Value:
+    try:
+        return msgspec.convert(value, to, str_keys=True)
+    except msgspec.ValidationError as error:
+        reason = str(error)
+        names = [match[1] or match[2] for match in _FIELD_IN_ERROR.finditer(reason)]
+        reason = reason[0].lower() + reason[1:].replace(" - at `$.", " at `")
+        raise RequestError(f"Invalid {where}: {reason}.", param=names[-1] if names else None) from None
+
+
+def _parse(data: bytes) -> object:
+    try:
+        value = msgspec.json.decode(data)
+        too_deep = data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(value)
+    except RecursionError:
+        too_deep = True
+    except UnicodeDecodeError:
+        raise RequestError("The request body is not valid UTF-8.") from None
+    except msgspec.DecodeError as error:
+        reason = str(error).removeprefix("JSON is malformed: ")
+        if "surrogate" not in reason and "truncated" in reason and _SURROGATE_ESCAPE.search(data[-12:]):
+            reason = "it holds half of a surrogate pair"
+        raise RequestError(f"The request body is not valid JSON: {reason}.") from None
+    if too_deep:
+        raise RequestError(f"The request body is nested more than {MAX_DEPTH} levels deep.")
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            if type(parent) in (dict, list)
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    return bool(level)

@@ -1,0 +1,31 @@
+"""The one shape that every error takes: OpenAI's."""
+
+import msgspec
+
+from tokenloom._protocol.errors import RequestError
+
+_LONGEST_MESSAGE = 2000  # a message may quote the caller's input
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
+
+
+def error_reply(error: RequestError) -> ErrorReply:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    param = None if error.param is None else _printable(error.param)
+    return ErrorReply(ErrorDetail(_printable(str(error)), kind, param, error.status))
+
+
+def _printable(text: str) -> str:
+    if len(text) > _LONGEST_MESSAGE:
+        text = text[:_LONGEST_MESSAGE] + "..."
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,154 @@
+"""Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would tax each token."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import AsyncGenerator, Iterable
+
+import msgspec
+from starlette import routing
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tokenloom._api.decoding import Body, convert, decode
+from tokenloom._api.errors import error_reply
+from tokenloom._api.openapi import openapi
+from tokenloom._api.routes import ROUTES, Route
+from tokenloom._api.service import Events, PlainText, Service
+from tokenloom._protocol.errors import RequestError
+
+MAX_BODY_BYTES = 32 << 20
+
+_log = logging.getLogger("tokenloom")
+_encode = msgspec.json.Encoder().encode
+
+_Headers = Iterable[tuple[bytes, bytes]]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+
+
+def make_app(service: Service, api_key: str | None) -> ASGIApp:
+    """A bare router: Starlette's application class would wrap `send` twice."""
+    routes = (*ROUTES, Route(("/openapi.json",), ("GET",), openapi, Body, "Describe this API"))
+    return routing.Router(
+        [routing.Route(path, _Endpoint(service, route, api_key)) for route in routes for path in route.paths],
+        redirect_slashes=False,
+        default=_not_found,
+    )
+
+
+class _Endpoint:
+    def __init__(self, service: Service, route: Route, api_key: str | None) -> None:
+        self._service = service
+        self._route = route
+        self._key = api_key.encode(errors="surrogateescape") if api_key and route.needs_key else None
+        self._methods = (*route.methods, "HEAD") if "GET" in route.methods else route.methods
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] not in self._methods:
+            message = f"{scope['path']} takes {' or '.join(self._route.methods)}, not {scope['method']}."
+            allow = [(b"allow", ", ".join(self._methods).encode())]
+            return await _send_error(send, RequestError(message, 405), allow)
+        try:
+            headers = dict(scope["headers"])
+            self._check_key(headers.get(b"authorization", b""))
+            data = await _read_body(receive, int(headers.get(b"content-length", 0)))
+            if parameters := scope["path_params"]:
+                request = convert(parameters, self._route.body_type)
+            else:
+                request = decode(data, self._route.body_type)
+            await self._answer_while_connected(request, receive, send)
+        except _ClientLeft:
+            pass
+        except Exception as error:
+            await _send_error(send, _as_request_error(error))
+
+    def _check_key(self, authorization: bytes) -> None:
+        if self._key is not None:
+            scheme, _, key = authorization.partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
+                raise RequestError("The API key is missing or wrong: send 'Authorization: Bearer KEY'.", 401)
+
+    async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:
+        """A client that leaves cancels its handler, wherever that is waiting, which aborts the work."""
+        answering = asyncio.create_task(self._answer(request, send))
+        watching = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come
+        try:
+            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+            answering.cancel()
+        if answering.done():
+            answering.result()
+
+    async def _answer(self, request: Body, send: Send) -> None:
+        answer = await self._route.handler(self._service, request)
+        if isinstance(answer, AsyncGenerator):
+            await _send_events(send, answer)
+        elif isinstance(answer, PlainText):
+            await _send_whole(send, 200, b"text/plain; charset=utf-8", answer.text.encode())
+        else:
+            await _send_whole(send, 200, b"application/json", _encode(answer))
+
+
+class _ClientLeft(Exception):
+    pass
+
+
+async def _read_body(receive: Receive, declared_bytes: int) -> bytes:
+    pieces: list[bytes] = []
+    size = 0
+    while max(size, declared_bytes) <= MAX_BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise _ClientLeft
+        pieces.append(message["body"])
+        size += len(pieces[-1])
+        if not message["more_body"] and size <= MAX_BODY_BYTES:
+            return b"".join(pieces)
+    raise RequestError(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
+
+
+async def _send_events(send: Send, events: Events[object]) -> None:
+    """The headers wait for the first event, so that a refusal is still an HTTP status."""
+    ending = b"data: [DONE]\n\n"
+    try:
+        first = b"data: %b\n\n" % _encode(await anext(events))
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        message = {"type": "http.response.body", "body": first, "more_body": True}
+        try:
+            await send(message)
+            async for event in events:
+                message["body"] = b"data: %b\n\n" % _encode(event)
+                await send(message)
+        except Exception as error:
+            ending = b"data: %b\n\n%b" % (_encode(error_reply(_as_request_error(error))), ending)
+    finally:
+        await events.aclose()
+    await send({"type": "http.response.body", "body": ending})
+
+
+async def _send_whole(send: Send, status: int, media_type: bytes, body: bytes, extra: _Headers = ()) -> None:
+    headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body)), *extra]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _send_error(send: Send, error: RequestError, extra: _Headers = ()) -> None:
+    headers = [*_ERROR_HEADERS.get(error.status, ()), *extra]
+    await _send_whole(send, error.status, b"application/json", _encode(error_reply(error)), headers)
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    await _send_error(send, RequestError(f"There is no route {scope['path']!r}: see /openapi.json.", 404))
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    _log.error("A request failed unexpectedly.", exc_info=error)
+    return RequestError("The server failed on this request: its log has the cause.", 500)

@@ -1,0 +1,149 @@
+"""The body of /generate, and its unfolding into one request for each prompt."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, TypeVar
+
+import msgspec
+
+from tokenloom._api.decoding import Body, convert, supported_fields
+from tokenloom._api.service import batch_rids, check_batch_size, joined_salt
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.worker import LogprobOptions
+
+_Value = TypeVar("_Value")
+
+_UNSUPPORTED_SAMPLING: dict[str, tuple[object, ...]] = {
+    "spaces_between_special_tokens": (True, False),  # tokenizer.json tokenizers never add any
+    "stop_regex": ([],),
+    "stream_interval": (1,),
+    "structural_tag": (),
+}
+
+
+class GenerateRequest(Body, kw_only=True):
+    """With a batch of prompts, a field that is a list gives each prompt its own value."""
+
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    input_embeds: list[list[float | list[float]]] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = msgspec.field(default_factory=dict)
+    stream: bool = False
+    rid: str | list[str] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: int | list[int] = 0
+    token_ids_logprob: list[int | list[int] | None] = msgspec.field(default_factory=list)
+    return_text_in_logprobs: bool = False
+    return_hidden_states: bool | str | list[bool | str] = False
+    return_prompt_token_ids: bool = False
+    custom_logit_processor: str | list[str | None] | None = None
+    session_params: SessionParams | list[SessionParams | None] | None = None
+    priority: int | list[int] = 0
+    cache_salt: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None
+
+    ignored: ClassVar[frozenset[str]] = Body.ignored | {"model"}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "audio_data": ([],),
+        "image_data": ([],),
+        "lora_path": (),
+        "modalities": ([],),
+        "require_reasoning": (False,),
+        "return_bytes": (False,),
+        "return_entropy": (False,),
+        "return_routed_experts": (False,),
+        "video_data": ([],),
+    }
+
+    def unfold(self) -> tuple[list[GenerationRequest], bool]:
+        """The requests, and whether the prompts came as a batch."""
+        field, prompts, is_batch = self._prompts()
+        count = len(prompts)
+        check_batch_size(count, field)
+
+        def each(name: str, value: _Value | list[_Value]) -> list[_Value]:
+            if not isinstance(value, list):
+                return [value] * count
+            if len(value) != count:
+                raise RequestError(f"{name} has {len(value)} entries for {count} prompts.", param=name)
+            return value
+
+        def column(name: str) -> list[Any]:
+            return each(name, getattr(self, name))
+
+        params = self.sampling_params
+        sampling = each(
+            "sampling_params",
+            [_sampling(one) for one in params] if isinstance(params, list) else _sampling(params),
+        )
+        if all(isinstance(token, int) for token in self.token_ids_logprob):
+            watched: list[Any] = [self.token_ids_logprob] * count
+        else:
+            watched = convert(column("token_ids_logprob"), list[list[int] | None], "token_ids_logprob")
+        rids = [None] * count if self.rid is None else batch_rids(self.rid, count)
+        wanted, starts, tops = map(column, ("return_logprob", "logprob_start_len", "top_logprobs_num"))
+        states, processors = map(column, ("return_hidden_states", "custom_logit_processor"))
+        sessions, priorities = map(column, ("session_params", "priority"))
+        salts, keys = map(column, ("cache_salt", "extra_key"))
+        requests = [
+            GenerationRequest(
+                **{field: prompts[i]},
+                sampling=sampling[i],
+                logprobs=_logprobs(wanted[i], starts[i], tops[i], watched[i] or []),
+                hidden_states=_hidden_states(states[i]),
+                logit_processor=processors[i],
+                rid=rids[i],
+                priority=priorities[i],
+                cache_salt=joined_salt(salts[i], keys[i]),
+                session=sessions[i],
+            )
+            for i in range(count)
+        ]
+        return requests, is_batch
+
+    def _prompts(self) -> tuple[str, list[Any], bool]:
+        match self.text, self.input_ids, self.input_embeds:
+            case str(text), None, None:
+                return "text", [text], False
+            case list(texts), None, None:
+                return "text", texts, True
+            case None, [list(), *_], None:
+                return "input_ids", convert(self.input_ids, list[list[int]], "input_ids"), True
+            case None, list(), None:
+                return "input_ids", [convert(self.input_ids, list[int], "input_ids")], False
+            case None, None, [[list(), *_], *_]:
+                return (
+                    "input_embeds",
+                    convert(self.input_embeds, list[list[list[float]]], "input_embeds"),
+                    True,
+                )
+            case None, None, list():
+                return "input_embeds", [convert(self.input_embeds, list[list[float]], "input_embeds")], False
+        raise RequestError("Give exactly one of text, input_ids and input_embeds.", param="text")
+
+
+def _sampling(fields: dict[str, Any]) -> SamplingParams:
+    given = supported_fields(fields, _UNSUPPORTED_SAMPLING)
+    if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
+        given["max_new_tokens"] = fields["max_new_tokens"]
+    return convert(given, SamplingParams, "sampling_params")
+
+
+def _logprobs(wanted: bool, start: int, top: int, token_ids: list[int]) -> LogprobOptions | None:
+    if wanted:
+        return LogprobOptions(prompt_start=None if start == -1 else start, top=top, token_ids=token_ids)
+    if top or token_ids:
+        name = "top_logprobs_num" if top else "token_ids_logprob"
+        raise RequestError(f"{name} needs return_logprob to be true.", param=name)
+    return None
+
+
+def _hidden_states(wanted: bool | str) -> Literal["all", "last"] | None:
+    if isinstance(wanted, bool):
+        return "all" if wanted else None
+    if wanted != "last":
+        raise RequestError(
+            'return_hidden_states must be true, false or "last".', param="return_hidden_states"
+        )
+    return "last"

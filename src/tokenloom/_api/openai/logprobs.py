@@ -1,0 +1,102 @@
+"""OpenAI's two layouts of logprobs."""
+
+import msgspec
+
+from tokenloom._api.service import LOWEST_LOGPROB
+from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._protocol.worker import TokenLogprob
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class TopLogprob(msgspec.Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatTokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(msgspec.Struct):
+    content: list[ChatTokenLogprob]
+    refusal: None = None
+
+
+def chat_logprobs(entries: list[TokenLogprob], tokenizer: Tokenizer) -> ChatLogprobs:
+    def describe(logprob: float, token: int) -> tuple[str, float, list[int]]:
+        spelling = tokenizer.token_bytes(token)
+        return _label(spelling), max(logprob, LOWEST_LOGPROB), list(spelling)
+
+    return ChatLogprobs(
+        [
+            ChatTokenLogprob(
+                *describe(entry.logprob or 0.0, entry.token),
+                [TopLogprob(*describe(*rival)) for rival in entry.top],
+            )
+            for entry in entries
+        ]
+    )
+
+
+class CompletionLogprobs(msgspec.Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class CompletionLogprobWriter:
+    """Lays out one choice's logprobs, keeping count of where each token starts in the choice's text."""
+
+    def __init__(self, tokenizer: Tokenizer, skips_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._unprinted = tokenizer.special_ids if skips_special_tokens else frozenset()
+        self._offset = 0
+
+    def write_prompt(self, into: CompletionLogprobs, entries: list[TokenLogprob], text: str) -> None:
+        """Follows the echoed text, which lacks what the tokenizer added: a BOS or a leading space."""
+        encoded, position = text.encode(), 0
+        for entry in entries:
+            spelling = self._write(into, entry)
+            for printed in (spelling, spelling.removeprefix(b" ")):
+                if encoded.startswith(printed, position):
+                    position += len(printed)
+                    self._offset += _characters_begun(printed)
+                    break
+        self._offset = len(text)
+
+    def write_reply(self, into: CompletionLogprobs, entries: list[TokenLogprob]) -> None:
+        for entry in entries:
+            spelling = self._write(into, entry)
+            if entry.token not in self._unprinted:
+                self._offset += _characters_begun(spelling)
+
+    def _write(self, into: CompletionLogprobs, entry: TokenLogprob) -> bytes:
+        spelling = self._tokenizer.token_bytes(entry.token)
+        into.tokens.append(_label(spelling))
+        into.text_offset.append(self._offset)
+        if entry.logprob is None:
+            into.token_logprobs.append(None)
+            into.top_logprobs.append(None)
+            return spelling
+        top: dict[str, float] = {}
+        # OpenAI lists the token itself among its rivals. Of two that read alike, the likelier stays.
+        for logprob, token in (*entry.top, (entry.logprob, entry.token)):
+            top.setdefault(_label(self._tokenizer.token_bytes(token)), max(logprob, LOWEST_LOGPROB))
+        into.token_logprobs.append(max(entry.logprob, LOWEST_LOGPROB))
+        into.top_logprobs.append(top)
+        return spelling
+
+
+def _label(spelling: bytes) -> str:
+    """Parts of characters are spelled out, or they would all be the same key."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+
+def _characters_begun(spelling: bytes) -> int:
+    return len(spelling.translate(None, _CONTINUATION_BYTES))

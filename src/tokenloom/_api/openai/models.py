@@ -1,0 +1,51 @@
+"""/v1/models, and the check of the model that a request names."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from tokenloom._api.decoding import Body
+from tokenloom._api.service import Service
+from tokenloom._frontend.frontend import Frontend
+from tokenloom._protocol.errors import RequestError
+
+_STARTED = int(time.time())
+
+
+class ModelCard(msgspec.Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "sglang"  # how SGLang's router recognizes a worker that speaks its protocol
+    root: str
+    max_model_len: int
+
+
+class ModelList(msgspec.Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+class ModelRequest(Body):
+    model: str
+
+
+def check_model(frontend: Frontend, name: str | None) -> None:
+    if name and name not in (frontend.model_name, frontend.config.model_path, "default"):
+        message = f"The model {name!r} is not served here: this server has {frontend.model_name!r}."
+        raise RequestError(message, 404, "model")
+
+
+async def list_models(service: Service, request: Body) -> ModelList:
+    return ModelList(data=[_card(service.frontend)])
+
+
+async def retrieve_model(service: Service, request: ModelRequest) -> ModelCard:
+    check_model(service.frontend, request.model)
+    return _card(service.frontend)
+
+
+def _card(frontend: Frontend) -> ModelCard:
+    name = frontend.model_name
+    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=frontend.info.context_length)

@@ -1,0 +1,138 @@
+"""The request fields that completions and chat completions share."""
+
+import os
+from typing import Any, Literal
+
+import msgspec
+
+from tokenloom._api.decoding import ROUTER_KEYS, Body
+from tokenloom._api.service import joined_salt
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.worker import LogprobOptions
+
+IGNORED = ROUTER_KEYS | {
+    "metadata",
+    "prediction",  # a hint for speed
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "user",
+}
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "lora_path": (),
+    "return_cached_tokens_details": (False,),
+    "return_prompt_token_ids": (False,),
+    "return_routed_experts": (False,),
+    "return_token_ids": (False,),
+    "stop_regex": ([],),
+    "store": (False,),
+}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchemaFormat(msgspec.Struct):
+    schema: dict[str, Any] | bool
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # the schema is enforced either way
+
+
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    def schema_text(self) -> str | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError(
+                "response_format takes json_schema if, and only if, its type is 'json_schema'.",
+                param="response_format",
+            )
+        if self.json_schema is not None:
+            return msgspec.json.encode(self.json_schema.schema).decode()
+        return '{"type": "object"}' if self.type == "json_object" else None
+
+
+class Options(Body, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    response_format: ResponseFormat | None = None
+
+    # SGLang's additions
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int = 0
+    sampling_seed: int | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    custom_logit_processor: str | None = None
+    custom_params: dict[str, Any] | None = None
+    return_hidden_states: bool = False
+    session_params: SessionParams | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    extra_key: str | None = None
+    rid: str | list[str] | None = None
+
+    def reply_id(self, prefix: str) -> str:
+        """The reply's id is also its rid, so `/abort_request` takes it."""
+        return self.rid if isinstance(self.rid, str) and self.rid else prefix + os.urandom(16).hex()
+
+    def settings(self, max_tokens: int | None, logprobs: LogprobOptions | None) -> GenerationRequest:
+        """The request without its prompt and rid."""
+        schema = self.response_format.schema_text() if self.response_format else None
+        if schema is not None and self.json_schema is not None:
+            raise RequestError("Give response_format or json_schema, not both.", param="response_format")
+        sampling = SamplingParams(
+            max_new_tokens=max_tokens,
+            min_new_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            sampling_seed=self.sampling_seed if self.seed is None else self.seed,
+            n=self.n,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            no_stop_trim=self.no_stop_trim,
+            skip_special_tokens=self.skip_special_tokens,
+            json_schema=schema or self.json_schema,
+            regex=self.regex,
+            ebnf=self.ebnf,
+            custom_params=self.custom_params,
+        )
+        return GenerationRequest(
+            sampling=sampling,
+            logprobs=logprobs,
+            hidden_states="last" if self.return_hidden_states else None,
+            logit_processor=self.custom_logit_processor,
+            priority=self.priority,
+            cache_salt=joined_salt(self.cache_salt, self.extra_key),
+            session=self.session_params,
+        )

@@ -1,0 +1,87 @@
+"""The OpenAPI description, derived from the handlers' own types."""
+
+from collections.abc import AsyncGenerator, Iterable
+from functools import cache, reduce
+from operator import or_
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from tokenloom._api.decoding import Body
+from tokenloom._api.errors import ErrorReply
+from tokenloom._api.native.info import package_version
+from tokenloom._api.routes import ROUTES, Route
+from tokenloom._api.service import PlainText, Service
+from tokenloom._protocol.generation import SamplingParams
+
+_REFERENCE = "#/components/schemas/{name}"
+
+
+async def openapi(service: Service, request: Body) -> dict[str, Any]:
+    return _describe()
+
+
+@cache
+def _describe() -> dict[str, Any]:
+    components: dict[str, Any] = {}
+
+    def schema(of: Any) -> dict[str, Any]:
+        (described,), used = msgspec.json.schema_components([of], ref_template=_REFERENCE)
+        components.update(used)
+        return described
+
+    paths: dict[str, Any] = {}
+    for route in ROUTES:
+        answers = {kind: {"schema": schema(of)} for kind, of in _answer_types(route).items()}
+        operation: dict[str, Any] = {
+            "summary": route.summary,
+            "security": [{"key": []}, {}] if route.needs_key else [],
+            "responses": {
+                "200": {"description": "Success", "content": answers},
+                "default": {"description": "Failure", "content": _json(schema(ErrorReply))},
+            },
+        }
+        for path in route.paths:
+            path = path.replace(":path}", "}")
+            names = [name for name in route.body_type.__struct_fields__ if f"{{{name}}}" in path]
+            parameters = [
+                {"name": name, "in": "path", "required": True, "schema": schema(str)} for name in names
+            ]
+            paths[path] = {"parameters": parameters} if parameters else {}
+            for method in route.methods:
+                has_body = method != "GET" and route.body_type is not Body
+                body = {"requestBody": {"content": _json(schema(route.body_type))}} if has_body else {}
+                paths[path][method.lower()] = operation | body
+
+    # The handler converts this field itself, because routers fill it with nulls.
+    sampling = schema(SamplingParams | list[SamplingParams])
+    components["GenerateRequest"]["properties"]["sampling_params"] = sampling
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "tokenloom", "version": package_version()},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}
+
+
+def _answer_types(route: Route) -> dict[str, Any]:
+    """By media type."""
+    returned = get_type_hints(route.handler)["return"]
+    options: Iterable[Any] = get_args(returned) if get_origin(returned) in (Union, UnionType) else [returned]
+    by_kind: dict[str, list[Any]] = {}
+    for option in options:
+        if option is PlainText:
+            by_kind["text/plain"] = [str]
+        elif get_origin(option) is AsyncGenerator:
+            by_kind["text/event-stream"] = [get_args(option)[0]]
+        else:
+            by_kind.setdefault("application/json", []).append(option)
+    return {kind: reduce(or_, types) for kind, types in by_kind.items()}

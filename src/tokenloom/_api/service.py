@@ -1,0 +1,67 @@
+"""What every handler works with, and the kinds of answer that it can give."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from tokenloom._frontend import limits
+from tokenloom._frontend.chat import Chat
+from tokenloom._frontend.frontend import Frontend
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import Delta, GenerationRequest
+
+_Event = TypeVar("_Event")
+
+Events = AsyncGenerator[_Event, None]
+"""A streamed answer. Nothing runs until it is read, a refusal is raised in place of the first event, and
+closing it aborts the work."""
+
+LOWEST_LOGPROB = -9999.0
+"""Stands in for minus infinity, which JSON lacks."""
+
+
+class PlainText(msgspec.Struct):
+    """An answer that is not JSON."""
+
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Service:
+    frontend: Frontend
+    chat: Chat
+    incremental_streaming_output: bool = False
+
+    async def results(self, requests: list[GenerationRequest]) -> list[Delta]:
+        """Each choice's whole result. Cancelling the call aborts the work."""
+        results = await (await self.frontend.generate(requests)).results()
+        for result in results:
+            raise_if_failed(result)
+        return results
+
+
+def raise_if_failed(delta: Delta) -> None:
+    """An abort that the caller asked for is no failure: it has no status."""
+    if delta.finish is not None and delta.finish.status is not None:
+        raise RequestError(delta.finish.message or "The request was aborted.", delta.finish.status)
+
+
+def check_batch_size(size: int, param: str) -> None:
+    if not 0 < size <= limits.MAX_CHOICES:
+        raise RequestError(f"{param} must hold 1 to {limits.MAX_CHOICES} prompts, not {size}.", param=param)
+
+
+def batch_rids(rid: str | list[str], count: int) -> list[str]:
+    """One id for each prompt: a batch that was given a single id numbers it."""
+    if isinstance(rid, str):
+        return [rid] if count == 1 else [f"{rid}_{index}" for index in range(count)]
+    if len(rid) != count:
+        raise RequestError(f"rid has {len(rid)} entries for {count} prompts.", param="rid")
+    return rid
+
+
+def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang has two keys that partition the prefix cache. The length keeps different pairs apart."""
+    return f"{len(extra_key)}:{extra_key}{cache_salt or ''}" if extra_key else cache_salt
