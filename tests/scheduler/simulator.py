@@ -1,0 +1,103 @@
+"""Drives a scheduler with no model, and checks each step against a record of what every page holds."""
+
+from typing import Any
+
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
+from tokenloom._scheduler.scheduler import Chunk, Scheduler
+from tokenloom._scheduler.settings import Settings
+
+
+def text(name: int, length: int) -> list[int]:
+    """Tokens that share nothing with a text of another name."""
+    return list(range(name * 10_000, name * 10_000 + length))
+
+
+class Simulator:
+    def __init__(self, page_count: int = 1024, **config: Any) -> None:
+        self.scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
+        self.now = 0.0  # a step takes one second
+        self.tokens: dict[int, list[int]] = {}
+        self.cached: dict[int, int] = {}
+        self.ended: dict[int, Output] = {}  # in the order of ending
+        self.computed_count = 0
+        self._requests: dict[int, Submit] = {}
+        self._digests: dict[int, list[int]] = {}  # for each position, of the salt and all tokens up to it
+        self._memory = [[0] * PAGE_TOKENS for _ in range(page_count)]
+
+    def add(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> int:
+        id = len(self._requests)
+        request = Submit(
+            id=id, prompt=prompt, max_new_tokens=max_new_tokens, sampling=Sampling(seed=0), **fields
+        )
+        self.scheduler.add(request, self.now)
+        self._requests[id], self.tokens[id], self._digests[id] = request, [], []
+        for token in prompt:
+            self._append(id, token)
+        return id
+
+    def abort(self, id: int) -> None:
+        self._record([self.scheduler.abort(id, Finish("abort"), self.now)])
+
+    def step(self) -> dict[int, Chunk]:
+        copies, chunks = self.scheduler.plan(self.now)
+        assert chunks, "the scheduler has work and planned none"
+        for source, target in copies:
+            self._memory[target] = list(self._memory[source])
+        for id, _, start, pages in chunks:
+            assert self._read(pages, start) == self._digests[id][:start]
+        outputs = [output for chunk in chunks if (output := self._run(*chunk))]
+        for id, tokens, start, pages in chunks:
+            assert self._read(pages, start + len(tokens)) == self._digests[id][: start + len(tokens)]
+        planned = {id: (id, tokens, start, list(pages)) for id, tokens, start, pages in chunks}
+        self.now += 1
+        self.scheduler.commit(outputs, self.now)
+        self._record(outputs + self.scheduler.expire(self.now))
+        return planned
+
+    def drain(self) -> None:
+        for _ in range(100_000):
+            if not self.scheduler.sequences:
+                return
+            self.step()
+        raise AssertionError("the scheduler does not finish")
+
+    def run(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> int:
+        id = self.add(prompt, max_new_tokens, **fields)
+        self.drain()
+        return id
+
+    def _run(self, id: int, tokens: list[int], start: int, pages: list[int]) -> Output | None:
+        end = start + len(tokens)
+        assert tokens == self.tokens[id][start:end]
+        self.computed_count += len(tokens)
+        for position in range(start, end):
+            self._memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = self._digests[id][position]
+        if end < len(self.tokens[id]):
+            return None
+        max_length = len(self._requests[id].prompt) + self._requests[id].max_new_tokens
+        if end < max_length:
+            self._append(id, self._digests[id][-1] % 3)
+        finish = Finish("length") if len(self.tokens[id]) == max_length else None
+        return Output(id, self.tokens[id][end:], finish=finish)
+
+    def _append(self, id: int, token: int) -> None:
+        before = self._digests[id][-1] if self.tokens[id] else int(self._requests[id].cache_salt or -5)
+        self.tokens[id].append(token)
+        self._digests[id].append(hash((before, token)))
+
+    def _read(self, pages: list[int], length: int) -> list[int]:
+        values = []
+        for page in pages:
+            values += self._memory[page]
+        return values[:length]
+
+    def _record(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            assert output.id not in self.ended
+            if output.cached_tokens is not None:
+                assert output.id not in self.cached
+                self.cached[output.id] = output.cached_tokens
+            if output.finish:
+                self.ended[output.id] = output
+        self.scheduler.audit()

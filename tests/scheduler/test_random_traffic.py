@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from tests.scheduler.simulator import Simulator
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import LogprobOptions
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
+    """The simulator checks the owner and the contents of every page after every step."""
+    rng = random.Random(seed)
+    page_count = rng.choice([4, 9, 16, 64])
+    partial = rng.choice([None, None, 1, 3])
+    sim = Simulator(
+        page_count,
+        chunked_prefill_size=rng.choice([1, 7, 32, 100, -1]),
+        max_running_requests=rng.choice([1, 3, 256, 256]),
+        schedule_policy=rng.choice(["fcfs", "lpm", "priority"]),
+        disable_radix_cache=rng.random() < 0.15,
+        max_num_partial_prefills=partial,
+        max_long_partial_prefills=rng.choice([None, partial]),
+        long_prefill_token_threshold=rng.choice([None, 10, 50]),
+        max_queued_requests=rng.choice([None, None, 5]),
+        queue_timeout=rng.choice([None, None, 40.0]),
+    )
+    room = min(page_count * 32, 260)
+    for _ in range(120):
+        for _ in range(rng.choice([0, 0, 0, 0, 1, 3])):
+            earlier = rng.choice([[], *sim.tokens.values()])
+            prompt = earlier[: rng.choice([room, rng.randrange(room)])]
+            prompt = (prompt + rng.choices(range(3), k=rng.choice([0, 1, 31, 32, 90])))[:room] or [0]
+            try:
+                sim.add(
+                    prompt,
+                    rng.randint(0, min(70, room - len(prompt))),
+                    priority=rng.randrange(3),
+                    cache_salt=rng.choice([None, None, None, "1"]),
+                    logprobs=rng.choice([None, None, None, LogprobOptions(rng.randrange(len(prompt)))]),
+                )
+            except RequestError as error:
+                assert error.status == 429
+        if sim.scheduler.sequences and rng.random() < 0.08:
+            sim.abort(rng.choice(list(sim.scheduler.sequences)))
+        if rng.random() < 0.05:
+            assert sim.scheduler.flush() == (not sim.scheduler.sequences)
+        if sim.scheduler.sequences:
+            sim.step()
+    sim.drain()
+    assert sim.ended.keys() == sim.tokens.keys() == sim.cached.keys()
