@@ -25,6 +25,8 @@ _TOKENIZER_EXTRAS = (
 def resolve_model(name: str, revision: str | None = None) -> Path:
     """The folder with the model's configuration, weights and, if it has one, tokenizer."""
     if folder := _local_folder(name, revision, "model"):
+        if not (folder / "config.json").exists():
+            raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.")
         return folder
     repository = _Repository(name, revision, "model")
     if (folder := repository.cached_folder()) and _has_model(folder):

@@ -64,8 +64,7 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
         sampling=sampling,
         stop_token_ids=sorted(stop_token_ids),
         logprobs=_logprob_options(request, len(prompt), info),
-        # The worker runs past a stop string, so its last row may not be the reply's last.
-        hidden_states="all" if request.hidden_states and stop_strings else request.hidden_states,
+        hidden_states=request.hidden_states,
         input_embeds=None if request.input_embeds is None else _pack_embeds(request.input_embeds, info),
         cache_salt=request.cache_salt or None,
         priority=request.priority,

@@ -1,0 +1,33 @@
+"""The `tokenloom` command. A subcommand imports what it needs when it runs, because start-up time counts."""
+
+import signal
+import sys
+
+from tokenloom._cli.flags import engine_settings, parse_arguments
+from tokenloom._protocol.errors import TokenloomError
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse_arguments(argv)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, so the worker is stopped
+    try:
+        if arguments.command == "serve":
+            from tokenloom._cli.serve import serve
+
+            serve(arguments)
+        else:
+            from tokenloom._bench.profile import run
+            from tokenloom._launch import resolve_config
+
+            run(
+                resolve_config(engine_settings(arguments)),
+                streams=arguments.streams,
+                context=arguments.context,
+                prompt_tokens=arguments.prompt_tokens,
+            )
+    except TokenloomError as error:
+        print(f"tokenloom: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

@@ -1,0 +1,149 @@
+"""The command line. A flag that is not given is left out, so `EngineConfig` alone holds the defaults."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would delay the worker's start
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help).\n")
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="tokenloom", description="A fast LLM server for CPUs.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    _add_serve(commands.add_parser("serve", help="serve a model over HTTP", usage="%(prog)s MODEL [flags]"))
+    _add_profile(
+        commands.add_parser("profile", help="show where a step's time goes", usage="%(prog)s MODEL [flags]")
+    )
+    arguments = parser.parse_args(argv)
+    if "version" in arguments:
+        import tokenloom
+
+        print(f"tokenloom {tokenloom.__version__}")
+        parser.exit()
+    if not getattr(arguments, "command", None):
+        parser.print_help(sys.stderr)
+        parser.exit(2)
+
+    if ("model" in arguments) == ("model_path" in arguments):
+        parser.error("name the model once, as MODEL or with --model-path")
+    if "model" in arguments:
+        arguments.model_path = arguments.model
+    if "enable_priority_scheduling" in arguments:
+        policy = getattr(arguments, "schedule_policy", "fcfs")
+        if policy == "lpm":
+            parser.error("--enable-priority-scheduling excludes --schedule-policy lpm")
+        arguments.schedule_policy = "priority"  # which is first-come among equals
+    return arguments
+
+
+def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    from tokenloom._protocol.config import EngineConfig
+
+    return {name: value for name, value in vars(arguments).items() if name in EngineConfig.__struct_fields__}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**63:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _key(text: str) -> str:
+    if not text:  # an unset shell variable must not open the server
+        raise argparse.ArgumentTypeError("the key is empty")
+    return text
+
+
+def _add_model(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a hub id or a checkpoint's folder")
+    add("--model-path", "--model", metavar="MODEL", help="the same as MODEL")
+    add("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
+    add("--quantization", choices=["int8", "int4"], help="convert the weights while loading")
+    add("--threads", type=_count, metavar="N", help="compute threads (default: the CPUs that are allowed)")
+    return group
+
+
+def _add_profile(parser: argparse.ArgumentParser) -> None:
+    _add_model(parser)
+    add = parser.add_argument_group("workload").add_argument
+    add("--streams", type=_count, default=16, metavar="N", help="sequences decoding together (default: 16)")
+    add("--context", type=_count, default=512, metavar="N", help="tokens that each has read (default: 512)")
+    add("--prompt-tokens", type=_count, default=512, metavar="N", help="the prompt's length (default: 512)")
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add = _add_model(parser).add_argument
+    add("--tokenizer-path", metavar="PATH", help="a hub id or folder (default: the model's)")
+    add("--served-model-name", metavar="NAME", help="the name that clients see (default: MODEL)")
+    add("--context-length", type=_count, metavar="N", help="tokens in a prompt and its reply together")
+
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_port, default=30000, help="0 picks a free one (default: 30000)")
+    add("--api-key", type=_key, default=None, metavar="KEY", help="require this bearer token")
+    add(
+        "--incremental-streaming-output",
+        action="store_true",
+        default=False,
+        help="/generate streams what is new instead of everything so far",
+    )
+
+    add = parser.add_argument_group("scheduling").add_argument
+    add("--max-running-requests", type=_count, metavar="N", help="sequences in a step (default: 256)")
+    add("--max-total-tokens", type=_count, metavar="N", help="the KV pool's size (default: from free memory)")
+    add("--chunked-prefill-size", type=int, metavar="N", help="a step's token budget, or -1 (default: 512)")
+    add("--disable-radix-cache", action="store_true", help="do not reuse prompt prefixes")
+    add("--schedule-policy", choices=["fcfs", "lpm", "priority"], help="who starts first (default: fcfs)")
+    add("--enable-priority-scheduling", action="store_true", help="the same as --schedule-policy priority")
+    add(
+        "--max-num-partial-prefills", type=_count, metavar="N", help="prompts that may be partly read at once"
+    )
+    add("--max-long-partial-prefills", type=_count, metavar="N", help="how many may be long (default: 1)")
+    add("--long-prefill-token-threshold", type=int, metavar="N", help="what counts as long (default: 512)")
+    add("--max-queued-requests", type=int, metavar="N", help="refuse a request when this many are waiting")
+    add("--queue-timeout", type=float, metavar="SECONDS", help="fail a request that waits this long to start")
+
+    add = parser.add_argument_group("chat and sampling").add_argument
+    add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")
+    add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")
+    add(
+        "--reasoning-parser", metavar="NAME", help="such as qwen3 or deepseek-r1 (default: from the template)"
+    )
+    add(
+        "--sampling-defaults",
+        choices=["model", "openai"],
+        help="whether generation_config.json fills in what a request leaves out (default: model)",
+    )
+    add(
+        "--logit-processors",
+        action="extend",
+        nargs="+",
+        metavar="NAME=MODULE:ATTRIBUTE",
+        help="functions that a request may name; an entry point's name also works",
+    )
+
+    add = parser.add_argument_group("always on, accepted for SGLang's launch commands").add_argument
+    add("--enable-deterministic-inference", action="store_true")
+    add("--enable-mixed-chunk", action="store_true")
+    add("--enable-cache-report", action="store_true")
+    add("--enable-return-hidden-states", action="store_true")

@@ -1,0 +1,37 @@
+"""Shows how far the weights have loaded."""
+
+import time
+from typing import TextIO
+
+from tokenloom._protocol.worker import Loading
+
+_BAR_WIDTH = 24
+_TERMINAL_SECONDS = 0.05
+_LOG_SECONDS = 2.0
+
+
+class LoadProgress:
+    """One line that is redrawn on a terminal; in a log, a line now and then."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._redraws = stream.isatty()
+        self._next_moment = 0.0
+
+    def show(self, loading: Loading) -> None:
+        now = time.monotonic()
+        if now < self._next_moment:
+            return
+        self._next_moment = now + (_TERMINAL_SECONDS if self._redraws else _LOG_SECONDS)
+        share = loading.done_bytes / max(loading.total_bytes, 1)
+        amount = f"{share:.0%} of {loading.total_bytes / 1e6:,.0f} MB"
+        if self._redraws:
+            self._stream.write(f"\rLoading weights [{'#' * int(share * _BAR_WIDTH):{_BAR_WIDTH}}] {amount}")
+        else:
+            self._stream.write(f"Loading weights: {amount}\n")
+        self._stream.flush()
+
+    def close(self) -> None:
+        if self._redraws:
+            self._stream.write("\r\x1b[K")
+            self._stream.flush()

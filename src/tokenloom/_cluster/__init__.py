@@ -1,0 +1,1 @@
+"""Starts workers, talks to them and notices when they end."""

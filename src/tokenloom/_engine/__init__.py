@@ -1,0 +1,6 @@
+"""The Python front door."""
+
+from tokenloom._engine.completion import Completion
+from tokenloom._engine.engine import Engine
+
+__all__ = ["Completion", "Engine"]

@@ -1,0 +1,59 @@
+"""What `Engine` returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.worker import Timings, TokenLogprob
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Completion:
+    """One reply. In a stream it is what the reply gained, and only the last has `finish_reason`."""
+
+    index: int
+    """The reply's place in the call: prompt by prompt, then sample by sample."""
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
+    matched: int | str | None
+    """The stop token or stop string that ended the reply."""
+    reasoning: str
+    tool_calls: list[ToolCallPiece]
+    rid: str
+    seed: int
+    """Passing it as `seed` repeats the reply."""
+    cached_tokens: int
+    prompt_ids: list[int] = field(repr=False)
+    logprobs: list[TokenLogprob] | None = field(repr=False)
+    prompt_logprobs: list[TokenLogprob] | None = field(repr=False)
+    hidden_states: list[list[float]] | None = field(repr=False)
+    timings: Timings | None = field(repr=False, compare=False)
+
+
+def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
+    """Raises `RequestError` for a reply that failed, as opposed to one that its caller aborted."""
+    finish = delta.finish
+    if finish is not None and finish.status is not None:
+        raise RequestError(finish.message or "The request failed.", finish.status)
+    reply = parser.feed(delta.text, final=finish is not None) if parser else Reply(delta.text)
+    ends_in_calls = parser and parser.called_tools and finish and finish.type == "stop"
+    return Completion(
+        index=delta.index,
+        text=reply.content,
+        token_ids=delta.tokens,
+        finish_reason="tool_calls" if ends_in_calls else finish.type if finish else None,
+        matched=finish.matched if finish else None,
+        reasoning=reply.reasoning,
+        tool_calls=reply.tool_calls,
+        rid=delta.rid,
+        seed=delta.seed,
+        cached_tokens=delta.cached_tokens,
+        prompt_ids=delta.prompt_ids,
+        logprobs=delta.logprobs,
+        prompt_logprobs=delta.prompt_logprobs,
+        hidden_states=delta.hidden_states,
+        timings=delta.timings,
+    )

@@ -1,0 +1,109 @@
+"""A model in a worker process, driven from Python through the same frontend as the server."""
+
+import os
+import weakref
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing
+from typing import Any, Self, Unpack
+
+from tokenloom._engine.calls import Call
+from tokenloom._engine.completion import Completion
+from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
+from tokenloom._engine.runtime import Runtime
+from tokenloom._protocol.errors import RequestError
+
+
+class Engine:
+    """Loads `model`, a hub id or a folder. `settings` are the flags of `tokenloom serve`, in snake case.
+
+    Any thread and any event loop may call an engine, and calls that overlap are batched together.
+    Raises `StartupError`; the methods raise `RequestError`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in dict(model_path=model, **settings).items()
+        }
+        self._runtime = Runtime(settings)
+        weakref.finalize(self, self._runtime.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Fails the running requests and ends the worker. Safe to repeat."""
+        self._runtime.close()
+
+    def generate(self, prompts: Prompts, **options: Unpack[Options]) -> list[Completion]:
+        """`n` replies for each prompt, in order. A prompt is text, token ids or a mapping."""
+        return self._runtime.run(Call.for_prompts(self._runtime, prompts, options).results)
+
+    async def agenerate(self, prompts: Prompts, **options: Unpack[Options]) -> list[Completion]:
+        """`generate` for an event loop. Cancelling it aborts the replies."""
+        return await self._runtime.run_async(Call.for_prompts(self._runtime, prompts, options).results)
+
+    def stream(self, prompts: Prompts, **options: Unpack[Options]) -> Generator[Completion, None, None]:
+        """The pieces of `generate`'s replies as they come. Closing the generator aborts the replies."""
+        yield from self._runtime.iterate(Call.for_prompts(self._runtime, prompts, options).stream)
+
+    async def astream(self, prompts: Prompts, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
+        """`stream` for an event loop."""
+        call = Call.for_prompts(self._runtime, prompts, options)
+        async with aclosing(self._runtime.iterate_async(call.stream)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[Completion]:
+        """`n` replies to a conversation. Messages and tools have the shapes of OpenAI's API."""
+        return self._runtime.run(Call.for_chat(self._runtime, messages, options).results)
+
+    async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[Completion]:
+        """`chat` for an event loop."""
+        return await self._runtime.run_async(Call.for_chat(self._runtime, messages, options).results)
+
+    def stream_chat(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> Generator[Completion, None, None]:
+        """The pieces of `chat`'s replies as they come."""
+        yield from self._runtime.iterate(Call.for_chat(self._runtime, messages, options).stream)
+
+    async def astream_chat(
+        self, messages: Messages, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Completion, None]:
+        """`stream_chat` for an event loop."""
+        call = Call.for_chat(self._runtime, messages, options)
+        async with aclosing(self._runtime.iterate_async(call.stream)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self._runtime.frontend.tokenizer.encode(convert(text, str), add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return self._runtime.frontend.tokenizer.decode(convert(token_ids, list[int]), skip_special_tokens)
+
+    def open_session(
+        self, session_id: str | None = None, *, timeout: float | None = None, streaming: bool = False
+    ) -> str:
+        """Returns the id for `session_params`. If `streaming`, each request continues the latest."""
+        frontend = self._runtime.frontend
+        return self._runtime.call(
+            lambda: frontend.open_session(session_id, timeout=timeout, streaming=streaming)
+        )
+
+    def close_session(self, session_id: str) -> None:
+        self._runtime.call(lambda: self._runtime.frontend.close_session(session_id))
+
+    def abort(self, rid: str | None = None, *, abort_all: bool = False) -> None:
+        """The replies end with what they have, and `finish_reason` "abort". An unknown rid is ignored."""
+        self._runtime.call(lambda: self._runtime.frontend.abort(rid, abort_all))
+
+    def flush_cache(self) -> None:
+        """Empties the prefix cache. Refused while requests run."""
+        result = self._runtime.run(self._runtime.frontend.flush_cache)
+        if not result.success:
+            raise RequestError(result.message)

@@ -1,0 +1,154 @@
+"""Turns `Engine`'s arguments into the frontend's requests, checking names and types as HTTP does."""
+
+import difflib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar
+
+import msgspec
+
+from tokenloom._frontend.chat import Conversation
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.worker import LogprobOptions
+
+_T = TypeVar("_T")
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping of `text`, `input_ids` or `input_embeds` and options for this prompt alone."""
+Prompts = Prompt | Sequence[Prompt]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    max_new_tokens: int | None
+    min_new_tokens: int
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float | None
+    logit_bias: dict[int, float] | None
+    seed: int | None
+    n: int
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool
+    no_stop_trim: bool
+    skip_special_tokens: bool
+    json_schema: str | dict[str, Any] | None
+    regex: str | None
+    ebnf: str | None
+    custom_logit_processor: str | None
+    custom_params: dict[str, Any] | None
+    return_logprob: bool
+    logprob_start_len: int | None
+    top_logprobs_num: int
+    token_ids_logprob: Sequence[int] | None
+    return_hidden_states: bool | Literal["last"]
+    rid: str | None
+    priority: int
+    cache_salt: str | None
+    session_params: Mapping[str, Any] | None
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+    add_generation_prompt: bool | None
+    continue_final_message: bool
+    separate_reasoning: bool
+
+
+class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"}):
+    """One prompt and its options, flat, so that a type error names the argument as the caller wrote it."""
+
+    sampling_seed: int | None = None
+    text: str | None = None
+    input_ids: list[int] | None = None
+    input_embeds: list[list[float]] | None = None
+    custom_logit_processor: str | None = None
+    return_logprob: bool = False
+    logprob_start_len: int | None = None
+    top_logprobs_num: int = 0
+    token_ids_logprob: list[int] | None = None
+    return_hidden_states: bool | Literal["last"] = False
+    rid: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    session_params: SessionParams | None = None
+
+
+_PROMPT_KEYS = ("text", "input_ids", "input_embeds")
+_CHAT_KEYS = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
+
+
+def convert(value: object, kind: type[_T]) -> _T:
+    """Also copies, so the caller may change its lists while the request runs."""
+    try:
+        return msgspec.convert(_plain(value), kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise RequestError(f"An argument is not valid: {error}.") from None
+
+
+def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[GenerationRequest]:
+    _check_names(options, Options.__annotations__)
+    given = _plain(prompts)
+    is_batch = isinstance(given, list | tuple) and not (given and isinstance(_plain(given[0]), int))
+    requests = []
+    for prompt in given if is_batch else [given]:
+        if not isinstance(prompt, Mapping):
+            prompt = {"text" if isinstance(prompt, str) else "input_ids": prompt}
+        _check_names(prompt, [*_PROMPT_KEYS, *Options.__annotations__])
+        requests.append(_to_request({**options, **prompt}))
+    return requests
+
+
+def to_chat(messages: Messages, options: Mapping[str, Any]) -> tuple[Conversation, GenerationRequest]:
+    """The conversation, and a request that lacks only its prompt."""
+    _check_names(options, ChatOptions.__annotations__)
+    about_chat = {name: value for name, value in options.items() if name in _CHAT_KEYS}
+    others = {name: value for name, value in options.items() if name not in _CHAT_KEYS}
+    return convert({"messages": messages, **about_chat}, Conversation), _to_request(others)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's own types."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.45)
+            hint = f"; did you mean {close[0]!r}?" if close else "."
+            raise RequestError(f"There is no option {name!r}{hint}", param=name)
+
+
+def _to_request(fields: dict[str, Any]) -> GenerationRequest:
+    fields = {name: _plain(value) for name, value in fields.items()}
+    if isinstance(fields.get("json_schema"), dict):
+        try:
+            fields["json_schema"] = json.dumps(fields["json_schema"])
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"json_schema is not JSON: {error}.", param="json_schema") from None
+    given = convert(fields, _Arguments)
+    logprobs = LogprobOptions(given.logprob_start_len, given.top_logprobs_num, given.token_ids_logprob or [])
+    states = given.return_hidden_states
+    return GenerationRequest(
+        text=given.text,
+        input_ids=given.input_ids,
+        input_embeds=given.input_embeds,
+        sampling=SamplingParams(**{name: getattr(given, name) for name in SamplingParams.__struct_fields__}),
+        logprobs=logprobs if given.return_logprob or logprobs != LogprobOptions() else None,
+        hidden_states="last" if states == "last" else "all" if states else None,
+        logit_processor=given.custom_logit_processor,
+        rid=given.rid,
+        priority=given.priority,
+        cache_salt=given.cache_salt,
+        session=given.session_params,
+    )

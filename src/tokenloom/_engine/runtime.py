@@ -1,0 +1,128 @@
+"""Runs a frontend on a thread of its own, so callers need no event loop and may have one."""
+
+import asyncio
+import os
+import queue
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
+
+import uvloop
+
+from tokenloom._cluster.process import WorkerProcess
+from tokenloom._frontend.chat import Chat
+from tokenloom._launch import Launch, resolve_config
+from tokenloom._protocol.errors import RequestError
+
+_T = TypeVar("_T")
+_SHUT_DOWN = "The engine has been shut down."
+
+Producer = Callable[[Callable[[_T], None]], Awaitable[None]]
+"""Runs on the frontend's thread, and hands each item to the function that it is given."""
+
+
+class Runtime:
+    """`frontend` and `chat` are for functions that run on the thread; the methods are for any other."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._closed = False
+        self._stop = asyncio.Event()
+        with ExitStack() as resources:
+            process = resources.enter_context(WorkerProcess())
+            launch = resources.enter_context(closing(Launch(process, resolve_config(settings))))
+            launch.wait()
+            self._loop = uvloop.new_event_loop()
+            self._thread = threading.Thread(
+                target=self._run_loop, args=[resources.pop_all()], name="tokenloom", daemon=True
+            )
+            self._thread.start()
+
+        async def attach() -> None:
+            self.frontend = launch.frontend()
+            self.chat = Chat(self.frontend)
+
+        try:
+            self.run(attach)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, function: Callable[[], Awaitable[_T]]) -> _T:
+        future = self._submit(function)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the request
+
+    def call(self, function: Callable[[], _T]) -> _T:
+        async def on_loop() -> _T:
+            return function()
+
+        return self.run(on_loop)
+
+    async def run_async(self, function: Callable[[], Awaitable[_T]]) -> _T:
+        return await asyncio.wrap_future(self._submit(function))
+
+    def iterate(self, producer: Producer[_T]) -> Generator[_T, None, None]:
+        items: queue.SimpleQueue[_T | None] = queue.SimpleQueue()
+        future = self._submit(lambda: producer(items.put))
+        future.add_done_callback(lambda _: items.put(None))
+        try:
+            while (item := items.get()) is not None:
+                yield item
+            future.result()
+        finally:
+            future.cancel()
+
+    async def iterate_async(self, producer: Producer[_T]) -> AsyncGenerator[_T, None]:
+        items: asyncio.Queue[_T | None] = asyncio.Queue()
+        callers_loop = asyncio.get_running_loop()
+
+        def put(item: _T | None) -> None:
+            if not callers_loop.is_closed():
+                callers_loop.call_soon_threadsafe(items.put_nowait, item)
+
+        future = self._submit(lambda: producer(put))
+        future.add_done_callback(lambda _: put(None))
+        try:
+            while (item := await items.get()) is not None:
+                yield item
+            future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child has no thread, and the worker is its parent's
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stop.set)
+        if threading.current_thread() is not self._thread:  # the garbage collector runs anywhere
+            self._thread.join()
+
+    def _submit(self, function: Callable[[], Awaitable[_T]]) -> Future[_T]:
+        async def on_loop() -> _T:
+            return await function()
+
+        if os.getpid() != self._pid:
+            raise RequestError("An engine works only in the process that created it.", status=503)
+        with self._lock:
+            if self._closed:
+                raise RequestError(_SHUT_DOWN, status=503)
+            return asyncio.run_coroutine_threadsafe(on_loop(), self._loop)
+
+    def _run_loop(self, resources: ExitStack) -> None:
+        with closing(self._loop), resources:
+            self._loop.run_until_complete(self._serve_until_stopped())
+
+    async def _serve_until_stopped(self) -> None:
+        await self._stop.wait()
+        if hasattr(self, "frontend"):
+            self.frontend.shut_down(_SHUT_DOWN)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
