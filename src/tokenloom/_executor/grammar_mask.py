@@ -1,8 +1,10 @@
 """Holds one reply to its grammar, and decides when it may stop."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Floats
 from tokenloom._executor.grammar_compiler import one_line
@@ -12,13 +14,7 @@ from tokenloom._protocol.worker import Finish, Submit
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# For each byte of a bitmask, the ceilings of its eight logits. A lookup and a minimum have no branch
-# to mispredict, unlike a masked store.
-_CEILINGS = np.where(
-    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"),
-    np.float32(np.inf),
-    np.float32(-np.inf),
-)
+_NO_TOKENS: frozenset[int] = frozenset()
 
 
 class GrammarMask:
@@ -32,19 +28,17 @@ class GrammarMask:
         self._may_stop = False
 
     def apply(self, logits: Floats) -> None:
-        allowed = self._matcher.compute_bitmask()
+        bitmask = self._matcher.compute_bitmask()
         self._check()
         self._may_stop = self._matcher.is_accepting()
-        mask = bytearray(allowed)
-        for token in self._ending_tokens:
-            mask[token >> 3] &= ~(1 << (token & 7))
-        if self._may_stop and self._tokens_until_stop <= 0:
-            for token in self._stop_tokens:
-                mask[token >> 3] |= 1 << (token & 7)
-        if mask == bytes(len(mask)):
-            mask[:] = allowed  # the grammar leaves no other way on
-        ceilings = _CEILINGS.take(np.frombuffer(mask, np.uint8), axis=0, mode="wrap")
-        np.minimum(logits, ceilings.ravel()[: len(logits)], out=logits)
+        stops = self._stop_tokens if self._may_stop and self._tokens_until_stop <= 0 else _NO_TOKENS
+        are_allowed, tokens = _minority(bitmask, len(logits), self._ending_tokens, stops)
+        if are_allowed:
+            kept = logits[tokens]
+            logits.fill(-np.inf)
+            logits[tokens] = kept
+        else:
+            logits[tokens] = -np.inf
 
     def advance(self, token: int) -> Finish | None:
         """Take the picked token, and say whether it ends the reply."""
@@ -60,3 +54,24 @@ class GrammarMask:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise RequestError(f"The grammar cannot be enforced: {one_line(self._matcher.get_error())}.")
+
+
+@lru_cache(256)
+def _minority(
+    bitmask: bytes, vocab_size: int, endings: frozenset[int], stops: frozenset[int]
+) -> tuple[bool, NDArray[np.intp]]:
+    """The allowed tokens (True) or the banned ones (False), whichever are fewer. Of `endings`, `stops` pass.
+
+    A grammar comes back to the same few masks, and nearly all allow almost nothing or almost everything.
+    """
+    in_grammar = np.unpackbits(np.frombuffer(bitmask, np.uint8), count=vocab_size, bitorder="little").view(
+        bool
+    )
+    allowed = in_grammar.copy()
+    allowed[list(endings)] = False
+    allowed[list(stops)] = True
+    if not allowed.any():
+        allowed = in_grammar  # the grammar leaves no other way on
+    if np.count_nonzero(allowed) < vocab_size // 2:
+        return True, np.flatnonzero(allowed)
+    return False, np.flatnonzero(~allowed)
