@@ -10,8 +10,8 @@ from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._protocol.worker import Grammar
 
 _ANY_TEXT = "/(?s:.*)/"
-# One fixed spacing, the one that templates print: free white space lets a weak model pad for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# The rules of a plain `json_schema` request: no free white space to pad with, and no keyword skipped.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -27,7 +27,7 @@ class GrammarWriter:
 
     def json(self, schema: Any) -> str:
         if isinstance(schema, dict):
-            schema = {"x-guidance": _SPACING, **schema}
+            schema = {**schema, "x-guidance": _JSON_OPTIONS}
         return self._rule(f"%json {json.dumps(schema)}")
 
     def thought(self, closer: str) -> str:

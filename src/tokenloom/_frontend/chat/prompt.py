@@ -27,9 +27,15 @@ def write_prompt(conversation: Conversation, template: Template, tool_format: To
     def render(messages: list[Message], tools: list[Tool] | None = None) -> str:
         return template.render([_plain(m, template) for m in messages], {**variables, "tools": tools})
 
+    def is_same_without_tools(prompt: str) -> bool:
+        try:
+            return prompt == render(history)
+        except RequestError:
+            return False
+
     tools = conversation.tools if conversation.tool_choice != "none" else []
     prompt = render(history, tools or None)
-    if tools and ("tools" not in template.source or prompt == render(history)):
+    if tools and is_same_without_tools(prompt):
         prompt = render(_with_instructions(history, _describe(tools, tool_format), template))
     return _cut_at_mark(prompt) if conversation.continue_final_message else prompt
 
