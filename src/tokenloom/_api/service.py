@@ -18,9 +18,6 @@ Events = AsyncGenerator[_Event, None]
 """A streamed answer. Nothing runs until it is read, a refusal is raised in place of the first event, and
 closing it aborts the work."""
 
-LOWEST_LOGPROB = -9999.0
-"""Stands in for minus infinity, which JSON lacks."""
-
 
 class PlainText(msgspec.Struct):
     """An answer that is not JSON."""

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tokenloom._api.native.request import GenerateRequest
-from tokenloom._api.service import LOWEST_LOGPROB, Events, Service, raise_if_failed
+from tokenloom._api.service import Events, Service, raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
@@ -119,7 +119,7 @@ class _ResultWriter:
 
     def _triple(self, logprob: float | None, token: int) -> Triple:
         text = self._tokenizer.token_text(token) if self._body.return_text_in_logprobs else None
-        return None if logprob is None else max(logprob, LOWEST_LOGPROB), token, text
+        return logprob, token, text
 
 
 def _finish_reason(finish: Finish, length: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from tokenloom._api.service import LOWEST_LOGPROB
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.worker import TokenLogprob
 
@@ -27,7 +26,7 @@ class ChatLogprobs(msgspec.Struct):
 def chat_logprobs(entries: list[TokenLogprob], tokenizer: Tokenizer) -> ChatLogprobs:
     def describe(logprob: float, token: int) -> tuple[str, float, list[int]]:
         spelling = tokenizer.token_bytes(token)
-        return _label(spelling), max(logprob, LOWEST_LOGPROB), list(spelling)
+        return _label(spelling), logprob, list(spelling)
 
     return ChatLogprobs(
         [
@@ -84,8 +83,8 @@ class CompletionLogprobWriter:
         top: dict[str, float] = {}
         # OpenAI lists the token itself among its rivals. Of two that read alike, the likelier stays.
         for logprob, token in (*entry.top, (entry.logprob, entry.token)):
-            top.setdefault(_label(self._tokenizer.token_bytes(token)), max(logprob, LOWEST_LOGPROB))
-        into.token_logprobs.append(max(entry.logprob, LOWEST_LOGPROB))
+            top.setdefault(_label(self._tokenizer.token_bytes(token)), logprob)
+        into.token_logprobs.append(entry.logprob)
         into.top_logprobs.append(top)
         return spelling
 

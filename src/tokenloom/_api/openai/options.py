@@ -101,6 +101,12 @@ class Options(Body, kw_only=True):
 
     def settings(self, max_tokens: int | None, logprobs: LogprobOptions | None) -> GenerationRequest:
         """The request without its prompt and rid."""
+        # The frontend checks these too, but under their native names.
+        if max_tokens is not None and max_tokens < 0:
+            raise RequestError(f"max_tokens must be at least 0, not {max_tokens}.", param="max_tokens")
+        if self.min_tokens < 0 or (max_tokens is not None and self.min_tokens > max_tokens):
+            message = f"min_tokens must be from 0 to max_tokens, not {self.min_tokens}."
+            raise RequestError(message, param="min_tokens")
         schema = self.response_format.schema_text() if self.response_format else None
         if schema is not None and self.json_schema is not None:
             raise RequestError("Give response_format or json_schema, not both.", param="response_format")
