@@ -14,7 +14,7 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(os.fsencode(host), port, family, socket.SOCK_STREAM)[0][4]
-        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
     except socket.gaierror:
         raise StartupError(f"Cannot listen on {host!r}: it is neither an address nor a known name.") from None
     except OSError as error:

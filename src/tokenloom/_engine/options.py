@@ -15,7 +15,7 @@ from tokenloom._protocol.worker import LogprobOptions
 _T = TypeVar("_T")
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping of `text`, `input_ids` or `input_embeds` and options for this prompt alone."""
+"""Text, token ids, or a mapping of `text`, `input_ids` or `input_embeds` and its own options."""
 Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]]
 

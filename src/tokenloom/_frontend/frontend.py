@@ -122,7 +122,7 @@ class Frontend:
     async def flush_cache(self) -> CallResult:
         self._require_worker()
         call_id = next(self._call_ids)
-        self._calls[call_id] = answer = asyncio.get_running_loop().create_future()
+        self._calls[call_id] = answer = asyncio.Future[CallResult]()
         self._worker.send([FlushCache(call_id)])
         try:
             return await answer

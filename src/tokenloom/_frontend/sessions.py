@@ -81,10 +81,8 @@ class Sessions:
     def open(self, session_id: str | None, timeout: float | None, streaming: bool) -> str:
         check_name(session_id, "session_id")
         if timeout is not None and not 0 < timeout <= limits.MAX_SESSION_TIMEOUT:
-            raise RequestError(
-                f"timeout must be above 0 and at most {limits.MAX_SESSION_TIMEOUT:.0f} seconds, not {timeout}.",
-                param="timeout",
-            )
+            rule = f"above 0 and at most {limits.MAX_SESSION_TIMEOUT:.0f} seconds"
+            raise RequestError(f"timeout must be {rule}, not {timeout}.", param="timeout")
         self._open = {id: session for id, session in self._open.items() if not session.expired}
         if session_id in self._open:
             raise RequestError(f"Session {session_id!r} is already open.", param="session_id")

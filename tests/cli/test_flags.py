@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tokenloom._cli.flags import engine_settings, parse_arguments
+from tokenloom._protocol.config import EngineConfig
+
+
+def config_of(*flags):
+    return msgspec.convert(engine_settings(parse_arguments(["serve", *flags])), EngineConfig)
+
+
+def test_every_setting_has_a_flag_and_every_flag_is_documented(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["serve", "--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert flags >= {f"--{name.replace('_', '-')}" for name in EngineConfig.__struct_fields__}
+    manual = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert flags <= set(re.findall(r"--[a-z-]+", manual))
+
+
+@pytest.mark.parametrize("flags", [["m"], ["--model-path", "m"], ["--model", "m", "--enable-mixed-chunk"]])
+def test_the_model_may_be_named_in_three_ways(flags):
+    assert config_of(*flags) == EngineConfig(model_path="m")
+
+
+def test_flags_become_settings():
+    flags = "m --chunked-prefill-size -1 --enable-priority-scheduling --logit-processors a=b:c d"
+    assert config_of(*flags.split()) == EngineConfig(
+        model_path="m", chunked_prefill_size=-1, schedule_policy="priority", logit_processors=("a=b:c", "d")
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["m", "--tp-size", "2"], "--tp-size"),
+        (["--tp-size", "2", "--model-path", "m"], "--tp-size"),
+        (["m", "--quant", "int8"], "--quant"),
+        (["m", "--port", "70000"], "70000"),
+        (["m", "--threads", "0"], "--threads"),
+        (["m", "--api-key", ""], "empty"),
+        (["m", "--model", "n"], "once"),
+        ([], "MODEL"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line(capsys, flags, cause):
+    with pytest.raises(SystemExit) as stop:
+        config_of(*flags)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and cause in line

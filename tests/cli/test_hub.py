@@ -1,0 +1,93 @@
+"""Downloads, from a small hub on loopback that cannot list its files."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+SHARDS = {"a.safetensors": b"first", "b.safetensors": b"second"}
+INDEX = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
+FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors.index.json": INDEX, **SHARDS}
+COMMITS = {"main": "1" * 40, "old": "2" * 40}
+RESOLVE = """
+import sys, tokenloom._hub
+try:
+    print(tokenloom._hub.resolve_model(*sys.argv[1:]))
+except tokenloom.StartupError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        repository, _, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = COMMITS.get(revision, revision)
+        checks = {
+            "RepoNotFound": repository == "/owner/model",
+            "RevisionNotFound": commit in COMMITS.values(),
+            "EntryNotFound": name in FILES,
+        }
+        error = next((code for code, passed in checks.items() if not passed), None)
+        body = b"" if error else FILES[name]
+        self.send_response(404 if error else 200)
+        self.send_header(*("X-Error-Code", error) if error else ("ETag", hashlib.sha1(body).hexdigest()))
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+        def resolve(*arguments, **variables):
+            # huggingface_hub reads its settings once, on import, so each call is a process.
+            environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+            environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+            command = [sys.executable, "-c", RESOLVE, *arguments]
+            return subprocess.check_output(command, env=environment | variables, text=True).strip()
+
+        server.requests, server.resolve = [], resolve
+        yield server
+        server.shutdown()
+
+
+def test_files_are_fetched_by_name_once_and_a_missing_shard_again(hub):
+    folder = Path(hub.resolve("owner/model"))
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
+
+    hub.requests.clear()
+    assert hub.resolve("owner/model") == str(folder)
+    assert hub.requests == []
+
+    (folder / "b.safetensors").unlink()
+    assert "b.safetensors is not cached" in hub.resolve("owner/model", HF_HUB_OFFLINE="1")
+    assert hub.resolve("owner/model") == str(folder)
+    assert (folder / "b.safetensors").read_bytes() == b"second"
+
+
+def test_a_revision_picks_its_commit(hub):
+    assert Path(hub.resolve("owner/model", "old")).name == COMMITS["old"]
+    assert "at revision 'new': the hub has no such revision" in hub.resolve("owner/model", "new")
+
+
+def test_an_unknown_model_is_named(hub):
+    assert "'owner/other': it is not a folder, and the hub has no such repository" in hub.resolve(
+        "owner/other"
+    )

@@ -1,0 +1,8 @@
+import pytest
+
+from tokenloom._frontend.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model_dir):
+    return Tokenizer(model_dir)
