@@ -1,0 +1,137 @@
+// The table of kernels that each instruction set fills in. A kernel does one task on one thread.
+#pragma once
+
+#include "../layout.h"
+
+namespace tokenloom {
+
+// Memory to prefetch while computing: `count` regions of `bytes` each.
+struct Ahead {
+    const uint8_t* const* regions;
+    int count;
+    size_t bytes;
+};
+
+// Turns a float row into a row of Activations.
+struct Preparation {
+    Arithmetic arithmetic;
+    int width;
+    const float* gains;  // multiplies each input; padded with zeros
+    bool normalize;      // divide by the root mean square first
+    float epsilon;
+};
+
+enum class Epilogue {
+    store,
+    add,     // onto what the output holds
+    swiglu,  // the panel is 16 gates, then their 16 values
+};
+
+// Rows times one panel.
+struct Product {
+    Format format;
+    Panel panel;
+    int chunks;
+    Activations input;  // starting at the first row
+    int rows;
+    const float* bias;  // or null
+    Epilogue epilogue;
+    float* output;
+    size_t output_stride;
+    Ahead ahead;
+};
+
+// kPanel rows of a checkpoint's matrix, to be packed.
+struct PanelSource {
+    Dtype dtype;
+    const void* rows[kPanel];  // null for padding
+    int width;
+    const float* gains;  // as in Preparation
+};
+
+struct PackedPanel {
+    uint8_t* chunks;
+    float* scales;
+    Patch* patches;  // room for every weight
+    int patch_count;
+    int top_exponent;
+};
+
+struct HeadShape {
+    int heads, kv_heads, dim;
+    int padded_dim;  // a multiple of kPanel
+    float query_scale;  // includes log2(e), since softmax is taken in base 2
+};
+
+// Rotates one token's queries and key for one KV head, and stores them and its value in bfloat16.
+struct TokenStore {
+    const float* qkv;
+    const float* rotation;  // dim / 2 cosines, then as many sines
+    int kv_head;
+    uint8_t* queries;  // the token's, for all heads
+    uint8_t* page;
+    int slot;
+};
+
+// One query head of one token. A state is padded_dim weighted sums, then a line with their maximum and mass.
+struct Query {
+    const uint8_t* lines;
+    int visible;  // keys, counted from the start of the sequence
+    float* state;
+};
+constexpr size_t state_floats(int padded_dim) { return size_t(padded_dim) + kLine / 4; }
+
+// Up to kAttentionRows queries against one segment of keys.
+struct SegmentPass {
+    int padded_dim;
+    const Query* queries;
+    int rows;
+    const uint8_t* const* pages;
+    int page_count;
+    int first_key;
+    bool fold;  // merge into each query's state rather than replace it
+    Ahead ahead;
+};
+
+struct Draw {
+    double temperature;
+    int64_t top_k;
+    double top_p, min_p;
+    uint64_t seed, sample_index, position;
+};
+
+// Scratch that a kernel needs for rows of `width` values.
+constexpr size_t row_scratch_bytes(size_t width) { return 3 * round_up(width, kInputMultiple) * 4; }
+constexpr size_t panel_scratch_bytes(size_t width) {
+    return round_up(width, kInputMultiple) * kPanelRow + row_scratch_bytes(width);
+}
+constexpr size_t attention_scratch_bytes(int padded_dim) {
+    return kAttentionRows * (size_t(padded_dim) * 2 + kSegment * 6 + state_floats(padded_dim) * 4);
+}
+
+struct Kernels {
+    const char* isa;
+
+    void (*prepare)(const Preparation&, const float* row, const Activations& into, int index, uint8_t* scratch);
+    void (*normalize)(const Preparation&, const float* row, float* output, uint8_t* scratch);
+    void (*multiply)(const Product&, uint8_t* scratch);
+
+    void (*pack)(Format, const PanelSource&, PackedPanel&, uint8_t* scratch);
+    void (*unpack_row)(Format, const Panel&, int lane, int width, float* output, uint8_t* scratch);
+    // Returns the row's energy under `gains`, and adds each column's share of its plain energy to `shares`.
+    float (*measure_row)(Dtype, const void* row, int width, const float* gains, float* shares, uint8_t* scratch);
+
+    void (*store_token)(const HeadShape&, const TokenStore&, uint8_t* scratch);
+    void (*attend)(const SegmentPass&, uint8_t* scratch);
+    // Merges `count` states, `stride` floats apart, in order, and writes the normalised head.
+    void (*finish_head)(const HeadShape&, float* states, int count, size_t stride, float* output);
+
+    int (*sample)(const float* logits, int count, const Draw&, uint8_t* scratch);
+    float (*log_normalizer)(const float* logits, int count);
+
+    // The machine's limits: these only read memory, or only multiply. The second returns its operations.
+    uint32_t (*read_memory)(const uint8_t* data, size_t bytes, size_t prefetch_distance);
+    double (*multiply_only)(Arithmetic, int rounds);
+};
+
+}  // namespace tokenloom

@@ -1,0 +1,75 @@
+// Rows times one panel of a weight matrix, and what follows the product.
+#pragma once
+
+#include <type_traits>
+
+namespace tokenloom {
+namespace {
+
+template <Arithmetic A>
+using DotFor = std::conditional_t<A == Arithmetic::f32, F32Dot, std::conditional_t<A == Arithmetic::bf16, Bf16Dot, Int8Dot>>;
+
+template <Arithmetic A, Epilogue E>
+INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums) {
+    const float *const bias = product.bias, *const scales = product.panel.scales;
+    for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow) {
+        const int32_t excess = Int8Dot::kOffsetWeights ? 128 * product.input.sums[row] : 0;
+        const float row_scale = product.input.scales[row];
+        const auto value = [&](int column) {
+            Floats result = load(sums + column * 4);
+            if constexpr (A == Arithmetic::int8) result = to_floats(Ints(result) - excess) * (load(scales + column) * row_scale);
+            return bias ? result + load(bias + column) : result;
+        };
+        float* const output = product.output + row * product.output_stride;
+        UNROLL for (int column = 0; column < (E == Epilogue::swiglu ? kPanel / 2 : kPanel); column += kLanes) {
+            if constexpr (E == Epilogue::swiglu) store(output + column, silu(value(column)) * value(column + kPanel / 2));
+            else if constexpr (E == Epilogue::add) store(output + column, load(output + column) + value(column));
+            else store(output + column, value(column));
+        }
+    }
+}
+
+template <Arithmetic A>
+__attribute__((noinline)) void finish_tile(const Product& product, int first_row, int rows, const uint8_t* sums) {
+    switch (product.epilogue) {
+        case Epilogue::store: return finish_rows<A, Epilogue::store>(product, first_row, rows, sums);
+        case Epilogue::add: return finish_rows<A, Epilogue::add>(product, first_row, rows, sums);
+        case Epilogue::swiglu: return finish_rows<A, Epilogue::swiglu>(product, first_row, rows, sums);
+    }
+}
+
+// The first tile expands the panel as it goes, and the others read what it left.
+template <Format F>
+void multiply_panel(const Product& product, uint8_t* scratch) {
+    using Dot = DotFor<arithmetic_of(F)>;
+    const Tiling<Dot> tiling(product.rows);
+    Prefetcher prefetcher(product.ahead, tiling.prefetch_calls(product.chunks));
+    const PlainChunks expanded{needs_expanding(F) ? scratch : product.panel.chunks};
+    alignas(kLine) uint8_t sums[Dot::kRows * kPanelRow];
+    tiling.for_each([&]<int Rows>(int first_row) {
+        UNROLL for (int row = first_row; row < first_row + Rows; ++row) {
+            const float* const output = product.output + row * product.output_stride;
+            __builtin_prefetch(output, 1);
+            if (product.epilogue != Epilogue::swiglu) __builtin_prefetch(output + kPanel / 2, 1);
+        }
+        const auto run = [&](auto first_read) {
+            multiply_tile<Dot, Rows>(product.input.lines + size_t(first_row) * kLine, product.input.stride, first_read, expanded,
+                                     product.chunks, prefetcher, sums, kPanelRow);
+        };
+        if constexpr (needs_expanding(F)) {
+            const bool read_again = tiling.tiles > 1 || tile_sweeps(Rows) > 1;
+            if (first_row == 0) run(ChunkReader<F>(product.panel, scratch, read_again ? kChunk : 0));
+            else run(expanded);
+        } else {
+            run(expanded);
+        }
+        finish_tile<arithmetic_of(F)>(product, first_row, Rows, sums);
+    });
+}
+
+void multiply(const Product& product, uint8_t* scratch) {
+    with_format(product.format, [&]<Format F>() { multiply_panel<F>(product, scratch); });
+}
+
+}  // namespace
+}  // namespace tokenloom

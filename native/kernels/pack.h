@@ -1,0 +1,90 @@
+// From a checkpoint's rows to panels, and from a panel back to one row.
+#pragma once
+
+namespace tokenloom {
+namespace {
+
+// Reads a checkpoint's row, which may be unaligned, as padded floats.
+inline void widen(Dtype dtype, const void* row, int width, float* values) {
+    const int count = padded(width);
+    uint8_t* const raw = reinterpret_cast<uint8_t*>(dtype == Dtype::f32 ? values : values + count);
+    const size_t size = dtype == Dtype::f32 ? 4 : 2;
+    std::memcpy(raw, row, width * size);
+    std::memset(raw + width * size, 0, (count - width) * size);
+    if (dtype == Dtype::f16) {
+        for (int i = 0; i < count; i += kLanes) store(values + i, load_f16(raw + 2 * i));
+    } else if (dtype == Dtype::bf16) {
+        typedef uint16_t Narrow __attribute__((vector_size(kLanes * 2)));
+        for (int i = 0; i < count; i += kLanes) store(values + i, __builtin_convertvector(load<Narrow>(raw + 2 * i), Words) << 16);
+    }
+}
+
+inline void pack_f16(const PanelSource& source, uint8_t* stored) {
+    for (int lane = 0; lane < kPanel; ++lane) {
+        const auto* const row = static_cast<const uint8_t*>(source.rows[lane]);
+        for (int i = 0; row && i < source.width; ++i) store(stored + (size_t(i) * kPanel + lane) * 2, load<uint16_t>(row + 2 * i));
+    }
+}
+
+// `packed.chunks` starts out zeroed.
+void pack(Format format, const PanelSource& source, PackedPanel& packed, uint8_t* scratch) {
+    if (format == Format::f16) return pack_f16(source, packed.chunks);
+    const Arithmetic arithmetic = arithmetic_of(format);
+    const int count = padded(source.width), units = count * value_bytes(arithmetic) / 4, chunks = units / kChunkUnits;
+    float* const values = reinterpret_cast<float*>(scratch);
+    uint8_t* const row_units = scratch + size_t(count) * 8;
+    uint8_t* const panel = needs_expanding(format) ? scratch + row_scratch_bytes(source.width) : packed.chunks;
+    const bool quantize = arithmetic == Arithmetic::int8;
+
+    for (int lane = 0; lane < kPanel; ++lane) {
+        if (source.rows[lane]) widen(source.dtype, source.rows[lane], source.width, values);
+        else std::memset(values, 0, size_t(count) * 4);
+        if (quantize) apply_gains(values, count, source.gains);
+        const float scale = write_units(arithmetic, values, count, row_units, kLine).scale;
+        // Rotating both sides multiplies their product by 2 for each stage.
+        if (quantize) packed.scales[lane] = scale / float(1 << rotation_stages(count));
+        const uint32_t offset = quantize ? 0x80808080 : 0;
+        UNROLL for (int unit = 0; unit < units; ++unit) store(panel + size_t(unit) * kPanelRow + lane * 4, load<uint32_t>(row_units + unit * 4) ^ offset);
+    }
+
+    if (format == Format::bf12) compress_bf12(panel, chunks, packed);
+    for (int chunk = 0; format == Format::int4 && chunk < chunks; ++chunk) {
+        compress_int4(panel + size_t(chunk) * kChunk, packed.chunks + size_t(chunk) * stored_chunk_bytes(format));
+    }
+}
+
+// A quantized row comes back with the gains that it was packed under.
+void unpack_row(Format format, const Panel& panel, int lane, int width, float* output, uint8_t* scratch) {
+    const int count = padded(width);
+    float* const values = reinterpret_cast<float*>(scratch);
+    with_format(format, [&]<Format F>() {
+        constexpr int per_unit = 4 / value_bytes(arithmetic_of(F));
+        ChunkReader<F> read(panel, scratch + row_scratch_bytes(width), 0);
+        for (int index = 0; index < count / per_unit / kChunkUnits; ++index) {
+            const uint8_t* const chunk = read(index);
+            for (int unit = 0; unit < kChunkUnits; ++unit) {
+                const uint32_t bits = load<uint32_t>(chunk + unit * kPanelRow + lane * 4);
+                for (int part = 0; part < per_unit; ++part) {
+                    float* const value = values + (index * per_unit + part) * kChunkUnits + unit;
+                    if constexpr (per_unit == 4) *value = float(int(bits >> 8 * part & 0xff) - 128) * panel.scales[lane];
+                    else store(value, per_unit == 1 ? bits : bits >> 16 * part << 16);
+                }
+            }
+        }
+    });
+    if (arithmetic_of(format) == Arithmetic::int8) unrotate(values, values + count, count);
+    std::memcpy(output, values, size_t(width) * 4);
+}
+
+float measure_row(Dtype dtype, const void* row, int width, const float* gains, float* shares, uint8_t* scratch) {
+    const int count = padded(width);
+    float* const values = reinterpret_cast<float*>(scratch);
+    widen(dtype, row, width, values);
+    const float total = energy(values, count), reciprocal = total > 1e-30f ? 1 / total : 0;
+    for (int i = 0; i < count; i += kLanes) store(shares + i, load(shares + i) + load(values + i) * load(values + i) * reciprocal);
+    apply_gains(values, count, gains);
+    return energy(values, count);
+}
+
+}  // namespace
+}  // namespace tokenloom

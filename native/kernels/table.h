@@ -1,0 +1,31 @@
+// Builds the kernels from the primitives that an instruction set's file has defined before including this:
+//
+//   fused, maximum, minimum   as x86 has them: the second operand wins when either is NaN
+//   any, hide                 whether a lane is not zero; making a value opaque to the optimiser
+//   store_interleaved         two vectors, lane by lane
+//   load_f16                  kLanes halves as floats
+//   Int8Dot, and Bf16Dot under TOKENLOOM_NATIVE_BF16 (see tile.h)
+//   kFloatRows, kTileVectors  the tile that fills the registers
+#pragma once
+
+// clang-format off
+#include "math.h"
+#include "rows.h"
+#include "formats.h"
+#include "pack.h"
+#include "tile.h"
+#include "linear.h"
+#include "attention.h"
+#include "sample.h"
+#include "limits.h"
+// clang-format on
+
+namespace tokenloom {
+namespace {
+
+constexpr Kernels kernel_table(const char* isa) {
+    return {isa, prepare, normalize, multiply, pack, unpack_row, measure_row, store_token, attend, finish_head, sample, log_normalizer, read_memory, multiply_only};
+}
+
+}  // namespace
+}  // namespace tokenloom

@@ -1,0 +1,86 @@
+// How weights, activations and KV lie in memory. The layout is the same on every instruction set.
+//
+// Every product is built from four-byte units: one float32, two bfloat16 or four int8 values that lie
+// 16 apart along the reduction. A vector lane is one output, so no sum ever crosses lanes, and tile
+// shape, vector width and thread count cannot change a bit of the result.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tokenloom {
+
+constexpr int kLine = 64;                  // bytes in a cache line
+constexpr int kPanel = 32;                 // outputs stored side by side, and tokens in a KV page
+constexpr int kPanelRow = kPanel * 4;      // bytes: one unit for each output of a panel
+constexpr int kChunkUnits = kLine / 4;     // a chunk is the stretch of a reduction in one activation line
+constexpr int kChunk = kChunkUnits * kPanelRow;  // bytes of a panel's chunk, once expanded
+constexpr int kInputMultiple = 64;         // reductions are padded with zeros to a multiple of this
+constexpr int kSegmentPages = 8;           // attention cuts keys at multiples of this many pages
+constexpr int kSegment = kSegmentPages * kPanel;
+constexpr int kAttentionRows = 48;         // query rows that attention takes through a segment at once
+
+enum class Dtype { f32, f16, bf16 };
+
+// What the multiplier sees.
+enum class Arithmetic { f32, bf16, int8 };
+
+// What memory holds. Formats narrower than their arithmetic are expanded a chunk at a time.
+enum class Format {
+    f32,
+    f16,
+    bf16,
+    bf12,  // lossless: a bfloat16's low byte, and a 4-bit code for its sign and upper exponent
+    int8,  // value + 128, one scale for each output
+    int4,  // a 4-bit level and, for every 16 inputs, a 4-bit step; expands to int8
+};
+
+constexpr Arithmetic arithmetic_of(Format format) {
+    if (format == Format::f32 || format == Format::f16) return Arithmetic::f32;
+    if (format == Format::bf16 || format == Format::bf12) return Arithmetic::bf16;
+    return Arithmetic::int8;
+}
+
+constexpr int value_bytes(Arithmetic arithmetic) {
+    return arithmetic == Arithmetic::f32 ? 4 : arithmetic == Arithmetic::bf16 ? 2 : 1;
+}
+
+constexpr int stored_chunk_bytes(Format format) {
+    if (format == Format::f16) return kChunk / 2;
+    if (format == Format::bf12) return kChunk * 3 / 4;
+    if (format == Format::int4) return kChunk / 2 + kLine;
+    return kChunk;
+}
+
+constexpr size_t ceil_div(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr size_t round_up(size_t value, size_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+// A bf12 weight too small for the 16 codes: its true high byte, and where that goes in the expanded panel.
+// A panel's patches are sorted and end with kNoPatch.
+using Patch = uint32_t;
+constexpr Patch kNoPatch = ~Patch{0};
+constexpr Patch make_patch(uint32_t value_index, uint8_t high_byte) { return value_index << 8 | high_byte; }
+
+// kPanel outputs of a matrix.
+struct Panel {
+    const uint8_t* chunks;
+    const float* scales;   // int8 arithmetic
+    const Patch* patches;  // bf12
+    int top_exponent;      // bf12: the largest of the panel's upper seven exponent bits, at least 7
+};
+
+// Rows ready to be multiplied. Line c of row r is at lines + c * stride + r * kLine, so a tile of any
+// height reads its rows at fixed offsets from one pointer.
+struct Activations {
+    uint8_t* lines;
+    size_t stride;
+    float* scales;  // int8 arithmetic, for each row
+    int32_t* sums;  // int8 arithmetic: each row's sum, which cancels the weights' offset of 128
+};
+
+// One page of one KV head is keys, then values, in bfloat16. Keys are a panel with a token in each lane.
+// Values are one single-chunk panel for every kPanel dimensions, with pairs of tokens as units.
+constexpr size_t key_bytes(int padded_head_dim) { return size_t(padded_head_dim) * kPanel * 2; }
+constexpr size_t head_page_bytes(int padded_head_dim) { return 2 * key_bytes(padded_head_dim); }
+
+}  // namespace tokenloom

@@ -1,0 +1,73 @@
+// A persistent thread pool with no barrier: a job ends when its tasks have, whoever ran them.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace tokenloom {
+
+// Flushes denormals on this thread while it lives. vdpbf16ps always does, so every path must.
+class FlushDenormals {
+  public:
+    FlushDenormals();
+    ~FlushDenormals();
+    FlushDenormals(const FlushDenormals&) = delete;
+
+  private:
+    uint64_t saved_;
+};
+
+// Memory that the next job will read, task by task. Threads that have to wait fetch their share of it.
+struct Upcoming {
+    const uint8_t* data = nullptr;
+    size_t task_bytes = 0;
+    int tasks = 0;
+};
+
+class Pool {
+  public:
+    explicit Pool(int threads);
+    ~Pool();
+
+    int threads() const { return threads_; }
+
+    // Each thread starts on its own run of tasks, in order, so that it streams through memory. One that
+    // runs out takes tasks from the far end of the others' runs.
+    int first_task(int thread, int tasks) const { return int(int64_t{tasks} * thread / threads_); }
+
+    // Calls work(task, thread) for every task and waits. The caller is thread 0. `work` must not throw.
+    template <class Work>
+    void run(int tasks, const Work& work, Upcoming upcoming = {}) {
+        const auto call = [](const void* work, int task, int thread) { (*static_cast<const Work*>(work))(task, thread); };
+        run_job(tasks, {call, &work, upcoming});
+    }
+
+  private:
+    struct Job {
+        void (*call)(const void* work, int task, int thread);
+        const void* work;
+        Upcoming upcoming;
+    };
+    struct alignas(64) Run {
+        std::atomic<uint64_t> bounds{0};  // next task in the low half, end in the high half
+    };
+    class Waiter;
+
+    void run_job(int tasks, const Job& job);
+    int take_tasks(int thread, Upcoming& upcoming);
+    void serve(int thread);
+
+    int threads_;
+    std::unique_ptr<Run[]> runs_;
+    std::vector<std::thread> workers_;
+    alignas(64) Job job_{};  // read only while holding a task, which keeps the job alive
+    alignas(64) std::atomic<uint32_t> generation_{0};
+    std::atomic<bool> stopping_{false};
+    alignas(64) std::atomic<int> unfinished_{0};
+    alignas(64) std::atomic<int> sleepers_{0};
+};
+
+}  // namespace tokenloom

@@ -1,0 +1,1 @@
+"""The CPU back end: the op interface on the native core."""

@@ -1,0 +1,52 @@
+"""How much of this machine the process may use: its affinity and its control groups decide, not the host."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_threads(root: Path = _ROOT) -> int:
+    """One thread for each physical core, within the CPU quota. A thread past the quota would stall all."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    for group in _control_groups(root, "cpu"):
+        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or version_1
+        if quota.isdigit() and period.isdigit():
+            limits.append(int(quota) // int(period))
+    return max(1, min(limits))
+
+
+def available_bytes(root: Path = _ROOT) -> int:
+    """Memory that can be had without swapping or being killed. Cached files count as free."""
+    available = _counters(root / "proc/meminfo").get("MemAvailable:")
+    limits = [available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            used = _counters(group / "memory.stat")
+            limits.append(int(limit) - used.get("anon", used.get("total_rss", 0)))
+    return max(0, min(limits))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's groups and of all their ancestors, in both cgroup versions."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

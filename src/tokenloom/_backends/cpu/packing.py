@@ -1,0 +1,84 @@
+"""Turns a checkpoint's matrices into the core's, quantizing them when asked.
+
+Rounding error in a product grows with |x| * |w|. Dividing an input channel by a factor and multiplying
+its weights by the same leaves the product alone, and the error is least when the factor is
+sqrt(input size / weight size). Input sizes are estimated from the weights that produce them, so no
+calibration text is needed. Only correctly rounded operations are used: every machine packs the same bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.weight_cache import WeightCache
+from tokenloom._backends.graph import Weight
+from tokenloom._backends.runner import Floats
+from tokenloom._protocol.config import Quantization
+
+NUMERICS = "cpu-1"
+"""Names the arithmetic. It changes with any change to the bits, and cached weights go stale with it."""
+
+_EXACT_FORMATS = {"f32": _core.Format.f32, "f16": _core.Format.f16, "bf16": _core.Format.bf12}
+_BITS_PER_WEIGHT = {"f32": 32, "f16": 16, "bf16": 12.5, "int8": 8.1, "int4": 4.35}
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: _core.Matrix
+    input_gains: Floats  # undo the gains that the columns were packed under
+    output_sizes: Floats  # an estimate, up to a common factor; all ones unless quantized
+
+
+def packed_bytes(weight: Weight, quantization: Quantization | None) -> int:
+    outputs, width = weight.shape
+    return int(outputs * width * _BITS_PER_WEIGHT[quantization or weight.dtype] / 8)
+
+
+class Packer:
+    def __init__(self, device: _core.Device, cache: WeightCache) -> None:
+        self._device = device
+        self._cache = cache
+
+    def pack(
+        self, parts: Sequence[Weight], quantization: Quantization | None, input_sizes: Floats, gated: bool = False
+    ) -> Packed:
+        outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        dtype = _core.Dtype[parts[0].dtype]
+        format = _core.Format[quantization] if quantization else _EXACT_FORMATS[parts[0].dtype]
+        matrix = _core.Matrix(self._device, format, outputs, width, gated)
+        gains, output_sizes = np.ones(width, np.float32), np.ones(outputs, np.float32)
+        if not quantization:
+            matrix.pack([part.read() for part in parts], dtype, gains)
+            return Packed(matrix, gains, output_sizes)
+
+        key = repr([NUMERICS, quantization, gated, [part.identity for part in parts]]).encode()
+        key += input_sizes.tobytes()
+        entry = (gains, output_sizes, matrix.bytes)
+        if not self._cache.read(key, entry):
+            rows = [part.read() for part in parts]
+            energies, shares = zip(*(self._device.measure(part, dtype, input_sizes) for part in rows), strict=True)
+            output_sizes[:] = np.sqrt(np.concatenate(energies))
+            weight_sizes = np.sqrt(sum(shares[1:], shares[0]))
+            gains[:] = np.sqrt(_relative(input_sizes) / _relative(weight_sizes)) * _scattered_signs(width)
+            matrix.pack(rows, dtype, gains)
+            self._cache.write(key, entry)
+        return Packed(matrix, np.reciprocal(gains), output_sizes)
+
+
+def _relative(sizes: Floats) -> Floats:
+    """Sizes against their median, bounded so that a dead or wild channel cannot take over."""
+    typical = np.sort(sizes)[len(sizes) // 2]
+    if not 0 < typical < np.inf:
+        return np.ones_like(sizes)
+    bounded: Floats = np.clip(np.nan_to_num(sizes / typical), 2**-6, 2**10)
+    return bounded
+
+
+def _scattered_signs(count: int) -> Floats:
+    """Fixed pseudo-random signs, without which the rotation would gather a row's mean into one spike."""
+    bits = np.arange(1, count + 1, dtype=np.uint32)
+    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ bits >> 15) * np.uint32(multiplier)
+    return np.where(bits >> 31, np.float32(-1), np.float32(1))

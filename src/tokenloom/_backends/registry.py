@@ -1,0 +1,31 @@
+"""Opens the back end that a configuration asks for, so that models need not know any."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tokenloom._backends.graph import Graph
+from tokenloom._backends.runner import Runner
+from tokenloom._protocol.config import EngineConfig
+
+
+class Backend(Graph[Any], Protocol):
+    """A graph that can be loaded once it is described. Nothing is read before `load`."""
+
+    threads: int
+    isa: str
+    numerics: str  # equal on two machines exactly when they promise the same bits
+
+    def available_bytes(self) -> int: ...
+
+    def weight_bytes(self) -> int:
+        """The most that the loaded weights will take."""
+
+    def page_bytes(self) -> int: ...
+
+    def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> Runner: ...
+
+
+def open_backend(config: EngineConfig) -> Backend:
+    from tokenloom._backends.cpu.backend import CpuBackend
+
+    return CpuBackend(config.quantization, config.threads)

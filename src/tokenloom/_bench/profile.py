@@ -1,0 +1,133 @@
+"""`tokenloom profile`: where a step's time goes, held against what this machine can do."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.backend import CpuRunner
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Span
+from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+_SECONDS_PER_CASE = 2
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class _Work:
+    bytes: float
+    operations: float
+    format: _core.Format
+
+
+class _Limits:
+    """The best rates seen so far. They are taken again beside each case, as a shared machine's limits drift."""
+
+    def __init__(self, device: _core.Device) -> None:
+        self._device = device
+        self._memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
+        self.bytes_per_second = 0.0
+        self.operations_per_second: dict[_core.Format, float] = {}
+
+    def measure(self, formats: set[_core.Format]) -> None:
+        for distance in (0, 2048, 16384):
+            self.bytes_per_second = max(self.bytes_per_second, self._device.read_rate(self._memory, distance))
+        for format in formats:
+            rate = self._device.multiply_rate(format)
+            self.operations_per_second[format] = max(rate, self.operations_per_second.get(format, 0))
+
+
+def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_tokens: int = 512) -> None:
+    pages_each = -(-max(context + 1, prompt_tokens) // PAGE_TOKENS)
+    config = msgspec.structs.replace(config, max_total_tokens=streams * pages_each * PAGE_TOKENS)
+    model = load_model(config, lambda done, total: None)
+    if max(context + 1, prompt_tokens) > model.context_length:
+        raise StartupError(f"--context and --prompt-tokens must fit the model's {model.context_length} positions.")
+    runner = model.runner
+    assert isinstance(runner, CpuRunner)
+
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=max(context, prompt_tokens)).tolist()
+    tables = [list(range(index * pages_each, (index + 1) * pages_each)) for index in range(streams)]
+    for start in range(0, context, 512):
+        runner.forward([Span(tokens[start : min(start + 512, context)], start, tables[0])], [])
+    for table in tables[1:]:
+        for source, target in zip(tables[0], table, strict=True):
+            runner.copy_page(source, target)
+
+    decodes = [Span([tokens[index % len(tokens)]], context, table) for index, table in enumerate(tables)]
+    cases = {
+        f"1 stream at {context} tokens": decodes[:1],
+        f"{streams} streams at {context} tokens": decodes,
+        f"a prompt of {prompt_tokens} tokens": [Span(tokens[:prompt_tokens], 0, tables[0])],
+    }
+    print(f"{config.quantization or 'checkpoint precision'}, {model.threads} threads, {model.isa}")
+    limits = _Limits(runner.device)
+    for title, spans in cases.items():
+        work = _work(model, runner, spans)
+        steps = []
+        for _ in range(_ROUNDS):
+            limits.measure({op.format for op in work.values()})
+            deadline = time.perf_counter() + _SECONDS_PER_CASE / _ROUNDS
+            while time.perf_counter() < deadline:
+                steps.append(_time_step(runner, spans))
+        seconds = {name: statistics.median(step[name] for step in steps) for name in steps[0]}
+        _report(title, sum(len(span.tokens) for span in spans), seconds, work, limits)
+
+
+def _time_step(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, float]:
+    last_rows = (np.cumsum([len(span.tokens) for span in spans]) - 1).tolist()
+    draws = [Draw(row, 0.0, -1, 1.0, 0.0, 0, 0, 0) for row in range(len(spans))]
+    runner.take_timings()
+    runner.forward(spans, last_rows)
+    sampling = 0.0
+    for first in range(0, len(spans), MAX_LOGIT_ROWS):
+        logits = runner.logits(first, min(MAX_LOGIT_ROWS, len(spans) - first))
+        start = time.perf_counter()
+        runner.sample(logits, draws[: len(logits)])
+        sampling += time.perf_counter() - start
+    return runner.take_timings() | {"sample": sampling}
+
+
+def _work(model: LoadedModel, runner: CpuRunner, spans: Sequence[Span]) -> dict[str, _Work]:
+    """The least that each op must read from memory and compute; a multiply-add is two operations."""
+    rows = sum(len(span.tokens) for span in spans)
+    work = {}
+    for name, matrices in runner.matrices.items():
+        # After the last layer's attention only each span's last row goes on.
+        counts = [rows] * (len(matrices) - 1) + [rows if name == "qkv" else len(spans)]
+        operations = sum(2 * n * matrix.outputs * matrix.width for n, matrix in zip(counts, matrices, strict=True))
+        work[name] = _Work(sum(matrix.bytes.size for matrix in matrices), operations, matrices[0].format)
+    keys = sum(span.start + len(span.tokens) for span in spans)
+    pairs = sum(span.start + index + 1 for span in spans for index in range(len(span.tokens)))
+    head_channels = sum(matrix.width for matrix in runner.matrices["out"])
+    work["attention"] = _Work(keys * model.page_bytes / PAGE_TOKENS, 4 * pairs * head_channels, _core.Format.bf16)
+    return work
+
+
+def _report(title: str, rows: int, seconds: dict[str, float], work: dict[str, _Work], limits: _Limits) -> None:
+    total = sum(seconds.values())
+    peaks = {format: limits.operations_per_second[format] for format in (op.format for op in work.values())}
+    rates = ", ".join(f"{format.name} {rate / 1e9:.0f} Gop/s" for format, rate in peaks.items())
+    print(f"\n{title}: {rows / total:,.1f} tokens/s (limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {rates})")
+    print(f"  {'op':<10}{'ms':>9}{'of step':>9}{'GB/s':>8}{'of limit':>10}{'Gop/s':>8}{'of peak':>9}")
+
+    def line(name: str, time: float, ops: list[_Work]) -> None:
+        text = f"  {name:<10}{time * 1e3:>9.2f}{time / total:>9.1%}"
+        if ops:
+            bandwidth, speed = sum(op.bytes for op in ops) / time, sum(op.operations for op in ops) / time
+            at_peak = sum(op.operations / peaks[op.format] for op in ops)
+            text += f"{bandwidth / 1e9:>8.1f}{bandwidth / limits.bytes_per_second:>10.0%}"
+            text += f"{speed / 1e9:>8.0f}{at_peak / time:>9.0%}"
+        print(text)
+
+    for name in sorted(seconds, key=lambda name: -seconds[name]):
+        line(name, seconds[name], [work[name]] if name in work else [])
+    products = [name for name in work if name != "attention"]
+    line("products", sum(seconds[name] for name in products), [work[name] for name in products])
+    line("step", total, list(work.values()))

@@ -1,0 +1,120 @@
+"""Reads single and sharded safetensors checkpoints, a tensor at a time.
+
+The safetensors package hands bfloat16 only to torch and copies each tensor, so the header is read here.
+"""
+
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom._backends.graph import Dtype, Projection
+from tokenloom._backends.runner import Floats
+from tokenloom._files import read_json
+from tokenloom._protocol.errors import StartupError
+
+_DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+_MAX_HEADER_BYTES = 100_000_000
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    size: int
+    shape: tuple[int, ...]
+    dtype: Dtype
+    identity: str
+
+    def read(self) -> NDArray[np.uint8]:
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead)
+        return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
+        for path in _weight_files(folder):
+            start, entries = _read_header(path)
+            status = path.stat()
+            stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            self._entries |= {name: (entry, path, start, stamp) for name, entry in entries.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self._entries:
+            raise StartupError(f"The checkpoint in {self._folder} has no tensor {name}.")
+        entry, path, start, stamp = self._entries[name]
+        if entry.dtype not in _DTYPES:
+            raise StartupError(f"Tensor {name} is {entry.dtype!r}, but only BF16, F16 and F32 can be loaded.")
+        if entry.shape != shape:
+            raise StartupError(f"Tensor {name} has shape {entry.shape}, but config.json implies {shape}.")
+        first, end = entry.data_offsets
+        if end - first != math.prod(shape) * (4 if entry.dtype == "F32" else 2):
+            raise StartupError(f"{path} is damaged: the size of tensor {name} does not fit its shape.")
+        return Tensor(path, start + first, end - first, shape, _DTYPES[entry.dtype], f"{stamp} {name}")
+
+    def vector(self, name: str, length: int) -> Floats:
+        tensor = self.tensor(name, length)
+        raw = tensor.read().ravel()
+        if tensor.dtype == "bf16":
+            return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return raw.view("<f2" if tensor.dtype == "f16" else "<f4").astype(np.float32)
+
+    def projection(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
+        bias = self.vector(f"{name}.bias", outputs) if biased else None
+        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise StartupError(f"{folder} has neither {single.name} nor {index.name}.")
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise StartupError(f"{index} is damaged: it has no weight_map of file names.")
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, _Entry]]:
+    """Where the tensors start, and their entries."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise StartupError(f"{path} is not a safetensors file (a Git LFS pointer, perhaps).")
+            if 8 + length > size:
+                raise StartupError(f"{path} is truncated: it ends inside its header.")
+            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise StartupError(f"{path} has a damaged header: {error}.") from error
+    needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if size < needed:
+        raise StartupError(f"{path} is truncated: it has {size:,} of {needed:,} bytes.")
+    return 8 + length, entries

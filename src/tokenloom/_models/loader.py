@@ -1,0 +1,123 @@
+"""From a checkpoint's folder to a model that can run, with a KV pool that fits the machine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenloom._backends.registry import Backend, open_backend
+from tokenloom._backends.runner import Runner
+from tokenloom._models import llama
+from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._files import read_json
+from tokenloom._protocol.errors import StartupError
+
+_FAMILIES = {"LlamaForCausalLM": llama.describe}
+
+# The prefix cache grows until the pool is full, so by default it leaves most memory to the machine's other work.
+_KV_SHARE_OF_FREE_MEMORY = 0.4
+_WORKING_BYTES = 128 << 20
+
+
+class _CommonConfig(msgspec.Struct):
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)] = 2048
+    eos_token_id: int | list[int] | None = None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: Runner
+    model_type: str
+    architectures: list[str]
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    page_count: int
+    page_bytes: int
+    eos_token_ids: list[int]
+    threads: int
+    isa: str
+    numerics: str
+
+
+def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) -> LoadedModel:
+    """Everything that can be refused is refused before the first matrix is read."""
+    folder = Path(config.model_path)
+    settings = read_json(folder / "config.json")
+    backend = open_backend(config)
+    try:
+        architecture = _architecture(settings)
+        common = msgspec.convert(settings, _CommonConfig)
+        _FAMILIES[architecture](backend, settings, Checkpoint(folder))
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
+
+    context_length = config.context_length or common.max_position_embeddings
+    if context_length > common.max_position_embeddings:
+        raise StartupError(
+            f"--context-length {context_length} is more than the {common.max_position_embeddings} positions "
+            "that the model has."
+        )
+    page_count = _page_count(config, backend, context_length)
+    try:
+        runner = backend.load(page_count, on_progress)
+    except MemoryError as error:
+        raise StartupError("Not enough memory: the system refused to map the weights and KV pool.") from error
+    eos = common.eos_token_id
+    return LoadedModel(
+        runner=runner,
+        model_type=common.model_type,
+        architectures=[architecture],
+        vocab_size=common.vocab_size,
+        hidden_size=common.hidden_size,
+        context_length=context_length,
+        page_count=page_count,
+        page_bytes=backend.page_bytes(),
+        eos_token_ids=[eos] if isinstance(eos, int) else eos or [],
+        threads=backend.threads,
+        isa=backend.isa,
+        numerics=backend.numerics,
+    )
+
+
+def _architecture(settings: dict[str, Any]) -> str:
+    names = msgspec.convert(settings.get("architectures") or [], list[str])
+    name = names[0] if names else f"{str(settings.get('model_type', 'unnamed')).capitalize()}ForCausalLM"
+    if name not in _FAMILIES:
+        raise StartupError(f"The architecture {name!r} is not supported; tokenloom runs {', '.join(_FAMILIES)}.")
+    if settings.get("quantization_config"):
+        raise StartupError(
+            "A checkpoint with a quantization_config is not supported; load the original with --quantization."
+        )
+    return name
+
+
+def _page_count(config: EngineConfig, backend: Backend, context_length: int) -> int:
+    available, weights, page = backend.available_bytes(), backend.weight_bytes(), backend.page_bytes()
+    spare = available - weights - _WORKING_BYTES
+    if spare < page:
+        raise StartupError(
+            f"Not enough memory: the model needs {_gib(weights + _WORKING_BYTES + page)} "
+            f"and {_gib(available)} is available."
+        )
+    if config.max_total_tokens is None:
+        one_context = -(-context_length // PAGE_TOKENS)
+        share = max(int(spare * _KV_SHARE_OF_FREE_MEMORY) // page, min(one_context, spare // page))
+        return min(share, one_context * max(config.max_running_requests, 16))
+    pages = -(-config.max_total_tokens // PAGE_TOKENS)
+    if pages * page > spare:
+        raise StartupError(
+            f"Not enough memory: --max-total-tokens {config.max_total_tokens} needs {_gib(pages * page)} "
+            f"and {_gib(spare)} is available beside the weights."
+        )
+    return pages
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"

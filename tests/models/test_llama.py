@@ -1,0 +1,75 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.fidelity import mean_kl
+from tests.models.tiny import TOKENS, load, logits_of, save_llama
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+VARIANTS = {
+    "bf16": {},
+    "fp16": {"dtype": torch.float16},
+    "fp32 in shards": {"dtype": torch.float32, "shard_size": "300KB"},
+    "tied head": {"tie_word_embeddings": True},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "odd sizes": {"hidden_size": 78, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 40},
+    "more query heads than a pass has rows": {
+        "hidden_size": 100,
+        "num_attention_heads": 50,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+    },
+    "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+}
+
+
+def divergence(reference, folder, **settings):
+    found = torch.tensor(logits_of(load(folder, **settings)))
+    return mean_kl(reference(torch.tensor([TOKENS])).logits[0], found)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_matches_transformers(tmp_path, variant):
+    reference = save_llama(tmp_path, **VARIANTS[variant])
+    assert divergence(reference, tmp_path) < 1e-4
+    assert divergence(reference, tmp_path, quantization="int8") < 2e-3
+    assert divergence(reference, tmp_path, quantization="int4") < 0.1
+
+
+def test_reads_the_older_spelling_of_rope_settings(tmp_path):
+    reference = save_llama(tmp_path, rope_parameters=LLAMA3_ROPE)
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-16", newline="\r\n")
+    assert divergence(reference, tmp_path) < 1e-4
+
+
+def test_pruned_weights_and_dead_channels(tmp_path):
+    def prune(model):
+        for layer in model.model.layers:
+            layer.mlp.up_proj.weight[::2] = 0
+            layer.self_attn.o_proj.weight[:, :40] = 0
+            layer.input_layernorm.weight[:3] = 0
+
+    reference = save_llama(tmp_path, edit=prune)
+    assert divergence(reference, tmp_path) < 1e-4
+    assert divergence(reference, tmp_path, quantization="int8") < 2e-3
+
+
+def test_hidden_states_match_transformers(tmp_path):
+    reference = save_llama(tmp_path, dtype=torch.float32)
+    runner = load(tmp_path)
+    logits_of(runner, TOKENS[:50])
+    expected = reference.model(torch.tensor([TOKENS[:50]])).last_hidden_state[0]
+    np.testing.assert_allclose(runner.hidden_states(0, 50), expected, atol=0.05)

@@ -1,0 +1,147 @@
+// Runs seeded, oddly shaped models through every usable instruction set and prints a digest of the bits
+// of each. It needs no Python, so it also runs under sanitizers and in an emulator.
+#include <bit>
+#include <cstdio>
+#include <cstring>
+
+
+#include "program.h"
+
+using namespace tokenloom;
+
+namespace {
+
+struct Shape {
+    int vocab, hidden, inner, heads, kv_heads, dim;
+};
+
+class Random {
+  public:
+    uint32_t bits() { return uint32_t((state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 32); }
+    float uniform() { return float(int32_t(bits())) * 0x1p-31f; }
+    std::vector<float> around(float centre, int count) {
+        std::vector<float> values(count);
+        for (float& value : values) value = centre + uniform() / 4;
+        return values;
+    }
+
+  private:
+    uint64_t state_ = 1;
+};
+
+struct Digest {
+    uint64_t value = 0;
+    void add(uint32_t bits) { value = (value ^ bits) * 0x100000001b3 + (value >> 40); }
+    void add(const float* values, int count) {
+        for (int i = 0; i < count; ++i) {
+            if (!(values[i] - values[i] == 0)) throw std::runtime_error("a result is not finite");
+            add(std::bit_cast<uint32_t>(values[i]));
+        }
+    }
+};
+
+// One weight in 200 is tiny, which makes bf12 patches and f16 denormals.
+std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs, int width, bool gated, Random& random, Digest& digest) {
+    const Dtype dtype = format == Format::f32 ? Dtype::f32 : format == Format::f16 ? Dtype::f16 : Dtype::bf16;
+    const size_t size = dtype == Dtype::f32 ? 4 : 2;
+    std::vector<uint8_t> raw(size_t(outputs) * width * size);
+    for (size_t at = 0; at < raw.size(); at += size) {
+        const bool tiny = random.bits() % 200 == 0;
+        uint32_t bits = std::bit_cast<uint32_t>(random.uniform() * (tiny ? 1e-7f : 0.2f));
+        if (dtype == Dtype::bf16) bits >>= 16;
+        if (dtype == Dtype::f16) bits = (random.bits() & 0x8fff) >> (tiny ? 8 : 0) | (tiny ? 0 : 0x2000);
+        std::memcpy(&raw[at], &bits, size);
+    }
+    const Rows rows{raw.data(), dtype, outputs, width};
+    const std::vector<float> gains = random.around(1, width);
+    const Energies energies = measure(*device, rows, gains);
+    digest.add(energies.rows.data(), outputs);
+    digest.add(energies.columns.data(), width);
+    auto matrix = std::make_shared<Matrix>(device, format, outputs, width, gated);
+    matrix->pack({rows}, gains);
+    for (const uint8_t byte : matrix->bytes()) digest.add(byte);
+    return matrix;
+}
+
+void build(Program& program, const std::shared_ptr<Device>& device, Format format, const Shape& shape, Random& random, Digest& digest) {
+    const auto linear = [&](int outputs, int width, bool gated, bool adds) {
+        const auto matrix = random_matrix(device, format, outputs, width, gated, random, digest);
+        const auto gains = random.around(1, width), bias = random.around(0, adds ? 0 : outputs);
+        return Linear(matrix, gains, adds ? std::nullopt : std::optional(1e-5f), bias, adds);
+    };
+    const int qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.dim, heads_width = shape.heads * shape.dim;
+    const int x = program.add_slot(shape.hidden), qkv = program.add_slot(qkv_width);
+    const int attended = program.add_slot(heads_width), inner = program.add_slot(shape.inner);
+    const auto table = random_matrix(device, format, shape.vocab, shape.hidden, false, random, digest);
+    program.add_embedding(table, random.around(1, shape.hidden), x);
+    for (int layer = 0; layer < 2; ++layer) {
+        program.add_linear("qkv", linear(qkv_width, shape.hidden, false, false), x, qkv);
+        program.add_attention(qkv, attended);
+        program.add_linear("out", linear(shape.hidden, heads_width, false, true), attended, x);
+        program.add_linear("gate/up", linear(2 * shape.inner, shape.hidden, true, false), x, inner);
+        program.add_linear("down", linear(shape.hidden, shape.inner, false, true), inner, x);
+    }
+    program.set_attention(shape.heads, shape.kv_heads, shape.dim, random.around(0.3f, shape.dim / 2), 16);
+    const Linear head = linear(shape.vocab, shape.hidden, false, false);
+    program.set_head(head, x, random.around(1, shape.hidden), 1e-5f);
+}
+
+void step(Program& program, Device& device, const std::vector<std::vector<int>>& tables, int start, int rows, Random& random, Digest& digest) {
+    Batch batch;
+    for (const auto& table : tables) {
+        batch.spans.push_back({int(batch.tokens.size()), rows, start, int(batch.pages.size()), {}});
+        batch.pages.insert(batch.pages.end(), table.begin(), table.begin() + ceil_div(start + rows, kPanel));
+        for (int row = 0; row < rows; ++row) batch.tokens.push_back(int(random.bits() % program.vocab_size()));
+    }
+    for (int row = 0; row < int(batch.tokens.size()); row += 1 + rows / 16) batch.outputs.push_back(row);
+    program.forward(batch);
+
+    const int count = int(batch.outputs.size()), vocab = program.vocab_size();
+    std::vector<float> states(size_t(count) * program.hidden_size());
+    program.hidden_states(0, count, states.data());
+    digest.add(states.data(), int(states.size()));
+    const FloatRows logits = program.logits(0, count);
+    const FlushDenormals flush;
+    device.reserve_scratch(round_up(vocab, 16) * 4);
+    for (int row = 0; row < count; ++row) {
+        const float* const values = logits.data + row * logits.stride;
+        const float normalizer = device.kernels.log_normalizer(values, vocab);
+        digest.add(values, vocab);
+        digest.add(&normalizer, 1);
+        for (Draw draw : {Draw{0, -1, 1, 0, 0, 0, 0}, Draw{1, -1, 1, 0, 0, 0, 0}, Draw{2, 7, 1, 0, 0, 1, 0}, Draw{0.7, -1, 0.6, 0.02, 0, 0, 9}}) {
+            draw.seed = random.bits();
+            digest.add(device.kernels.sample(values, vocab, draw, device.scratch(0)));
+        }
+    }
+}
+
+uint64_t run(const char* isa, int threads, Format format, const Shape& shape) {
+    Random random;
+    Digest digest;
+    const auto device = std::make_shared<Device>(threads, isa);
+    Program program(device);
+    build(program, device, format, shape, random, digest);
+
+    // Every tile height, then a chunk across a segment's end, then two sequences that share a segment.
+    const std::vector<int> first{3, 1, 2, 0, 4, 5, 6, 7, 8, 9}, second{3, 1, 2, 0, 4, 5, 6, 7, 15, 10};
+    int start = 0;
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 179}) step(program, *device, {first}, std::exchange(start, start + rows), rows, random, digest);
+    program.copy_page(8, 15);
+    for (const int rows : {1, 3, 20}) step(program, *device, {first, second}, std::exchange(start, start + rows), rows, random, digest);
+    return digest.value;
+}
+
+}  // namespace
+
+int main() {
+    const Shape shapes[] = {{203, 128, 192, 3, 1, 64}, {77, 70, 41, 4, 2, 18}};
+    for (const Kernels* kernels : usable_kernels()) {
+        for (const int threads : {1, 3}) {
+            std::printf("%s %d", kernels->isa, threads);
+            for (const Format format : {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
+                for (const Shape& shape : shapes) std::printf(" %016llx", static_cast<unsigned long long>(run(kernels->isa, threads, format, shape)));
+            }
+            std::printf("\n");
+        }
+    }
+}

@@ -1,0 +1,53 @@
+"""Every vector path against the scalar one: here under sanitizers, and for Arm in an emulator."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tokenloom._backends.cpu import _core
+
+PROJECT = Path(__file__).parents[2]
+SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+ARM_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64"]
+
+pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
+
+
+def digests(folder, settings, emulator=()):
+    """{(instruction set, threads): one digest for each format and shape}"""
+    options = [f"-D{name}={value}" for name, value in (settings | {"TOKENLOOM_KERNEL_CHECK": "ON"}).items()]
+    subprocess.run(["cmake", "-S", PROJECT, "-B", folder, *options], check=True)
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    lines = subprocess.check_output([*emulator, folder / "kernel_check"], text=True).splitlines()
+    return {(isa, int(threads)): rest for isa, threads, *rest in map(str.split, lines)}
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    return digests(tmp_path_factory.mktemp("sanitized"), {"CMAKE_CXX_FLAGS": SANITIZE})
+
+
+def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
+    assert {isa for isa, _ in sanitized} == set(_core.usable_isas())
+    scalar = sanitized["scalar", 1]
+    assert len(set(scalar)) == len(scalar) == 12
+    assert sanitized == dict.fromkeys(sanitized, scalar)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {ARM_TOOLS} on x86-64"
+)
+def test_neon_gives_the_bits_of_x86(sanitized, tmp_path):
+    settings = {
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": ARM_TOOLS[0],
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_EXE_LINKER_FLAGS": "-static",
+    }
+    arm = digests(tmp_path, settings, [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
+    assert ("neon", 3) in arm
+    assert arm == dict.fromkeys(arm, sanitized["scalar", 1])
