@@ -49,11 +49,15 @@ def torch_logits(folder: Path, texts: Texts, rounding: Rounding | None = None) -
 
 
 def tokenloom_logits(folder: Path, texts: Texts, quantization: Quantization | None) -> torch.Tensor:
-    config = EngineConfig(model_path=str(folder), quantization=quantization, max_total_tokens=max(map(len, texts)))
+    config = EngineConfig(
+        model_path=str(folder), quantization=quantization, max_total_tokens=max(map(len, texts))
+    )
     model = load_model(config, lambda done, total: None)
     blocks = []
     for text in texts:
-        model.runner.forward([Span(text, 0, list(range(-(-len(text) // PAGE_TOKENS))))], list(range(len(text))))
+        model.runner.forward(
+            [Span(text, 0, list(range(-(-len(text) // PAGE_TOKENS))))], list(range(len(text)))
+        )
         for first in range(0, len(text), MAX_LOGIT_ROWS):
             blocks.append(torch.tensor(model.runner.logits(first, min(MAX_LOGIT_ROWS, len(text) - first))))
     return torch.cat(blocks)

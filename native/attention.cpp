@@ -12,17 +12,22 @@ HeadShape checked_shape(int heads, int kv_heads, int dim, size_t frequencies) {
     if (heads < 1 || kv_heads < 1 || heads % kv_heads || dim < 2 || size_t(dim) != 2 * frequencies) {
         throw std::invalid_argument("attention has an impossible shape");
     }
-    return {heads, kv_heads, dim, int(round_up(dim, kPanel)), float(std::numbers::log2e / std::sqrt(double(dim)))};
+    return {heads, kv_heads, dim, int(round_up(dim, kPanel)),
+            float(std::numbers::log2e / std::sqrt(double(dim)))};
 }
 
 int segments_for(int keys) { return int(ceil_div(keys, kSegment)); }
 
 }  // namespace
 
-Attention::Attention(Device& device, int layers, int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages)
-    : device_(device), shape_(checked_shape(heads, kv_heads, dim, frequencies.size())), frequencies_(std::move(frequencies)),
+Attention::Attention(Device& device, int layers, int heads, int kv_heads, int dim,
+                     std::vector<float> frequencies, int pages)
+    : device_(device),
+      shape_(checked_shape(heads, kv_heads, dim, frequencies.size())),
+      frequencies_(std::move(frequencies)),
       cache_(layers, kv_heads, shape_.padded_dim, pages) {
-    device.reserve_scratch(attention_scratch_bytes(shape_.padded_dim) + kAttentionRows * state_floats(shape_.padded_dim) * 4);
+    device.reserve_scratch(attention_scratch_bytes(shape_.padded_dim) +
+                           kAttentionRows * state_floats(shape_.padded_dim) * 4);
 }
 
 // Taylor series, because the C library's sine differs between machines.
@@ -48,16 +53,19 @@ void Attention::plan(const Batch& batch) {
     items_.clear();
     readers_.clear();
     split_rows_.clear();
+    page_starts_.clear();
     segment_reads_.clear();
     state_count_ = 0;
     for (const int page : batch.pages) cache_.check(page);
     for (const Span& span : batch.spans) plan_span(span, &batch.pages[span.first_page]);
+    page_starts_.push_back(int(tokens_.size()));
     share_segments();
 
     rotations_.reserve(tokens_.size() * shape_.dim * 4);
     queries_.reserve(tokens_.size() * shape_.heads * shape_.padded_dim * 2);
     states_.reserve(round_up(state_count_, 256) * shape_.heads * state_floats(shape_.padded_dim) * 4);
-    for (size_t row = 0; row < tokens_.size(); ++row) write_rotation(tokens_[row].position, rotations_.data<float>() + row * shape_.dim);
+    for (size_t row = 0; row < tokens_.size(); ++row)
+        write_rotation(tokens_[row].position, rotations_.data<float>() + row * shape_.dim);
 }
 
 // A long span makes enough tasks by its tokens. A short one is split by segment, so that every thread
@@ -65,12 +73,15 @@ void Attention::plan(const Batch& batch) {
 void Attention::plan_span(const Span& span, const int* pages) {
     const bool split = span.rows < tokens_per_item() && span.start + span.rows > kSegment;
     for (int index = 0; index < span.rows; ++index) {
-        const int row = span.first_row + index, position = span.start + index, segments = segments_for(position + 1);
+        const int row = span.first_row + index, position = span.start + index,
+                  segments = segments_for(position + 1);
+        if (index == 0 || position % kPanel == 0) page_starts_.push_back(row);
         tokens_.push_back({position, pages[position / kPanel], split ? state_count_ : -1});
         if (split) {
             split_rows_.push_back(row);
             state_count_ += segments;
-            for (int segment = 0; segment < segments; ++segment) segment_reads_.push_back({pages, segment, row, position + 1 >= (segment + 1) * kSegment});
+            for (int segment = 0; segment < segments; ++segment)
+                segment_reads_.push_back({pages, segment, row, position + 1 >= (segment + 1) * kSegment});
             continue;
         }
         if (index % tokens_per_item() == 0) items_.push_back({pages, 0, 0, int(readers_.size()), 0});
@@ -82,12 +93,16 @@ void Attention::plan_span(const Span& span, const int* pages) {
 
 void Attention::share_segments() {
     const auto first_page = [](const SegmentRead& read) { return read.pages + read.segment * kSegmentPages; };
-    std::ranges::sort(segment_reads_, {}, [&](const SegmentRead& read) { return std::tuple(*first_page(read), !read.whole, read.row); });
+    std::ranges::sort(segment_reads_, {}, [&](const SegmentRead& read) {
+        return std::tuple(*first_page(read), !read.whole, read.row);
+    });
     const SegmentRead* leader = nullptr;
     for (const SegmentRead& read : segment_reads_) {
-        const bool joins = leader && leader->segment == read.segment && items_.back().readers < tokens_per_item() &&
-                           (leader->pages == read.pages ||
-                            (leader->whole && read.whole && std::equal(first_page(read), first_page(read) + kSegmentPages, first_page(*leader))));
+        const bool joins =
+            leader && leader->segment == read.segment && items_.back().readers < tokens_per_item() &&
+            (leader->pages == read.pages ||
+             (leader->whole && read.whole &&
+              std::equal(first_page(read), first_page(read) + kSegmentPages, first_page(*leader))));
         if (!joins) {
             leader = &read;
             items_.push_back({read.pages, read.segment, read.segment + 1, int(readers_.size()), 0});
@@ -97,12 +112,12 @@ void Attention::share_segments() {
     }
 }
 
+// A task is one KV head of one page: tokens of a page share units, so only one thread may write it.
 void Attention::store(int layer, const float* qkv, size_t stride) {
-    constexpr int kBlockRows = 8;
-    const int rows = int(tokens_.size()), blocks = int(ceil_div(rows, kBlockRows));
+    const int blocks = int(page_starts_.size()) - 1;
     device_.pool.run(shape_.kv_heads * blocks, [&](int task, int thread) {
-        const int kv_head = task / blocks, first = task % blocks * kBlockRows;
-        for (int row = first; row < std::min(rows, first + kBlockRows); ++row) {
+        const int kv_head = task / blocks, block = task % blocks;
+        for (int row = page_starts_[block]; row < page_starts_[block + 1]; ++row) {
             const TokenStore token{qkv + row * stride,
                                    rotations_.data<float>() + size_t(row) * shape_.dim,
                                    kv_head,
@@ -115,15 +130,19 @@ void Attention::store(int layer, const float* qkv, size_t stride) {
 }
 
 float* Attention::split_state(int row, int segment, int head) const {
-    return states_.data<float>() + (size_t(tokens_[row].first_state + segment) * shape_.heads + head) * state_floats(shape_.padded_dim);
+    return states_.data<float>() + (size_t(tokens_[row].first_state + segment) * shape_.heads + head) *
+                                       state_floats(shape_.padded_dim);
 }
 
 // Lists the pages of a segment that any of the item's readers sees, and returns their number.
-int Attention::find_pages(const Item& item, int segment, int layer, int kv_head, const uint8_t** pages) const {
+int Attention::find_pages(const Item& item, int segment, int layer, int kv_head,
+                          const uint8_t** pages) const {
     int last = 0;
-    for (int reader = 0; reader < item.readers; ++reader) last = std::max(last, tokens_[readers_[item.first_reader + reader]].position);
+    for (int reader = 0; reader < item.readers; ++reader)
+        last = std::max(last, tokens_[readers_[item.first_reader + reader]].position);
     const int count = std::min(kSegmentPages, last / kPanel + 1 - segment * kSegmentPages);
-    for (int page = 0; page < count; ++page) pages[page] = cache_.at(item.pages[segment * kSegmentPages + page], layer, kv_head);
+    for (int page = 0; page < count; ++page)
+        pages[page] = cache_.at(item.pages[segment * kSegmentPages + page], layer, kv_head);
     return count;
 }
 
@@ -140,9 +159,11 @@ void Attention::run_item(int task, int layer, float* output, size_t stride, uint
         Query queries[kAttentionRows];
         float* outputs[kAttentionRows];
         for (int index = 0; index < count; ++index) {
-            const int row = rows[(first + index) / group()], head = kv_head * group() + (first + index) % group();
-            queries[index] = {queries_.data() + (size_t(row) * shape_.heads + head) * dim * 2, tokens_[row].position + 1,
-                              split ? split_state(row, item.first_segment, head) : own_states + index * state_floats(dim)};
+            const int row = rows[(first + index) / group()],
+                      head = kv_head * group() + (first + index) % group();
+            queries[index] = {
+                queries_.data() + (size_t(row) * shape_.heads + head) * dim * 2, tokens_[row].position + 1,
+                split ? split_state(row, item.first_segment, head) : own_states + index * state_floats(dim)};
             outputs[index] = output + row * stride + head * shape_.dim;
         }
         int blind = 0;  // leading queries that end before the segment starts
@@ -156,24 +177,34 @@ void Attention::run_item(int task, int layer, float* output, size_t stride, uint
                 const Item& next = items_[(task + 1) % item_count];
                 next_count = find_pages(next, next.first_segment, layer, (task + 1) / item_count, next_pages);
             }
-            const SegmentPass pass{dim, queries + blind, count - blind, pages, find_pages(item, segment, layer, kv_head, pages),
-                                   segment * kSegment, segment > item.first_segment, {next_pages, next_count, head_page_bytes(dim)}};
+            const SegmentPass pass{dim,
+                                   queries + blind,
+                                   count - blind,
+                                   pages,
+                                   find_pages(item, segment, layer, kv_head, pages),
+                                   segment * kSegment,
+                                   segment > item.first_segment,
+                                   {next_pages, next_count, head_page_bytes(dim)}};
             device_.kernels.attend(pass, scratch);
         }
-        for (int index = 0; !split && index < count; ++index) device_.kernels.finish_head(shape_, queries[index].state, 1, 0, outputs[index]);
+        for (int index = 0; !split && index < count; ++index)
+            device_.kernels.finish_head(shape_, queries[index].state, 1, 0, outputs[index]);
     }
 }
 
 void Attention::attend(int layer, float* output, size_t stride, Upcoming upcoming) {
-    const auto run = [&](int task, int thread) { run_item(task, layer, output, stride, device_.scratch(thread)); };
+    const auto run = [&](int task, int thread) {
+        run_item(task, layer, output, stride, device_.scratch(thread));
+    };
     device_.pool.run(int(items_.size()) * shape_.kv_heads, run, upcoming);
 
     const int rows = int(split_rows_.size());
     const auto merge = [&](int task, int) {
         const int row = split_rows_[task % rows], kv_head = task / rows;
         for (int head = kv_head * group(); head < (kv_head + 1) * group(); ++head) {
-            device_.kernels.finish_head(shape_, split_state(row, 0, head), segments_for(tokens_[row].position + 1),
-                                        shape_.heads * state_floats(shape_.padded_dim), output + row * stride + head * shape_.dim);
+            device_.kernels.finish_head(
+                shape_, split_state(row, 0, head), segments_for(tokens_[row].position + 1),
+                shape_.heads * state_floats(shape_.padded_dim), output + row * stride + head * shape_.dim);
         }
     };
     device_.pool.run(rows * shape_.kv_heads, merge, upcoming);

@@ -12,7 +12,8 @@ namespace tokenloom {
 class Attention {
   public:
     // `frequencies` holds dim / 2 angles, in radians a position.
-    Attention(Device& device, int layers, int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages);
+    Attention(Device& device, int layers, int heads, int kv_heads, int dim, std::vector<float> frequencies,
+              int pages);
 
     KvCache& cache() { return cache_; }
     int input_width() const { return (shape_.heads + 2 * shape_.kv_heads) * shape_.dim; }
@@ -57,6 +58,7 @@ class Attention {
     std::vector<Token> tokens_;
     std::vector<Item> items_;
     std::vector<int> readers_, split_rows_;
+    std::vector<int> page_starts_;  // the first row in each page written, then the row count
     std::vector<SegmentRead> segment_reads_;
     int state_count_ = 0;
     Buffer rotations_, queries_, states_;

@@ -9,8 +9,8 @@ namespace tokenloom {
 // One sequence's share of a step.
 struct Span {
     int first_row, rows;
-    int start;       // position of its first token
-    int first_page;  // index into Batch::pages
+    int start;                      // position of its first token
+    int first_page;                 // index into Batch::pages
     std::span<const float> embeds;  // replaces the embeddings of its first rows
 };
 

@@ -32,11 +32,14 @@ Rows rows_of(const RawRows& raw, Dtype dtype) {
 
 NumpyFloats to_numpy(std::vector<float> values, std::initializer_list<size_t> shape) {
     auto* const owned = new std::vector<float>(std::move(values));
-    return {owned->data(), shape, nb::capsule(owned, [](void* vector) noexcept { delete static_cast<std::vector<float>*>(vector); })};
+    return {owned->data(), shape, nb::capsule(owned, [](void* vector) noexcept {
+                delete static_cast<std::vector<float>*>(vector);
+            })};
 }
 
 const float* logit_row(const Logits& logits, size_t row) {
-    if (row >= logits.shape(0) || logits.shape(1) < 1 || logits.stride(1) != 1) throw std::out_of_range("there is no such row of logits");
+    if (row >= logits.shape(0) || logits.shape(1) < 1 || logits.stride(1) != 1)
+        throw std::out_of_range("there is no such row of logits");
     return logits.data() + int64_t(row) * logits.stride(0);
 }
 
@@ -47,11 +50,17 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
     for (const nb::handle item : spans) {
         const auto fields = nb::cast<nb::tuple>(item);
         const auto tokens = nb::cast<nb::list>(fields[0]), pages = nb::cast<nb::list>(fields[2]);
-        Span span{int(batch.tokens.size()), int(tokens.size()), nb::cast<int>(fields[1]), int(batch.pages.size()), {}};
+        Span span{int(batch.tokens.size()),
+                  int(tokens.size()),
+                  nb::cast<int>(fields[1]),
+                  int(batch.pages.size()),
+                  {}};
         const size_t page_count = ceil_div(size_t(span.start) + span.rows, kPanel);
-        if (span.rows < 1 || span.start < 0 || page_count > pages.size()) throw std::out_of_range("a span is empty or outruns its pages");
+        if (span.rows < 1 || span.start < 0 || page_count > pages.size())
+            throw std::out_of_range("a span is empty or outruns its pages");
         for (const nb::handle token : tokens) batch.tokens.push_back(nb::cast<int>(token));
-        for (size_t index = 0; index < page_count; ++index) batch.pages.push_back(nb::cast<int>(pages[index]));
+        for (size_t index = 0; index < page_count; ++index)
+            batch.pages.push_back(nb::cast<int>(pages[index]));
         if (fields.size() > 3 && !nb::handle(fields[3]).is_none()) {
             held.push_back(nb::cast<Embeds>(fields[3]));
             span.embeds = {held.back().data(), held.back().size()};
@@ -68,7 +77,10 @@ NumpyFloats logits(Program& program, int first, int count) {
         const nb::gil_scoped_release released;
         rows = program.logits(first, count);
     }
-    return {rows.data, {size_t(count), size_t(program.vocab_size())}, nb::find(&program), {int64_t(rows.stride), 1}};
+    return {rows.data,
+            {size_t(count), size_t(program.vocab_size())},
+            nb::find(&program),
+            {int64_t(rows.stride), 1}};
 }
 
 NumpyFloats hidden_states(Program& program, int first, int count) {
@@ -84,7 +96,8 @@ std::vector<int> sample(Device& device, const Logits& logits, const std::vector<
     device.pool.run(int(draws.size()), [&](int index, int thread) {
         const auto [row, temperature, top_k, top_p, min_p, seed, sample_index, position] = draws[index];
         const Draw draw{temperature, top_k, top_p, min_p, seed, sample_index, position};
-        tokens[index] = device.kernels.sample(logit_row(logits, row), int(logits.shape(1)), draw, device.scratch(thread));
+        tokens[index] =
+            device.kernels.sample(logit_row(logits, row), int(logits.shape(1)), draw, device.scratch(thread));
     });
     return tokens;
 }
@@ -119,7 +132,8 @@ double read_rate(Device& device, const RawRows& memory, size_t prefetch_distance
 }
 
 double multiply_rate(Device& device, Format format) {
-    return rate(device, 64 * device.pool.threads(), [&](int) { return device.kernels.multiply_only(arithmetic_of(format), 1 << 17); });
+    return rate(device, 64 * device.pool.threads(),
+                [&](int) { return device.kernels.multiply_only(arithmetic_of(format), 1 << 17); });
 }
 
 }  // namespace
@@ -134,7 +148,10 @@ NB_MODULE(_core, module) {
     });
     module.def("head_page_bytes", [](int dim) { return head_page_bytes(int(round_up(dim, kPanel))); });
 
-    nb::enum_<Dtype>(module, "Dtype").value("f32", Dtype::f32).value("f16", Dtype::f16).value("bf16", Dtype::bf16);
+    nb::enum_<Dtype>(module, "Dtype")
+        .value("f32", Dtype::f32)
+        .value("f16", Dtype::f16)
+        .value("bf16", Dtype::bf16);
     nb::enum_<Format>(module, "Format")
         .value("f32", Format::f32)
         .value("f16", Format::f16)
@@ -153,7 +170,8 @@ NB_MODULE(_core, module) {
         .def("multiply_rate", multiply_rate)
         .def("measure", [](Device& device, const RawRows& raw, Dtype dtype, const Vector& gains) {
             const Energies energies = measure(device, rows_of(raw, dtype), span_of(gains));
-            return std::pair(to_numpy(energies.rows, {energies.rows.size()}), to_numpy(energies.columns, {energies.columns.size()}));
+            return std::pair(to_numpy(energies.rows, {energies.rows.size()}),
+                             to_numpy(energies.columns, {energies.columns.size()}));
         });
 
     nb::class_<Matrix>(module, "Matrix")
@@ -161,7 +179,11 @@ NB_MODULE(_core, module) {
         .def_prop_ro("format", &Matrix::format)
         .def_prop_ro("outputs", &Matrix::outputs)
         .def_prop_ro("width", &Matrix::width)
-        .def_prop_ro("bytes", [](Matrix& matrix) { return nb::ndarray<nb::numpy, uint8_t>(matrix.bytes().data(), {matrix.bytes().size()}); })
+        .def_prop_ro("bytes",
+                     [](Matrix& matrix) {
+                         return nb::ndarray<nb::numpy, uint8_t>(matrix.bytes().data(),
+                                                                {matrix.bytes().size()});
+                     })
         .def("pack", [](Matrix& matrix, const std::vector<RawRows>& parts, Dtype dtype, const Vector& gains) {
             std::vector<Rows> rows;
             for (const RawRows& part : parts) rows.push_back(rows_of(part, dtype));
@@ -170,22 +192,26 @@ NB_MODULE(_core, module) {
         });
 
     nb::class_<Linear>(module, "Linear")
-        .def("__init__", [](Linear* self, std::shared_ptr<Matrix> matrix, const Vector& gains, std::optional<float> epsilon, const Vector& bias, bool adds) {
-                 new (self) Linear(std::move(matrix), span_of(gains), epsilon, span_of(bias), adds);
-             }, "matrix"_a, "gains"_a, "epsilon"_a.none(), "bias"_a, "adds"_a);
+        .def(
+            "__init__",
+            [](Linear* self, std::shared_ptr<Matrix> matrix, const Vector& gains,
+               std::optional<float> epsilon, const Vector& bias, bool adds) {
+                new (self) Linear(std::move(matrix), span_of(gains), epsilon, span_of(bias), adds);
+            },
+            "matrix"_a, "gains"_a, "epsilon"_a.none(), "bias"_a, "adds"_a);
 
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Device>>())
         .def("add_slot", &Program::add_slot)
-        .def("add_embedding", [](Program& program, std::shared_ptr<Matrix> table, const Vector& gains, int output) {
-            program.add_embedding(std::move(table), span_of(gains), output);
-        })
+        .def("add_embedding",
+             [](Program& program, std::shared_ptr<Matrix> table, const Vector& gains, int output) {
+                 program.add_embedding(std::move(table), span_of(gains), output);
+             })
         .def("add_linear", &Program::add_linear)
         .def("add_attention", &Program::add_attention)
         .def("set_attention", &Program::set_attention)
-        .def("set_head", [](Program& program, const Linear& head, int input, const Vector& norm, float epsilon) {
-            program.set_head(head, input, span_of(norm), epsilon);
-        })
+        .def("set_head", [](Program& program, const Linear& head, int input, const Vector& norm,
+                            float epsilon) { program.set_head(head, input, span_of(norm), epsilon); })
         .def("forward", forward)
         .def("logits", logits, nb::rv_policy::reference)
         .def("hidden_states", hidden_states)

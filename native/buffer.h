@@ -23,7 +23,8 @@ class Buffer {
     Buffer() = default;
 
     explicit Buffer(size_t size) : size_(size), mapped_(size + 2 * kHugePage) {
-        mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                        -1, 0);
         if (mapping_ == MAP_FAILED) throw std::bad_alloc();
         data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<size_t>(mapping_), kHugePage));
 #ifdef MADV_HUGEPAGE

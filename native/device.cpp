@@ -46,7 +46,8 @@ static int checked_threads(int threads) {
     return threads;
 }
 
-Device::Device(int threads, const std::string& isa) : kernels(find_kernels(isa)), pool(checked_threads(threads)), scratch_(threads) {}
+Device::Device(int threads, const std::string& isa)
+    : kernels(find_kernels(isa)), pool(checked_threads(threads)), scratch_(threads) {}
 
 void Device::reserve_scratch(size_t bytes) {
     for (Buffer& buffer : scratch_) buffer.reserve(bytes);

@@ -13,10 +13,15 @@ namespace tokenloom {
 class KvCache {
   public:
     KvCache(int layers, int kv_heads, int padded_dim, int pages)
-        : kv_heads_(kv_heads), slices_(size_t(layers) * kv_heads), pages_(pages), slice_bytes_(head_page_bytes(padded_dim)),
+        : kv_heads_(kv_heads),
+          slices_(size_t(layers) * kv_heads),
+          pages_(pages),
+          slice_bytes_(head_page_bytes(padded_dim)),
           memory_(round_up(pages, kGroupPages) * slices_ * slice_bytes_) {}
 
-    uint8_t* at(int page, int layer, int kv_head) const { return slice(page, size_t(layer) * kv_heads_ + kv_head); }
+    uint8_t* at(int page, int layer, int kv_head) const {
+        return slice(page, size_t(layer) * kv_heads_ + kv_head);
+    }
 
     void check(int page) const {
         if (page < 0 || page >= pages_) throw std::out_of_range("a page is outside the KV pool");
@@ -25,14 +30,16 @@ class KvCache {
     void copy(int source, int target) {
         check(source);
         check(target);
-        for (size_t index = 0; index < slices_; ++index) std::memmove(slice(target, index), slice(source, index), slice_bytes_);
+        for (size_t index = 0; index < slices_; ++index)
+            std::memmove(slice(target, index), slice(source, index), slice_bytes_);
     }
 
   private:
     static constexpr size_t kGroupPages = 16;
 
     uint8_t* slice(size_t page, size_t index) const {
-        return memory_.data() + ((page / kGroupPages * slices_ + index) * kGroupPages + page % kGroupPages) * slice_bytes_;
+        return memory_.data() +
+               ((page / kGroupPages * slices_ + index) * kGroupPages + page % kGroupPages) * slice_bytes_;
     }
 
     int kv_heads_;

@@ -10,15 +10,15 @@
 
 namespace tokenloom {
 
-constexpr int kLine = 64;                  // bytes in a cache line
-constexpr int kPanel = 32;                 // outputs stored side by side, and tokens in a KV page
-constexpr int kPanelRow = kPanel * 4;      // bytes: one unit for each output of a panel
-constexpr int kChunkUnits = kLine / 4;     // a chunk is the stretch of a reduction in one activation line
+constexpr int kLine = 64;               // bytes in a cache line
+constexpr int kPanel = 32;              // outputs stored side by side, and tokens in a KV page
+constexpr int kPanelRow = kPanel * 4;   // bytes: one unit for each output of a panel
+constexpr int kChunkUnits = kLine / 4;  // a chunk is the stretch of a reduction in one activation line
 constexpr int kChunk = kChunkUnits * kPanelRow;  // bytes of a panel's chunk, once expanded
-constexpr int kInputMultiple = 64;         // reductions are padded with zeros to a multiple of this
-constexpr int kSegmentPages = 8;           // attention cuts keys at multiples of this many pages
+constexpr int kInputMultiple = 64;               // reductions are padded with zeros to a multiple of this
+constexpr int kSegmentPages = 8;                 // attention cuts keys at multiples of this many pages
 constexpr int kSegment = kSegmentPages * kPanel;
-constexpr int kAttentionRows = 48;         // query rows that attention takes through a segment at once
+constexpr int kAttentionRows = 48;  // query rows that attention takes through a segment at once
 
 enum class Dtype { f32, f16, bf16 };
 

@@ -26,7 +26,8 @@ struct PreparedRows {
 class Linear {
   public:
     // With `epsilon`, rows are divided by their root mean square before the gains. `bias` may be empty.
-    Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std::optional<float> epsilon, std::span<const float> bias, bool adds);
+    Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std::optional<float> epsilon,
+           std::span<const float> bias, bool adds);
 
     int input_width() const { return matrix_->width(); }
     int output_width() const { return matrix_->gated() ? matrix_->outputs() / 2 : matrix_->outputs(); }

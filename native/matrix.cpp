@@ -9,7 +9,8 @@ namespace tokenloom {
 constexpr int kMostWidth = (1 << 24) / kPanel - kInputMultiple;
 
 std::vector<float> padded_vector(std::span<const float> values, int width) {
-    if (values.size() != size_t(width)) throw std::invalid_argument("a vector does not have its matrix's length");
+    if (values.size() != size_t(width))
+        throw std::invalid_argument("a vector does not have its matrix's length");
     std::vector<float> padded(round_up(width, kInputMultiple));
     std::ranges::copy(values, padded.begin());
     return padded;
@@ -17,7 +18,8 @@ std::vector<float> padded_vector(std::span<const float> values, int width) {
 
 Matrix::Matrix(std::shared_ptr<Device> device, Format format, int outputs, int width, bool gated)
     : device_(std::move(device)), format_(format), outputs_(outputs), width_(width), gated_(gated) {
-    if (outputs < 1 || width < 1 || width > kMostWidth || (gated && outputs % 2)) throw std::invalid_argument("a matrix has an impossible shape");
+    if (outputs < 1 || width < 1 || width > kMostWidth || (gated && outputs % 2))
+        throw std::invalid_argument("a matrix has an impossible shape");
     data_ = device_->allocate_weights(panels() * panel_bytes());
     if (format == Format::bf12) exceptions_.resize(panels());
     device_->reserve_scratch(panel_scratch_bytes(width));
@@ -25,7 +27,8 @@ Matrix::Matrix(std::shared_ptr<Device> device, Format format, int outputs, int w
 
 Panel Matrix::panel(int index) const {
     const uint8_t* const start = data_ + index * panel_bytes();
-    if (format_ == Format::bf12) return {start, nullptr, exceptions_[index].patches.data(), exceptions_[index].top_exponent};
+    if (format_ == Format::bf12)
+        return {start, nullptr, exceptions_[index].patches.data(), exceptions_[index].top_exponent};
     return {start + scale_bytes(), reinterpret_cast<const float*>(start), nullptr, 0};
 }
 
@@ -38,9 +41,11 @@ int Matrix::output_at(int panel, int lane) const {
 void Matrix::pack(const std::vector<Rows>& parts, std::span<const float> gains) {
     int64_t rows = 0;
     for (const Rows& part : parts) {
-        const bool exact = format_ == Format::f16 ? part.dtype == Dtype::f16
-                                                  : arithmetic_of(format_) != Arithmetic::bf16 || part.dtype == Dtype::bf16;
-        if (part.width != width_ || part.dtype != parts[0].dtype || !exact) throw std::invalid_argument("a part does not fit its matrix");
+        const bool exact = format_ == Format::f16
+                               ? part.dtype == Dtype::f16
+                               : arithmetic_of(format_) != Arithmetic::bf16 || part.dtype == Dtype::bf16;
+        if (part.width != width_ || part.dtype != parts[0].dtype || !exact)
+            throw std::invalid_argument("a part does not fit its matrix");
         rows += part.count;
     }
     if (rows != outputs_) throw std::invalid_argument("the parts do not fill their matrix");
@@ -54,7 +59,8 @@ void Matrix::pack(const std::vector<Rows>& parts, std::span<const float> gains) 
 
 // Returns the number of patches.
 size_t Matrix::pack_panels(const std::vector<Rows>& parts, const float* gains) {
-    const size_t patch_room = format_ == Format::bf12 ? round_up(width_, kInputMultiple) * kPanel * sizeof(Patch) : 0;
+    const size_t patch_room =
+        format_ == Format::bf12 ? round_up(width_, kInputMultiple) * kPanel * sizeof(Patch) : 0;
     device_->reserve_scratch(panel_scratch_bytes(width_) + patch_room);
     std::atomic<size_t> patches = 0;
     device_->pool.run(panels(), [&](int index, int thread) {
@@ -73,7 +79,8 @@ size_t Matrix::pack_panels(const std::vector<Rows>& parts, const float* gains) {
         if (format_ != Format::bf12) return;
         Exceptions& exceptions = exceptions_[index];
         exceptions.top_exponent = packed.top_exponent;
-        exceptions.patches.insert(exceptions.patches.begin(), packed.patches, packed.patches + packed.patch_count);
+        exceptions.patches.insert(exceptions.patches.begin(), packed.patches,
+                                  packed.patches + packed.patch_count);
         patches += packed.patch_count;
     });
     return patches;
@@ -88,12 +95,14 @@ Energies measure(Device& device, const Rows& rows, std::span<const float> gains)
     device.reserve_scratch(row_scratch_bytes(rows.width));
     device.pool.run(blocks, [&](int block, int thread) {
         for (int row = block * kBlockRows; row < std::min(rows.count, (block + 1) * kBlockRows); ++row) {
-            energies.rows[row] = device.kernels.measure_row(rows.dtype, rows.row(row), rows.width, padded_gains.data(),
-                                                            &shares[block * padded_gains.size()], device.scratch(thread));
+            energies.rows[row] =
+                device.kernels.measure_row(rows.dtype, rows.row(row), rows.width, padded_gains.data(),
+                                           &shares[block * padded_gains.size()], device.scratch(thread));
         }
     });
     for (int block = 0; block < blocks; ++block) {
-        for (int column = 0; column < rows.width; ++column) energies.columns[column] += shares[block * padded_gains.size() + column];
+        for (int column = 0; column < rows.width; ++column)
+            energies.columns[column] += shares[block * padded_gains.size() + column];
     }
     return energies;
 }

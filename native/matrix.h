@@ -15,12 +15,15 @@ struct Rows {
     Dtype dtype;
     int count, width;
 
-    const uint8_t* row(int index) const { return data + size_t(index) * width * (dtype == Dtype::f32 ? 4 : 2); }
+    const uint8_t* row(int index) const {
+        return data + size_t(index) * width * (dtype == Dtype::f32 ? 4 : 2);
+    }
 };
 
 class Matrix {
   public:
-    // All zero bytes, to be packed or filled from a copy of `bytes()`. A gated matrix is gates and as many values.
+    // All zero bytes, to be packed or filled from a copy of `bytes()`. A gated matrix is gates and as many
+    // values.
     Matrix(std::shared_ptr<Device> device, Format format, int outputs, int width, bool gated);
 
     // Packs `parts`, one below the other. A quantized format multiplies each column by its gain first.
@@ -31,8 +34,12 @@ class Matrix {
     int outputs() const { return outputs_; }
     int width() const { return width_; }
     bool gated() const { return gated_; }
-    int panels() const { return int(gated_ ? ceil_div(outputs_ / 2, kPanel / 2) : ceil_div(outputs_, kPanel)); }
-    int chunks() const { return int(round_up(width_, kInputMultiple) * value_bytes(arithmetic_of(format_)) / kLine); }
+    int panels() const {
+        return int(gated_ ? ceil_div(outputs_ / 2, kPanel / 2) : ceil_div(outputs_, kPanel));
+    }
+    int chunks() const {
+        return int(round_up(width_, kInputMultiple) * value_bytes(arithmetic_of(format_)) / kLine);
+    }
     size_t panel_bytes() const { return scale_bytes() + size_t(chunks()) * stored_chunk_bytes(format_); }
     // The whole of a quantized matrix.
     std::span<uint8_t> bytes() const { return {data_, panels() * panel_bytes()}; }

@@ -97,7 +97,8 @@ void Pool::run_job(int tasks, const Job& job) {
     job_ = job;
     unfinished_.store(tasks, std::memory_order_relaxed);
     for (int thread = 0; thread < threads_; ++thread) {
-        const uint64_t bounds = uint64_t(first_task(thread + 1, tasks)) << 32 | uint64_t(first_task(thread, tasks));
+        const uint64_t bounds =
+            uint64_t(first_task(thread + 1, tasks)) << 32 | uint64_t(first_task(thread, tasks));
         runs_[thread].bounds.store(bounds, std::memory_order_release);
     }
     ++generation_;
@@ -117,7 +118,9 @@ int Pool::take_tasks(int thread, Upcoming& upcoming) {
         uint64_t bounds = run.load(std::memory_order_relaxed);
         while (uint32_t(bounds) < bounds >> 32) {
             const uint64_t rest = own ? bounds + 1 : bounds - (uint64_t{1} << 32);
-            if (!run.compare_exchange_weak(bounds, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+            if (!run.compare_exchange_weak(bounds, rest, std::memory_order_acquire,
+                                           std::memory_order_relaxed))
+                continue;
             job_.call(job_.work, own ? int(uint32_t(bounds)) : int(rest >> 32), thread);
             if (finished++ == 0) upcoming = job_.upcoming;
             bounds = run.load(std::memory_order_relaxed);
@@ -132,7 +135,8 @@ void Pool::serve(int thread) {
         const uint32_t seen = generation_;
         if (stopping_) return;
         Upcoming upcoming;
-        if (const int finished = take_tasks(thread, upcoming)) unfinished_.fetch_sub(finished, std::memory_order_release);
+        if (const int finished = take_tasks(thread, upcoming))
+            unfinished_.fetch_sub(finished, std::memory_order_release);
         Waiter waiter(*this, thread, upcoming);
         while (generation_.load(std::memory_order_acquire) == seen) {
             if (waiter.wait() < kAwakeTime) continue;

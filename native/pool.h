@@ -41,7 +41,9 @@ class Pool {
     // Calls work(task, thread) for every task and waits. The caller is thread 0. `work` must not throw.
     template <class Work>
     void run(int tasks, const Work& work, Upcoming upcoming = {}) {
-        const auto call = [](const void* work, int task, int thread) { (*static_cast<const Work*>(work))(task, thread); };
+        const auto call = [](const void* work, int task, int thread) {
+            (*static_cast<const Work*>(work))(task, thread);
+        };
         run_job(tasks, {call, &work, upcoming});
     }
 

@@ -31,7 +31,8 @@ void Program::add_attention(int input, int output) {
 }
 
 void Program::set_attention(int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages) {
-    if (layers_ < 1 || pages < 1) throw std::invalid_argument("a program needs an attention layer and a page");
+    if (layers_ < 1 || pages < 1)
+        throw std::invalid_argument("a program needs an attention layer and a page");
     attention_.emplace(*device_, layers_, heads, kv_heads, dim, std::move(frequencies), pages);
     for (const auto& any_op : ops_) {
         if (const auto* op = std::get_if<AttentionOp>(&any_op)) {
@@ -96,13 +97,16 @@ void Program::embed(const EmbeddingOp& op, const Batch& batch) {
     device_->pool.run(rows_, [&](int row, int thread) {
         float* const values = output.data + row * output.stride;
         const int token = batch.tokens[row];
-        device_->kernels.unpack_row(table.format(), table.panel(token / kPanel), token % kPanel, table.width(), values, device_->scratch(thread));
+        device_->kernels.unpack_row(table.format(), table.panel(token / kPanel), token % kPanel,
+                                    table.width(), values, device_->scratch(thread));
         for (size_t i = 0; i < width; ++i) values[i] *= op.gains[i];
     });
     for (const Span& span : batch.spans) {
-        if (span.embeds.size() % width || span.embeds.size() > span.rows * width) throw std::invalid_argument("embeddings do not fit their span");
+        if (span.embeds.size() % width || span.embeds.size() > span.rows * width)
+            throw std::invalid_argument("embeddings do not fit their span");
         for (size_t row = 0; row < span.embeds.size() / width; ++row) {
-            std::ranges::copy(span.embeds.subspan(row * width, width), output.data + (span.first_row + row) * output.stride);
+            std::ranges::copy(span.embeds.subspan(row * width, width),
+                              output.data + (span.first_row + row) * output.stride);
         }
     }
 }
@@ -112,7 +116,8 @@ void Program::keep_only(const std::vector<int>& rows) {
     for (const Slot& slot : slots_) {
         const auto [data, stride] = slot.rows();
         for (size_t index = 0; index < rows.size(); ++index) {
-            if (size_t(rows[index]) != index) std::copy_n(data + rows[index] * stride, slot.width, data + index * stride);
+            if (size_t(rows[index]) != index)
+                std::copy_n(data + rows[index] * stride, slot.width, data + index * stride);
         }
     }
     rows_ = int(rows.size());
@@ -127,7 +132,8 @@ Upcoming Program::weights_after(size_t op) const {
 
 FloatRows Program::final_rows(int first, int count) {
     ready();
-    if (first < 0 || count < 1 || count > rows_ - first) throw std::out_of_range("the rows are not among the last step's outputs");
+    if (first < 0 || count < 1 || count > rows_ - first)
+        throw std::out_of_range("the rows are not among the last step's outputs");
     const auto [data, stride] = slots_[head_->input].rows();
     return {data + first * stride, stride};
 }
@@ -149,7 +155,8 @@ void Program::hidden_states(int first, int count, float* states) {
     const FloatRows input = final_rows(first, count);
     const Preparation how{Arithmetic::f32, hidden_size(), head_->norm.data(), true, head_->epsilon};
     device_->pool.run(count, [&](int row, int thread) {
-        device_->kernels.normalize(how, input.data + row * input.stride, states + size_t(row) * how.width, device_->scratch(thread));
+        device_->kernels.normalize(how, input.data + row * input.stride, states + size_t(row) * how.width,
+                                   device_->scratch(thread));
     });
 }
 

@@ -37,7 +37,8 @@ struct Int8Dot {
     }
     static INLINE Words input(Words unit, int) { return unit; }
     static INLINE Sum add(Sum sum, Weight weight, Words input) {
-        const __m256i pairs = _mm256_maddubs_epi16(weight.magnitude, _mm256_sign_epi8(__m256i(input), weight.value));
+        const __m256i pairs =
+            _mm256_maddubs_epi16(weight.magnitude, _mm256_sign_epi8(__m256i(input), weight.value));
         sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
         hide(sum);  // or the compiler regroups the additions and runs out of registers
         return sum;

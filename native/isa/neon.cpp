@@ -10,7 +10,9 @@ namespace {
 // Twenty sums, four weights and the inputs in flight fit the 32 registers.
 constexpr int kFloatRows = 5, kTileVectors = 4;
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 INLINE bool any(Ints x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
@@ -28,7 +30,9 @@ struct Int8Dot {
     static constexpr bool kOffsetWeights = false;
     static INLINE Words weight(Words unit, int) { return unit ^ 0x80808080; }
     static INLINE Words input(Words unit, int) { return unit; }
-    static INLINE Sum add(Sum sum, Words weight, Words input) { return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weight), int8x16_t(input))); }
+    static INLINE Sum add(Sum sum, Words weight, Words input) {
+        return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weight), int8x16_t(input)));
+    }
 };
 
 }  // namespace

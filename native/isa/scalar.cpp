@@ -32,7 +32,8 @@ struct Int8Dot {
     static INLINE Words weight(Words unit, int) { return unit ^ 0x80808080; }
     static INLINE Words input(Words unit, int) { return unit; }
     static INLINE Sum add(Sum sum, Words weight, Words input) {
-        for (int shift = 0; shift < 32; shift += 8) sum += int8_t(weight[0] >> shift) * int8_t(input[0] >> shift);
+        for (int shift = 0; shift < 32; shift += 8)
+            sum += int8_t(weight[0] >> shift) * int8_t(input[0] >> shift);
         return sum;
     }
 };

@@ -7,8 +7,8 @@
 namespace tokenloom {
 namespace {
 
-INLINE void rotate_head(const HeadShape& shape, const float* __restrict head, const float* __restrict rotation, float scale,
-                        float* __restrict rotated) {
+INLINE void rotate_head(const HeadShape& shape, const float* __restrict head,
+                        const float* __restrict rotation, float scale, float* __restrict rotated) {
     const int half = shape.dim / 2;
     for (int i = 0; i < half; ++i) {
         rotated[i] = (head[i] * rotation[i] - head[half + i] * rotation[half + i]) * scale;
@@ -30,7 +30,8 @@ void store_token(const HeadShape& shape, const TokenStore& token, uint8_t* scrat
     const float* const key = token.qkv + (shape.heads + token.kv_head) * shape.dim;
     rotate_head(shape, key, token.rotation, 1, head);
     write_bf16(head, shape.padded_dim, key_units, kLine);
-    for (int unit = 0; unit < shape.padded_dim / 2; ++unit) store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
+    for (int unit = 0; unit < shape.padded_dim / 2; ++unit)
+        store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
 
     std::memcpy(head, key + shape.kv_heads * shape.dim, size_t(shape.dim) * 4);
     uint8_t* const values = token.page + key_bytes(shape.padded_dim) + token.slot % kChunkUnits * kPanelRow;
@@ -39,30 +40,35 @@ void store_token(const HeadShape& shape, const TokenStore& token, uint8_t* scrat
         const Floats value = minimum(maximum(load(head + i), splat(-1e38f)), splat(1e38f));
         uint8_t* const unit = values + i / kPanel * kChunk + i % kPanel * 4;
         const Words old = load<Words>(unit);
-        store(unit, token.slot < kChunkUnits ? bf16_pair(value, Floats(old & 0xffff0000)) : bf16_pair(Floats(old << 16), value));
+        store(unit, token.slot < kChunkUnits ? bf16_pair(value, Floats(old & 0xffff0000))
+                                             : bf16_pair(Floats(old << 16), value));
     }
 }
 
 INLINE void merge_state(float* state, const float* next, int padded_dim) {
     const float ours = state[padded_dim], theirs = next[padded_dim], peak = ours > theirs ? ours : theirs;
     const Floats keep = power_of_two(splat(ours - peak)), take = power_of_two(splat(theirs - peak));
-    for (int i = 0; i < padded_dim; i += kLanes) store(state + i, fused(load(state + i), keep, load(next + i) * take));
+    for (int i = 0; i < padded_dim; i += kLanes)
+        store(state + i, fused(load(state + i), keep, load(next + i) * take));
     state[padded_dim] = peak;
     state[padded_dim + 1] = state[padded_dim + 1] * keep[0] + next[padded_dim + 1] * take[0];
 }
 
 // Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass.
-INLINE void soften(float* scores, int visible, int pages, uint8_t* lines, size_t line_stride, float* summary) {
+INLINE void soften(float* scores, int visible, int pages, uint8_t* lines, size_t line_stride,
+                   float* summary) {
     for (int i = visible / kLanes * kLanes; i < pages * kPanel; i += kLanes) {
         store(scores + i, lane_numbers() + i < visible ? load(scores + i) : splat(-kInfinity));
     }
     Floats peaks = splat(-kInfinity);
-    for (int i = 0; i < pages * kPanel; i += 2 * kLanes) peaks = maximum(maximum(load(scores + i), load(scores + i + kLanes)), peaks);
+    for (int i = 0; i < pages * kPanel; i += 2 * kLanes)
+        peaks = maximum(maximum(load(scores + i), load(scores + i + kLanes)), peaks);
     const float peak = largest_lane(peaks);
     OrderedSum mass;
     for (int page = 0; page < pages; ++page, scores += kPanel, lines += line_stride) {
         UNROLL for (int i = 0; i < kChunkUnits; i += kLanes) {
-            const Floats low = power_of_two<4>(load(scores + i) - peak), high = power_of_two<4>(load(scores + kChunkUnits + i) - peak);
+            const Floats low = power_of_two<4>(load(scores + i) - peak),
+                         high = power_of_two<4>(load(scores + kChunkUnits + i) - peak);
             mass.add(i, low + high);
             store(lines + i * 4, bf16_pair(low, high));
         }
@@ -77,7 +83,8 @@ struct ValueChunks {
     INLINE const uint8_t* operator()(int page) const { return pages[page] + offset; }
 };
 
-// One tile goes through scores, softmax and values before the next starts, so its scores stay in the first-level cache.
+// One tile goes through scores, softmax and values before the next starts, so its scores stay in the
+// first-level cache.
 template <int Rows>
 void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& prefetcher, uint8_t* scratch) {
     const int dim = pass.padded_dim, dim_chunks = dim / kPanel;
@@ -90,27 +97,32 @@ void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& pref
 
     int keys = 0;
     for (int row = 0; row < Rows; ++row) {
-        for (int c = 0; c < dim_chunks; ++c) std::memcpy(query_lines + c * kLineStride + row * kLine, queries[row].lines + c * kLine, kLine);
+        for (int c = 0; c < dim_chunks; ++c)
+            std::memcpy(query_lines + c * kLineStride + row * kLine, queries[row].lines + c * kLine, kLine);
         keys = queries[row].visible - pass.first_key > keys ? queries[row].visible - pass.first_key : keys;
     }
     const int pages = smaller(pass.page_count, int(ceil_div(keys, kPanel)));
 
     for (int page = 0; page < pages; ++page) {
         const PlainChunks page_keys{pass.pages[page]};
-        multiply_tile<Bf16Dot, Rows>(query_lines, kLineStride, page_keys, page_keys, dim_chunks, prefetcher, scores + page * kPanel, kSegment * 4);
+        multiply_tile<Bf16Dot, Rows>(query_lines, kLineStride, page_keys, page_keys, dim_chunks, prefetcher,
+                                     scores + page * kPanel, kSegment * 4);
     }
     for (int row = 0; row < Rows; ++row) {
         const int visible = queries[row].visible - pass.first_key;
-        soften(scores + row * kSegment, visible, pages, weight_lines + row * kLine, kLineStride, states + row * state_stride + dim);
+        soften(scores + row * kSegment, visible, pages, weight_lines + row * kLine, kLineStride,
+               states + row * state_stride + dim);
     }
     for (int c = 0; c < dim_chunks; ++c) {
         const ValueChunks values{pass.pages, key_bytes(dim) + size_t(c) * kChunk};
-        multiply_tile<Bf16Dot, Rows>(weight_lines, kLineStride, values, values, pages, prefetcher, states + c * kPanel, state_stride * 4);
+        multiply_tile<Bf16Dot, Rows>(weight_lines, kLineStride, values, values, pages, prefetcher,
+                                     states + c * kPanel, state_stride * 4);
     }
     for (int row = 0; row < Rows; ++row) {
         const float* const state = states + row * state_stride;
         if (pass.fold) merge_state(queries[row].state, state, dim);
-        else for (size_t i = 0; i < state_stride; i += kLanes) store(queries[row].state + i, load(state + i));
+        else
+            for (size_t i = 0; i < state_stride; i += kLanes) store(queries[row].state + i, load(state + i));
     }
 }
 
@@ -118,11 +130,14 @@ void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& pref
 void attend(const SegmentPass& pass, uint8_t* scratch) {
     const Tiling<Bf16Dot> tiling(pass.rows);
     Prefetcher prefetcher(pass.ahead, tiling.prefetch_calls(2 * pass.page_count * pass.padded_dim / kPanel));
-    tiling.for_each([&]<int Rows>(int first_row) { attend_tile<Rows>(pass, pass.queries + first_row, prefetcher, scratch); });
+    tiling.for_each([&]<int Rows>(int first_row) {
+        attend_tile<Rows>(pass, pass.queries + first_row, prefetcher, scratch);
+    });
 }
 
 void finish_head(const HeadShape& shape, float* states, int count, size_t stride, float* output) {
-    for (int segment = 1; segment < count; ++segment) merge_state(states, states + segment * stride, shape.padded_dim);
+    for (int segment = 1; segment < count; ++segment)
+        merge_state(states, states + segment * stride, shape.padded_dim);
     const float reciprocal = 1 / states[shape.padded_dim + 1];
     for (int i = 0; i < shape.dim; ++i) output[i] = states[i] * reciprocal;
 }

@@ -28,7 +28,8 @@ INLINE void expand_bf12(const uint8_t* stored, int top_exponent, uint8_t* chunk)
 }
 
 INLINE const Patch* apply_patches(const Patch* patch, int chunk_index, uint8_t* chunk) {
-    for (; (*patch >> 8) / (kChunk / 2) == uint32_t(chunk_index); ++patch) chunk[(*patch >> 8) % (kChunk / 2) * 2 + 1] = uint8_t(*patch);
+    for (; (*patch >> 8) / (kChunk / 2) == uint32_t(chunk_index); ++patch)
+        chunk[(*patch >> 8) % (kChunk / 2) * 2 + 1] = uint8_t(*patch);
     return patch;
 }
 
@@ -54,7 +55,8 @@ inline void compress_bf12(uint8_t* panel, int chunks, PackedPanel& packed) {
     }
 
     uint8_t* stored = packed.chunks;
-    for (const uint8_t* units = panel; units < panel + bytes; units += 4 * kPanelRow, stored += 3 * kPanelRow) {
+    for (const uint8_t* units = panel; units < panel + bytes;
+         units += 4 * kPanelRow, stored += 3 * kPanelRow) {
         for (int at = 0; at < kPanelRow; at += kVectorBytes) {
             Words codes[2];
             for (int pair = 0; pair < 2; ++pair) {
@@ -99,7 +101,8 @@ inline void compress_int4(const uint8_t* chunk, uint8_t* stored) {
         for (int at = 0; at < kPanelRow; at += kVectorBytes) {
             Floats bytes[16];
             UNROLL for (int i = 0; i < 16; ++i) {
-                bytes[i] = to_floats(Ints(load<Words>(chunk + (4 * block + i / 4) * kPanelRow + at) >> (i % 4 * 8) & 0xff));
+                bytes[i] = to_floats(
+                    Ints(load<Words>(chunk + (4 * block + i / 4) * kPanelRow + at) >> (i % 4 * 8) & 0xff));
             }
             Floats least = splat(kInfinity);
             Ints best{};
@@ -107,7 +110,8 @@ inline void compress_int4(const uint8_t* chunk, uint8_t* stored) {
                 const Floats offset = splat(float(128 - step * 15 / 2));
                 Floats error{};
                 UNROLL for (const Floats byte : bytes) {
-                    const Floats miss = level_of(byte, offset, splat(1.0f / float(step))) * float(step) + (offset - byte);
+                    const Floats miss =
+                        level_of(byte, offset, splat(1.0f / float(step))) * float(step) + (offset - byte);
                     error += miss * miss;
                 }
                 best = error < least ? Ints{} + step : best;
@@ -116,10 +120,13 @@ inline void compress_int4(const uint8_t* chunk, uint8_t* stored) {
             const Floats offset = to_floats(128 - (best * 15 >> 1)), reciprocal = 1.0f / to_floats(best);
             Words pairs[2] = {};
             UNROLL for (int i = 0; i < 16; ++i) {
-                pairs[i / 8] |= Words(__builtin_convertvector(level_of(bytes[i], offset, reciprocal), Ints)) << (i % 4 * 8 + i / 4 % 2 * 4);
+                pairs[i / 8] |= Words(__builtin_convertvector(level_of(bytes[i], offset, reciprocal), Ints))
+                                << (i % 4 * 8 + i / 4 % 2 * 4);
             }
-            for (int pair = 0; pair < 2; ++pair) store(stored + kLine + (2 * block + pair) * kPanelRow + at, pairs[pair]);
-            store(stored + at % kLine, load<Words>(stored + at % kLine) | Words(best - 1) << step_shift(at, block));
+            for (int pair = 0; pair < 2; ++pair)
+                store(stored + kLine + (2 * block + pair) * kPanelRow + at, pairs[pair]);
+            store(stored + at % kLine, load<Words>(stored + at % kLine) | Words(best - 1)
+                                                                              << step_shift(at, block));
         }
     }
 }
@@ -136,7 +143,11 @@ struct ChunkReader {
     size_t buffer_stride;  // kChunk to keep the expanded panel, 0 to reuse one chunk's room
 
     ChunkReader(const Panel& panel, uint8_t* buffer, size_t buffer_stride)
-        : stored(panel.chunks), patch(panel.patches), top_exponent(panel.top_exponent), buffer(buffer), buffer_stride(buffer_stride) {}
+        : stored(panel.chunks),
+          patch(panel.patches),
+          top_exponent(panel.top_exponent),
+          buffer(buffer),
+          buffer_stride(buffer_stride) {}
 
     INLINE const uint8_t* operator()(int index) {
         const uint8_t* const from = stored + size_t(index) * stored_chunk_bytes(F);

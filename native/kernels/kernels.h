@@ -59,7 +59,7 @@ struct PackedPanel {
 
 struct HeadShape {
     int heads, kv_heads, dim;
-    int padded_dim;  // a multiple of kPanel
+    int padded_dim;     // a multiple of kPanel
     float query_scale;  // includes log2(e), since softmax is taken in base 2
 };
 
@@ -112,14 +112,16 @@ constexpr size_t attention_scratch_bytes(int padded_dim) {
 struct Kernels {
     const char* isa;
 
-    void (*prepare)(const Preparation&, const float* row, const Activations& into, int index, uint8_t* scratch);
+    void (*prepare)(const Preparation&, const float* row, const Activations& into, int index,
+                    uint8_t* scratch);
     void (*normalize)(const Preparation&, const float* row, float* output, uint8_t* scratch);
     void (*multiply)(const Product&, uint8_t* scratch);
 
     void (*pack)(Format, const PanelSource&, PackedPanel&, uint8_t* scratch);
     void (*unpack_row)(Format, const Panel&, int lane, int width, float* output, uint8_t* scratch);
     // Returns the row's energy under `gains`, and adds each column's share of its plain energy to `shares`.
-    float (*measure_row)(Dtype, const void* row, int width, const float* gains, float* shares, uint8_t* scratch);
+    float (*measure_row)(Dtype, const void* row, int width, const float* gains, float* shares,
+                         uint8_t* scratch);
 
     void (*store_token)(const HeadShape&, const TokenStore&, uint8_t* scratch);
     void (*attend)(const SegmentPass&, uint8_t* scratch);

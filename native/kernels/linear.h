@@ -7,7 +7,8 @@ namespace tokenloom {
 namespace {
 
 template <Arithmetic A>
-using DotFor = std::conditional_t<A == Arithmetic::f32, F32Dot, std::conditional_t<A == Arithmetic::bf16, Bf16Dot, Int8Dot>>;
+using DotFor = std::conditional_t<A == Arithmetic::f32, F32Dot,
+                                  std::conditional_t<A == Arithmetic::bf16, Bf16Dot, Int8Dot>>;
 
 template <Arithmetic A, Epilogue E>
 INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums) {
@@ -17,20 +18,25 @@ INLINE void finish_rows(const Product& product, int first_row, int rows, const u
         const float row_scale = product.input.scales[row];
         const auto value = [&](int column) {
             Floats result = load(sums + column * 4);
-            if constexpr (A == Arithmetic::int8) result = to_floats(Ints(result) - excess) * (load(scales + column) * row_scale);
+            if constexpr (A == Arithmetic::int8)
+                result = to_floats(Ints(result) - excess) * (load(scales + column) * row_scale);
             return bias ? result + load(bias + column) : result;
         };
         float* const output = product.output + row * product.output_stride;
-        UNROLL for (int column = 0; column < (E == Epilogue::swiglu ? kPanel / 2 : kPanel); column += kLanes) {
-            if constexpr (E == Epilogue::swiglu) store(output + column, silu(value(column)) * value(column + kPanel / 2));
-            else if constexpr (E == Epilogue::add) store(output + column, load(output + column) + value(column));
+        UNROLL for (int column = 0; column < (E == Epilogue::swiglu ? kPanel / 2 : kPanel);
+                    column += kLanes) {
+            if constexpr (E == Epilogue::swiglu)
+                store(output + column, silu(value(column)) * value(column + kPanel / 2));
+            else if constexpr (E == Epilogue::add)
+                store(output + column, load(output + column) + value(column));
             else store(output + column, value(column));
         }
     }
 }
 
 template <Arithmetic A>
-__attribute__((noinline)) void finish_tile(const Product& product, int first_row, int rows, const uint8_t* sums) {
+__attribute__((noinline)) void finish_tile(const Product& product, int first_row, int rows,
+                                           const uint8_t* sums) {
     switch (product.epilogue) {
         case Epilogue::store: return finish_rows<A, Epilogue::store>(product, first_row, rows, sums);
         case Epilogue::add: return finish_rows<A, Epilogue::add>(product, first_row, rows, sums);
@@ -53,8 +59,8 @@ void multiply_panel(const Product& product, uint8_t* scratch) {
             if (product.epilogue != Epilogue::swiglu) __builtin_prefetch(output + kPanel / 2, 1);
         }
         const auto run = [&](auto first_read) {
-            multiply_tile<Dot, Rows>(product.input.lines + size_t(first_row) * kLine, product.input.stride, first_read, expanded,
-                                     product.chunks, prefetcher, sums, kPanelRow);
+            multiply_tile<Dot, Rows>(product.input.lines + size_t(first_row) * kLine, product.input.stride,
+                                     first_read, expanded, product.chunks, prefetcher, sums, kPanelRow);
         };
         if constexpr (needs_expanding(F)) {
             const bool read_again = tiling.tiles > 1 || tile_sweeps(Rows) > 1;

@@ -28,7 +28,8 @@ INLINE Words bf16_pair(Floats low, Floats high) {
 // Degree 6 is within 2e-7 and degree 4 within 6e-5.
 template <int Degree = 6>
 INLINE Floats power_of_two(Floats x) {
-    constexpr float terms[] = {1.0f, 0.693147181f, 0.240226507f, 0.0555041087f, 0.00961812911f, 0.00133335581f, 0.000154035304f};
+    constexpr float terms[] = {1.0f,           0.693147181f,   0.240226507f,   0.0555041087f,
+                               0.00961812911f, 0.00133335581f, 0.000154035304f};
     x = maximum(splat(-127.0f), x);
     const Floats rounded = x + (kRounder + 127);
     const Floats fraction = x - (rounded - (kRounder + 127));
@@ -54,7 +55,8 @@ INLINE float largest_lane(Floats x) {
     float lanes[kLanes];
     store(lanes, x);
     UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-        UNROLL for (int i = 0; i < half; ++i) lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
+        UNROLL for (int i = 0; i < half; ++i) lanes[i] =
+            lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
     }
     return lanes[0];
 }

@@ -15,14 +15,16 @@ inline void widen(Dtype dtype, const void* row, int width, float* values) {
         for (int i = 0; i < count; i += kLanes) store(values + i, load_f16(raw + 2 * i));
     } else if (dtype == Dtype::bf16) {
         typedef uint16_t Narrow __attribute__((vector_size(kLanes * 2)));
-        for (int i = 0; i < count; i += kLanes) store(values + i, __builtin_convertvector(load<Narrow>(raw + 2 * i), Words) << 16);
+        for (int i = 0; i < count; i += kLanes)
+            store(values + i, __builtin_convertvector(load<Narrow>(raw + 2 * i), Words) << 16);
     }
 }
 
 inline void pack_f16(const PanelSource& source, uint8_t* stored) {
     for (int lane = 0; lane < kPanel; ++lane) {
         const auto* const row = static_cast<const uint8_t*>(source.rows[lane]);
-        for (int i = 0; row && i < source.width; ++i) store(stored + (size_t(i) * kPanel + lane) * 2, load<uint16_t>(row + 2 * i));
+        for (int i = 0; row && i < source.width; ++i)
+            store(stored + (size_t(i) * kPanel + lane) * 2, load<uint16_t>(row + 2 * i));
     }
 }
 
@@ -30,10 +32,12 @@ inline void pack_f16(const PanelSource& source, uint8_t* stored) {
 void pack(Format format, const PanelSource& source, PackedPanel& packed, uint8_t* scratch) {
     if (format == Format::f16) return pack_f16(source, packed.chunks);
     const Arithmetic arithmetic = arithmetic_of(format);
-    const int count = padded(source.width), units = count * value_bytes(arithmetic) / 4, chunks = units / kChunkUnits;
+    const int count = padded(source.width), units = count * value_bytes(arithmetic) / 4,
+              chunks = units / kChunkUnits;
     float* const values = reinterpret_cast<float*>(scratch);
     uint8_t* const row_units = scratch + size_t(count) * 8;
-    uint8_t* const panel = needs_expanding(format) ? scratch + row_scratch_bytes(source.width) : packed.chunks;
+    uint8_t* const panel =
+        needs_expanding(format) ? scratch + row_scratch_bytes(source.width) : packed.chunks;
     const bool quantize = arithmetic == Arithmetic::int8;
 
     for (int lane = 0; lane < kPanel; ++lane) {
@@ -44,12 +48,14 @@ void pack(Format format, const PanelSource& source, PackedPanel& packed, uint8_t
         // Rotating both sides multiplies their product by 2 for each stage.
         if (quantize) packed.scales[lane] = scale / float(1 << rotation_stages(count));
         const uint32_t offset = quantize ? 0x80808080 : 0;
-        UNROLL for (int unit = 0; unit < units; ++unit) store(panel + size_t(unit) * kPanelRow + lane * 4, load<uint32_t>(row_units + unit * 4) ^ offset);
+        UNROLL for (int unit = 0; unit < units; ++unit)
+            store(panel + size_t(unit) * kPanelRow + lane * 4, load<uint32_t>(row_units + unit * 4) ^ offset);
     }
 
     if (format == Format::bf12) compress_bf12(panel, chunks, packed);
     for (int chunk = 0; format == Format::int4 && chunk < chunks; ++chunk) {
-        compress_int4(panel + size_t(chunk) * kChunk, packed.chunks + size_t(chunk) * stored_chunk_bytes(format));
+        compress_int4(panel + size_t(chunk) * kChunk,
+                      packed.chunks + size_t(chunk) * stored_chunk_bytes(format));
     }
 }
 
@@ -66,7 +72,8 @@ void unpack_row(Format format, const Panel& panel, int lane, int width, float* o
                 const uint32_t bits = load<uint32_t>(chunk + unit * kPanelRow + lane * 4);
                 for (int part = 0; part < per_unit; ++part) {
                     float* const value = values + (index * per_unit + part) * kChunkUnits + unit;
-                    if constexpr (per_unit == 4) *value = float(int(bits >> 8 * part & 0xff) - 128) * panel.scales[lane];
+                    if constexpr (per_unit == 4)
+                        *value = float(int(bits >> 8 * part & 0xff) - 128) * panel.scales[lane];
                     else store(value, per_unit == 1 ? bits : bits >> 16 * part << 16);
                 }
             }
@@ -76,12 +83,14 @@ void unpack_row(Format format, const Panel& panel, int lane, int width, float* o
     std::memcpy(output, values, size_t(width) * 4);
 }
 
-float measure_row(Dtype dtype, const void* row, int width, const float* gains, float* shares, uint8_t* scratch) {
+float measure_row(Dtype dtype, const void* row, int width, const float* gains, float* shares,
+                  uint8_t* scratch) {
     const int count = padded(width);
     float* const values = reinterpret_cast<float*>(scratch);
     widen(dtype, row, width, values);
     const float total = energy(values, count), reciprocal = total > 1e-30f ? 1 / total : 0;
-    for (int i = 0; i < count; i += kLanes) store(shares + i, load(shares + i) + load(values + i) * load(values + i) * reciprocal);
+    for (int i = 0; i < count; i += kLanes)
+        store(shares + i, load(shares + i) + load(values + i) * load(values + i) * reciprocal);
     apply_gains(values, count, gains);
     return energy(values, count);
 }

@@ -14,7 +14,8 @@ INLINE void copy_padded(const float* row, int width, float* values) {
 inline float energy(const float* values, int count) {
     OrderedSum<kInputMultiple> sum;
     for (int block = 0; block < count; block += kInputMultiple) {
-        UNROLL for (int i = 0; i < kInputMultiple; i += kLanes) sum.add(i, load(values + block + i) * load(values + block + i));
+        UNROLL for (int i = 0; i < kInputMultiple; i += kLanes)
+            sum.add(i, load(values + block + i) * load(values + block + i));
     }
     return sum.total();
 }
@@ -54,12 +55,14 @@ inline float* unrotate(float* __restrict values, float* __restrict spare, int co
 }
 
 INLINE void write_f32(const float* values, int count, uint8_t* lines, size_t stride) {
-    for (int first = 0; first < count; first += 16, lines += stride) std::memcpy(lines, values + first, kLine);
+    for (int first = 0; first < count; first += 16, lines += stride)
+        std::memcpy(lines, values + first, kLine);
 }
 
 INLINE void write_bf16(const float* values, int count, uint8_t* lines, size_t stride) {
     for (int first = 0; first < count; first += 32, lines += stride) {
-        for (int i = 0; i < 16; i += kLanes) store(lines + i * 4, bf16_pair(load(values + first + i), load(values + first + 16 + i)));
+        for (int i = 0; i < 16; i += kLanes)
+            store(lines + i * 4, bf16_pair(load(values + first + i), load(values + first + 16 + i)));
     }
 }
 
@@ -72,7 +75,8 @@ struct Quantized {
 inline Quantized write_int8(const float* values, int count, uint8_t* lines, size_t stride) {
     Floats peaks[2] = {};
     for (int i = 0; i < count; i += 2 * kLanes) {
-        UNROLL for (int j = 0; j < 2; ++j) peaks[j] = maximum(magnitude(load(values + i + j * kLanes)), peaks[j]);
+        UNROLL for (int j = 0; j < 2; ++j) peaks[j] =
+            maximum(magnitude(load(values + i + j * kLanes)), peaks[j]);
     }
     const float peak = largest_lane(maximum(peaks[0], peaks[1]));
     const float levels = peak > 1e-30f ? 127 / peak : 0;
@@ -81,7 +85,8 @@ inline Quantized write_int8(const float* values, int count, uint8_t* lines, size
         for (int i = 0; i < 16; i += kLanes) {
             Words unit{};
             UNROLL for (int byte = 0; byte < 4; ++byte) {
-                const Words level = Words(load(values + first + byte * 16 + i) * levels + kRounder) - Words(splat(kRounder));
+                const Words level =
+                    Words(load(values + first + byte * 16 + i) * levels + kRounder) - Words(splat(kRounder));
                 sums += level;
                 unit |= (level & 0xff) << (8 * byte);
             }
@@ -93,7 +98,8 @@ inline Quantized write_int8(const float* values, int count, uint8_t* lines, size
 
 // Writes a padded row as lines `stride` apart. Uses `values` and as much again after it as scratch.
 inline Quantized write_units(Arithmetic arithmetic, float* values, int count, uint8_t* lines, size_t stride) {
-    if (arithmetic == Arithmetic::int8) return write_int8(rotate(values, values + count, count), count, lines, stride);
+    if (arithmetic == Arithmetic::int8)
+        return write_int8(rotate(values, values + count, count), count, lines, stride);
     if (arithmetic == Arithmetic::bf16) write_bf16(values, count, lines, stride);
     else write_f32(values, count, lines, stride);
     return {1, 0};
@@ -103,14 +109,16 @@ INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scra
     float* const values = reinterpret_cast<float*>(scratch);
     const int count = padded(how.width);
     copy_padded(row, how.width, values);
-    const float factor = how.normalize ? 1 / __builtin_sqrtf(energy(values, count) / float(how.width) + how.epsilon) : 1;
+    const float factor =
+        how.normalize ? 1 / __builtin_sqrtf(energy(values, count) / float(how.width) + how.epsilon) : 1;
     apply_gains(values, count, how.gains, factor);
     return values;
 }
 
 void prepare(const Preparation& how, const float* row, const Activations& into, int index, uint8_t* scratch) {
     float* const values = scaled_row(how, row, scratch);
-    const Quantized result = write_units(how.arithmetic, values, padded(how.width), into.lines + size_t(index) * kLine, into.stride);
+    const Quantized result = write_units(how.arithmetic, values, padded(how.width),
+                                         into.lines + size_t(index) * kLine, into.stride);
     into.scales[index] = result.scale;
     into.sums[index] = result.sum;
 }

@@ -30,7 +30,8 @@ inline int most_likely(const float* logits, int count) {
     const float peak = largest_lane(peaks);
     if (any(broken) || peak == -kInfinity) return -1;
     int first = count;
-    for (int lane = 0; lane < kLanes; ++lane) first = peaks[lane] == peak ? smaller(first, places[lane] + lane) : first;
+    for (int lane = 0; lane < kLanes; ++lane)
+        first = peaks[lane] == peak ? smaller(first, places[lane] + lane) : first;
     return first;
 }
 
@@ -47,9 +48,13 @@ INLINE Words scramble(Words x) {
     return x ^ x >> 16;
 }
 
-INLINE Words random_bits(uint64_t key, Ints tokens) { return scramble(scramble(Words(tokens) ^ uint32_t(key)) + uint32_t(key >> 32)); }
+INLINE Words random_bits(uint64_t key, Ints tokens) {
+    return scramble(scramble(Words(tokens) ^ uint32_t(key)) + uint32_t(key >> 32));
+}
 
-inline double waiting_time(uint32_t bits, float weight) { return -logarithm(1 - (bits + 0.5) / 4294967296.0) / weight; }
+inline double waiting_time(uint32_t bits, float weight) {
+    return -logarithm(1 - (bits + 0.5) / 4294967296.0) / weight;
+}
 
 inline int first_to_arrive(const float* weights, int count, uint64_t key, int favourite) {
     int winner = favourite;
@@ -57,7 +62,8 @@ inline int first_to_arrive(const float* weights, int count, uint64_t key, int fa
     for (int i = 0; i < count; i += kLanes) {
         // -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
         const Words bits = random_bits(key, lane_numbers() + i);
-        const Ints in_reach = to_floats(Ints(bits >> 8)) < load(weights + i) * float(earliest * (1.001 * (1 << 24)));
+        const Ints in_reach =
+            to_floats(Ints(bits >> 8)) < load(weights + i) * float(earliest * (1.001 * (1 << 24)));
         if (!any(in_reach)) continue;
         for (int lane = 0; lane < kLanes; ++lane) {
             if (!in_reach[lane]) continue;
@@ -73,7 +79,8 @@ int sample(const float* logits, int count, const Draw& draw, uint8_t* scratch) {
     if (favourite < 0 || draw.temperature < 1e-6 || draw.top_k == 1) return favourite;
 
     float* const weights = reinterpret_cast<float*>(scratch);
-    const float peak = logits[favourite], sharpness = float(kLog2E / smaller(draw.temperature, 1e30)), least = float(draw.min_p);
+    const float peak = logits[favourite], sharpness = float(kLog2E / smaller(draw.temperature, 1e30)),
+                least = float(draw.min_p);
     OrderedSum total;
     scan(logits, count, [&](int index, Floats x) {
         const Floats weight = power_of_two((x - peak) * sharpness);

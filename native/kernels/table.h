@@ -24,7 +24,8 @@ namespace tokenloom {
 namespace {
 
 constexpr Kernels kernel_table(const char* isa) {
-    return {isa, prepare, normalize, multiply, pack, unpack_row, measure_row, store_token, attend, finish_head, sample, log_normalizer, read_memory, multiply_only};
+    return {isa,         prepare, normalize,   multiply, pack,           unpack_row,  measure_row,
+            store_token, attend,  finish_head, sample,   log_normalizer, read_memory, multiply_only};
 }
 
 }  // namespace

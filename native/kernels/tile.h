@@ -12,7 +12,9 @@ struct F32Dot {
     static constexpr int kRows = kFloatRows, kPasses = 1;
     static INLINE Words weight(Words unit, int) { return unit; }
     static INLINE Words input(Words unit, int) { return unit; }
-    static INLINE Sum add(Sum sum, Words weight, Words input) { return fused(Floats(weight), Floats(input), sum); }
+    static INLINE Sum add(Sum sum, Words weight, Words input) {
+        return fused(Floats(weight), Floats(input), sum);
+    }
 };
 
 #ifndef TOKENLOOM_NATIVE_BF16
@@ -28,7 +30,9 @@ struct Bf16Dot : F32Dot {
 class Prefetcher {
   public:
     Prefetcher(const Ahead& ahead, size_t calls)
-        : regions_(ahead.regions), regions_end_(ahead.regions + ahead.count), bytes_(ahead.bytes),
+        : regions_(ahead.regions),
+          regions_end_(ahead.regions + ahead.count),
+          bytes_(ahead.bytes),
           lines_(int(ceil_div(ahead.count * ahead.bytes / kLine, calls))) {}
 
     INLINE void operator()() {
@@ -50,7 +54,9 @@ class Prefetcher {
 constexpr int kUnitsPerPrefetch = 4;
 
 // Short tiles go wide, to have enough independent sums and to read each panel once.
-constexpr int tile_vectors(int rows) { return smaller(kPanel / kLanes, rows <= 2 ? 2 * kTileVectors : kTileVectors); }
+constexpr int tile_vectors(int rows) {
+    return smaller(kPanel / kLanes, rows <= 2 ? 2 * kTileVectors : kTileVectors);
+}
 constexpr int tile_sweeps(int rows) { return kPanel / kLanes / tile_vectors(rows); }
 
 // Rows cut into tiles of nearly equal height, since a short last tile would run far below the peak.
@@ -60,13 +66,16 @@ struct Tiling {
 
     explicit Tiling(int rows) : rows(rows), tiles(int(ceil_div(rows, Dot::kRows))) {}
 
-    size_t prefetch_calls(int chunks) const { return size_t(tiles) * tile_sweeps(rows / tiles) * chunks * (kChunkUnits / kUnitsPerPrefetch); }
+    size_t prefetch_calls(int chunks) const {
+        return size_t(tiles) * tile_sweeps(rows / tiles) * chunks * (kChunkUnits / kUnitsPerPrefetch);
+    }
 
     // Calls work.template operator()<height>(first_row) for each tile.
     template <class Work>
     INLINE void for_each(const Work& work) const {
         const int height = rows / tiles, taller = rows % tiles;
-        for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller)) call<Dot::kRows>(height + (tile < taller), first, work);
+        for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
+            call<Dot::kRows>(height + (tile < taller), first, work);
     }
 
   private:
@@ -79,8 +88,9 @@ struct Tiling {
 
 // One sweep of a tile: `tile_vectors(Rows)` vectors of outputs, starting `offset` bytes into each panel row.
 template <class Dot, int Rows, class Chunks>
-__attribute__((noinline)) void sweep(const uint8_t* lines, size_t line_stride, Chunks chunk_at, int chunks, int offset,
-                                     Prefetcher& shared_prefetcher, uint8_t* output, size_t output_stride) {
+__attribute__((noinline)) void sweep(const uint8_t* lines, size_t line_stride, Chunks chunk_at, int chunks,
+                                     int offset, Prefetcher& shared_prefetcher, uint8_t* output,
+                                     size_t output_stride) {
     constexpr int kVectors = tile_vectors(Rows);
     Prefetcher prefetch = shared_prefetcher;  // a local copy stays in registers
     typename Dot::Sum sums[Rows][kVectors];
@@ -99,17 +109,20 @@ __attribute__((noinline)) void sweep(const uint8_t* lines, size_t line_stride, C
                     // Without this the compiler keeps both passes' operands alive and spills the sums.
                     if constexpr (Dot::kPasses > 1) asm("" : "+r"(inputs), "+r"(units));
                     decltype(Dot::weight(Words{}, 0)) weights[kVectors];
-                    UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = Dot::weight(load<Words>(units + v * kVectorBytes), pass);
+                    UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
+                        Dot::weight(load<Words>(units + v * kVectorBytes), pass);
                     UNROLL for (int row = 0; row < Rows; ++row) {
                         const Words input = Dot::input(splat_unit(inputs + row * kLine), pass);
-                        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = Dot::add(sums[row][v], weights[v], input);
+                        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
+                            Dot::add(sums[row][v], weights[v], input);
                     }
                 }
             }
         }
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
-        UNROLL for (int v = 0; v < kVectors; ++v) store(output + row * output_stride + offset + v * kVectorBytes, sums[row][v]);
+        UNROLL for (int v = 0; v < kVectors; ++v)
+            store(output + row * output_stride + offset + v * kVectorBytes, sums[row][v]);
     }
     shared_prefetcher = prefetch;
 }
@@ -127,7 +140,8 @@ INLINE void multiply_tile(const uint8_t* lines, size_t line_stride, First first_
     auto* const sums = static_cast<uint8_t*>(output);
     sweep<Dot, Rows>(lines, line_stride, first_read, chunks, 0, prefetcher, sums, output_stride);
     for (int next = 1; next < tile_sweeps(Rows); ++next) {
-        sweep<Dot, Rows>(lines, line_stride, again, chunks, next * tile_vectors(Rows) * kVectorBytes, prefetcher, sums, output_stride);
+        sweep<Dot, Rows>(lines, line_stride, again, chunks, next * tile_vectors(Rows) * kVectorBytes,
+                         prefetcher, sums, output_stride);
     }
 }
 

@@ -26,7 +26,9 @@ def version_1(quota):
     }
 
 
-SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)
+}
 
 
 @pytest.mark.parametrize(

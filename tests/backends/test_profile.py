@@ -11,4 +11,6 @@ def test_profile_reports_every_op_against_the_limits(tmp_path):
     report = subprocess.check_output([*TOKENLOOM, "profile", tmp_path, *options], text=True)
     assert "3 streams at 300 tokens" in report
     for op in ("qkv", "attention", "out", "gate/up", "down", "head", "step"):
-        assert len(re.findall(rf"^  {op} +[\d.]+ +[\d.]+% +[\d.]+ +\d+% +\d+ +\d+%$", report, re.MULTILINE)) == 3
+        assert (
+            len(re.findall(rf"^  {op} +[\d.]+ +[\d.]+% +[\d.]+ +\d+% +\d+ +\d+%$", report, re.MULTILINE)) == 3
+        )

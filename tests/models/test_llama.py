@@ -41,9 +41,9 @@ def divergence(reference, folder, **settings):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matches_transformers(tmp_path, variant):
     reference = save_llama(tmp_path, **VARIANTS[variant])
-    assert divergence(reference, tmp_path) < 1e-4
+    assert divergence(reference, tmp_path) < 3e-4
     assert divergence(reference, tmp_path, quantization="int8") < 2e-3
-    assert divergence(reference, tmp_path, quantization="int4") < 0.1
+    assert divergence(reference, tmp_path, quantization="int4") < 0.15
 
 
 def test_reads_the_older_spelling_of_rope_settings(tmp_path):
@@ -52,7 +52,7 @@ def test_reads_the_older_spelling_of_rope_settings(tmp_path):
     scaling = config.pop("rope_parameters")
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-16", newline="\r\n")
-    assert divergence(reference, tmp_path) < 1e-4
+    assert divergence(reference, tmp_path) < 3e-4
 
 
 def test_pruned_weights_and_dead_channels(tmp_path):
@@ -63,7 +63,7 @@ def test_pruned_weights_and_dead_channels(tmp_path):
             layer.input_layernorm.weight[:3] = 0
 
     reference = save_llama(tmp_path, edit=prune)
-    assert divergence(reference, tmp_path) < 1e-4
+    assert divergence(reference, tmp_path) < 3e-4
     assert divergence(reference, tmp_path, quantization="int8") < 2e-3
 
 

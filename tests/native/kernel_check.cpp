@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <cstring>
 
-
 #include "program.h"
 
 using namespace tokenloom;
@@ -41,7 +40,8 @@ struct Digest {
 };
 
 // One weight in 200 is tiny, which makes bf12 patches and f16 denormals.
-std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs, int width, bool gated, Random& random, Digest& digest) {
+std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs,
+                                      int width, bool gated, Random& random, Digest& digest) {
     const Dtype dtype = format == Format::f32 ? Dtype::f32 : format == Format::f16 ? Dtype::f16 : Dtype::bf16;
     const size_t size = dtype == Dtype::f32 ? 4 : 2;
     std::vector<uint8_t> raw(size_t(outputs) * width * size);
@@ -63,13 +63,15 @@ std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, For
     return matrix;
 }
 
-void build(Program& program, const std::shared_ptr<Device>& device, Format format, const Shape& shape, Random& random, Digest& digest) {
+void build(Program& program, const std::shared_ptr<Device>& device, Format format, const Shape& shape,
+           Random& random, Digest& digest) {
     const auto linear = [&](int outputs, int width, bool gated, bool adds) {
         const auto matrix = random_matrix(device, format, outputs, width, gated, random, digest);
         const auto gains = random.around(1, width), bias = random.around(0, adds ? 0 : outputs);
         return Linear(matrix, gains, adds ? std::nullopt : std::optional(1e-5f), bias, adds);
     };
-    const int qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.dim, heads_width = shape.heads * shape.dim;
+    const int qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.dim,
+              heads_width = shape.heads * shape.dim;
     const int x = program.add_slot(shape.hidden), qkv = program.add_slot(qkv_width);
     const int attended = program.add_slot(heads_width), inner = program.add_slot(shape.inner);
     const auto table = random_matrix(device, format, shape.vocab, shape.hidden, false, random, digest);
@@ -86,12 +88,14 @@ void build(Program& program, const std::shared_ptr<Device>& device, Format forma
     program.set_head(head, x, random.around(1, shape.hidden), 1e-5f);
 }
 
-void step(Program& program, Device& device, const std::vector<std::vector<int>>& tables, int start, int rows, Random& random, Digest& digest) {
+void step(Program& program, Device& device, const std::vector<std::vector<int>>& tables, int start, int rows,
+          Random& random, Digest& digest) {
     Batch batch;
     for (const auto& table : tables) {
         batch.spans.push_back({int(batch.tokens.size()), rows, start, int(batch.pages.size()), {}});
         batch.pages.insert(batch.pages.end(), table.begin(), table.begin() + ceil_div(start + rows, kPanel));
-        for (int row = 0; row < rows; ++row) batch.tokens.push_back(int(random.bits() % program.vocab_size()));
+        for (int row = 0; row < rows; ++row)
+            batch.tokens.push_back(int(random.bits() % program.vocab_size()));
     }
     for (int row = 0; row < int(batch.tokens.size()); row += 1 + rows / 16) batch.outputs.push_back(row);
     program.forward(batch);
@@ -108,7 +112,8 @@ void step(Program& program, Device& device, const std::vector<std::vector<int>>&
         const float normalizer = device.kernels.log_normalizer(values, vocab);
         digest.add(values, vocab);
         digest.add(&normalizer, 1);
-        for (Draw draw : {Draw{0, -1, 1, 0, 0, 0, 0}, Draw{1, -1, 1, 0, 0, 0, 0}, Draw{2, 7, 1, 0, 0, 1, 0}, Draw{0.7, -1, 0.6, 0.02, 0, 0, 9}}) {
+        for (Draw draw : {Draw{0, -1, 1, 0, 0, 0, 0}, Draw{1, -1, 1, 0, 0, 0, 0}, Draw{2, 7, 1, 0, 0, 1, 0},
+                          Draw{0.7, -1, 0.6, 0.02, 0, 0, 9}}) {
             draw.seed = random.bits();
             digest.add(device.kernels.sample(values, vocab, draw, device.scratch(0)));
         }
@@ -125,9 +130,11 @@ uint64_t run(const char* isa, int threads, Format format, const Shape& shape) {
     // Every tile height, then a chunk across a segment's end, then two sequences that share a segment.
     const std::vector<int> first{3, 1, 2, 0, 4, 5, 6, 7, 8, 9}, second{3, 1, 2, 0, 4, 5, 6, 7, 15, 10};
     int start = 0;
-    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 179}) step(program, *device, {first}, std::exchange(start, start + rows), rows, random, digest);
+    for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 179})
+        step(program, *device, {first}, std::exchange(start, start + rows), rows, random, digest);
     program.copy_page(8, 15);
-    for (const int rows : {1, 3, 20}) step(program, *device, {first, second}, std::exchange(start, start + rows), rows, random, digest);
+    for (const int rows : {1, 3, 20})
+        step(program, *device, {first, second}, std::exchange(start, start + rows), rows, random, digest);
     return digest.value;
 }
 
@@ -138,8 +145,11 @@ int main() {
     for (const Kernels* kernels : usable_kernels()) {
         for (const int threads : {1, 3}) {
             std::printf("%s %d", kernels->isa, threads);
-            for (const Format format : {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
-                for (const Shape& shape : shapes) std::printf(" %016llx", static_cast<unsigned long long>(run(kernels->isa, threads, format, shape)));
+            for (const Format format :
+                 {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
+                for (const Shape& shape : shapes)
+                    std::printf(" %016llx",
+                                static_cast<unsigned long long>(run(kernels->isa, threads, format, shape)));
             }
             std::printf("\n");
         }

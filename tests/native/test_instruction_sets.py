@@ -38,7 +38,8 @@ def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized)
 
 
 @pytest.mark.skipif(
-    platform.machine() != "x86_64" or not all(map(shutil.which, ARM_TOOLS)), reason=f"needs {ARM_TOOLS} on x86-64"
+    platform.machine() != "x86_64" or not all(map(shutil.which, ARM_TOOLS)),
+    reason=f"needs {ARM_TOOLS} on x86-64",
 )
 def test_neon_gives_the_bits_of_x86(sanitized, tmp_path):
     settings = {

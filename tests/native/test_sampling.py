@@ -23,7 +23,8 @@ def kept_probabilities(logits, temperature, top_k, top_p, min_p):
 
 
 @pytest.mark.parametrize(
-    "settings", [(1, -1, 1, 0), (0.5, -1, 1, 0), (3, 5, 1, 0), (1, -1, 0.7, 0), (1, -1, 1, 0.1), (2, 20, 0.8, 0.2)]
+    "settings",
+    [(1, -1, 1, 0), (0.5, -1, 1, 0), (3, 5, 1, 0), (1, -1, 0.7, 0), (1, -1, 1, 0.1), (2, 20, 0.8, 0.2)],
 )
 @pytest.mark.parametrize("varied", ["seed", "sample_index", "position"])
 def test_draws_follow_the_filtered_distribution(device, settings, varied):

@@ -48,7 +48,9 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
     config = msgspec.structs.replace(config, max_total_tokens=streams * pages_each * PAGE_TOKENS)
     model = load_model(config, lambda done, total: None)
     if max(context + 1, prompt_tokens) > model.context_length:
-        raise StartupError(f"--context and --prompt-tokens must fit the model's {model.context_length} positions.")
+        raise StartupError(
+            f"--context and --prompt-tokens must fit the model's {model.context_length} positions."
+        )
     runner = model.runner
     assert isinstance(runner, CpuRunner)
 
@@ -101,20 +103,28 @@ def _work(model: LoadedModel, runner: CpuRunner, spans: Sequence[Span]) -> dict[
     for name, matrices in runner.matrices.items():
         # After the last layer's attention only each span's last row goes on.
         counts = [rows] * (len(matrices) - 1) + [rows if name == "qkv" else len(spans)]
-        operations = sum(2 * n * matrix.outputs * matrix.width for n, matrix in zip(counts, matrices, strict=True))
+        operations = sum(
+            2 * n * matrix.outputs * matrix.width for n, matrix in zip(counts, matrices, strict=True)
+        )
         work[name] = _Work(sum(matrix.bytes.size for matrix in matrices), operations, matrices[0].format)
     keys = sum(span.start + len(span.tokens) for span in spans)
     pairs = sum(span.start + index + 1 for span in spans for index in range(len(span.tokens)))
     head_channels = sum(matrix.width for matrix in runner.matrices["out"])
-    work["attention"] = _Work(keys * model.page_bytes / PAGE_TOKENS, 4 * pairs * head_channels, _core.Format.bf16)
+    work["attention"] = _Work(
+        keys * model.page_bytes / PAGE_TOKENS, 4 * pairs * head_channels, _core.Format.bf16
+    )
     return work
 
 
-def _report(title: str, rows: int, seconds: dict[str, float], work: dict[str, _Work], limits: _Limits) -> None:
+def _report(
+    title: str, rows: int, seconds: dict[str, float], work: dict[str, _Work], limits: _Limits
+) -> None:
     total = sum(seconds.values())
     peaks = {format: limits.operations_per_second[format] for format in (op.format for op in work.values())}
     rates = ", ".join(f"{format.name} {rate / 1e9:.0f} Gop/s" for format, rate in peaks.items())
-    print(f"\n{title}: {rows / total:,.1f} tokens/s (limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {rates})")
+    print(
+        f"\n{title}: {rows / total:,.1f} tokens/s (limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {rates})"
+    )
     print(f"  {'op':<10}{'ms':>9}{'of step':>9}{'GB/s':>8}{'of limit':>10}{'Gop/s':>8}{'of peak':>9}")
 
     def line(name: str, time: float, ops: list[_Work]) -> None:

@@ -43,7 +43,9 @@ class Tensor:
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
         with self.path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead)
+            mapped = mmap.mmap(
+                file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead
+            )
         return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
 
 

@@ -32,7 +32,9 @@ def describe(graph: Graph[Value], settings: dict[str, Any], checkpoint: Checkpoi
     hidden, inner, queries = config.hidden_size, config.intermediate_size, config.num_attention_heads
     keys, dim = config.num_key_value_heads or queries, config.head_dim or hidden // queries
     if queries % keys or dim % 2 or not 0 < dim <= 1024:
-        raise StartupError(f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}.")
+        raise StartupError(
+            f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
+        )
     heads = Heads(queries, keys, dim, rope_frequencies(settings, dim))
 
     def norm(name: str) -> RmsNorm:
@@ -43,7 +45,9 @@ def describe(graph: Graph[Value], settings: dict[str, Any], checkpoint: Checkpoi
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
         q, k, v = (
-            checkpoint.projection(f"{layer}.self_attn.{name}_proj", count * dim, hidden, config.attention_bias)
+            checkpoint.projection(
+                f"{layer}.self_attn.{name}_proj", count * dim, hidden, config.attention_bias
+            )
             for name, count in (("q", queries), ("k", keys), ("v", keys))
         )
         out = checkpoint.projection(f"{layer}.self_attn.o_proj", hidden, queries * dim, config.attention_bias)

@@ -90,7 +90,9 @@ def _architecture(settings: dict[str, Any]) -> str:
     names = msgspec.convert(settings.get("architectures") or [], list[str])
     name = names[0] if names else f"{str(settings.get('model_type', 'unnamed')).capitalize()}ForCausalLM"
     if name not in _FAMILIES:
-        raise StartupError(f"The architecture {name!r} is not supported; tokenloom runs {', '.join(_FAMILIES)}.")
+        raise StartupError(
+            f"The architecture {name!r} is not supported; tokenloom runs {', '.join(_FAMILIES)}."
+        )
     if settings.get("quantization_config"):
         raise StartupError(
             "A checkpoint with a quantization_config is not supported; load the original with --quantization."

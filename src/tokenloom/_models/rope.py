@@ -20,7 +20,9 @@ class _Rope(msgspec.Struct):
 
 
 def rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    nested = msgspec.convert(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any])
+    nested = msgspec.convert(
+        config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any]
+    )
     settings = {name: value for name, value in (config | nested).items() if value is not None}
     rope = msgspec.convert(settings, _Rope)
     if rope.partial_rotary_factor != 1:

@@ -73,8 +73,12 @@ class CpuBackend:
         self._table, self._embedded = table, _Value(table.shape[1])
         return self._embedded
 
-    def linear(self, name: str, x: _Value, parts: Sequence[Projection], norm: RmsNorm | None = None) -> _Value:
-        return self._record(_Linear(name, x, _Value(sum(part.weight.shape[0] for part in parts)), parts, norm))
+    def linear(
+        self, name: str, x: _Value, parts: Sequence[Projection], norm: RmsNorm | None = None
+    ) -> _Value:
+        return self._record(
+            _Linear(name, x, _Value(sum(part.weight.shape[0] for part in parts)), parts, norm)
+        )
 
     def swiglu(self, name: str, x: _Value, gate: Projection, up: Projection, norm: RmsNorm) -> _Value:
         return self._record(_Linear(name, x, _Value(gate.weight.shape[0]), [gate, up], norm, gated=True))

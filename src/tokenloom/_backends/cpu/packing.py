@@ -42,7 +42,11 @@ class Packer:
         self._cache = cache
 
     def pack(
-        self, parts: Sequence[Weight], quantization: Quantization | None, input_sizes: Floats, gated: bool = False
+        self,
+        parts: Sequence[Weight],
+        quantization: Quantization | None,
+        input_sizes: Floats,
+        gated: bool = False,
     ) -> Packed:
         outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
         dtype = _core.Dtype[parts[0].dtype]
@@ -58,7 +62,9 @@ class Packer:
         entry = (gains, output_sizes, matrix.bytes)
         if not self._cache.read(key, entry):
             rows = [part.read() for part in parts]
-            energies, shares = zip(*(self._device.measure(part, dtype, input_sizes) for part in rows), strict=True)
+            energies, shares = zip(
+                *(self._device.measure(part, dtype, input_sizes) for part in rows), strict=True
+            )
             output_sizes[:] = np.sqrt(np.concatenate(energies))
             weight_sizes = np.sqrt(sum(shares[1:], shares[0]))
             gains[:] = np.sqrt(_relative(input_sizes) / _relative(weight_sizes)) * _scattered_signs(width)
