@@ -21,7 +21,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     max_running_requests: int = 256
     max_total_tokens: int | None = None
-    chunked_prefill_size: int = 512  # a step's token budget; -1 for no limit
+    chunked_prefill_size: int = 512  # the most prompt tokens in one step; -1 for no limit
     disable_radix_cache: bool = False
     schedule_policy: Literal["fcfs", "lpm", "priority"] = "fcfs"
     max_num_partial_prefills: int | None = None
@@ -29,6 +29,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     long_prefill_token_threshold: int | None = None
     max_queued_requests: int | None = None
     queue_timeout: float | None = None  # seconds that a request may wait for its first step
+
+    speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"] = "NGRAM"
+    speculative_draft_model_path: str | None = None
+    speculative_draft_model_quantization: Literal["int8", "int4", "unquant"] | None = None
+    speculative_num_steps: int | None = None  # the most tokens on one path of a draft
+    speculative_eagle_topk: int | None = None  # the most children of a token in a draft; 1 is a chain
+    speculative_num_draft_tokens: int | None = None  # the most tokens in a draft, plus one
 
     chat_template: str | None = None
     tool_call_parser: str | None = None
