@@ -17,9 +17,12 @@ else:
 
             return getattr(_engine, name)
         if name == "__version__":
-            from importlib.metadata import version
+            from importlib import metadata
 
-            return version("tokenloom")
+            try:
+                return metadata.version("tokenloom")
+            except metadata.PackageNotFoundError:  # run from a source tree
+                return "0+unknown"
         raise AttributeError(f"module 'tokenloom' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

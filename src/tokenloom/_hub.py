@@ -3,11 +3,12 @@
 Files are fetched one by one, by name, because some mirrors cannot list a repository.
 """
 
-import json
+import contextlib
 import os
 import re
 from pathlib import Path
 
+from tokenloom._files import read_json
 from tokenloom._protocol.errors import StartupError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -29,8 +30,17 @@ def resolve_model(name: str, revision: str | None = None) -> Path:
             raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.")
         return folder
     repository = _Repository(name, revision, "model")
-    if (folder := repository.cached_folder()) and _has_model(folder):
-        return folder
+    cached = repository.cached_folder()
+    if cached is None or not _has_weights(cached):
+        return _download_model(repository)
+    # Another program may have filled the cache with only the files that it needs.
+    if not (_has_tokenizer(cached) and _is_settled(cached, "generation_config.json")):
+        with contextlib.suppress(StartupError):  # without the hub, what is here may still do
+            return _download_model(repository)
+    return cached
+
+
+def _download_model(repository: "_Repository") -> Path:
     # The weights come last, so a folder that has them has everything.
     folder = repository.fetch_required("config.json").parent
     for filename in ("generation_config.json", _TOKENIZER, *_TOKENIZER_EXTRAS):
@@ -72,13 +82,10 @@ def _has_tokenizer(folder: Path) -> bool:
     return (folder / _TOKENIZER).exists() and _is_settled(folder, "tokenizer_config.json")
 
 
-def _has_model(folder: Path) -> bool:
+def _has_weights(folder: Path) -> bool:
     index = folder / _WEIGHT_INDEX
     weights = _shard_names(index) if index.exists() else [_WEIGHTS]
-    # Another program may have filled the cache with only the files that it needs.
-    return all((folder / name).exists() for name in ("config.json", *weights)) and all(
-        _is_settled(folder, name) for name in (_TOKENIZER, "tokenizer_config.json", "generation_config.json")
-    )
+    return all((folder / name).exists() for name in ("config.json", *weights))
 
 
 def _is_settled(folder: Path, filename: str) -> bool:
@@ -88,10 +95,10 @@ def _is_settled(folder: Path, filename: str) -> bool:
 
 def _shard_names(index: Path) -> list[str]:
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        names = sorted(set(read_json(index)["weight_map"].values()))
         if all(Path(name).name == name for name in names):
             return names
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError):
         pass
     raise StartupError(f"{index} does not list the checkpoint's shards by file name.")
 
@@ -109,7 +116,6 @@ class _Repository:
         self._id = hub_id
         self._revision = revision
         self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
-        self._answered = False
 
     def cached_folder(self) -> Path | None:
         root = _cache_root() / f"models--{self._id.replace('/', '--')}"
@@ -129,7 +135,7 @@ class _Repository:
 
     def fetch(self, filename: str) -> Path | None:
         """Downloads a file, showing progress. None if the repository has no such file."""
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             path = hf_hub_download(self._id, filename, revision=self._revision, cache_dir=_cache_root())
@@ -139,20 +145,17 @@ class _Repository:
             reason = "the hub has no such revision"
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             reason = "it is not a folder, and the hub has no such repository (a private one needs HF_TOKEN)"
-        except errors.LocalEntryNotFoundError:
-            if constants.HF_HUB_OFFLINE and self._answered and not filename.endswith(".safetensors"):
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            uncached = isinstance(error, errors.LocalEntryNotFoundError)
+            # A mirror's plain 404 or 403 arrives as the cause of a "not cached" error.
+            answer = error.__cause__ if uncached else error
+            status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
+            if status == 404 or (status is None and not uncached):
                 return None
-            reason = f"it is not a folder, its {filename} is not cached, and the hub cannot be reached"
-        except errors.EntryNotFoundError:
-            return None
-        except errors.HfHubHTTPError as error:
-            status = error.response.status_code
-            if status == 404:  # a mirror need not say what it was that it lacks
-                return None
-            reason = f"it is not a folder, and the hub answered {status} when asked for its {filename}"
+            hub = "cannot be reached" if status is None else f"answered with status {status}"
+            reason = f"it is not a folder, its {filename} is not cached, and the hub {hub}"
         except Exception as error:  # the HTTP library's own errors, or a full disk
             reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
         else:
-            self._answered = True
             return Path(path)
         raise StartupError(f"Cannot load {self._title}: {reason}.")

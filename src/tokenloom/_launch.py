@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tokenloom._frontend.frontend import Frontend
     from tokenloom._protocol.worker import Loading
 
+_MAX_THREADS = 1024
+
 
 def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     """Checks the settings' names and types, and turns hub ids into local folders."""
@@ -30,6 +32,11 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
         raise StartupError(f"A setting is not valid: {error}.") from None
     except UnicodeError:
         raise StartupError("A path or name in the settings is not valid UTF-8.") from None
+    for name in ("threads", "context_length", "max_total_tokens"):
+        if (count := getattr(config, name)) is not None and count < 1:
+            raise StartupError(f"{name} must be at least 1, not {count}.")
+    if config.threads is not None and config.threads > _MAX_THREADS:
+        raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
     model = resolve_model(config.model_path, config.revision)
     tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
     return msgspec.structs.replace(

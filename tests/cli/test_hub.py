@@ -38,7 +38,10 @@ class Handler(BaseHTTPRequestHandler):
         error = next((code for code, passed in checks.items() if not passed), None)
         body = b"" if error else FILES[name]
         self.send_response(404 if error else 200)
-        self.send_header(*("X-Error-Code", error) if error else ("ETag", hashlib.sha1(body).hexdigest()))
+        if not error:
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        elif self.server.explains_errors:
+            self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -63,7 +66,7 @@ def hub(tmp_path):
             command = [sys.executable, "-c", RESOLVE, *arguments]
             return subprocess.check_output(command, env=environment | variables, text=True).strip()
 
-        server.requests, server.resolve = [], resolve
+        server.requests, server.resolve, server.explains_errors = [], resolve, True
         yield server
         server.shutdown()
 
@@ -77,9 +80,17 @@ def test_files_are_fetched_by_name_once_and_a_missing_shard_again(hub):
     assert hub.requests == []
 
     (folder / "b.safetensors").unlink()
-    assert "b.safetensors is not cached" in hub.resolve("owner/model", HF_HUB_OFFLINE="1")
+    assert "the hub cannot be reached" in hub.resolve("owner/model", HF_HUB_OFFLINE="1")
     assert hub.resolve("owner/model") == str(folder)
     assert (folder / "b.safetensors").read_bytes() == b"second"
+
+
+def test_a_mirror_that_answers_a_plain_404_works_and_so_does_its_cache_offline(hub):
+    hub.explains_errors = False
+    folder = Path(hub.resolve("owner/model"))
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES
+    assert hub.resolve("owner/model", HF_HUB_OFFLINE="1") == str(folder)
+    assert "the hub has no config.json" in hub.resolve("owner/other")
 
 
 def test_a_revision_picks_its_commit(hub):

@@ -71,6 +71,7 @@ def test_a_killed_worker_fails_requests_instead_of_hanging(model_dir):
         ({"tp_size": 2}, "tp_size"),
         ({"quantization": "fp8"}, "fp8"),
         ({"threads": 0}, "threads"),
+        ({"threads": 100_000}, "threads"),
         ({"context_length": -1}, "context.length"),
         ({"max_total_tokens": 0}, "max.total.tokens"),
         ({"tool_call_parser": "unknown"}, "unknown"),

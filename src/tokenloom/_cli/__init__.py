@@ -1,5 +1,6 @@
 """The `tokenloom` command. A subcommand imports what it needs when it runs, because start-up time counts."""
 
+import os
 import signal
 import sys
 
@@ -28,6 +29,9 @@ def main(argv: list[str] | None = None) -> int:
     except TokenloomError as error:
         print(f"tokenloom: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenloom._frontend.files import read_optional_json
+from tokenloom._files import read_optional_json
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from tokenloom._frontend.files import read_optional_json, read_text
+from tokenloom._files import read_optional_json, read_text
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
