@@ -6,6 +6,7 @@ Files are fetched one by one, by name, because some mirrors cannot list a reposi
 import contextlib
 import os
 import re
+import sys
 from pathlib import Path
 
 from tokenloom._files import read_json
@@ -45,11 +46,12 @@ def _download_model(repository: "_Repository") -> Path:
     folder = repository.fetch_required("config.json").parent
     for filename in ("generation_config.json", _TOKENIZER, *_TOKENIZER_EXTRAS):
         repository.fetch(filename)
-    if index := repository.fetch(_WEIGHT_INDEX):
-        for shard in _shard_names(index):
-            repository.fetch_required(shard)
-    else:
-        repository.fetch_required(_WEIGHTS)
+    index = repository.fetch(_WEIGHT_INDEX)
+    names = _shard_names(index) if index else [_WEIGHTS]
+    for number, name in enumerate(names, 1):
+        if not (folder / name).exists():  # the library draws its own bar only on a terminal
+            print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
+            repository.fetch_required(name)
     return folder
 
 
