@@ -10,7 +10,9 @@ from tokenloom._protocol.errors import TokenloomError
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # unwinds, so the worker is stopped
+    # Exiting unwinds, so the worker is stopped.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(128 + signal.SIGINT))
     try:
         if arguments.command == "serve":
             from tokenloom._cli.serve import serve
@@ -32,6 +34,4 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     return 0
