@@ -54,6 +54,7 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
                   int(tokens.size()),
                   nb::cast<int>(fields[1]),
                   int(batch.pages.size()),
+                  {},
                   {}};
         const size_t page_count = ceil_div(size_t(span.start) + span.rows, kPanel);
         if (span.rows < 1 || span.start < 0 || page_count > pages.size())
@@ -61,10 +62,13 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
         for (const nb::handle token : tokens) batch.tokens.push_back(nb::cast<int>(token));
         for (size_t index = 0; index < page_count; ++index)
             batch.pages.push_back(nb::cast<int>(pages[index]));
-        if (fields.size() > 3 && !nb::handle(fields[3]).is_none()) {
-            held.push_back(nb::cast<Embeds>(fields[3]));
-            span.embeds = {held.back().data(), held.back().size()};
-        }
+        const auto optional_rows = [&](size_t field) -> std::span<const float> {
+            if (fields.size() <= field || nb::handle(fields[field]).is_none()) return {};
+            held.push_back(nb::cast<Embeds>(fields[field]));
+            return {held.back().data(), held.back().size()};
+        };
+        span.embeds = optional_rows(3);
+        span.supplied = optional_rows(4);
         batch.spans.push_back(span);
     }
     const nb::gil_scoped_release released;
@@ -83,10 +87,17 @@ NumpyFloats logits(Program& program, int first, int count) {
             {int64_t(rows.stride), 1}};
 }
 
-NumpyFloats hidden_states(Program& program, int first, int count) {
+template <void (Program::*read)(int, int, float*)>
+NumpyFloats final_states(Program& program, int first, int count) {
     std::vector<float> states(size_t(std::max(count, 0)) * program.hidden_size());
-    program.hidden_states(first, count, states.data());
+    (program.*read)(first, count, states.data());
     return to_numpy(std::move(states), {size_t(count), size_t(program.hidden_size())});
+}
+
+NumpyFloats retained(Program& program, const std::vector<int>& pages, int start, int count) {
+    std::vector<float> rows(size_t(std::max(count, 0)) * program.retained_width());
+    program.retained(pages, start, count, rows.data());
+    return to_numpy(std::move(rows), {size_t(count), size_t(program.retained_width())});
 }
 
 std::vector<int> sample(Device& device, const Logits& logits, const std::vector<DrawFields>& draws) {
@@ -209,12 +220,26 @@ NB_MODULE(_core, module) {
              })
         .def("add_linear", &Program::add_linear)
         .def("add_attention", &Program::add_attention)
+        .def("add_supplied", &Program::add_supplied)
+        .def(
+            "add_copy",
+            [](Program& program, int input, int output, int column, const Vector& gains,
+               std::optional<float> epsilon) {
+                program.add_copy(input, output, column, span_of(gains), epsilon);
+            },
+            "input"_a, "output"_a, "column"_a, "gains"_a, "epsilon"_a.none())
+        .def("add_retain", &Program::add_retain)
         .def("set_attention", &Program::set_attention)
-        .def("set_head", [](Program& program, const Linear& head, int input, const Vector& norm,
-                            float epsilon) { program.set_head(head, input, span_of(norm), epsilon); })
+        .def(
+            "set_head",
+            [](Program& program, const Linear& head, int input, const Vector& norm,
+               std::optional<float> epsilon) { program.set_head(head, input, span_of(norm), epsilon); },
+            "head"_a, "input"_a, "norm"_a, "epsilon"_a.none())
         .def("forward", forward)
         .def("logits", logits, nb::rv_policy::reference)
-        .def("hidden_states", hidden_states)
+        .def("hidden_states", final_states<&Program::hidden_states>)
+        .def("raw_states", final_states<&Program::raw_states>)
+        .def("retained", retained)
         .def("copy_page", &Program::copy_page, Released())
         .def("take_timings", &Program::take_timings);
 }

@@ -27,7 +27,29 @@ void Program::add_linear(std::string name, Linear linear, int input, int output)
 
 void Program::add_attention(int input, int output) {
     if (attention_) throw std::logic_error("the KV pool is already sized");
+    last_op_on_all_rows_ = ops_.size();
     ops_.push_back(AttentionOp{layers_++, input, output});
+}
+
+void Program::add_supplied(int output) {
+    if (size_t(output) >= slots_.size()) throw std::out_of_range("there is no such slot");
+    last_op_on_all_rows_ = ops_.size();
+    ops_.push_back(SuppliedOp{output});
+}
+
+void Program::add_copy(int input, int output, int column, std::span<const float> gains,
+                       std::optional<float> epsilon) {
+    const int width = slots_.at(input).width;
+    if (column < 0 || column > slots_.at(output).width - width)
+        throw std::invalid_argument("a copy does not fit its slot");
+    device_->reserve_scratch(round_up(width, kInputMultiple) * 4);
+    ops_.push_back(CopyOp{input, output, column, padded_vector(gains, width), epsilon});
+}
+
+void Program::add_retain(int input) {
+    if (attention_) throw std::logic_error("the KV pool is already sized");
+    last_op_on_all_rows_ = ops_.size();
+    ops_.push_back(RetainOp{input});
 }
 
 void Program::set_attention(int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages) {
@@ -38,11 +60,14 @@ void Program::set_attention(int heads, int kv_heads, int dim, std::vector<float>
         if (const auto* op = std::get_if<AttentionOp>(&any_op)) {
             check_slot(op->input, attention_->input_width());
             check_slot(op->output, attention_->output_width());
+        } else if (const auto* op = std::get_if<RetainOp>(&any_op)) {
+            if (retained_) throw std::invalid_argument("a program retains one value at most");
+            retained_.emplace(slots_.at(op->input).width, pages);
         }
     }
 }
 
-void Program::set_head(Linear head, int input, std::span<const float> norm, float epsilon) {
+void Program::set_head(Linear head, int input, std::span<const float> norm, std::optional<float> epsilon) {
     const int width = head.input_width();
     check_slot(input, width);
     head_.emplace(Head{std::move(head), input, padded_vector(norm, width), epsilon});
@@ -78,12 +103,17 @@ void Program::forward(const Batch& batch) {
             attention_->store(op->layer, qkv.data, qkv.stride);
             lap("store kv");
             attention_->attend(op->layer, output.data, output.stride, weights_after(index));
-            if (op->layer == layers_ - 1) keep_only(batch.outputs);
             lap("attention");
-        } else {
-            embed(std::get<EmbeddingOp>(ops_[index]), batch);
+        } else if (const auto* op = std::get_if<EmbeddingOp>(&ops_[index])) {
+            embed(*op, batch);
             lap("embed");
+        } else {
+            if (const auto* op = std::get_if<CopyOp>(&ops_[index])) copy(*op);
+            else if (const auto* op = std::get_if<RetainOp>(&ops_[index])) retain(*op, batch);
+            else supply(std::get<SuppliedOp>(ops_[index]), batch);
+            lap("copy");
         }
+        if (index == last_op_on_all_rows_) keep_only(batch.outputs);
     }
 }
 
@@ -111,7 +141,54 @@ void Program::embed(const EmbeddingOp& op, const Batch& batch) {
     }
 }
 
-// Once the last layer has its KV, rows whose results nobody wants have nothing left to give.
+void Program::supply(const SuppliedOp& op, const Batch& batch) {
+    const auto [data, stride] = slots_[op.output].rows();
+    const size_t width = slots_[op.output].width;
+    for (const Span& span : batch.spans) {
+        if (span.supplied.size() != span.rows * width)
+            throw std::invalid_argument("supplied rows do not fit their span");
+        for (int row = 0; row < span.rows; ++row)
+            std::copy_n(&span.supplied[row * width], width, data + (span.first_row + row) * stride);
+    }
+}
+
+void Program::copy(const CopyOp& op) {
+    const FloatRows input = slots_[op.input].rows(), output = slots_[op.output].rows();
+    const Preparation how{Arithmetic::f32, slots_[op.input].width, op.gains.data(), op.epsilon.has_value(),
+                          op.epsilon.value_or(0)};
+    device_->pool.run(rows_, [&](int row, int thread) {
+        device_->kernels.normalize(how, input.data + row * input.stride,
+                                   output.data + row * output.stride + op.column, device_->scratch(thread));
+    });
+}
+
+void Program::retain(const RetainOp& op, const Batch& batch) {
+    const auto [data, stride] = slots_[op.input].rows();
+    for (const Span& span : batch.spans) {
+        for (int row = 0; row < span.rows; ++row) {
+            const int position = span.start + row;
+            retained_->write(batch.pages[span.first_page + position / kPanel], position,
+                             data + (span.first_row + row) * stride);
+        }
+    }
+}
+
+void Program::retained(std::span<const int> pages, int start, int count, float* rows) {
+    if (start < 0 || count < 0 || size_t(start) + count > pages.size() * kPanel)
+        throw std::out_of_range("the positions outrun their pages");
+    for (int row = 0; row < count; ++row) {
+        const int position = start + row, page = pages[position / kPanel];
+        ready().cache().check(page);
+        retained_.value().read(page, position, rows + size_t(row) * retained_width());
+    }
+}
+
+void Program::copy_page(int source, int target) {
+    ready().cache().copy(source, target);
+    if (retained_) retained_->copy(source, target);
+}
+
+// Once the pages hold all that they keep, rows whose results nobody wants have nothing left to give.
 void Program::keep_only(const std::vector<int>& rows) {
     for (const Slot& slot : slots_) {
         const auto [data, stride] = slot.rows();
@@ -153,11 +230,18 @@ FloatRows Program::logits(int first, int count) {
 
 void Program::hidden_states(int first, int count, float* states) {
     const FloatRows input = final_rows(first, count);
-    const Preparation how{Arithmetic::f32, hidden_size(), head_->norm.data(), true, head_->epsilon};
+    const Preparation how{Arithmetic::f32, hidden_size(), head_->norm.data(), head_->epsilon.has_value(),
+                          head_->epsilon.value_or(0)};
     device_->pool.run(count, [&](int row, int thread) {
         device_->kernels.normalize(how, input.data + row * input.stride, states + size_t(row) * how.width,
                                    device_->scratch(thread));
     });
+}
+
+void Program::raw_states(int first, int count, float* states) {
+    const auto [data, stride] = final_rows(first, count);
+    const size_t width = hidden_size();
+    for (int row = 0; row < count; ++row) std::copy_n(data + row * stride, width, states + row * width);
 }
 
 // Books the time since the last lap under `name`; an empty name only restarts the clock.

@@ -55,6 +55,17 @@ class Graph(Protocol[Value]):
 
     def embed(self, table: Weight) -> Value: ...
 
+    def supplied(self, width: int) -> Value:
+        """A second input: the rows that each span brings as `supplied`."""
+
+    def copy(self, x: Value, norm: RmsNorm | None = None) -> Value:
+        """The rows as they are now, whatever is added onto `x` later; normalised if `norm` is given."""
+
+    def concatenate(self, parts: Sequence[Value]) -> Value: ...
+
+    def retain(self, x: Value) -> None:
+        """Keep each token's row with its KV page, in 16 bits, for `Runner.retained`. Once a graph at most."""
+
     def linear(self, name: str, x: Value, parts: Sequence[Projection], norm: RmsNorm | None = None) -> Value:
         """The parts' outputs, side by side."""
 
@@ -66,5 +77,5 @@ class Graph(Protocol[Value]):
     def attention(self, qkv: Value, heads: Heads) -> Value:
         """Rotate queries and keys, store keys and values, and attend causally."""
 
-    def head(self, x: Value, weight: Weight, norm: RmsNorm) -> None:
-        """End the graph. `weight` may be the very object that `embed` was given."""
+    def head(self, x: Value, weight: Weight, norm: RmsNorm | None) -> None:
+        """Name the graph's result. `weight` may be the very object that `embed` was given."""

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from tokenloom._backends.graph import Graph
 from tokenloom._backends.runner import Runner
-from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.config import EngineConfig, Quantization
 
 
 class Backend(Graph[Any], Protocol):
@@ -14,6 +14,12 @@ class Backend(Graph[Any], Protocol):
     threads: int
     isa: str
     numerics: str  # equal on two machines exactly when they promise the same bits
+
+    def companion(self, quantization: Quantization | None) -> "Backend":
+        """An empty graph for a model that takes turns with this one, and is loaded after it.
+
+        The two share threads, and the embeddings and output weights if both are given the same.
+        """
 
     def available_bytes(self) -> int: ...
 
@@ -26,6 +32,6 @@ class Backend(Graph[Any], Protocol):
 
 
 def open_backend(config: EngineConfig) -> Backend:
-    from tokenloom._backends.cpu.backend import CpuBackend
+    from tokenloom._backends.cpu.backend import CpuBackend, open_device
 
-    return CpuBackend(config.quantization, config.threads)
+    return CpuBackend(open_device(config.threads), config.quantization)

@@ -19,6 +19,7 @@ class Span(NamedTuple):
     start: int  # position of the first token; the KV before it is already in `pages`
     pages: list[int]  # covers at least start + len(tokens) tokens
     embeds: Floats | None = None  # replaces the embeddings of the first len(embeds) tokens
+    supplied: Floats | None = None  # one row for each token, if the model's graph has `supplied`
 
 
 class Draw(NamedTuple):
@@ -46,6 +47,12 @@ class Runner(Protocol):
 
     def hidden_states(self, first: int, count: int) -> Floats:
         """A copy of the final, normalised states of the last step's `outputs[first : first + count]`."""
+
+    def raw_states(self, first: int, count: int) -> Floats:
+        """As `hidden_states`, before the final norm."""
+
+    def retained(self, pages: list[int], start: int, count: int) -> Floats:
+        """A copy of what the graph's `retain` kept for `count` positions of a sequence, from `start` on."""
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """Pick a token for each draw; -1 where a row has a NaN or +inf, or nothing but -inf."""

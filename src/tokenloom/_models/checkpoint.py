@@ -62,10 +62,13 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def _entry(self, name: str) -> tuple[_Entry, Path, int, str]:
         if name not in self._entries:
             raise StartupError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        entry, path, start, stamp = self._entries[name]
+        return self._entries[name]
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        entry, path, start, stamp = self._entry(name)
         if entry.dtype not in _DTYPES:
             raise StartupError(f"Tensor {name} is {entry.dtype!r}, but only BF16, F16 and F32 can be loaded.")
         if entry.shape != shape:
@@ -82,6 +85,14 @@ class Checkpoint:
             return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
         return raw.view("<f2" if tensor.dtype == "f16" else "<f4").astype(np.float32)
 
+    def integers(self, name: str, length: int) -> NDArray[np.int64]:
+        entry, path, start, _ = self._entry(name)
+        first, end = entry.data_offsets
+        size = {"I32": 4, "I64": 8}.get(entry.dtype)
+        if size is None or entry.shape != (length,) or end - first != length * size:
+            raise StartupError(f"Tensor {name} is not the {length} integers that config.json implies.")
+        return np.fromfile(path, f"<i{size}", length, offset=start + first).astype(np.int64)
+
     def projection(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
         bias = self.vector(f"{name}.bias", outputs) if biased else None
         return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
@@ -91,6 +102,12 @@ def _weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
+    if not index.exists() and (folder / "pytorch_model.bin").exists():
+        raise StartupError(
+            f"{folder} has only pytorch_model.bin, a pickle, which is never loaded. Convert it there with: "
+            'python -c "import torch, safetensors.torch as s; s.save_file({k: v.clone() for k, v in '
+            "torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, 'model.safetensors')\""
+        )
     if not index.exists():
         raise StartupError(f"{folder} has neither {single.name} nor {index.name}.")
     weight_map = read_json(index).get("weight_map")

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.registry import Backend, open_backend
 from tokenloom._backends.runner import Runner
-from tokenloom._models import llama
-from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._files import read_json
+from tokenloom._models import eagle, llama
+from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 
 _FAMILIES = {"LlamaForCausalLM": llama.describe}
 
-# The prefix cache grows until the pool is full, so by default it leaves most memory to the machine's other work.
+# The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 _WORKING_BYTES = 128 << 20
 
@@ -28,6 +30,14 @@ class _CommonConfig(msgspec.Struct):
     hidden_size: int
     max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)] = 2048
     eos_token_id: int | list[int] | None = None
+
+
+@dataclass(frozen=True)
+class LoadedHead:
+    """An EAGLE head. Its supplied rows are what the target retains, and then its own `raw_states`."""
+
+    runner: Runner  # with as many pages as the target
+    token_ids: NDArray[np.int64] | None  # the target's id for each of its logits, where they differ
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class LoadedModel:
     threads: int
     isa: str
     numerics: str
+    eagle_head: LoadedHead | None = None
 
 
 def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) -> LoadedModel:
@@ -51,12 +62,18 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
     folder = Path(config.model_path)
     settings = read_json(folder / "config.json")
     backend = open_backend(config)
+    head = eagle.Head.from_config(config)
     try:
         architecture = _architecture(settings)
         common = msgspec.convert(settings, _CommonConfig)
-        _FAMILIES[architecture](backend, settings, Checkpoint(folder))
+        tap = head.tap(backend, settings) if head else None
+        ends = _FAMILIES[architecture](backend, settings, Checkpoint(folder), tap)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
+    backends = [backend]
+    if head:
+        backends.append(backend.companion(_draft_quantization(config)))
+        head.describe(backends[1], backend, ends)
 
     context_length = config.context_length or common.max_position_embeddings
     if context_length > common.max_position_embeddings:
@@ -64,9 +81,10 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
             f"--context-length {context_length} is more than the {common.max_position_embeddings} positions "
             "that the model has."
         )
-    page_count = _page_count(config, backend, context_length)
+    page_count = _page_count(config, backends, context_length)
     try:
         runner = backend.load(page_count, on_progress)
+        head_runner = backends[1].load(page_count, lambda done, total: None) if head else None
     except MemoryError as error:
         raise StartupError("Not enough memory: the system refused to map the weights and KV pool.") from error
     eos = common.eos_token_id
@@ -83,7 +101,13 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
         threads=backend.threads,
         isa=backend.isa,
         numerics=backend.numerics,
+        eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,
     )
+
+
+def _draft_quantization(config: EngineConfig) -> Quantization | None:
+    chosen = config.speculative_draft_model_quantization or config.quantization
+    return None if chosen == "unquant" else chosen
 
 
 def _architecture(settings: dict[str, Any]) -> str:
@@ -100,8 +124,10 @@ def _architecture(settings: dict[str, Any]) -> str:
     return name
 
 
-def _page_count(config: EngineConfig, backend: Backend, context_length: int) -> int:
-    available, weights, page = backend.available_bytes(), backend.weight_bytes(), backend.page_bytes()
+def _page_count(config: EngineConfig, backends: list[Backend], context_length: int) -> int:
+    available = backends[0].available_bytes()
+    weights = sum(backend.weight_bytes() for backend in backends)
+    page = sum(backend.page_bytes() for backend in backends)
     spare = available - weights - _WORKING_BYTES
     if spare < page:
         raise StartupError(

@@ -1,0 +1,159 @@
+"""Drafts with an EAGLE or EAGLE3 head.
+
+The target retains each token's feature with its KV page, so features outlive chunking, come with a
+prefix-cache hit and return after a retraction. The head reads them only when a draft is wanted.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Span
+from tokenloom._executor.drafting.eagle_pages import HeadCache, HeadPages
+from tokenloom._executor.drafting.eagle_tree import ROOT, GuessTree
+from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
+from tokenloom._models.loader import LoadedModel
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.worker import Submit
+
+_DEFAULT_DEPTH = 5
+_DEFAULT_TREE_TOKENS = 7
+_CATCH_UP_ROWS = 512  # in one step of the head, which bounds its working memory
+_BATCHED_ROWS = 16  # a request that lacks more entries than this catches up in steps of its own
+
+
+class _Branch(NamedTuple):
+    """A node of a tree, and the span whose last row guesses its children."""
+
+    request: DraftRequest
+    tree: GuessTree
+    node: int
+    span: Span
+
+
+class EagleDrafter:
+    """The head's entry at position p is made of the feature at p and the token at p + 1."""
+
+    weighs_own_drafts = False
+
+    def __init__(self, target: LoadedModel, max_depth: int, width: int, max_tokens: int) -> None:
+        assert target.eagle_head is not None, "the target was loaded under other settings"
+        self.max_depth = max_depth
+        self._width = width
+        self._max_tokens = max_tokens
+        self._target = target.runner
+        self._head = target.eagle_head.runner
+        self._token_ids = target.eagle_head.token_ids
+        self._vocab_size = target.vocab_size
+        self._pages = HeadPages(self._head, target.page_count)
+
+    def add(self, request: Submit) -> None:
+        """A request gets pages with its first draft."""
+
+    def remove(self, request_id: int, tokens: list[int]) -> None:
+        self._pages.release(request_id)
+
+    def flush(self) -> None:
+        """Nothing outlives a request."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """The features are a part of the target's page."""
+
+    def observe(self, runs: Sequence[Run]) -> None:
+        """The target has retained the features."""
+
+    def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
+        trees = [GuessTree(self._max_tokens, request.least_chance) for request in requests]
+        in_use = {request.id for request in requests}
+        roots = []
+        for request, tree in zip(requests, trees, strict=True):
+            if cache := self._pages.reserve(request.id, len(request.tokens) + request.depth - 2, in_use):
+                roots.append(_Branch(request, tree, ROOT, self._catch_up(request, cache)))
+        block = MAX_LOGIT_ROWS // self._width
+        for first in range(0, len(roots), block):
+            branches, depth = roots[first : first + block], 1
+            while branches:
+                self._guess(branches, depth)
+                branches = self._next_level(branches, depth)
+                depth += 1
+            self._pages.release_forks()
+        return [tree.draft() for tree in trees]
+
+    def _catch_up(self, request: DraftRequest, cache: HeadCache) -> Span:
+        """Run the entries that the cache lacks, but for a short tail, which is returned."""
+
+        def span(start: int, end: int) -> Span:
+            features = self._target.retained(request.pages, start, end - start)
+            return Span(request.tokens[start + 1 : end + 1], start, cache.pages, None, features)
+
+        end = len(request.tokens) - 1
+        start, cache.filled = min(cache.filled, end - 1), end
+        while end - start > _BATCHED_ROWS:
+            stop = min(start + _CATCH_UP_ROWS, end - 1)
+            self._head.forward([span(start, stop)], [])
+            start = stop
+        return span(start, end)
+
+    def _guess(self, branches: list[_Branch], depth: int) -> None:
+        """Give each branch its children. They race as the target's tokens will, on the same randomness."""
+        head, rows = self._head, list(range(len(branches)))
+        last_rows = np.cumsum([len(branch.span.tokens) for branch in branches]) - 1
+        head.forward([branch.span for branch in branches], last_rows.tolist())
+        logits = self._by_target_id(head.logits(0, len(branches)))
+        draws = [
+            Draw(row, *branch.request.draw, len(branch.request.tokens) + depth - 1)
+            for row, branch in enumerate(branches)
+        ]
+        if self._width == 1:
+            for branch, token in zip(branches, head.sample(logits, draws), strict=True):
+                if token >= 0:
+                    branch.tree.add_children(branch.node, [token], [1.0])
+            return
+
+        normalizers = head.log_normalizers(logits, rows)
+        picks: list[dict[int, float]] = [{} for _ in branches]  # each token's probability
+        for _ in range(self._width):
+            for row, token in enumerate(head.sample(logits, draws)):
+                if token >= 0:
+                    picks[row][token] = float(np.exp(logits[row, token] - normalizers[row]))
+                    logits[row, token] = -np.inf
+        for branch, picked in zip(branches, picks, strict=True):
+            # The race's winner is the best guess even if it was an outsider, so chances go by rank.
+            branch.tree.add_children(branch.node, list(picked), sorted(picked.values(), reverse=True))
+
+    def _by_target_id(self, logits: Floats) -> Floats:
+        """A token's randomness goes by its id, so a draft vocabulary is spread out over the target's."""
+        if self._token_ids is None:
+            return logits
+        spread = np.full((len(logits), self._vocab_size), -np.inf, np.float32)
+        for row, scores in zip(spread, logits, strict=True):
+            row[self._token_ids] = scores
+        return spread
+
+    def _next_level(self, branches: list[_Branch], depth: int) -> list[_Branch]:
+        states = self._head.raw_states(0, len(branches))
+        rows = {(branch.tree, branch.node): row for row, branch in enumerate(branches)}
+        continued, children = set(), []
+        for tree, request in {branch.tree: branch.request for branch in branches}.items():
+            if depth == request.depth:
+                continue
+            position = len(request.tokens) + depth - 2
+            for node, token, parent in tree.close_level(self._width):
+                row = rows[tree, parent]
+                # One child goes on in its parent's pages, so a chain copies nothing.
+                inherited = branches[row].span.pages
+                if pages := self._pages.fork(inherited, position) if row in continued else inherited:
+                    span = Span([token], position, pages, None, states[row : row + 1])
+                    children.append(_Branch(request, tree, node, span))
+                continued.add(row)
+        return children
+
+
+def load_eagle(config: EngineConfig, target: LoadedModel) -> EagleDrafter:
+    """`load_model` has loaded the head beside the target, and checked it."""
+    width, depth = config.speculative_eagle_topk or 1, config.speculative_num_steps or _DEFAULT_DEPTH
+    max_tokens = depth if width == 1 else max(depth, _DEFAULT_TREE_TOKENS)
+    if config.speculative_num_draft_tokens is not None:
+        max_tokens = config.speculative_num_draft_tokens - 1
+    return EagleDrafter(target, min(depth, max_tokens), width, max_tokens)
