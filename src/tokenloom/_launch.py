@@ -39,8 +39,12 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
         raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
     model = resolve_model(config.model_path, config.revision)
     tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
+    draft = config.speculative_draft_model_path
+    if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it
+        draft = str(resolve_model(draft))
     return msgspec.structs.replace(
         config,
+        speculative_draft_model_path=draft,
         model_path=str(model),
         tokenizer_path=str(tokenizer),
         served_model_name=config.served_model_name or config.model_path,

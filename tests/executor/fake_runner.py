@@ -25,7 +25,7 @@ class FakeRunner:
     def forward(self, spans, outputs):
         assert outputs == sorted(set(outputs))
         states = []
-        for tokens, start, pages, embeds in spans:
+        for tokens, start, pages, embeds, *_ in spans:
             state = 0
             for position in range(start + len(tokens)):
                 page, slot = self._pages[pages[position // PAGE_TOKENS]], position % PAGE_TOKENS

@@ -6,11 +6,12 @@ from itertools import count
 from typing import Any
 
 from tokenloom._backends.runner import Runner
+from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.validation import ModelLimits
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._protocol.worker import Finish, Output, Sampling, Submit, TokenLogprob
+from tokenloom._protocol.worker import DraftCounts, Finish, Output, Sampling, Submit, TokenLogprob
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.stepper import Stepper
@@ -28,6 +29,7 @@ class Reply:
     id: int = field(default=0, compare=False)
     cached_tokens: int = field(default=0, compare=False)
     retractions: int = field(default=0, compare=False)
+    drafts: DraftCounts | None = field(default=None, compare=False)
 
     def add(self, output: Output) -> None:
         assert self.finish is None
@@ -39,6 +41,7 @@ class Reply:
         self.hidden_states += output.hidden_states or b""
         self.cached_tokens += output.cached_tokens or 0
         self.finish, self.retractions = output.finish, output.retractions
+        self.drafts = output.drafts
 
 
 class Harness:
@@ -50,6 +53,7 @@ class Harness:
         page_count: int,
         compiler: GrammarCompiler | None = None,
         processors: dict[str, Any] | None = None,
+        speculator: Speculator | None = None,
         **config: Any,
     ) -> None:
         self._scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
@@ -57,7 +61,7 @@ class Harness:
         self._compiled = threading.Semaphore(0)
         self.stepper = Stepper(
             self._scheduler,
-            Executor(runner, limits, processors or {}),
+            Executor(runner, limits, processors or {}, speculator),
             compiler or GrammarCompiler("", vocab_size, []),
             self._compiled.release,
         )

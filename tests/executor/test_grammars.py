@@ -151,3 +151,10 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(harness):
     harness.stepper.abort([aborted.id])
     assert sample(harness, Grammar("regex", "c"), 1)[0].finish.type == "stop"
     assert (aborted.tokens, aborted.finish.type) == ([], "abort")
+
+
+def test_checking_the_pick_first_draws_what_masking_first_does(harness):
+    """A top-k of nearly all tokens cuts nothing here, but has the mask applied before the draw."""
+    grammar = schema_grammar(record(first_name=WORD, tags={"type": "array", "items": WORD, "maxItems": 2}))
+    masked = sample(harness, grammar, top_k=VOCAB_SIZE - 1)
+    assert sample(harness, grammar) == masked

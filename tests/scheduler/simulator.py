@@ -1,11 +1,14 @@
 """Drives a scheduler with no model, and checks each step against a record of what every page holds."""
 
+import random
 from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
 from tokenloom._scheduler.scheduler import Chunk, Scheduler
 from tokenloom._scheduler.settings import Settings
+
+_REJECTED = -1
 
 
 def text(name: int, length: int) -> list[int]:
@@ -14,7 +17,9 @@ def text(name: int, length: int) -> list[int]:
 
 
 class Simulator:
-    def __init__(self, page_count: int = 1024, **config: Any) -> None:
+    def __init__(self, page_count: int = 1024, drafts: random.Random | None = None, **config: Any) -> None:
+        """With `drafts`, decoding sequences verify drafts of random length and fortune."""
+        self._drafts = drafts
         self.scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
         self.now = 0.0  # a step takes one second
         self.tokens: dict[int, list[int]] = {}
@@ -78,8 +83,24 @@ class Simulator:
         max_length = len(self._requests[id].prompt) + self._requests[id].max_new_tokens
         if end < max_length:
             self._append(id, self._digests[id][-1] % 3)
+            if self._drafts and start >= len(self._requests[id].prompt) and len(tokens) == 1:
+                self._verify(self._drafts, id, pages, min(self._drafts.randrange(40), max_length - end - 1))
         finish = Finish("length") if len(self.tokens[id]) == max_length else None
         return Output(id, self.tokens[id][end:], finish=finish)
+
+    def _verify(self, rng: random.Random, id: int, pages: list[int], depth: int) -> None:
+        end = len(self.tokens[id]) - 1
+        if end + depth > len(pages) * PAGE_TOKENS and not self.scheduler.stretch(id, end + depth):
+            depth = len(pages) * PAGE_TOKENS - end
+        for page in self.scheduler.borrow(rng.randrange(3)):
+            self._memory[page] = [_REJECTED] * PAGE_TOKENS
+        accepted = rng.choice([0, rng.randint(0, depth), depth])
+        for position in range(end, end + depth):
+            is_accepted = position < end + accepted
+            value = self._digests[id][position] if is_accepted else _REJECTED
+            self._memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
+            if is_accepted:
+                self._append(id, value % 3)
 
     def _append(self, id: int, token: int) -> None:
         before = self._digests[id][-1] if self.tokens[id] else int(self._requests[id].cache_salt or -5)

@@ -56,7 +56,7 @@ def test_streams_outnumbering_the_chunk_size_all_get_a_token():
 
 
 @pytest.mark.parametrize(
-    ("policy", "order"), [("fcfs", [1, 2, 3]), ("lpm", [3, 1, 2]), ("priority", [2, 1, 3])]
+    ("policy", "order"), [("fcfs", [2, 1, 3]), ("lpm", [2, 3, 1]), ("priority", [2, 1, 3])]
 )
 def test_policies(policy, order):
     sim = Simulator(schedule_policy=policy, max_running_requests=1)
@@ -161,3 +161,11 @@ def test_timings():
 def test_bad_settings_are_refused_by_name(config):
     with pytest.raises(StartupError, match=next(iter(config))):
         Simulator(**config)
+
+
+def test_only_the_priority_policy_preempts():
+    sim = Simulator(max_running_requests=1)
+    low = sim.add(text(1, 100), 20)
+    sim.step()
+    high = sim.run(text(2, 100), 5, priority=2)
+    assert list(sim.ended) == [low, high]

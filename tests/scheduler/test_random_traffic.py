@@ -15,6 +15,7 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
     partial = rng.choice([None, None, 1, 3])
     sim = Simulator(
         page_count,
+        drafts=rng if seed % 2 else None,
         chunked_prefill_size=rng.choice([1, 7, 32, 100, -1]),
         max_running_requests=rng.choice([1, 3, 256, 256]),
         schedule_policy=rng.choice(["fcfs", "lpm", "priority"]),

@@ -40,6 +40,7 @@ async def serve(
         timeout_graceful_shutdown=GRACE_SECONDS + 2,  # only a client that does not read gets this far
     )
     await _Server(config, frontend, on_ready).serve([sock])
+    frontend.draft_totals.log()
 
 
 class _Server(uvicorn.Server):

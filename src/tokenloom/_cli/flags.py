@@ -111,7 +111,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scheduling").add_argument
     add("--max-running-requests", type=_count, metavar="N", help="sequences in a step (default: 256)")
     add("--max-total-tokens", type=_count, metavar="N", help="the KV pool's size (default: from free memory)")
-    add("--chunked-prefill-size", type=int, metavar="N", help="a step's token budget, or -1 (default: 512)")
+    add("--chunked-prefill-size", type=int, metavar="N", help="prompt tokens a step, or -1 (default: 512)")
     add("--disable-radix-cache", action="store_true", help="do not reuse prompt prefixes")
     add("--schedule-policy", choices=["fcfs", "lpm", "priority"], help="who starts first (default: fcfs)")
     add("--enable-priority-scheduling", action="store_true", help="the same as --schedule-policy priority")
@@ -122,6 +122,23 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--long-prefill-token-threshold", type=int, metavar="N", help="what counts as long (default: 512)")
     add("--max-queued-requests", type=int, metavar="N", help="refuse a request when this many are waiting")
     add("--queue-timeout", type=float, metavar="SECONDS", help="fail a request that waits this long to start")
+
+    add = parser.add_argument_group("speculative decoding").add_argument
+    add(
+        "--speculative-algorithm",
+        type=str.upper,
+        choices=["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"],
+        help="what drafts tokens (default: NGRAM)",
+    )
+    add("--speculative-draft-model-path", metavar="MODEL", help="the draft model or EAGLE head")
+    add(
+        "--speculative-draft-model-quantization",
+        choices=["int8", "int4", "unquant"],
+        help="its precision (default for STANDALONE: int8)",
+    )
+    add("--speculative-num-steps", type=_count, metavar="N", help="the most tokens on a path of a draft")
+    add("--speculative-eagle-topk", type=_count, metavar="N", help="branches at each token; 1 is a chain")
+    add("--speculative-num-draft-tokens", type=_count, metavar="N", help="the most in a draft, plus one")
 
     add = parser.add_argument_group("chat and sampling").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")

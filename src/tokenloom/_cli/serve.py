@@ -32,11 +32,16 @@ def serve(arguments: argparse.Namespace) -> None:
             listen(arguments.host, arguments.port) as listener,
             closing(Launch(process, resolve_config(engine_settings(arguments)))) as launch,
         ):
+            import logging
+
             import uvloop
 
             from tokenloom._api import server
             from tokenloom._cli.progress import LoadProgress
 
+            log = logging.getLogger("tokenloom")
+            log.setLevel(logging.INFO)
+            log.addHandler(logging.StreamHandler())
             with closing(LoadProgress(sys.stderr)) as progress:
                 launch.wait(progress.show)
 

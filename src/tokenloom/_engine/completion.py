@@ -6,7 +6,7 @@ from typing import Literal
 from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
-from tokenloom._protocol.worker import Timings, TokenLogprob
+from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,6 +31,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprob] | None = field(repr=False)
     hidden_states: list[list[float]] | None = field(repr=False)
     timings: Timings | None = field(repr=False, compare=False)
+    drafts: DraftCounts | None = field(repr=False, compare=False)
 
 
 def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
@@ -56,4 +57,5 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         prompt_logprobs=delta.prompt_logprobs,
         hidden_states=delta.hidden_states,
         timings=delta.timings,
+        drafts=delta.drafts,
     )

@@ -4,17 +4,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._executor.drafting.speculator import Chunk, PageLender, Speculator
 from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._executor.job import Job
 from tokenloom._executor.logit_processors import LogitProcessor
 from tokenloom._executor.picking import LENGTH, failure, pick_tokens
 from tokenloom._executor.validation import ModelLimits, check_request
+from tokenloom._executor.verification import pick_accepted
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.worker import Output, Submit
+from tokenloom._protocol.worker import DraftCounts, Output, Submit
 
 
 class Executor:
-    def __init__(self, runner: Runner, limits: ModelLimits, processors: Mapping[str, LogitProcessor]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        limits: ModelLimits,
+        processors: Mapping[str, LogitProcessor],
+        speculator: Speculator | None = None,
+    ) -> None:
+        self._speculator = speculator
         self._runner = runner
         self._limits = limits
         self._processors = processors
@@ -29,23 +38,33 @@ class Executor:
             raise RequestError(f"There is no logit processor named {name!r}; this server has {known}.")
 
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
-        self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+        job = self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+        if self._speculator is not None:
+            self._speculator.add(request, job)
 
-    def remove(self, request_id: int) -> None:
-        """Forget a request that ended outside `run`."""
+    def remove(self, request_id: int) -> DraftCounts | None:
+        """Forget a request that has ended. `run` does so for those that end in it."""
         del self._jobs[request_id]
+        return None if self._speculator is None else self._speculator.remove(request_id)
 
-    def run(
-        self, copies: list[tuple[int, int]], chunks: list[tuple[int, list[int], int, list[int]]]
-    ) -> list[Output]:
+    def flush(self) -> None:
+        """Forget the earlier replies that drafts are drawn from."""
+        if self._speculator is not None:
+            self._speculator.flush()
+
+    def run(self, copies: list[tuple[int, int]], chunks: list[Chunk], lender: PageLender) -> list[Output]:
         """Copy pages (source, target), then run chunks (id, tokens, position of the first, pages).
 
         Returns an output for each request that failed or whose chunk reached its last known token.
         """
-        runner, jobs = self._runner, self._jobs
+        runner, jobs, speculator = self._runner, self._jobs, self._speculator
         for source, target in copies:
             runner.copy_page(source, target)
+            if speculator is not None:
+                speculator.copy_page(source, target)
+        checks = {} if speculator is None else speculator.propose(chunks, lender)
 
+        first_rows: dict[int, int] = {}
         spans: list[Any] = []  # tuples in `Span`'s order, which are several times cheaper to make
         wanted_rows: list[int] = []
         picking: list[Job] = []
@@ -61,7 +80,13 @@ class Executor:
             if job.readout is not None or end == job.max_length:
                 reading_out.append((job, span, end))
                 continue
+            if job_id in checks:
+                spans += checks[job_id].place(runner, span, row_count, wanted_rows, lender.borrow)
+                row_count += checks[job_id].row_count
+                picking.append(job)
+                continue
             spans.append(span)
+            first_rows[job_id] = row_count
             row_count += len(tokens)
             if end == job.length:
                 wanted_rows.append(row_count - 1)
@@ -71,21 +96,30 @@ class Executor:
         readouts = []
         for job, span, end in reading_out:
             spans.append(span)
+            first_rows[job.id] = row_count
             row_count += len(span[0])
             position = min(end - 1 if job.readout is None else job.readout.next_position, end)
             readouts.append((job, len(wanted_rows) - position, end))
             wanted_rows.extend(range(row_count - (end - position), row_count))
 
         runner.forward(spans, wanted_rows)
-        outputs = []
-        for first in range(0, len(picking), MAX_LOGIT_ROWS):
-            outputs += pick_tokens(runner, picking[first : first + MAX_LOGIT_ROWS], first)
+        if checks:
+            outputs = pick_accepted(runner, picking, checks)
+            for output in outputs:
+                if output.id in checks:
+                    first_rows[output.id] = checks[output.id].keep(runner, max(len(output.tokens), 1))
+        else:
+            outputs = []
+            for first in range(0, len(picking), MAX_LOGIT_ROWS):
+                outputs += pick_tokens(runner, picking[first : first + MAX_LOGIT_ROWS], first)
         for job, output_offset, end in readouts:
-            if output := self._read_out(job, output_offset, end):
-                outputs.append(output)
+            if read_out := self._read_out(job, output_offset, end):
+                outputs.append(read_out)
+        if speculator is not None:
+            speculator.observe(chunks, first_rows, checks, outputs)
         for output in outputs:
             if output.finish is not None:
-                del jobs[output.id]
+                output.drafts = self.remove(output.id)
         return outputs
 
     def _read_out(self, job: Job, output_offset: int, end: int) -> Output | None:

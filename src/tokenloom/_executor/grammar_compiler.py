@@ -38,9 +38,9 @@ class GrammarCompiler:
         self._eos_token_ids = eos_token_ids
         self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, list[int]]":
-        """A matcher of the caller's own, and the tokens by which it ends. Raises `RequestError`."""
-        return self._compile_cached(grammar).deep_copy(), self._tokenizer.eos_tokens
+    def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer]":
+        """A matcher of the caller's own, and its tokenizer. Raises `RequestError`."""
+        return self._compile_cached(grammar).deep_copy(), self._tokenizer
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

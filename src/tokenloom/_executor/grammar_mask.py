@@ -12,7 +12,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Finish, Submit
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 _NO_TOKENS: frozenset[int] = frozenset()
 
@@ -20,12 +20,26 @@ _NO_TOKENS: frozenset[int] = frozenset()
 class GrammarMask:
     """A reply stops only where its text is complete, whatever its stop tokens are."""
 
-    def __init__(self, matcher: "LLMatcher", end_tokens: list[int], request: Submit) -> None:
+    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer", request: Submit) -> None:
         self._matcher = matcher
+        self._tokenizer = tokenizer
         self._stop_tokens = frozenset(request.stop_token_ids)
-        self._ending_tokens = self._stop_tokens.union(end_tokens)
+        self._ending_tokens = self._stop_tokens.union(tokenizer.eos_tokens)
         self._tokens_until_stop = request.sampling.min_new_tokens
         self._may_stop = False
+
+    def admits(self, token: int) -> bool:
+        """True only if `apply` would leave `token` in. Endings are left for `apply` to judge."""
+        if token < 0 or token in self._ending_tokens:
+            return False
+        self._may_stop = False
+        # Where text is forced, the mask holds only the tokenizer's own spelling of it.
+        if forced := self._matcher.compute_ff_tokens():
+            return token == forced[0]
+        return self._matcher.validate_tokens([token]) == 1
+
+    def probe(self) -> "GrammarProbe":
+        return GrammarProbe(self._matcher.deep_copy(), self._tokenizer)
 
     def apply(self, logits: Floats) -> None:
         bitmask = self._matcher.compute_bitmask()
@@ -54,6 +68,31 @@ class GrammarMask:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise RequestError(f"The grammar cannot be enforced: {one_line(self._matcher.get_error())}.")
+
+
+class GrammarProbe:
+    """Looks ahead from where a reply stands, on a copy of its matcher."""
+
+    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer") -> None:
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+
+    def forced(self) -> tuple[list[int], int]:
+        """Tokens for the text that must come next, and how many of the first have no alternative."""
+        text = self._matcher.compute_ff_bytes()
+        if not text:
+            return [], 0
+        if certain := self._matcher.compute_ff_tokens():
+            return certain, len(certain)
+        tokens = self._tokenizer.tokenize_bytes(text)
+        return tokens[: self._matcher.validate_tokens(tokens)], 0
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def advance(self, tokens: list[int]) -> bool:
+        """Whether the reply can go on after these tokens."""
+        return self._matcher.consume_tokens(tokens) and not self._matcher.is_stopped()
 
 
 @lru_cache(256)

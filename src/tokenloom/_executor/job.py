@@ -21,6 +21,7 @@ class Job:
         "grammar",
         "id",
         "is_plain",
+        "is_truncated",
         "length",
         "logprobs",
         "max_length",
@@ -49,6 +50,8 @@ class Job:
             sampling.seed,
             sampling.sample_index,
         )
+        temperature, top_k, top_p, min_p = self.draw[:4]
+        self.is_truncated = temperature > 0 and (top_k > 0 or top_p < 1 or min_p > 0)
 
         self.grammar = grammar
         self.edits = preference_edits(request)

@@ -1,5 +1,6 @@
 """Picks the next token of each job from a block of logits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,18 +20,32 @@ def failure(job_id: int, error: RequestError) -> Output:
 
 def pick_tokens(runner: Runner, jobs: list[Job], first: int) -> list[Output]:
     """One output for each job, whose rows are the step's outputs from `first` on."""
-    logits = runner.logits(first, len(jobs))
+    return pick_rows(runner, runner.logits(first, len(jobs)), first, jobs, range(len(jobs)))
+
+
+def pick_rows(
+    runner: Runner, logits: Floats, first: int, jobs: list[Job], rows: Sequence[int]
+) -> list[Output]:
+    """One output for each job, from its row of `logits`, which are the step's outputs from `first` on."""
     draws: list[Any] = []  # tuples in `Draw`'s order, which are several times cheaper to make
-    featured = []
-    for row, job in enumerate(jobs):
+    featured = {}
+    for row, job in zip(rows, jobs, strict=True):
         draws.append((row, *job.draw, job.length))
         if not job.is_plain:
-            featured.append(row)
-    picks = _prepare(runner, jobs, featured, logits) if featured else None
+            featured[row] = job
+    picks = _prepare(runner, featured, logits) if featured else None
+    tokens = runner.sample(logits, draws)
+    if picks is not None:
+        # One call for all the rows whose pick a grammar has just refused.
+        again = [
+            index for index, row in enumerate(rows) if row in picks and picks[row].needs_redraw(tokens[index])
+        ]
+        if again:
+            for index, token in zip(again, runner.sample(logits, [draws[i] for i in again]), strict=True):
+                tokens[index] = token
 
     outputs = []
-    for row, token in enumerate(runner.sample(logits, draws)):
-        job = jobs[row]
+    for row, job, token in zip(rows, jobs, tokens, strict=True):
         job.length += 1
         if picks is not None and not job.is_plain:
             output = picks[row].conclude(token)
@@ -57,13 +72,29 @@ class _FeaturedPick:
         is_edited = bool(job.edits) or job.grammar is not None
         self._raw_logits = logits.copy() if is_edited and job.logprobs is not None else logits
         self._error: RequestError | None = None
+        self._logits = logits
         try:
             for edit in job.edits:
                 edit.apply(logits)
-            if job.grammar is not None:
+            if job.grammar is not None and job.is_truncated:
                 job.grammar.apply(logits)
         except RequestError as error:
             self._error = error
+
+    def needs_redraw(self, token: int) -> bool:
+        """Masks the row if the grammar refuses `token`, which was drawn with no mask.
+
+        A mask costs far more than a check. The sampler is a race, and a legal winner also wins among the
+        legal, unless top-k, top-p or min-p cut the field by what else is in it.
+        """
+        grammar = self._job.grammar
+        if grammar is None or self._job.is_truncated or self._error is not None or grammar.admits(token):
+            return False
+        try:
+            grammar.apply(self._logits)
+        except RequestError as error:
+            self._error = error
+        return True
 
     def conclude(self, token: int) -> Output:
         job = self._job
@@ -84,11 +115,11 @@ class _FeaturedPick:
         return output
 
 
-def _prepare(runner: Runner, jobs: list[Job], rows: list[int], logits: Floats) -> dict[int, _FeaturedPick]:
-    scored = [row for row in rows if jobs[row].logprobs is not None]
+def _prepare(runner: Runner, jobs: dict[int, Job], logits: Floats) -> dict[int, _FeaturedPick]:
+    scored = [row for row in jobs if jobs[row].logprobs is not None]
     normalizers = dict(zip(scored, runner.log_normalizers(logits, scored), strict=True)) if scored else {}
     with np.errstate(all="ignore"):  # the sampler reports a row that has overflowed
-        return {row: _FeaturedPick(jobs[row], logits[row], normalizers.get(row, 0.0)) for row in rows}
+        return {row: _FeaturedPick(jobs[row], logits[row], normalizers.get(row, 0.0)) for row in jobs}
 
 
 def _no_token(job: Job) -> RequestError:

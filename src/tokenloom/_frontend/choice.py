@@ -78,6 +78,7 @@ class Choice:
         delta.finish = finish = self.stopped or output.finish
         delta.timings = output.timings
         delta.retractions = output.retractions
+        delta.drafts = output.drafts
         if self._stops:
             delta.text += self._stops.flush()
         if self._states and self._states.last_row:

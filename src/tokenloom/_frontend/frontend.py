@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from tokenloom._frontend import limits
 from tokenloom._frontend.choice import Choice
 from tokenloom._frontend.defaults import Defaults
+from tokenloom._frontend.draft_totals import DraftTotals
 from tokenloom._frontend.generation import Generation, join_deltas
 from tokenloom._frontend.sessions import Sessions
+from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._frontend.validation import Plan, plan_request, prompt_too_long
 from tokenloom._protocol.config import EngineConfig
@@ -61,12 +63,13 @@ class Frontend:
         self.info = info
         self.tokenizer = tokenizer
         self.model_name = config.served_model_name or config.model_path
+        self.draft_totals = DraftTotals()
         self._defaults = defaults
         self._worker = worker
         self._sessions = Sessions()
         self._next_id = 0
         self._call_ids = itertools.count()
-        self._running: dict[int, tuple[Choice, Generation]] = {}
+        self._running: dict[int, tuple[Choice, Generation, SharedReadout | None]] = {}
         self._ids_by_rid: dict[str, set[int]] = {}
         self._calls: dict[int, asyncio.Future[CallResult]] = {}
         self._failure: str | None = None
@@ -99,15 +102,19 @@ class Frontend:
         generation = Generation(choice_count, partial(self._abandon, ids))
         submits: list[ToWorker] = []
         for rid, (plan, on_success) in zip(rids, plans, strict=True):
+            readout = None
+            if plan.request.sampling.n > 1 and SharedReadout.applies_to(plan.submit):
+                readout = SharedReadout(plan.submit, ids[len(submits)], self.info.hidden_size)
             for sample_index in range(plan.request.sampling.n):
                 index = len(submits)
                 choice = Choice(plan, index, rid, self.tokenizer, self.info.hidden_size)
                 if on_success:
                     choice.on_success = partial(on_success, rid)
-                self._running[ids[index]] = choice, generation
+                self._running[ids[index]] = choice, generation, readout
                 self._ids_by_rid.setdefault(rid, set()).add(ids[index])
                 sampling = replace(plan.submit.sampling, sample_index=sample_index)
-                submits.append(replace(plan.submit, id=ids[index], sampling=sampling))
+                submit = readout.later_sample() if readout and sample_index else plan.submit
+                submits.append(replace(submit, id=ids[index], sampling=sampling))
         self._worker.send(submits)
         return generation
 
@@ -206,6 +213,7 @@ class Frontend:
         running = [id for id in ids if id in self._running]
         for id in running:
             self._running[id][0].on_success = None
+        for id in running:
             self._on_output(Output(id, finish=Finish("abort", message="The caller closed the stream.")))
         self._worker.send([Abort(running)])
 
@@ -225,9 +233,22 @@ class Frontend:
         entry = self._running.get(output.id)
         if entry is None:
             return
-        choice, generation = entry
+        choice, generation, readout = entry
+        if readout is None:
+            self._deliver(output, choice, generation)
+            return
+        for ready in readout.pass_on(output):
+            if entry := self._running.get(ready.id):
+                self._deliver(ready, entry[0], generation)
+                # It was ended here, because its first sample failed, and the worker still runs it.
+                if ready is not output and ready.finish and ready.timings is None and self.healthy:
+                    self._worker.send([Abort([ready.id])])
+
+    def _deliver(self, output: Output, choice: Choice, generation: Generation) -> None:
         if output.finish is not None:
             del self._running[output.id]
+            if output.drafts is not None:
+                self.draft_totals.add(output.drafts)
             siblings = self._ids_by_rid[choice.rid]
             siblings.remove(output.id)
             if not siblings:

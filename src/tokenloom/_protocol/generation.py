@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenloom._protocol.worker import Finish, Grammar, LogprobOptions, Timings, TokenLogprob
+from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -75,3 +75,4 @@ class Delta(msgspec.Struct, kw_only=True):
     finish: Finish | None = None
     timings: Timings | None = None
     retractions: int = 0
+    drafts: DraftCounts | None = None

@@ -91,6 +91,30 @@ class Timings(msgspec.Struct):
     decode: float
 
 
+class DraftCounts(msgspec.Struct, frozen=True):
+    """What speculation did for one reply or many. Every step after a reply's first token is counted."""
+
+    drafted: int
+    histogram: list[int]  # entry n is the number of steps that accepted n drafted tokens
+
+    @property
+    def steps(self) -> int:
+        return sum(self.histogram)
+
+    @property
+    def accepted(self) -> int:
+        return sum(length * count for length, count in enumerate(self.histogram))
+
+    @property
+    def accept_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+    @property
+    def accept_length(self) -> float:
+        """The mean number of tokens that a step produced."""
+        return 1 + self.accepted / max(self.steps, 1)
+
+
 class Output(msgspec.Struct, omit_defaults=True):
     """What one sequence gained since its last `Output`."""
 
@@ -103,6 +127,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     finish: Finish | None = None
     timings: Timings | None = None  # with `finish`
     retractions: int = 0  # with `finish`
+    drafts: DraftCounts | None = None  # with `finish`, if speculation is on and a second token was picked
 
 
 class StepOutputs(_Message):

@@ -59,8 +59,16 @@ class KVManager:
         count = pages_for(max(length, min(length + _LOOKAHEAD_TOKENS, sequence.max_length - 1))) - held
         if self.available - count < self._pool.page_count // 2:
             count = pages_for(length) - held
+        sequence.pages += self.take(count)
+
+    def take(self, count: int) -> list[int]:
+        """The caller has checked `available`, and owns the pages."""
         self._cache.evict(max(count - self._pool.free_count, 0))
-        sequence.pages += self._pool.take(count)
+        return self._pool.take(count)
+
+    def give_back(self, pages: list[int]) -> None:
+        for page in pages:
+            self._pool.give_back(page)
 
     def publish(self, sequence: Sequence) -> None:
         """Let other sequences reuse what this one has computed."""
@@ -73,8 +81,7 @@ class KVManager:
         """Take all pages from the sequence. Its KV stays cached until the room is needed."""
         self.publish(sequence)
         self._cache.release(sequence.path)
-        for page in sequence.pages[len(sequence.path) :]:
-            self._pool.give_back(page)
+        self.give_back(sequence.pages[len(sequence.path) :])
         sequence.path, sequence.pages, sequence.computed = [], [], 0
 
     def flush(self) -> None:

@@ -5,7 +5,7 @@ from itertools import count
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Finish, Output, Submit
-from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.kv_manager import KVManager, pages_for
 from tokenloom._scheduler.prefix_cache import Hit
 from tokenloom._scheduler.prompt_budget import PromptBudget
 from tokenloom._scheduler.sequence import Sequence
@@ -20,7 +20,7 @@ Chunk = tuple[int, list[int], int, list[int]]
 
 
 class Scheduler:
-    """Call `plan`, run what it returns, then `commit`. Nothing else may be called between the two."""
+    """Call `plan`, run what it returns, then `commit`. Between the two, only `stretch` and `borrow`."""
 
     def __init__(self, settings: Settings, page_count: int) -> None:
         self.sequences: dict[int, Sequence] = {}
@@ -30,6 +30,8 @@ class Scheduler:
         self._reading: list[Sequence] = []  # have pages, and tokens to catch up on
         self._decoding: list[Sequence] = []  # have pages, and one token pending
         self._read_in_step: list[tuple[Sequence, int]] = []
+        self._stretched: list[tuple[Sequence, int]] = []  # for this step, with the page count before
+        self._borrowed: list[int] = []
         self._arrivals = count()
         self._has_backlog = False  # the last plan left sequences waiting
         self._is_stalled = False  # none of them can start until a sequence comes or goes
@@ -40,8 +42,7 @@ class Scheduler:
         places = 0 if self._has_backlog else self._settings.max_running - self._running_count()
         if len(self._queue.sequences) - places >= self._settings.max_queued:
             raise RequestError(f"The queue is full: max_queued_requests is {self._settings.max_queued}.", 429)
-        priority = request.priority if self._settings.policy == "priority" else 0
-        sequence = Sequence(request, next(self._arrivals), priority, submitted_at)
+        sequence = Sequence(request, next(self._arrivals), request.priority, submitted_at)
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
         self._is_stalled = False
@@ -96,26 +97,57 @@ class Scheduler:
             chunks.append((sequence.id, sequence.tokens[start : sequence.computed], start, sequence.pages))
         return copies, chunks
 
+    def stretch(self, sequence_id: int, token_count: int) -> bool:
+        """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted."""
+        sequence = self.sequences[sequence_id]
+        held = len(sequence.pages)
+        if not self._can_spare(count := pages_for(token_count) - held):
+            return False
+        self._stretched.append((sequence, held))
+        sequence.pages += self._kv.take(count)
+        return True
+
+    def borrow(self, count: int) -> list[int]:
+        """Scratch pages until `commit`: all that are asked for, or none."""
+        pages = self._kv.take(count) if self._can_spare(count) else []
+        self._borrowed += pages
+        return pages
+
     def commit(self, outputs: list[Output], now: float) -> None:
         """Take the step's outputs, and fill in their cache counts, timings and retractions.
 
         A sequence whose last pending token was run must have an output with a token or a finish.
+        With several tokens, all but the last were drafts, whose KV is in the sequence's pages.
         """
         if self._read_in_step:
             self._commit_reading()
+        if self._borrowed:
+            self._kv.give_back(self._borrowed)
+            self._borrowed = []
         sequences = self.sequences
         for output in outputs:
             sequence = sequences[output.id]
             sequence.tokens += output.tokens
+            if len(output.tokens) > 1:
+                sequence.computed = len(sequence.tokens) - 1
             if sequence.first_output_at is None:
                 sequence.first_output_at = now
                 output.cached_tokens = sequence.cached_tokens
             if output.finish is not None:
                 self._end(sequence, output, now)
+        while self._stretched:
+            sequence, held = self._stretched.pop()
+            kept = max(held, pages_for(sequence.computed))
+            self._kv.give_back(sequence.pages[kept:])
+            del sequence.pages[kept:]
 
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
         self._kv.audit(self._running())
+
+    def _can_spare(self, page_count: int) -> bool:
+        """Drafts never take the page that is kept back for each running sequence."""
+        return page_count + self._running_count() <= self._kv.available
 
     def _commit_reading(self) -> None:
         for sequence, _ in self._read_in_step:
@@ -187,6 +219,8 @@ class Scheduler:
         )
 
     def _preemption_victim(self, sequence: Sequence, hit: Hit) -> Sequence | None:
+        if self._settings.policy != "priority":
+            return None
         lower = [
             other for other in self._running() if other.priority < sequence.priority and not is_overdue(other)
         ]

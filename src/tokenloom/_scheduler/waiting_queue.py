@@ -34,13 +34,12 @@ class WaitingQueue:
         self.remove(sequence)
 
     def ranked(self) -> list[Sequence]:
-        """A snapshot in the policy's order. Ties go to the older sequence."""
+        """A snapshot by priority, and then in the policy's order. Ties go to the older sequence."""
         overdue = self.sequences[:1] if self.sequences and is_overdue(self.sequences[0]) else []
         rest = self.sequences[len(overdue) :]
-        if self._policy == "priority":
-            rest.sort(key=lambda sequence: -sequence.priority)
-        elif self._policy == "lpm" and len(rest) > 1:
+        if self._policy == "lpm" and len(rest) > 1:
             rest[:_PREFIX_RANKED] = sorted(rest[:_PREFIX_RANKED], key=self._cached_length, reverse=True)
+        rest.sort(key=lambda sequence: -sequence.priority)
         return overdue + rest
 
     def unstarted_since(self, moment: float) -> list[Sequence]:

@@ -9,6 +9,8 @@ from typing import NoReturn
 
 import msgspec
 
+from tokenloom._executor.drafting.factory import check_speculation, load_drafter
+from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.logit_processors import load_processors
@@ -55,14 +57,16 @@ def _start(config_line: bytes, link: Link) -> Stepper:
     except msgspec.DecodeError as error:
         raise StartupError(f"The engine's configuration is not valid: {error}.") from error
     settings = Settings.from_config(config)
+    check_speculation(config)
     processors = load_processors(config.logit_processors)
     model = load_model(config, lambda done, total: link.send(Loading(done, total)))
+    drafter = load_drafter(config, model)
 
     pool_tokens = model.page_count * PAGE_TOKENS
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
     stepper = Stepper(
         Scheduler(settings, model.page_count),
-        Executor(model.runner, limits, processors),
+        Executor(model.runner, limits, processors, Speculator(drafter) if drafter else None),
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )

@@ -52,13 +52,17 @@ class Stepper:
         now = monotonic()
         for request_id in request_ids:
             if request_id in self._scheduler.sequences:
-                self._ended.append(self._scheduler.abort(request_id, _ABORTED, now))
-                self._executor.remove(request_id)
+                output = self._scheduler.abort(request_id, _ABORTED, now)
+                output.drafts = self._executor.remove(request_id)
+                self._ended.append(output)
             elif request_id in self._grammars.held:
                 self._end_unscheduled(request_id, _ABORTED, now - self._grammars.held.pop(request_id))
 
     def flush(self) -> bool:
-        return not self._grammars.held and self._scheduler.flush()
+        if self._grammars.held or not self._scheduler.flush():
+            return False
+        self._executor.flush()
+        return True
 
     def settle(self) -> list[Output]:
         """Queue the requests whose grammars are ready, and return those that ended outside a step."""
@@ -73,7 +77,7 @@ class Stepper:
 
     def step(self) -> list[Output]:
         scheduler = self._scheduler
-        outputs = self._executor.run(*scheduler.plan(monotonic()))
+        outputs = self._executor.run(*scheduler.plan(monotonic()), scheduler)
         now = monotonic()
         scheduler.commit(outputs, now)
         for output in scheduler.expire(now):

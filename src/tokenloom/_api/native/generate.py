@@ -28,6 +28,12 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     seed: int
     e2e_latency: float | None = None
     timings: Timings | None = None
+    spec_verify_ct: int | None = None
+    spec_num_correct_drafts: int | None = None
+    spec_num_proposed_drafts: int | None = None
+    spec_accept_rate: float | None = None
+    spec_accept_length: float | None = None
+    spec_correct_drafts_histogram: list[int] | None = None
     input_token_logprobs: list[Triple] | None = None
     output_token_logprobs: list[Triple] | None = None
     output_token_logprobs_length: int | None = None
@@ -91,6 +97,13 @@ class _ResultWriter:
             meta.finish_reason = _finish_reason(delta.finish, count)
             meta.e2e_latency = time.perf_counter() - self._started
             meta.timings = delta.timings
+            if drafts := delta.drafts:
+                meta.spec_verify_ct = drafts.steps
+                meta.spec_num_correct_drafts = drafts.accepted
+                meta.spec_num_proposed_drafts = drafts.drafted
+                meta.spec_accept_rate = drafts.accept_rate
+                meta.spec_accept_length = count / drafts.steps
+                meta.spec_correct_drafts_histogram = drafts.histogram
         if request.logprobs is not None:
             self._write_logprobs(meta, delta, bool(request.logprobs.top), bool(request.logprobs.token_ids))
         if rows := delta.hidden_states:

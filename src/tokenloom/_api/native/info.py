@@ -47,6 +47,14 @@ async def server_info(service: Service, request: Body) -> dict[str, Any]:
         "tp_size": 1,
         "dp_size": 1,
     }
+    if frontend.config.speculative_algorithm != "NONE":
+        totals = frontend.draft_totals.counts
+        settings |= {
+            "spec_verify_ct": totals.steps,
+            "spec_num_correct_drafts": totals.accepted,
+            "spec_num_proposed_drafts": totals.drafted,
+            "avg_spec_accept_length": totals.accept_length,
+        }
     return {
         **settings,
         "status": "ready" if frontend.healthy else "stopped",

@@ -1,0 +1,113 @@
+"""Checks the speculation settings, and makes the drafter that they name."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokenloom._backends.cpu.machine import available_bytes
+from tokenloom._executor.drafting.interface import Drafter
+from tokenloom._executor.drafting.ngram import NgramDrafter
+from tokenloom._executor.drafting.standalone import StandaloneDrafter
+from tokenloom._files import read_json
+from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+_LENGTHS = ("speculative_num_steps", "speculative_num_draft_tokens")
+_MODEL = ("speculative_draft_model_path", "speculative_draft_model_quantization")
+_ALL_OPTIONS = (*_LENGTHS, *_MODEL, "speculative_eagle_topk")
+_OPTIONS = {
+    "NONE": (),
+    "NGRAM": _LENGTHS,
+    "STANDALONE": (*_LENGTHS, *_MODEL),
+    "EAGLE": _ALL_OPTIONS,
+    "EAGLE3": _ALL_OPTIONS,
+}
+_RANGES = {
+    "speculative_num_steps": (1, 63),
+    "speculative_num_draft_tokens": (2, 64),
+    "speculative_eagle_topk": (1, 16),
+}
+_NGRAM_DEPTH = 15
+_STANDALONE_DEPTH = 7
+
+
+def check_speculation(config: EngineConfig) -> None:
+    """Refuse what can be refused before the target is loaded."""
+    algorithm = config.speculative_algorithm
+    for name in _ALL_OPTIONS:
+        value = getattr(config, name)
+        # SGLang's launch commands ask for a chain this way, and a chain is what the others draft.
+        is_chain = name == "speculative_eagle_topk" and value == 1 and algorithm != "NONE"
+        if value is None or is_chain:
+            continue
+        if name not in _OPTIONS[algorithm]:
+            raise StartupError(f"{name} does not apply when speculative_algorithm is {algorithm}.")
+        if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
+            raise StartupError(f"{name} must be from {_RANGES[name][0]} to {_RANGES[name][1]}, not {value}.")
+    if config.speculative_draft_model_path is not None:
+        if algorithm == "STANDALONE":
+            _check_vocabulary(config, Path(config.speculative_draft_model_path))
+    elif "speculative_draft_model_path" in _OPTIONS[algorithm]:
+        raise StartupError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path.")
+
+
+def load_drafter(config: EngineConfig, target: LoadedModel) -> Drafter | None:
+    """`check_speculation` has passed."""
+    match config.speculative_algorithm:
+        case "NONE":
+            return None
+        case "NGRAM":
+            return NgramDrafter(_chain_depth(config, _NGRAM_DEPTH))
+        case "STANDALONE":
+            runner = _load_draft_model(config, target).runner
+            return StandaloneDrafter(runner, target.page_count, _chain_depth(config, _STANDALONE_DEPTH))
+        case "EAGLE" | "EAGLE3":
+            from tokenloom._executor.drafting.eagle import load_eagle
+
+            return load_eagle(config, target)
+
+
+def _chain_depth(config: EngineConfig, default: int) -> int:
+    steps, tokens = config.speculative_num_steps, config.speculative_num_draft_tokens
+    return min([limit for limit in (steps, tokens and tokens - 1) if limit], default=default)
+
+
+def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
+    precision = config.speculative_draft_model_quantization or "int8"
+    draft_config = replace(
+        config,
+        model_path=config.speculative_draft_model_path,
+        quantization=None if precision == "unquant" else precision,
+        context_length=None,  # past its own context a draft model guesses badly, and is then left out
+        max_total_tokens=target.page_count * PAGE_TOKENS,
+    )
+    try:
+        draft = load_model(draft_config, lambda done, total: None)
+    except StartupError as error:
+        raise StartupError(f"The draft model {draft_config.model_path} cannot be loaded: {error}") from error
+    # Each pool has been checked alone, and neither takes memory until it is used.
+    needed, available = target.page_count * (target.page_bytes + draft.page_bytes), available_bytes()
+    if needed > available:
+        raise StartupError(
+            f"Not enough memory: the target's and the draft model's KV pools need {needed / 2**30:.2f} GiB "
+            f"and {available / 2**30:.2f} GiB is available; lower --max-total-tokens."
+        )
+    return draft
+
+
+def _check_vocabulary(config: EngineConfig, draft: Path) -> None:
+    ours, theirs = (
+        read_json(folder / "config.json").get("vocab_size") for folder in (Path(config.model_path), draft)
+    )
+    if ours != theirs:
+        raise StartupError(
+            f"The draft model {draft} has a vocab_size of {theirs}, and the target has {ours}."
+        )
+    files = [
+        folder / "tokenizer.json" for folder in (Path(config.tokenizer_path or config.model_path), draft)
+    ]
+    if all(file.exists() for file in files):
+        ours, theirs = (read_json(file).get("model", {}).get("vocab") for file in files)
+        if ours != theirs:
+            raise StartupError(f"The draft model {draft} has another vocabulary than the target's tokenizer.")

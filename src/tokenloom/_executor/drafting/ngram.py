@@ -1,0 +1,170 @@
+"""Drafts with no model: what followed the longest earlier match, and what a grammar forces.
+
+A token is held as one character, so `str.rfind` does the matching and a prompt needs no index.
+"""
+
+from collections.abc import Sequence
+
+from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
+from tokenloom._executor.drafting.reply_store import Place, ReplyStore
+from tokenloom._executor.grammar_mask import GrammarProbe
+from tokenloom._protocol.worker import Submit
+
+# A guess is graded by the length of its match. Each grade's chance starts from a value typical of chat
+# and editing, and then follows the request's own record.
+_GRADE_OF_MATCH = (0, 0, 1, 2, 3, 3, 4, 4, 4, 4, *[5] * 10, 6)
+_LONGEST_MATCH = len(_GRADE_OF_MATCH) - 1
+_FORCED, _SPELLED = 7, 8  # a grammar's only token; the usual tokens for text that a grammar forces
+_FIRST_CHANCES = (0.18, 0.33, 0.48, 0.6, 0.74, 0.86, 0.94, 0.99, 0.8)
+_LEARNING_RATES = (0.08, 0.1, 0.12, 0.12, 0.08, 0.05, 0.03, 0.02, 0.15)
+
+_NO_DRAFT = Draft([])
+
+
+class _Stream:
+    __slots__ = ("chances", "cursor", "grades", "guess", "prompt_length", "salt", "text")
+
+    def __init__(self, request: Submit) -> None:
+        self.salt = request.cache_salt
+        self.prompt_length = len(request.prompt)
+        self.text = ""
+        self.chances = list(_FIRST_CHANCES)
+        self.guess: list[int] = []  # what was expected after `text`, drafted or not
+        self.grades: list[int] = []
+        self.cursor = 0  # how far `text` has been copied from
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Take the new tokens, and learn from them how good the last guess was."""
+        new = tokens[len(self.text) :]
+        self.text += _as_text(new)
+        if self.guess:
+            chances = self.chances
+            for token, guessed, grade in zip(new, self.guess, self.grades, strict=False):
+                chances[grade] += _LEARNING_RATES[grade] * ((token == guessed) - chances[grade])
+                if token != guessed:
+                    break
+            self.guess, self.grades = [], []
+
+
+class _Guess:
+    """Grows a stream's guess while its tokens are worth their rows."""
+
+    def __init__(self, stream: _Stream, request: DraftRequest) -> None:
+        self.count = 0
+        self._stream = stream
+        self._request = request
+        self._chance = 1.0
+
+    def add(self, token: int, grade: int) -> bool:
+        """Whether more may follow. The first token not worth drafting is still noted, to learn from."""
+        self._stream.guess.append(token)
+        self._stream.grades.append(grade)
+        self._chance *= self._stream.chances[grade]
+        if self._chance <= self._request.least_chance:
+            return False
+        self.count += 1
+        return self.count < self._request.depth
+
+
+class NgramDrafter:
+    weighs_own_drafts = True
+
+    def __init__(self, max_depth: int) -> None:
+        self.max_depth = max_depth
+        self._streams: dict[int, _Stream] = {}
+        self._store = ReplyStore()
+
+    def add(self, request: Submit) -> None:
+        self._streams[request.id] = _Stream(request)
+
+    def remove(self, request_id: int, tokens: list[int]) -> None:
+        stream = self._streams.pop(request_id)
+        self._store.add(stream.salt, _as_text(tokens[stream.prompt_length :]))
+
+    def flush(self) -> None:
+        self._store = ReplyStore()
+
+    def copy_page(self, source: int, target: int) -> None:
+        """There is no KV to mirror."""
+
+    def observe(self, runs: Sequence[Run]) -> None:
+        """A request for a draft brings all the tokens that are needed."""
+
+    def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
+        drafts = []
+        for request in requests:
+            stream = self._streams[request.id]
+            stream.catch_up(request.tokens)
+            if request.grammar is None:
+                count = self._guess_freely(stream, request)
+            else:
+                count = self._guess_within(request.grammar.probe(), stream, request)
+            drafts.append(Draft(stream.guess[:count]) if count else _NO_DRAFT)
+        return drafts
+
+    def _guess_freely(self, stream: _Stream, request: DraftRequest) -> int:
+        place, length = self._match(stream, stream.text, request.least_chance)
+        if place is None:
+            return 0
+        source, position = place
+        following = source[position : position + request.depth]
+        if source is stream.text:
+            following *= request.depth // len(following) + 1  # a match that runs into the end is a loop
+        guess = _Guess(stream, request)
+        for character in following:
+            if not guess.add(ord(character), _GRADE_OF_MATCH[length]):
+                break
+            length += length < _LONGEST_MATCH
+        return guess.count
+
+    def _guess_within(self, grammar: GrammarProbe, stream: _Stream, request: DraftRequest) -> int:
+        """Forced text and matches take turns, as the keys and the punctuation of JSON do."""
+        guess = _Guess(stream, request)
+        text = stream.text
+        while True:
+            tokens, certain = grammar.forced()
+            grades = [_FORCED] * certain + [_SPELLED] * (len(tokens) - certain)
+            if not tokens:
+                place, length = self._match(stream, text, request.least_chance)
+                if place is None or not grammar.allows(token := ord(place[0][place[1]])):
+                    return guess.count
+                tokens, grades = [token], [_GRADE_OF_MATCH[length]]
+            if not all(map(guess.add, tokens, grades)) or not grammar.advance(tokens):
+                return guess.count
+            text += _as_text(tokens)
+
+    def _match(self, stream: _Stream, text: str, least_chance: float) -> tuple[Place | None, int]:
+        """The longest match of the end of `text` that has a token after it, and its length."""
+        # Under load only long matches pay, and one failed search is then all that most steps cost.
+        length = 0 if least_chance < 0.4 else 1 if least_chance < 0.6 else 3
+        place = None
+        last = len(text) - 1
+        while length < _LONGEST_MATCH and length < last:
+            suffix = text[-length - 1 :]
+            # After an edit, copying most likely resumes a little further on.
+            start = text.find(suffix, stream.cursor, min(stream.cursor + 64, last)) if stream.cursor else -1
+            if start < 0 and (start := text.rfind(suffix, 0, last)) < 0:
+                break
+            place = text, start + len(suffix)
+            length = _common_ending(text, place, len(suffix))
+        if place is None:
+            length = 0
+        elif length >= 6:
+            stream.cursor = place[1]
+        if length < _LONGEST_MATCH and (stored := self._store.find(stream.salt, text)):
+            stored_length = _common_ending(text, stored, 1)
+            if stored_length > length:
+                return stored, stored_length
+        return place, length
+
+
+def _common_ending(text: str, place: Place, known: int) -> int:
+    source, end = place
+    limit = min(_LONGEST_MATCH, end, len(text))
+    while known < limit and source[end - known - 1] == text[-known - 1]:
+        known += 1
+    return known
+
+
+def _as_text(tokens: list[int]) -> str:
+    return "".join(map(chr, tokens))

@@ -1,0 +1,132 @@
+"""Checks drafts in an ordinary step. A drafted token is accepted exactly when the target picks it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._executor.drafting.interface import BorrowPages, Draft
+from tokenloom._executor.job import Job
+from tokenloom._executor.picking import pick_rows
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.worker import Output
+
+
+class DraftCheck:
+    """One draft's way through a step. Each root-to-leaf path is a span that starts with the pending token.
+
+    A node is the pending token (0) or a drafted one, numbered as the step's outputs hold them.
+    """
+
+    def __init__(self, draft: Draft) -> None:
+        self.children: dict[tuple[int, int], int] = {}  # (node, token picked there) to the next node
+        self.row_count = 0
+        self._paths = [draft.tokens] if draft.parents is None else _paths(draft.tokens, draft.parents)
+        self._homes: list[tuple[int, list[int]]] = []  # each node's span: its first row and its pages
+        self._start = 0
+        self.last_node = 0  # where the reply's newest token was picked
+
+    def place(
+        self, runner: Runner, pending: Any, first_row: int, wanted_rows: list[int], borrow: BorrowPages
+    ) -> list[Any]:
+        """The spans that replace the span `pending`. Adds one wanted row for each node."""
+        [token], start, own_pages = pending[:3]
+        self._start = start
+        self._homes.append((first_row, own_pages))
+        wanted_rows.append(first_row)
+        spans: list[Any] = []
+        for path in self._paths:
+            pages = _branch_pages(runner, own_pages, start, len(path), borrow) if spans else own_pages
+            if not pages:
+                break
+            row = first_row + self.row_count
+            node = 0
+            for offset, drafted in enumerate(path, 1):
+                node = self.children.setdefault((node, drafted), len(self._homes))
+                if node == len(self._homes):
+                    self._homes.append((row, pages))
+                    wanted_rows.append(row + offset)
+            spans.append(([token, *path], start, pages, None))
+            self.row_count += len(path) + 1
+        return spans
+
+    def keep(self, runner: Runner, row_count: int) -> int:
+        """Leave the accepted rows' KV in the sequence's own pages, and return the first of those rows."""
+        first_row, pages = self._homes[self.last_node]
+        own_pages = self._homes[0][1]
+        if pages is not own_pages:
+            # Copied rather than swapped in, since the prefix cache may own the page that is partly filled.
+            for index in range(self._start // PAGE_TOKENS, (self._start + row_count - 1) // PAGE_TOKENS + 1):
+                runner.copy_page(pages[index], own_pages[index])
+        return first_row
+
+
+def _paths(tokens: list[int], parents: list[int]) -> list[list[int]]:
+    """The likeliest first."""
+    lineages: list[list[int]] = []
+    for index, parent in enumerate(parents):
+        lineages.append([*lineages[parent], index] if parent >= 0 else [index])
+    inner = set(parents)
+    return [[tokens[index] for index in line] for line in sorted(lineages) if line[-1] not in inner]
+
+
+def _branch_pages(runner: Runner, pages: list[int], start: int, depth: int, borrow: BorrowPages) -> list[int]:
+    """Whole pages are shared, and the rest is borrowed. Empty if memory is short."""
+    shared = start // PAGE_TOKENS
+    scratch = borrow((start + depth) // PAGE_TOKENS + 1 - shared)
+    if scratch and start % PAGE_TOKENS:
+        runner.copy_page(pages[shared], scratch[0])
+    return pages[:shared] + scratch if scratch else []
+
+
+def pick_accepted(runner: Runner, jobs: list[Job], checks: Mapping[int, DraftCheck]) -> list[Output]:
+    """One output for each job. The step's outputs start with their nodes, job by job."""
+    outputs: list[Output] = []
+    block: list[Job] = []
+    roots: list[int] = []
+    first = count = 0
+    for job in jobs:
+        node_count = 1 + len(checks[job.id].children) if job.id in checks else 1
+        if count + node_count > MAX_LOGIT_ROWS:
+            outputs += _pick_block(runner, block, roots, checks, first, count)
+            block, roots, first, count = [], [], first + count, 0
+        block.append(job)
+        roots.append(count)
+        count += node_count
+    return outputs + _pick_block(runner, block, roots, checks, first, count)
+
+
+def _pick_block(
+    runner: Runner,
+    jobs: list[Job],
+    roots: list[int],
+    checks: Mapping[int, DraftCheck],
+    first: int,
+    count: int,
+) -> list[Output]:
+    """Goes level by level, so that a job's edits and grammar see what they would without a draft."""
+    logits = runner.logits(first, count)
+    outputs = pick_rows(runner, logits, first, jobs, roots)
+    walking = [walk for walk in zip(jobs, roots, outputs, strict=True) if walk[0].id in checks]
+    while True:
+        accepted, rows = [], []
+        for job, root, output in walking:
+            check = checks[job.id]
+            if output.finish is None and (node := check.children.get((check.last_node, output.tokens[-1]))):
+                check.last_node = node
+                accepted.append((job, root, output))
+                rows.append(root + node)
+        if not accepted:
+            return outputs
+        walking = accepted
+        picks = pick_rows(runner, logits, first, [job for job, _, _ in walking], rows)
+        for (_, _, output), pick in zip(walking, picks, strict=True):
+            _extend(output, pick)
+
+
+def _extend(output: Output, pick: Output) -> None:
+    output.tokens += pick.tokens
+    output.finish = pick.finish
+    if output.logprobs and pick.logprobs:
+        output.logprobs += pick.logprobs
+    if output.hidden_states and pick.hidden_states:
+        output.hidden_states += pick.hidden_states
