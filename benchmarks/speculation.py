@@ -173,7 +173,7 @@ def main() -> int:
             server(arguments.large_model, *common, algorithm, "NONE") as plain,
             server(arguments.large_model, *common, *draft) as drafting,
         ):
-            batches = [[request(prompt, 200)] for prompt in prompts.CHAT[:4]]
+            batches = [[request(prompt, 200)] for prompt in prompts.CHAT]
             results.append(compare("standalone", [plain, drafting], batches, 1, arguments.rounds))
     return 0 if all(results) else 1
 

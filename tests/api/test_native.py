@@ -16,7 +16,8 @@ LOGPROBS = {
 
 def timeless(result):
     varying = ("id", "e2e_latency", "timings", "seed", "cached_tokens")
-    return {**result, "meta_info": {k: v for k, v in result["meta_info"].items() if k not in varying}}
+    meta = {k: v for k, v in result["meta_info"].items() if k not in varying and not k.startswith("spec_")}
+    return {**result, "meta_info": meta}
 
 
 def test_a_result_has_sglangs_shape(http):
@@ -74,7 +75,8 @@ def test_scoring_a_reply_gives_the_logprobs_that_sampling_it_did(http, temperatu
 def test_a_stream_is_cumulative(http):
     body = {"text": COUNT, **LOGPROBS, "return_hidden_states": True}
     streamed = events(http, "/generate", sampling_params=SHORT, **body)
-    assert [len(event["output_ids"]) for event in streamed] == [1, 2, 3, 4, 5, 6]
+    lengths = [len(event["output_ids"]) for event in streamed]  # a step may accept several tokens
+    assert lengths == sorted({1, *lengths, 6})
     assert timeless(streamed[-1]) == timeless(generate(http, **body))
     assert {
         event["index"] for event in events(http, "/generate", text=["a", "b"], sampling_params=SHORT)

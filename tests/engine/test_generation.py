@@ -90,7 +90,7 @@ def test_a_cached_prompt_gives_the_same_bits_until_it_is_flushed(engine):
 
 def test_characters_that_span_tokens_arrive_whole(engine):
     pieces = list(engine.stream("Write:", regex="🦉ż語", temperature=0))
-    assert joined(pieces) == "🦉ż語" and len(pieces) > 3
+    assert joined(pieces) == "🦉ż語" and pieces[0].token_ids and not pieces[0].text
     assert engine.generate("Write:", regex="🦉ż語", temperature=0, max_new_tokens=1)[0].text == ""
 
 
