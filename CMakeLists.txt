@@ -14,7 +14,7 @@ add_library(engine STATIC
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # A contracted multiply-add rounds differently, so only the fused ones that we wrote may exist.
-set(exact_math -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+set(exact_math -ffp-contract=off -fno-math-errno  -Wall -Wextra)
 target_compile_options(engine PRIVATE ${exact_math})
 
 # Only these files may use more than the baseline instructions; the right one is chosen at run time.
@@ -26,7 +26,7 @@ endfunction()
 
 add_isa(scalar scalar.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   # GCC 12 warns about its own AVX-512 headers.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -Wno-uninitialized
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -112,12 +112,36 @@ void Attention::share_segments() {
     }
 }
 
+// A key is spread over a line for every two dimensions. Left to the stores, those misses would queue up.
+void Attention::prefetch_slot(int layer, int kv_head, int row) const {
+    const uint8_t* const page = cache_.at(tokens_[row].page, layer, kv_head);
+    const int slot = tokens_[row].position % kPanel;
+    for (int unit = 0; unit < shape_.padded_dim / 2; ++unit)
+        __builtin_prefetch(page + unit * kPanelRow + slot * 4, 1);
+    const uint8_t* const values = page + key_bytes(shape_.padded_dim) + slot % kChunkUnits * kPanelRow;
+    for (int dim = 0; dim < shape_.padded_dim; dim += 16)
+        __builtin_prefetch(values + dim / kPanel * kChunk + dim % kPanel * 4, 1);
+}
+
+void Attention::prefetch_heads(const float* qkv, int kv_head) const {
+    for (int i = 0; i < group() * shape_.dim; i += 16)
+        __builtin_prefetch(qkv + kv_head * group() * shape_.dim + i);
+    for (int i = 0; i < shape_.dim; i += 16) {
+        __builtin_prefetch(qkv + (shape_.heads + kv_head) * shape_.dim + i);
+        __builtin_prefetch(qkv + (shape_.heads + shape_.kv_heads + kv_head) * shape_.dim + i);
+    }
+}
+
 // A task is one KV head of one page: tokens of a page share units, so only one thread may write it.
 void Attention::store(int layer, const float* qkv, size_t stride) {
-    const int blocks = int(page_starts_.size()) - 1;
-    device_.pool.run(shape_.kv_heads * blocks, [&](int task, int thread) {
+    constexpr int kAhead = 3;
+    const int blocks = int(page_starts_.size()) - 1, tasks = shape_.kv_heads * blocks;
+    device_.pool.run(tasks, [&](int task, int thread) {
         const int kv_head = task / blocks, block = task % blocks;
+        if (task + kAhead < tasks)
+            prefetch_slot(layer, (task + kAhead) / blocks, page_starts_[(task + kAhead) % blocks]);
         for (int row = page_starts_[block]; row < page_starts_[block + 1]; ++row) {
+            if (row + kAhead < page_starts_.back()) prefetch_heads(qkv + (row + kAhead) * stride, kv_head);
             const TokenStore token{qkv + row * stride,
                                    rotations_.data<float>() + size_t(row) * shape_.dim,
                                    kv_head,

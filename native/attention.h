@@ -46,6 +46,8 @@ class Attention {
     void plan_span(const Span& span, const int* pages);
     void share_segments();
     void write_rotation(int position, float* rotation) const;
+    void prefetch_slot(int layer, int kv_head, int row) const;
+    void prefetch_heads(const float* qkv, int kv_head) const;
     int find_pages(const Item& item, int segment, int layer, int kv_head, const uint8_t** pages) const;
     void run_item(int task, int layer, float* output, size_t stride, uint8_t* scratch) const;
     float* split_state(int row, int segment, int head) const;

@@ -1,4 +1,4 @@
-// How weights, activations and KV lie in memory. The layout is the same on every instruction set.
+// How weights, activations and KV lie in memory. Weights and KV are the same on every instruction set.
 //
 // Every product is built from four-byte units: one float32, two bfloat16 or four int8 values that lie
 // 16 apart along the reduction. A vector lane is one output, so no sum ever crosses lanes, and tile
@@ -22,10 +22,13 @@ constexpr int kAttentionRows = 48;  // query rows that attention takes through a
 
 enum class Dtype { f32, f16, bf16 };
 
-// What the multiplier sees.
-enum class Arithmetic { f32, bf16, int8 };
+// What the multiplier sees. int7 is int8 with inputs within ±63: beside 4-bit weights the lost bit does
+// not show, and AVX2 multiplies it half as fast again.
+enum class Arithmetic { f32, bf16, int8, int7 };
 
-// What memory holds. Formats narrower than their arithmetic are expanded a chunk at a time.
+constexpr bool is_integer(Arithmetic arithmetic) { return arithmetic >= Arithmetic::int8; }
+
+// What memory holds. Formats narrower than their arithmetic are expanded as they are read.
 enum class Format {
     f32,
     f16,
@@ -38,7 +41,7 @@ enum class Format {
 constexpr Arithmetic arithmetic_of(Format format) {
     if (format == Format::f32 || format == Format::f16) return Arithmetic::f32;
     if (format == Format::bf16 || format == Format::bf12) return Arithmetic::bf16;
-    return Arithmetic::int8;
+    return format == Format::int8 ? Arithmetic::int8 : Arithmetic::int7;
 }
 
 constexpr int value_bytes(Arithmetic arithmetic) {
@@ -55,7 +58,7 @@ constexpr int stored_chunk_bytes(Format format) {
 constexpr size_t ceil_div(size_t value, size_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr size_t round_up(size_t value, size_t multiple) { return ceil_div(value, multiple) * multiple; }
 
-// A bf12 weight too small for the 16 codes: its true high byte, and where that goes in the expanded panel.
+// A bf12 weight too small for the 16 codes: its true high byte, and its place among the panel's high bytes.
 // A panel's patches are sorted and end with kNoPatch.
 using Patch = uint32_t;
 constexpr Patch kNoPatch = ~Patch{0};
@@ -69,8 +72,8 @@ struct Panel {
     int top_exponent;      // bf12: the largest of the panel's upper seven exponent bits, at least 7
 };
 
-// Rows ready to be multiplied. Line c of row r is at lines + c * stride + r * kLine, so a tile of any
-// height reads its rows at fixed offsets from one pointer.
+// Rows ready to be multiplied. Chunk c of all rows lies, row after row, at lines + c * stride, so a tile
+// of any height reads its rows at fixed offsets from one pointer.
 struct Activations {
     uint8_t* lines;
     size_t stride;

@@ -24,7 +24,8 @@ Linear::Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std
 }
 
 void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared) const {
-    const size_t stride = size_t(rows | 1) * kLine;  // odd, to use every cache set
+    const size_t stride =
+        (size_t(rows) * input_chunk_bytes(device)) | kLine;  // an odd number of lines, to use every cache set
     prepared.lines.reserve(stride * matrix_->chunks());
     prepared.scales.reserve(size_t(rows) * 4);
     prepared.sums.reserve(size_t(rows) * 4);
@@ -41,21 +42,20 @@ void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& pr
     device.pool.run(rows, work, weights());
 }
 
-// Every panel passes over a block of rows, so a block should stay in the second-level cache. Blocks also
-// make tasks when a narrow matrix has too few panels for the threads.
-int Linear::row_blocks(int rows, int threads) const {
+// Every panel passes over a block of rows, so a block should stay in the second-level cache. Where there
+// are rows enough, each thread gets blocks of its own: the rows that it prepared, and will prepare next.
+int Linear::row_blocks(const Device& device, int rows) const {
     constexpr size_t kBlockBytes = 640 << 10;
-    constexpr int kLeastRows = 48;  // below this, expanding a panel again for each block costs too much
-    const size_t for_cache = ceil_div(size_t(rows) * matrix_->chunks() * kLine, kBlockBytes);
-    const size_t for_threads = ceil_div(4 * threads, matrix_->panels());
-    return std::clamp(int(std::max(for_cache, for_threads)), 1, std::max(1, rows / kLeastRows));
+    constexpr int kLeastRows = 48;  // below this, reading a panel again for each block costs too much
+    const size_t for_cache =
+        ceil_div(size_t(rows) * input_chunk_bytes(device) * matrix_->chunks(), kBlockBytes);
+    return std::clamp(int(round_up(for_cache, device.pool.threads())), 1, std::max(1, rows / kLeastRows));
 }
 
 void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows output,
                       Upcoming upcoming) const {
     const Pool& pool = device.pool;
-    const int panels = matrix_->panels(), blocks = row_blocks(prepared.rows, pool.threads()),
-              tasks = blocks * panels;
+    const int panels = matrix_->panels(), blocks = row_blocks(device, prepared.rows), tasks = blocks * panels;
     const int panel_outputs = matrix_->gated() ? kPanel / 2 : kPanel;
     const Upcoming own = weights();
     const auto work = [&](int task, int thread) {
@@ -72,17 +72,17 @@ void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows ou
             next.task_bytes * (more_here ? (panel + 1) % panels : pool.first_task(thread, next.tasks));
 
         const Activations& all = prepared.view;
-        const Product product{
-            matrix_->format(),
-            matrix_->panel(panel),
-            matrix_->chunks(),
-            {all.lines + size_t(first) * kLine, all.stride, all.scales + first, all.sums + first},
-            end - first,
-            bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanel],
-            epilogue_,
-            output.data + first * output.stride + panel * panel_outputs,
-            output.stride,
-            {&next_panel, 1, std::min(next.task_bytes, own.task_bytes)}};
+        const Product product{matrix_->format(),
+                              matrix_->panel(panel),
+                              matrix_->chunks(),
+                              {all.lines + size_t(first) * input_chunk_bytes(device), all.stride,
+                               all.scales + first, all.sums + first},
+                              end - first,
+                              bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanel],
+                              epilogue_,
+                              output.data + first * output.stride + panel * panel_outputs,
+                              output.stride,
+                              {&next_panel, 1, std::min(next.task_bytes, own.task_bytes)}};
         device.kernels.multiply(product, device.scratch(thread));
     };
     device.pool.run(tasks, work, upcoming);

@@ -37,7 +37,10 @@ class Linear {
     void multiply(Device& device, const PreparedRows& prepared, FloatRows output, Upcoming upcoming) const;
 
   private:
-    int row_blocks(int rows, int threads) const;
+    int input_chunk_bytes(const Device& device) const {
+        return device.kernels.input_chunk_bytes(arithmetic_of(matrix_->format()));
+    }
+    int row_blocks(const Device& device, int rows) const;
 
     std::shared_ptr<Matrix> matrix_;
     std::vector<float> gains_, bias_;

@@ -49,7 +49,7 @@ class Matrix {
     int output_at(int panel, int lane) const;
 
   private:
-    size_t scale_bytes() const { return arithmetic_of(format_) == Arithmetic::int8 ? kPanelRow : 0; }
+    size_t scale_bytes() const { return is_integer(arithmetic_of(format_)) ? kPanelRow : 0; }
     size_t pack_panels(const std::vector<Rows>& parts, const float* gains);
 
     struct Exceptions {

@@ -7,8 +7,8 @@ constexpr int kLanes = 8;
 namespace tokenloom {
 namespace {
 
-// Twelve sums, two weights, one input and a mask fill the 16 registers.
-constexpr int kFloatRows = 6, kTileVectors = 2;
+// Ten sums, two units, their two halves, one input and a mask fill the 16 registers.
+constexpr int kFloatRows = 5, kTileVectors = 2;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -17,13 +17,27 @@ INLINE bool any(Ints x) { return !_mm256_testz_si256(__m256i(x), __m256i(x)); }
 INLINE void hide(auto& value) { asm volatile("" : "+x"(value)); }
 INLINE Floats load_f16(const void* address) { return _mm256_cvtph_ps(load<__m128i>(address)); }
 
-INLINE void store_interleaved(float* output, Floats a, Floats b) {
+INLINE Pair interleave(Floats a, Floats b) {
     const __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
-    store(output, _mm256_permute2f128_ps(low, high, 0x20));
-    store(output + kLanes, _mm256_permute2f128_ps(low, high, 0x31));
+    return {_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)};
 }
 
-// vpmaddubsw saturates on offset weights, so it gets their magnitudes and the input gets their signs.
+INLINE Ints byte_products(__m256i unsigned_bytes, __m256i signed_bytes) {
+    return Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(unsigned_bytes, signed_bytes), _mm256_set1_epi16(1)));
+}
+
+struct Int7Dot {
+    using Sum = Ints;
+    static constexpr int kRows = 5, kPasses = 1;
+    static constexpr bool kOffsetWeights = true;
+    static INLINE Words weight(Words unit, int) { return unit; }
+    static INLINE Sum add(Sum sum, Words weight, Words input) {
+        return sum + byte_products(__m256i(weight), __m256i(input));
+    }
+};
+
+// Full inputs would saturate vpmaddubsw, so it gets the weights' magnitudes and the input gets their
+// signs; neither side is ever -128. Widening both to 16 bits instead was 6% slower on Zen 5.
 struct Int8Dot {
     using Sum = Ints;
     struct Weight {
@@ -35,13 +49,8 @@ struct Int8Dot {
         const __m256i value = __m256i(unit ^ 0x80808080);
         return {value, _mm256_abs_epi8(value)};
     }
-    static INLINE Words input(Words unit, int) { return unit; }
     static INLINE Sum add(Sum sum, Weight weight, Words input) {
-        const __m256i pairs =
-            _mm256_maddubs_epi16(weight.magnitude, _mm256_sign_epi8(__m256i(input), weight.value));
-        sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-        hide(sum);  // or the compiler regroups the additions and runs out of registers
-        return sum;
+        return sum + byte_products(weight.magnitude, _mm256_sign_epi8(__m256i(input), weight.value));
     }
 };
 

@@ -17,10 +17,9 @@ INLINE bool any(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x));
 INLINE void hide(auto& value) { asm volatile("" : "+v"(value)); }
 INLINE Floats load_f16(const void* address) { return _mm512_cvtph_ps(load<__m256i>(address)); }
 
-INLINE void store_interleaved(float* output, Floats a, Floats b) {
+INLINE Pair interleave(Floats a, Floats b) {
     const Ints low{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-    store(output, _mm512_permutex2var_ps(a, __m512i(low), b));
-    store(output + kLanes, _mm512_permutex2var_ps(a, __m512i(low + 8), b));
+    return {_mm512_permutex2var_ps(a, __m512i(low), b), _mm512_permutex2var_ps(a, __m512i(low + 8), b)};
 }
 
 // The dot products are assembly because GCC copies the sum around each of their intrinsics.
@@ -34,17 +33,18 @@ struct Int8Dot : NativeDot {
     using Sum = Ints;
     static constexpr bool kOffsetWeights = true;
     static INLINE Sum add(Sum sum, Words weight, Words input) {
-        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weight), "v"(input));
+        asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weight), "v"(input));
         return sum;
     }
 };
+using Int7Dot = Int8Dot;
 
 #ifdef __AVX512BF16__
 #define TOKENLOOM_NATIVE_BF16
 struct Bf16Dot : NativeDot {
     using Sum = Floats;
     static INLINE Sum add(Sum sum, Words weight, Words input) {
-        asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weight), "v"(input));
+        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weight), "v"(input));
         return sum;
     }
 };

@@ -19,9 +19,9 @@ INLINE bool any(Ints x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
 INLINE void hide(auto& value) { asm volatile("" : "+w"(value)); }
 INLINE Floats load_f16(const void* address) { return Floats(vcvt_f32_f16(load<float16x4_t>(address))); }
 
-INLINE void store_interleaved(float* output, Floats a, Floats b) {
-    store(output, vzip1q_f32(float32x4_t(a), float32x4_t(b)));
-    store(output + kLanes, vzip2q_f32(float32x4_t(a), float32x4_t(b)));
+INLINE Pair interleave(Floats a, Floats b) {
+    return {Floats(vzip1q_f32(float32x4_t(a), float32x4_t(b))),
+            Floats(vzip2q_f32(float32x4_t(a), float32x4_t(b)))};
 }
 
 struct Int8Dot {
@@ -29,11 +29,12 @@ struct Int8Dot {
     static constexpr int kRows = kFloatRows, kPasses = 1;
     static constexpr bool kOffsetWeights = false;
     static INLINE Words weight(Words unit, int) { return unit ^ 0x80808080; }
-    static INLINE Words input(Words unit, int) { return unit; }
+
     static INLINE Sum add(Sum sum, Words weight, Words input) {
         return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weight), int8x16_t(input)));
     }
 };
+using Int7Dot = Int8Dot;
 
 }  // namespace
 }  // namespace tokenloom

@@ -13,10 +13,7 @@ INLINE Floats minimum(Floats a, Floats b) { return a[0] < b[0] ? a : b; }
 INLINE bool any(Ints x) { return x[0] != 0; }
 INLINE void hide(auto& value) { asm volatile("" : "+m"(value)); }
 
-INLINE void store_interleaved(float* output, Floats a, Floats b) {
-    output[0] = a[0];
-    output[1] = b[0];
-}
+INLINE Pair interleave(Floats a, Floats b) { return {a, b}; }
 
 INLINE Floats load_f16(const void* address) {
     const uint32_t half = load<uint16_t>(address), exponent = half >> 10 & 31, fraction = half & 1023;
@@ -28,15 +25,16 @@ INLINE Floats load_f16(const void* address) {
 struct Int8Dot {
     using Sum = Ints;
     static constexpr int kRows = 3, kPasses = 1;
-    static constexpr bool kOffsetWeights = false;  // whether the sums still hold the weights' offset of 128
+    static constexpr bool kOffsetWeights = false;
     static INLINE Words weight(Words unit, int) { return unit ^ 0x80808080; }
-    static INLINE Words input(Words unit, int) { return unit; }
+
     static INLINE Sum add(Sum sum, Words weight, Words input) {
         for (int shift = 0; shift < 32; shift += 8)
             sum += int8_t(weight[0] >> shift) * int8_t(input[0] >> shift);
         return sum;
     }
 };
+using Int7Dot = Int8Dot;
 
 }  // namespace
 }  // namespace tokenloom

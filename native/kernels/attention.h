@@ -24,12 +24,12 @@ void store_token(const HeadShape& shape, const TokenStore& token, uint8_t* scrat
     const int group = shape.heads / shape.kv_heads;
     for (int query = token.kv_head * group; query < (token.kv_head + 1) * group; ++query) {
         rotate_head(shape, token.qkv + query * shape.dim, token.rotation, shape.query_scale, head);
-        write_bf16(head, shape.padded_dim, token.queries + query * shape.padded_dim * 2, kLine);
+        write_bf16(head, shape.padded_dim, token.queries + query * shape.padded_dim * 2);
     }
 
     const float* const key = token.qkv + (shape.heads + token.kv_head) * shape.dim;
     rotate_head(shape, key, token.rotation, 1, head);
-    write_bf16(head, shape.padded_dim, key_units, kLine);
+    write_bf16(head, shape.padded_dim, key_units);
     for (int unit = 0; unit < shape.padded_dim / 2; ++unit)
         store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
 
@@ -70,25 +70,30 @@ INLINE void soften(float* scores, int visible, int pages, uint8_t* lines, size_t
             const Floats low = power_of_two<4>(load(scores + i) - peak),
                          high = power_of_two<4>(load(scores + kChunkUnits + i) - peak);
             mass.add(i, low + high);
-            store(lines + i * 4, bf16_pair(low, high));
+            store_input<Bf16Dot>(lines + i * 4, bf16_pair(low, high));
         }
     }
     summary[0] = peak;
     summary[1] = mass.total();
 }
 
-struct ValueChunks {
+// One panel of values, with a chunk in each page.
+struct ValueReader : PlainReader {
     const uint8_t* const* pages;
     size_t offset;
-    INLINE const uint8_t* operator()(int page) const { return pages[page] + offset; }
+
+    ValueReader(const uint8_t* const* pages, size_t offset)
+        : PlainReader(Panel{}), pages(pages), offset(offset) {}
+    INLINE void seek(size_t run) { stored = pages[run / kChunkRuns] + offset + run % kChunkRuns * kRunBytes; }
 };
 
 // One tile goes through scores, softmax and values before the next starts, so its scores stay in the
 // first-level cache.
 template <int Rows>
-void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& prefetcher, uint8_t* scratch) {
+NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& prefetcher,
+                          uint8_t* scratch) {
     const int dim = pass.padded_dim, dim_chunks = dim / kPanel;
-    constexpr size_t kLineStride = Rows * kLine;
+    constexpr size_t kLineStride = Rows * kInputChunk<Bf16Dot>;
     const size_t state_stride = state_floats(dim);
     uint8_t* const query_lines = scratch;
     uint8_t* const weight_lines = query_lines + dim_chunks * kLineStride;
@@ -97,26 +102,26 @@ void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& pref
 
     int keys = 0;
     for (int row = 0; row < Rows; ++row) {
-        for (int c = 0; c < dim_chunks; ++c)
-            std::memcpy(query_lines + c * kLineStride + row * kLine, queries[row].lines + c * kLine, kLine);
+        store_inputs<Bf16Dot>(queries[row].units, dim_chunks, query_lines + row * kInputChunk<Bf16Dot>,
+                              kLineStride);
         keys = queries[row].visible - pass.first_key > keys ? queries[row].visible - pass.first_key : keys;
     }
     const int pages = smaller(pass.page_count, int(ceil_div(keys, kPanel)));
 
     for (int page = 0; page < pages; ++page) {
-        const PlainChunks page_keys{pass.pages[page]};
-        multiply_tile<Bf16Dot, Rows>(query_lines, kLineStride, page_keys, page_keys, dim_chunks, prefetcher,
-                                     scores + page * kPanel, kSegment * 4);
+        const Tile tile{query_lines, kLineStride, dim_chunks, scores + page * kPanel, kSegment * 4};
+        multiply_tile<Bf16Dot, Rows, PlainReader>(tile, Panel{pass.pages[page], nullptr, nullptr, 0},
+                                                  prefetcher);
     }
     for (int row = 0; row < Rows; ++row) {
         const int visible = queries[row].visible - pass.first_key;
-        soften(scores + row * kSegment, visible, pages, weight_lines + row * kLine, kLineStride,
-               states + row * state_stride + dim);
+        soften(scores + row * kSegment, visible, pages, weight_lines + row * kInputChunk<Bf16Dot>,
+               kLineStride, states + row * state_stride + dim);
     }
     for (int c = 0; c < dim_chunks; ++c) {
-        const ValueChunks values{pass.pages, key_bytes(dim) + size_t(c) * kChunk};
-        multiply_tile<Bf16Dot, Rows>(weight_lines, kLineStride, values, values, pages, prefetcher,
-                                     states + c * kPanel, state_stride * 4);
+        const Tile tile{weight_lines, kLineStride, pages, states + c * kPanel, state_stride * 4};
+        multiply_tile<Bf16Dot, Rows, ValueReader>(
+            tile, ValueReader(pass.pages, key_bytes(dim) + size_t(c) * kChunk), prefetcher);
     }
     for (int row = 0; row < Rows; ++row) {
         const float* const state = states + row * state_stride;

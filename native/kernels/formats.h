@@ -1,40 +1,71 @@
-// The narrow weight formats: how a chunk of each is compressed, and expanded again.
+// The weight formats: how the narrow ones are compressed, and how each is read back into registers.
 // All of it works within a lane, so the stored bytes do not depend on the vector width.
+//
+// A reader walks a panel in runs of kRunUnits rows. `seek(run)` moves on to the next, and
+// `unit(index, at)` gives the vector that lies `at` bytes into one of its rows.
 #pragma once
 
 namespace tokenloom {
 namespace {
 
+constexpr int kRunUnits = 8, kRunBytes = kRunUnits * kPanelRow, kChunkRuns = kChunkUnits / kRunUnits;
+
 INLINE Words rotate_left(Words x, int bits) { return x << bits | x >> (32 - bits); }
 INLINE Words weave(Words high, Words low) { return (high & 0xff00ff00) | (low & 0x00ff00ff); }
 
-// bf12 keeps four units in three words: two of low bytes, and one with two sets of codes. A code is the
-// sign, in bit 7, and three bits that count up from the panel's lowest upper exponent.
-constexpr uint32_t kCodeBits = 0x87878787;
+template <Format F>
+struct Reader {
+    const uint8_t *first, *stored = nullptr;
 
-INLINE void expand_bf12(const uint8_t* stored, int top_exponent, uint8_t* chunk) {
-    const uint32_t lowest = uint32_t(top_exponent - 7) * 0x01010101;
-    for (int group = 0; group < kChunkUnits / 4; ++group, stored += 3 * kPanelRow, chunk += 4 * kPanelRow) {
-        UNROLL for (int at = 0; at < kPanelRow; at += kVectorBytes) {
-            const Words codes = load<Words>(stored + at);
-            UNROLL for (int pair = 0; pair < 2; ++pair) {
-                const Words high = ((pair ? rotate_left(codes, 4) : codes) & kCodeBits) + lowest;
-                const Words low = load<Words>(stored + (1 + pair) * kPanelRow + at);
-                store(chunk + 2 * pair * kPanelRow + at, weave(high, low));
-                store(chunk + (2 * pair + 1) * kPanelRow + at, Halves(high) << 8 | Halves(low) >> 8);
-            }
-        }
+    explicit Reader(const Panel& panel) : first(panel.chunks) {}
+    INLINE void seek(size_t run) { stored = first + run * (stored_chunk_bytes(F) / kChunkRuns); }
+    INLINE Words unit(int index, int at) const {
+        if constexpr (F == Format::f16) return Words(load_f16(stored + (index * kPanelRow + at) / 2));
+        else return load<Words>(stored + index * kPanelRow + at);
     }
-}
+};
 
-INLINE const Patch* apply_patches(const Patch* patch, int chunk_index, uint8_t* chunk) {
-    for (; (*patch >> 8) / (kChunk / 2) == uint32_t(chunk_index); ++patch)
-        chunk[(*patch >> 8) % (kChunk / 2) * 2 + 1] = uint8_t(*patch);
-    return patch;
-}
+using PlainReader = Reader<Format::f32>;
 
-inline void compress_bf12(uint8_t* panel, int chunks, PackedPanel& packed) {
-    const size_t bytes = size_t(chunks) * kChunk;
+// bf12 keeps four units in three words: one with two sets of codes, then two of low bytes. A high byte is
+// its code (the sign in bit 7, and three bits of exponent) plus a base. The bases come from a small table
+// that holds the panel's lowest exponent everywhere but at the run's patches, so patches need no path
+// of their own through the multiply loop.
+template <>
+struct Reader<Format::bf12> {
+    static constexpr int kHighBytes = kRunBytes / 2;
+
+    const uint8_t *first, *stored = nullptr;
+    const Patch *applied, *next;
+    uint8_t lowest;
+    alignas(kLine) uint8_t bases[kHighBytes];
+
+    explicit Reader(const Panel& panel)
+        : first(panel.chunks),
+          applied(panel.patches),
+          next(panel.patches),
+          lowest(uint8_t(panel.top_exponent - 7)) {
+        UNROLL for (int at = 0; at < kHighBytes; at += kVectorBytes)
+            store(bases + at, Words{} + lowest * 0x01010101u);
+    }
+
+    INLINE void seek(size_t run) {
+        stored = first + run * (stored_chunk_bytes(Format::bf12) / kChunkRuns);
+        for (; applied < next; ++applied) bases[(*applied >> 8) % kHighBytes] = lowest;
+        for (; (*next >> 8) / kHighBytes == run; ++next) bases[(*next >> 8) % kHighBytes] = uint8_t(*next);
+    }
+
+    INLINE Words unit(int index, int at) const {
+        const uint8_t* const group = stored + index / 4 * 3 * kPanelRow + at;
+        const int pair = index / 2 % 2;
+        const Words codes = load<Words>(group), low = load<Words>(group + (1 + pair) * kPanelRow);
+        const Words high = ((pair ? rotate_left(codes, 4) : codes) & 0x87878787) +
+                           load<Words>(bases + index / 2 * kPanelRow + at);
+        return index % 2 ? Words(Halves(high) << 8 | Halves(low) >> 8) : weave(high, low);
+    }
+};
+
+inline int top_exponent(const uint8_t* panel, size_t bytes) {
     Halves tops = Halves{} + 7;
     for (size_t at = 0; at < bytes; at += kVectorBytes) {
         const Halves exponents = load<Halves>(panel + at) >> 8 & 0x7f;
@@ -42,128 +73,111 @@ inline void compress_bf12(uint8_t* panel, int chunks, PackedPanel& packed) {
     }
     int top = 0;
     for (int lane = 0; lane < 2 * kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
-    const uint16_t lowest = uint16_t(top - 7);
-    packed.top_exponent = top;
+    return top;
+}
 
-    for (size_t at = 0; at < bytes; at += kVectorBytes) {
-        if (!any(Ints((load<Halves>(panel + at) >> 8 & 0x7f) < lowest))) continue;
-        for (size_t high = at + 1; high < at + kVectorBytes; high += 2) {
-            if ((panel[high] & 0x7f) >= lowest) continue;
-            packed.patches[packed.patch_count++] = make_patch(uint32_t(high / 2), panel[high]);
-            panel[high] = uint8_t(lowest);
-        }
-    }
-
-    uint8_t* stored = packed.chunks;
-    for (const uint8_t* units = panel; units < panel + bytes;
-         units += 4 * kPanelRow, stored += 3 * kPanelRow) {
+inline void compress_bf12(const uint8_t* panel, int chunks, PackedPanel& packed) {
+    packed.top_exponent = top_exponent(panel, size_t(chunks) * kChunk);
+    const uint32_t lowest = uint32_t(packed.top_exponent - 7), bases = lowest * 0x01010101;
+    for (int pair = 0; pair < chunks * kChunkUnits / 2; ++pair) {
+        uint8_t* const group = packed.chunks + size_t(pair / 2) * 3 * kPanelRow;
         for (int at = 0; at < kPanelRow; at += kVectorBytes) {
-            Words codes[2];
-            for (int pair = 0; pair < 2; ++pair) {
-                const Words even = load<Words>(units + 2 * pair * kPanelRow + at);
-                const Words odd = load<Words>(units + (2 * pair + 1) * kPanelRow + at);
-                codes[pair] = weave(even, odd >> 8) - lowest * 0x01010101u;
-                store(stored + (1 + pair) * kPanelRow + at, weave(odd << 8, even));
+            const uint8_t* const units = panel + size_t(pair) * 2 * kPanelRow + at;
+            const Words even = load<Words>(units), odd = load<Words>(units + kPanelRow);
+            Words high = weave(even, odd >> 8);
+            if (any(Ints(~((high | 0x80808080) - bases) & 0x80808080))) {
+                uint8_t bytes[kVectorBytes];
+                store(bytes, high);
+                for (int i = 0; i < kVectorBytes; ++i) {
+                    if ((bytes[i] & 0x7fu) >= lowest) continue;
+                    packed.patches[packed.patch_count++] =
+                        make_patch(uint32_t(pair * kPanelRow + at + i), bytes[i]);
+                    bytes[i] = uint8_t(lowest);
+                }
+                high = load<Words>(bytes);
             }
-            store(stored + at, codes[0] | rotate_left(codes[1], 28));
+            store(group + at,
+                  pair % 2 ? load<Words>(group + at) | rotate_left(high - bases, 28) : high - bases);
+            store(group + (1 + pair % 2) * kPanelRow + at, weave(odd << 8, even));
         }
     }
 }
 
-// int4 keeps two units in a word, as low and high nibbles. Four units are a block with one step from 1
-// to 16, and level n means n * step - floor(7.5 * step). That is a whole int8, so the product needs no
-// float work inside its loop. A line of steps leads the chunk: word i serves outputs i and i + 16.
-constexpr int step_shift(int byte_in_row, int block) { return byte_in_row / kLine * 16 + block * 4; }
+// int4 keeps two units in a word, as low and high nibbles. Each half of a lane, over a run, is a block of
+// 16 weights with one step from 1 to 16, and level n means n * step - floor(7.5 * step). That is a whole
+// int8, so the product needs no float work inside its loop. A line of steps leads the chunk, four to a half.
+constexpr int step_shift(int run, int at) { return at / kLine * 8 + run * 4; }
 
-INLINE void expand_int4(const uint8_t* stored, uint8_t* chunk) {
-    UNROLL for (int block = 0; block < 4; ++block) {
-        UNROLL for (int at = 0; at < kPanelRow; at += kVectorBytes) {
-            const Words code = load<Words>(stored + at % kLine) >> step_shift(at, block) & 15;
-            const Halves step = Halves(code | code << 16) + 1;
-            const Halves offset = (128 - (step * 15 >> 1)) * 0x101;
-            UNROLL for (int pair = 2 * block; pair < 2 * block + 2; ++pair) {
-                const Halves levels = load<Halves>(stored + kLine + pair * kPanelRow + at);
-                store(chunk + 2 * pair * kPanelRow + at, (levels & 0x0f0f) * step + offset);
-                store(chunk + (2 * pair + 1) * kPanelRow + at, (levels >> 4 & 0x0f0f) * step + offset);
-            }
-        }
+template <>
+struct Reader<Format::int4> {
+    const uint8_t *first, *steps = nullptr, *stored = nullptr;
+    int run_in_chunk = 0;
+
+    explicit Reader(const Panel& panel) : first(panel.chunks) {}
+
+    INLINE void seek(size_t run) {
+        run_in_chunk = run % kChunkRuns;
+        steps = first + run / kChunkRuns * stored_chunk_bytes(Format::int4);
+        stored = steps + kLine + run_in_chunk * (kRunBytes / 2);
     }
-}
+
+    INLINE Words unit(int index, int at) const {
+        const Halves step =
+            (Halves(load<Words>(steps + at % kLine) >> step_shift(run_in_chunk, at)) & 15) + 1;
+        const Halves offset = (128 - 8 * step + ((step + 1) >> 1)) * 0x101;
+        const Halves levels = load<Halves>(stored + index / 2 * kPanelRow + at);
+        return Words(((index % 2 ? levels >> 4 : levels) & 0x0f0f) * step + offset);
+    }
+};
 
 INLINE Floats level_of(Floats byte, Floats offset, Floats reciprocal) {
     return minimum(maximum((byte - offset) * reciprocal, Floats{}), splat(15)) + kRounder - kRounder;
 }
 
-// Tries every step on each block of an int8 chunk and keeps the one with the least squared error.
+// Tries every step on each lane's 16 bytes and returns the one with the least squared error.
+INLINE Ints best_step(const Floats (&bytes)[16]) {
+    Floats least = splat(kInfinity);
+    Ints best{};
+    for (int step = 1; step <= 16; ++step) {
+        const Floats offset = splat(float(128 - step * 15 / 2));
+        Floats error{};
+        UNROLL for (const Floats byte : bytes) {
+            const Floats miss =
+                level_of(byte, offset, splat(1.0f / float(step))) * float(step) + (offset - byte);
+            error += miss * miss;
+        }
+        best = error < least ? Ints{} + step : best;
+        least = minimum(error, least);
+    }
+    return best;
+}
+
 inline void compress_int4(const uint8_t* chunk, uint8_t* stored) {
-    std::memset(stored, 0, kLine);
+    const auto set_bits = [](uint8_t* address, Words bits) { store(address, load<Words>(address) | bits); };
+    std::memset(stored, 0, stored_chunk_bytes(Format::int4));
     for (int block = 0; block < 4; ++block) {
+        const int run = block / 2, half_shift = block % 2 * 16;
         for (int at = 0; at < kPanelRow; at += kVectorBytes) {
             Floats bytes[16];
             UNROLL for (int i = 0; i < 16; ++i) {
-                bytes[i] = to_floats(
-                    Ints(load<Words>(chunk + (4 * block + i / 4) * kPanelRow + at) >> (i % 4 * 8) & 0xff));
+                bytes[i] = to_floats(Ints(load<Words>(chunk + run * kRunBytes + i / 2 * kPanelRow + at) >>
+                                              (half_shift + i % 2 * 8) &
+                                          0xff));
             }
-            Floats least = splat(kInfinity);
-            Ints best{};
-            for (int step = 1; step <= 16; ++step) {
-                const Floats offset = splat(float(128 - step * 15 / 2));
-                Floats error{};
-                UNROLL for (const Floats byte : bytes) {
-                    const Floats miss =
-                        level_of(byte, offset, splat(1.0f / float(step))) * float(step) + (offset - byte);
-                    error += miss * miss;
-                }
-                best = error < least ? Ints{} + step : best;
-                least = minimum(error, least);
-            }
-            const Floats offset = to_floats(128 - (best * 15 >> 1)), reciprocal = 1.0f / to_floats(best);
-            Words pairs[2] = {};
+            const Ints step = best_step(bytes);
+            const Floats offset = to_floats(128 - (step * 15 >> 1)), reciprocal = 1.0f / to_floats(step);
+            set_bits(stored + at % kLine, Words(step - 1) << (half_shift + step_shift(run, at)));
             UNROLL for (int i = 0; i < 16; ++i) {
-                pairs[i / 8] |= Words(__builtin_convertvector(level_of(bytes[i], offset, reciprocal), Ints))
-                                << (i % 4 * 8 + i / 4 % 2 * 4);
+                const Words level =
+                    Words(__builtin_convertvector(level_of(bytes[i], offset, reciprocal), Ints));
+                set_bits(stored + kLine + run * (kRunBytes / 2) + i / 4 * kPanelRow + at,
+                         level << (half_shift + i % 2 * 8 + i / 2 % 2 * 4));
             }
-            for (int pair = 0; pair < 2; ++pair)
-                store(stored + kLine + (2 * block + pair) * kPanelRow + at, pairs[pair]);
-            store(stored + at % kLine, load<Words>(stored + at % kLine) | Words(best - 1)
-                                                                              << step_shift(at, block));
         }
     }
 }
 
 constexpr bool needs_expanding(Format format) { return stored_chunk_bytes(format) != kChunk; }
-
-// Hands out a panel's chunks, in order, in the form that the multiplier takes.
-template <Format F>
-struct ChunkReader {
-    const uint8_t* stored;
-    const Patch* patch;
-    int top_exponent;
-    uint8_t* buffer;
-    size_t buffer_stride;  // kChunk to keep the expanded panel, 0 to reuse one chunk's room
-
-    ChunkReader(const Panel& panel, uint8_t* buffer, size_t buffer_stride)
-        : stored(panel.chunks),
-          patch(panel.patches),
-          top_exponent(panel.top_exponent),
-          buffer(buffer),
-          buffer_stride(buffer_stride) {}
-
-    INLINE const uint8_t* operator()(int index) {
-        const uint8_t* const from = stored + size_t(index) * stored_chunk_bytes(F);
-        if constexpr (!needs_expanding(F)) return from;
-        uint8_t* const chunk = buffer + index * buffer_stride;
-        if constexpr (F == Format::int4) expand_int4(from, chunk);
-        if constexpr (F == Format::f16) {
-            for (int at = 0; at < kChunk; at += kVectorBytes) store(chunk + at, load_f16(from + at / 2));
-        }
-        if constexpr (F == Format::bf12) {
-            expand_bf12(from, top_exponent, chunk);
-            patch = apply_patches(patch, index, chunk);
-        }
-        return chunk;
-    }
-};
 
 // Calls work.template operator()<format>().
 template <class Work>

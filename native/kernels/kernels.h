@@ -75,7 +75,7 @@ struct TokenStore {
 
 // One query head of one token. A state is padded_dim weighted sums, then a line with their maximum and mass.
 struct Query {
-    const uint8_t* lines;
+    const uint8_t* units;
     int visible;  // keys, counted from the start of the sequence
     float* state;
 };
@@ -100,17 +100,21 @@ struct Draw {
     uint64_t seed, sample_index, position;
 };
 
+constexpr int kMostInputLines = 2;  // in a chunk
+
 // Scratch that a kernel needs for rows of `width` values.
 constexpr size_t row_scratch_bytes(size_t width) { return 3 * round_up(width, kInputMultiple) * 4; }
 constexpr size_t panel_scratch_bytes(size_t width) {
     return round_up(width, kInputMultiple) * kPanelRow + row_scratch_bytes(width);
 }
 constexpr size_t attention_scratch_bytes(int padded_dim) {
-    return kAttentionRows * (size_t(padded_dim) * 2 + kSegment * 6 + state_floats(padded_dim) * 4);
+    return kAttentionRows * (size_t(padded_dim + kSegment) * 2 * kMostInputLines + kSegment * 4 +
+                             state_floats(padded_dim) * 4);
 }
 
 struct Kernels {
     const char* isa;
+    int (*input_chunk_bytes)(Arithmetic);  // of a row of Activations
 
     void (*prepare)(const Preparation&, const float* row, const Activations& into, int index,
                     uint8_t* scratch);

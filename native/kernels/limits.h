@@ -33,6 +33,7 @@ double multiply_in_registers(int rounds) {
 
 double multiply_only(Arithmetic arithmetic, int rounds) {
     if (arithmetic == Arithmetic::int8) return multiply_in_registers<Arithmetic::int8>(rounds);
+    if (arithmetic == Arithmetic::int7) return multiply_in_registers<Arithmetic::int7>(rounds);
     if (arithmetic == Arithmetic::bf16) return multiply_in_registers<Arithmetic::bf16>(rounds);
     return multiply_in_registers<Arithmetic::f32>(rounds);
 }

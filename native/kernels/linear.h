@@ -1,24 +1,19 @@
 // Rows times one panel of a weight matrix, and what follows the product.
 #pragma once
 
-#include <type_traits>
-
 namespace tokenloom {
 namespace {
-
-template <Arithmetic A>
-using DotFor = std::conditional_t<A == Arithmetic::f32, F32Dot,
-                                  std::conditional_t<A == Arithmetic::bf16, Bf16Dot, Int8Dot>>;
 
 template <Arithmetic A, Epilogue E>
 INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums) {
     const float *const bias = product.bias, *const scales = product.panel.scales;
     for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow) {
-        const int32_t excess = Int8Dot::kOffsetWeights ? 128 * product.input.sums[row] : 0;
+        int32_t excess = 0;
+        if constexpr (is_integer(A)) excess = DotFor<A>::kOffsetWeights ? 128 * product.input.sums[row] : 0;
         const float row_scale = product.input.scales[row];
         const auto value = [&](int column) {
             Floats result = load(sums + column * 4);
-            if constexpr (A == Arithmetic::int8)
+            if constexpr (is_integer(A))
                 result = to_floats(Ints(result) - excess) * (load(scales + column) * row_scale);
             return bias ? result + load(bias + column) : result;
         };
@@ -35,8 +30,7 @@ INLINE void finish_rows(const Product& product, int first_row, int rows, const u
 }
 
 template <Arithmetic A>
-__attribute__((noinline)) void finish_tile(const Product& product, int first_row, int rows,
-                                           const uint8_t* sums) {
+NOINLINE void finish_tile(const Product& product, int first_row, int rows, const uint8_t* sums) {
     switch (product.epilogue) {
         case Epilogue::store: return finish_rows<A, Epilogue::store>(product, first_row, rows, sums);
         case Epilogue::add: return finish_rows<A, Epilogue::add>(product, first_row, rows, sums);
@@ -44,13 +38,21 @@ __attribute__((noinline)) void finish_tile(const Product& product, int first_row
     }
 }
 
-// The first tile expands the panel as it goes, and the others read what it left.
+template <class Dot, int Rows, class Source, bool Keeps>
+NOINLINE void multiply_rows(const Product& product, const Panel& panel, int first_row, Prefetcher& prefetcher,
+                            uint8_t* sums, uint8_t* __restrict kept) {
+    const Tile tile{product.input.lines + size_t(first_row) * kInputChunk<Dot>, product.input.stride,
+                    product.chunks, sums, kPanelRow};
+    multiply_tile<Dot, Rows, Source, Keeps>(tile, panel, prefetcher, kept);
+}
+
+// The first of several tiles expands the panel as it goes, and the others read what it left.
 template <Format F>
 void multiply_panel(const Product& product, uint8_t* scratch) {
     using Dot = DotFor<arithmetic_of(F)>;
     const Tiling<Dot> tiling(product.rows);
     Prefetcher prefetcher(product.ahead, tiling.prefetch_calls(product.chunks));
-    const PlainChunks expanded{needs_expanding(F) ? scratch : product.panel.chunks};
+    const Panel expanded{needs_expanding(F) ? scratch : product.panel.chunks, nullptr, nullptr, 0};
     alignas(kLine) uint8_t sums[Dot::kRows * kPanelRow];
     tiling.for_each([&]<int Rows>(int first_row) {
         UNROLL for (int row = first_row; row < first_row + Rows; ++row) {
@@ -58,16 +60,16 @@ void multiply_panel(const Product& product, uint8_t* scratch) {
             __builtin_prefetch(output, 1);
             if (product.epilogue != Epilogue::swiglu) __builtin_prefetch(output + kPanel / 2, 1);
         }
-        const auto run = [&](auto first_read) {
-            multiply_tile<Dot, Rows>(product.input.lines + size_t(first_row) * kLine, product.input.stride,
-                                     first_read, expanded, product.chunks, prefetcher, sums, kPanelRow);
-        };
-        if constexpr (needs_expanding(F)) {
-            const bool read_again = tiling.tiles > 1 || tile_sweeps(Rows) > 1;
-            if (first_row == 0) run(ChunkReader<F>(product.panel, scratch, read_again ? kChunk : 0));
-            else run(expanded);
-        } else {
-            run(expanded);
+        if (!needs_expanding(F) || first_row > 0) {
+            multiply_rows<Dot, Rows, PlainReader, false>(product, expanded, first_row, prefetcher, sums,
+                                                         nullptr);
+        } else if constexpr (needs_expanding(F)) {
+            if (tiling.tiles == 1)
+                multiply_rows<Dot, Rows, Reader<F>, false>(product, product.panel, 0, prefetcher, sums,
+                                                           nullptr);
+            else if constexpr (2 * Rows > Dot::kRows)
+                multiply_rows<Dot, Rows, Reader<F>, true>(product, product.panel, 0, prefetcher, sums,
+                                                          scratch);
         }
         finish_tile<arithmetic_of(F)>(product, first_row, Rows, sums);
     });

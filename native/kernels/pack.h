@@ -38,13 +38,14 @@ void pack(Format format, const PanelSource& source, PackedPanel& packed, uint8_t
     uint8_t* const row_units = scratch + size_t(count) * 8;
     uint8_t* const panel =
         needs_expanding(format) ? scratch + row_scratch_bytes(source.width) : packed.chunks;
-    const bool quantize = arithmetic == Arithmetic::int8;
+    const bool quantize = is_integer(arithmetic);
 
     for (int lane = 0; lane < kPanel; ++lane) {
         if (source.rows[lane]) widen(source.dtype, source.rows[lane], source.width, values);
         else std::memset(values, 0, size_t(count) * 4);
         if (quantize) apply_gains(values, count, source.gains);
-        const float scale = write_units(arithmetic, values, count, row_units, kLine).scale;
+        const float scale =
+            write_units(quantize ? Arithmetic::int8 : arithmetic, values, count, row_units, values).scale;
         // Rotating both sides multiplies their product by 2 for each stage.
         if (quantize) packed.scales[lane] = scale / float(1 << rotation_stages(count));
         const uint32_t offset = quantize ? 0x80808080 : 0;
@@ -65,13 +66,14 @@ void unpack_row(Format format, const Panel& panel, int lane, int width, float* o
     float* const values = reinterpret_cast<float*>(scratch);
     with_format(format, [&]<Format F>() {
         constexpr int per_unit = 4 / value_bytes(arithmetic_of(F));
-        ChunkReader<F> read(panel, scratch + row_scratch_bytes(width), 0);
-        for (int index = 0; index < count / per_unit / kChunkUnits; ++index) {
-            const uint8_t* const chunk = read(index);
-            for (int unit = 0; unit < kChunkUnits; ++unit) {
-                const uint32_t bits = load<uint32_t>(chunk + unit * kPanelRow + lane * 4);
+        Reader<F> reader(panel);
+        for (int run = 0; run < count / per_unit / kRunUnits; ++run) {
+            reader.seek(run);
+            UNROLL for (int unit = 0; unit < kRunUnits; ++unit) {
+                const uint32_t bits = reader.unit(unit, lane / kLanes * kVectorBytes)[lane % kLanes];
                 for (int part = 0; part < per_unit; ++part) {
-                    float* const value = values + (index * per_unit + part) * kChunkUnits + unit;
+                    float* const value = values + (run / kChunkRuns * per_unit + part) * kChunkUnits +
+                                         run % kChunkRuns * kRunUnits + unit;
                     if constexpr (per_unit == 4)
                         *value = float(int(bits >> 8 * part & 0xff) - 128) * panel.scales[lane];
                     else store(value, per_unit == 1 ? bits : bits >> 16 * part << 16);
@@ -79,7 +81,7 @@ void unpack_row(Format format, const Panel& panel, int lane, int width, float* o
             }
         }
     });
-    if (arithmetic_of(format) == Arithmetic::int8) unrotate(values, values + count, count);
+    if (is_integer(arithmetic_of(format))) unrotate(values, values + count, count);
     std::memcpy(output, values, size_t(width) * 4);
 }
 

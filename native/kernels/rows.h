@@ -6,9 +6,14 @@ namespace {
 
 INLINE int padded(int width) { return int(round_up(width, kInputMultiple)); }
 
-INLINE void copy_padded(const float* row, int width, float* values) {
-    std::memcpy(values, row, size_t(width) * 4);
-    std::memset(values + width, 0, size_t(padded(width) - width) * 4);
+// Reads a row that may be cold, as the gains always are.
+INLINE void copy_padded(const float* row, int width, const float* gains, float* values) {
+    const int whole = width / 16 * 16;
+    for (int first = 0; first < whole; first += 16) {
+        __builtin_prefetch(gains + first);
+        UNROLL for (int i = first; i < first + 16; i += kLanes) store(values + i, load(row + i));
+    }
+    for (int i = whole; i < padded(width); ++i) values[i] = i < width ? row[i] : 0;
 }
 
 inline float energy(const float* values, int count) {
@@ -26,14 +31,28 @@ INLINE void apply_gains(float* values, int count, const float* gains, float fact
 
 INLINE int rotation_stages(int count) { return 31 - __builtin_clz(unsigned(count)); }
 
+// Two vectors' sums and differences, interleaved.
+INLINE Pair butterfly(Floats a, Floats b) { return interleave(a + b, a - b); }
+
 // A Hadamard transform that works for any even length: each stage adds and subtracts the two halves and
 // interleaves the results. It spreads outliers over the row, so that one scale serves the whole of it.
 // Each stage doubles the energy. Returns whichever of the two buffers holds the result.
-inline float* rotate(float* values, float* spare, int count) {
-    for (int stage = rotation_stages(count); stage > 0; --stage) {
-        for (int i = 0; i < count / 2; i += kLanes) {
-            const Floats a = load(values + i), b = load(values + count / 2 + i);
-            store_interleaved(spare + 2 * i, a + b, a - b);
+// `next_row` is fetched meanwhile.
+inline float* rotate(float* values, float* spare, int count, const float* next_row) {
+    const int quarter = count / 4;
+    for (int stages = rotation_stages(count); stages > 0; stages -= 2) {
+        for (int i = 0; i < quarter; i += kLanes) {
+            __builtin_prefetch(next_row);
+            next_row += kLanes;
+            const Pair front = butterfly(load(values + i), load(values + 2 * quarter + i));
+            const Pair back = butterfly(load(values + quarter + i), load(values + 3 * quarter + i));
+            if (stages == 1) {
+                store_pair(spare + 2 * i, front);
+                store_pair(spare + 2 * (quarter + i), back);
+            } else {
+                store_pair(spare + 4 * i, butterfly(front.first, back.first));
+                store_pair(spare + 4 * i + 2 * kLanes, butterfly(front.second, back.second));
+            }
         }
         float* const result = spare;
         spare = values;
@@ -54,15 +73,10 @@ inline float* unrotate(float* __restrict values, float* __restrict spare, int co
     return values;
 }
 
-INLINE void write_f32(const float* values, int count, uint8_t* lines, size_t stride) {
-    for (int first = 0; first < count; first += 16, lines += stride)
-        std::memcpy(lines, values + first, kLine);
-}
-
-INLINE void write_bf16(const float* values, int count, uint8_t* lines, size_t stride) {
-    for (int first = 0; first < count; first += 32, lines += stride) {
+INLINE void write_bf16(const float* values, int count, uint8_t* units) {
+    for (int first = 0; first < count; first += 32, units += kLine) {
         for (int i = 0; i < 16; i += kLanes)
-            store(lines + i * 4, bf16_pair(load(values + first + i), load(values + first + 16 + i)));
+            store(units + i * 4, bf16_pair(load(values + first + i), load(values + first + 16 + i)));
     }
 }
 
@@ -71,17 +85,16 @@ struct Quantized {
     int32_t sum;
 };
 
-// Rounds to ±127: the AVX2 product cannot take -128.
-inline Quantized write_int8(const float* values, int count, uint8_t* lines, size_t stride) {
+inline Quantized write_integers(const float* values, int count, float limit, uint8_t* units) {
     Floats peaks[2] = {};
     for (int i = 0; i < count; i += 2 * kLanes) {
         UNROLL for (int j = 0; j < 2; ++j) peaks[j] =
             maximum(magnitude(load(values + i + j * kLanes)), peaks[j]);
     }
     const float peak = largest_lane(maximum(peaks[0], peaks[1]));
-    const float levels = peak > 1e-30f ? 127 / peak : 0;
+    const float levels = peak > 1e-30f ? limit / peak : 0;
     Words sums{};
-    for (int first = 0; first < count; first += 64, lines += stride) {
+    for (int first = 0; first < count; first += 64, units += kLine) {
         for (int i = 0; i < 16; i += kLanes) {
             Words unit{};
             UNROLL for (int byte = 0; byte < 4; ++byte) {
@@ -90,25 +103,27 @@ inline Quantized write_int8(const float* values, int count, uint8_t* lines, size
                 sums += level;
                 unit |= (level & 0xff) << (8 * byte);
             }
-            store(lines + i * 4, unit);
+            store(units + i * 4, unit);
         }
     }
-    return {peak / 127, lane_total(Ints(sums) << 8 >> 8)};
+    return {peak / limit, lane_total(Ints(sums) << 8 >> 8)};
 }
 
-// Writes a padded row as lines `stride` apart. Uses `values` and as much again after it as scratch.
-inline Quantized write_units(Arithmetic arithmetic, float* values, int count, uint8_t* lines, size_t stride) {
-    if (arithmetic == Arithmetic::int8)
-        return write_int8(rotate(values, values + count, count), count, lines, stride);
-    if (arithmetic == Arithmetic::bf16) write_bf16(values, count, lines, stride);
-    else write_f32(values, count, lines, stride);
+// Writes a padded row as units. Uses `values` and as much again after it as scratch.
+inline Quantized write_units(Arithmetic arithmetic, float* values, int count, uint8_t* units,
+                             const float* next_row) {
+    if (is_integer(arithmetic))
+        return write_integers(rotate(values, values + count, count, next_row), count,
+                              arithmetic == Arithmetic::int8 ? 127 : 63, units);
+    if (arithmetic == Arithmetic::bf16) write_bf16(values, count, units);
+    else std::memcpy(units, values, size_t(count) * 4);
     return {1, 0};
 }
 
 INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scratch) {
     float* const values = reinterpret_cast<float*>(scratch);
     const int count = padded(how.width);
-    copy_padded(row, how.width, values);
+    copy_padded(row, how.width, how.gains, values);
     const float factor =
         how.normalize ? 1 / __builtin_sqrtf(energy(values, count) / float(how.width) + how.epsilon) : 1;
     apply_gains(values, count, how.gains, factor);
@@ -116,9 +131,16 @@ INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scra
 }
 
 void prepare(const Preparation& how, const float* row, const Activations& into, int index, uint8_t* scratch) {
-    float* const values = scaled_row(how, row, scratch);
-    const Quantized result = write_units(how.arithmetic, values, padded(how.width),
-                                         into.lines + size_t(index) * kLine, into.stride);
+    const int count = padded(how.width), chunks = count * value_bytes(how.arithmetic) / kLine;
+    uint8_t *const lines = into.lines + size_t(index) * input_chunk_bytes(how.arithmetic), *const units =
+                                                                                               scratch +
+                                                                                               size_t(count) *
+                                                                                                   8;
+    for (int chunk = 0; chunk < chunks; ++chunk) __builtin_prefetch(lines + chunk * into.stride, 1);
+    const Quantized result =
+        write_units(how.arithmetic, scaled_row(how, row, scratch), count, units, row + how.width);
+    if (how.arithmetic == Arithmetic::bf16) store_inputs<Bf16Dot>(units, chunks, lines, into.stride);
+    else store_inputs<F32Dot>(units, chunks, lines, into.stride);  // one pass: the units as they are
     into.scales[index] = result.scale;
     into.sums[index] = result.sum;
 }

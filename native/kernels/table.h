@@ -2,14 +2,15 @@
 //
 //   fused, maximum, minimum   as x86 has them: the second operand wins when either is NaN
 //   any, hide                 whether a lane is not zero; making a value opaque to the optimiser
-//   store_interleaved         two vectors, lane by lane
+//   interleave                two vectors, lane by lane
 //   load_f16                  kLanes halves as floats
-//   Int8Dot, and Bf16Dot under TOKENLOOM_NATIVE_BF16 (see tile.h)
+//   Int8Dot, Int7Dot, and Bf16Dot under TOKENLOOM_NATIVE_BF16 (see dot.h)
 //   kFloatRows, kTileVectors  the tile that fills the registers
 #pragma once
 
 // clang-format off
 #include "math.h"
+#include "dot.h"
 #include "rows.h"
 #include "formats.h"
 #include "pack.h"
@@ -24,8 +25,9 @@ namespace tokenloom {
 namespace {
 
 constexpr Kernels kernel_table(const char* isa) {
-    return {isa,         prepare, normalize,   multiply, pack,           unpack_row,  measure_row,
-            store_token, attend,  finish_head, sample,   log_normalizer, read_memory, multiply_only};
+    return {isa,          input_chunk_bytes, prepare, normalize,   multiply, pack,           unpack_row,
+            measure_row,  store_token,       attend,  finish_head, sample,   log_normalizer, read_memory,
+            multiply_only};
 }
 
 }  // namespace

@@ -5,27 +5,6 @@
 namespace tokenloom {
 namespace {
 
-// A Dot says how one unit of each side joins a sum. It takes `kPasses` multiplies, each on `weight` and
-// `input` as prepared for that pass, and `kRows` rows is the tallest tile that fits the registers.
-struct F32Dot {
-    using Sum = Floats;
-    static constexpr int kRows = kFloatRows, kPasses = 1;
-    static INLINE Words weight(Words unit, int) { return unit; }
-    static INLINE Words input(Words unit, int) { return unit; }
-    static INLINE Sum add(Sum sum, Words weight, Words input) {
-        return fused(Floats(weight), Floats(input), sum);
-    }
-};
-
-#ifndef TOKENLOOM_NATIVE_BF16
-// What vdpbf16ps does: the high halves, then the low ones, each a fused multiply-add.
-struct Bf16Dot : F32Dot {
-    static constexpr int kPasses = 2;
-    static INLINE Words weight(Words unit, int pass) { return pass ? unit << 16 : unit & 0xffff0000; }
-    static INLINE Words input(Words unit, int pass) { return weight(unit, pass); }
-};
-#endif
-
 // Spreads the prefetches of an Ahead evenly over a stretch of computing, so that neither waits for the other.
 class Prefetcher {
   public:
@@ -51,8 +30,6 @@ class Prefetcher {
     int lines_;
 };
 
-constexpr int kUnitsPerPrefetch = 4;
-
 // Short tiles go wide, to have enough independent sums and to read each panel once.
 constexpr int tile_vectors(int rows) {
     return smaller(kPanel / kLanes, rows <= 2 ? 2 * kTileVectors : kTileVectors);
@@ -67,7 +44,7 @@ struct Tiling {
     explicit Tiling(int rows) : rows(rows), tiles(int(ceil_div(rows, Dot::kRows))) {}
 
     size_t prefetch_calls(int chunks) const {
-        return size_t(tiles) * tile_sweeps(rows / tiles) * chunks * (kChunkUnits / kUnitsPerPrefetch);
+        return size_t(tiles) * tile_sweeps(rows / tiles) * chunks * kChunkRuns;
     }
 
     // Calls work.template operator()<height>(first_row) for each tile.
@@ -86,63 +63,84 @@ struct Tiling {
     }
 };
 
+// Rows of Activations, and where their sums go.
+struct Tile {
+    const uint8_t* lines;
+    size_t line_stride;
+    int chunks;
+    void* sums;
+    size_t sums_stride;
+};
+
+// Adds one unit of every row onto the sums.
+template <class Dot, int Rows, int Vectors>
+INLINE void accumulate(typename Dot::Sum (&sums)[Rows][Vectors], const Words (&units)[Vectors],
+                       const uint8_t* inputs) {
+    UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
+        decltype(Dot::weight(Words{}, 0)) weights[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = Dot::weight(units[v], pass);
+        UNROLL for (int row = 0; row < Rows; ++row) {
+            const Words input = splat_unit(inputs + row * kInputChunk<Dot> + pass * kLine);
+            UNROLL for (int v = 0; v < Vectors; ++v) {
+                sums[row][v] = Dot::add(sums[row][v], weights[v], input);
+                // Holds the written order; left alone, GCC regroups the work and runs out of registers.
+                if constexpr (kLanes > 1 && (kLanes < 16 || Dot::kPasses > 1)) hide(sums[row][v]);
+            }
+        }
+    }
+}
+
 // One sweep of a tile: `tile_vectors(Rows)` vectors of outputs, starting `offset` bytes into each panel row.
-template <class Dot, int Rows, class Chunks>
-__attribute__((noinline)) void sweep(const uint8_t* lines, size_t line_stride, Chunks chunk_at, int chunks,
-                                     int offset, Prefetcher& shared_prefetcher, uint8_t* output,
-                                     size_t output_stride) {
+// Narrow formats are expanded in registers, on the ports that multiplying leaves idle. With `Keeps`, the
+// expanded panel is left in `kept` for other tiles.
+template <class Dot, int Rows, bool Keeps, class Source>
+INLINE void sweep(const Tile& tile, Source& reader, int offset, Prefetcher& prefetch, uint8_t* kept) {
     constexpr int kVectors = tile_vectors(Rows);
-    Prefetcher prefetch = shared_prefetcher;  // a local copy stays in registers
+    // Lines of the next chunk to fetch in each run. Short tiles find their inputs in the first-level cache.
+    constexpr int kLinesFetched = Rows > 3 ? int(ceil_div(Rows * Dot::kPasses, kChunkRuns)) : 0;
     typename Dot::Sum sums[Rows][kVectors];
     UNROLL for (int row = 0; row < Rows; ++row) {
         UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = typename Dot::Sum{};
     }
-    for (int index = 0; index < chunks; ++index, lines += line_stride) {
-        const uint8_t* units = chunk_at(index) + offset;
-        if constexpr (Rows > 3) {
-            UNROLL for (int row = 0; row < Rows; ++row) __builtin_prefetch(lines + line_stride + row * kLine);
-        }
-        _Pragma("GCC unroll 1") for (const uint8_t* inputs = lines; inputs < lines + kLine;) {
-            prefetch();
-            UNROLL for (int unit = 0; unit < kUnitsPerPrefetch; ++unit, inputs += 4, units += kPanelRow) {
-                UNROLL for (int pass = 0; pass < Dot::kPasses; ++pass) {
-                    // Without this the compiler keeps both passes' operands alive and spills the sums.
-                    if constexpr (Dot::kPasses > 1) asm("" : "+r"(inputs), "+r"(units));
-                    decltype(Dot::weight(Words{}, 0)) weights[kVectors];
-                    UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
-                        Dot::weight(load<Words>(units + v * kVectorBytes), pass);
-                    UNROLL for (int row = 0; row < Rows; ++row) {
-                        const Words input = Dot::input(splat_unit(inputs + row * kLine), pass);
-                        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
-                            Dot::add(sums[row][v], weights[v], input);
-                    }
-                }
+    // One flat loop: around a nested one, GCC copies and spills the sums.
+    const unsigned runs = tile.chunks * kChunkRuns;
+    NO_UNROLL for (unsigned run = 0; run < runs; ++run) {
+        const uint8_t* const inputs =
+            tile.lines + run / kChunkRuns * tile.line_stride + run % kChunkRuns * kRunUnits * 4;
+        reader.seek(run);
+        prefetch();
+        const uint8_t* const next_inputs =
+            inputs + tile.line_stride + run % kChunkRuns * kLinesFetched * kLine;
+        UNROLL for (int line = 0; line < kLinesFetched; ++line)
+            __builtin_prefetch(next_inputs + line * kLine);
+        UNROLL for (int unit = 0; unit < kRunUnits; ++unit) {
+            Words units[kVectors];
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+                units[v] = reader.unit(unit, offset + v * kVectorBytes);
+                if constexpr (Keeps)
+                    store(kept + size_t(run) * kRunBytes + unit * kPanelRow + offset + v * kVectorBytes,
+                          units[v]);
             }
+            accumulate<Dot>(sums, units, inputs + unit * 4);
         }
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
-        UNROLL for (int v = 0; v < kVectors; ++v)
-            store(output + row * output_stride + offset + v * kVectorBytes, sums[row][v]);
+        uint8_t* const output = static_cast<uint8_t*>(tile.sums) + row * tile.sums_stride + offset;
+        UNROLL for (int v = 0; v < kVectors; ++v) store(output + v * kVectorBytes, sums[row][v]);
     }
-    shared_prefetcher = prefetch;
 }
 
-// Chunks that lie one after another, ready to multiply.
-struct PlainChunks {
-    const uint8_t* first;
-    INLINE const uint8_t* operator()(int index) const { return first + size_t(index) * kChunk; }
-};
-
-// Writes Rows rows of kPanel sums. The first sweep reads `first_read`, and any others `again`.
-template <class Dot, int Rows, class First, class Again>
-INLINE void multiply_tile(const uint8_t* lines, size_t line_stride, First first_read, Again again, int chunks,
-                          Prefetcher& prefetcher, void* output, size_t output_stride) {
-    auto* const sums = static_cast<uint8_t*>(output);
-    sweep<Dot, Rows>(lines, line_stride, first_read, chunks, 0, prefetcher, sums, output_stride);
-    for (int next = 1; next < tile_sweeps(Rows); ++next) {
-        sweep<Dot, Rows>(lines, line_stride, again, chunks, next * tile_vectors(Rows) * kVectorBytes,
-                         prefetcher, sums, output_stride);
+// Writes Rows rows of kPanel sums.
+template <class Dot, int Rows, class Source, bool Keeps = false>
+INLINE void multiply_tile(const Tile tile, const auto& panel, Prefetcher& shared_prefetcher,
+                          uint8_t* kept = nullptr) {
+    Prefetcher prefetcher = shared_prefetcher;  // a local copy stays in registers
+    constexpr int kSweeps = tile_sweeps(Rows);
+    NO_UNROLL for (int index = 0; index < kSweeps; ++index) {
+        Source reader(panel);
+        sweep<Dot, Rows, Keeps>(tile, reader, index * tile_vectors(Rows) * kVectorBytes, prefetcher, kept);
     }
+    shared_prefetcher = prefetcher;
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 16")
 
 // Everything in the kernel headers is local to its translation unit, so that the linker can never hand
@@ -30,6 +32,15 @@ INLINE T load(const void* address) {
 template <class T>
 INLINE void store(void* address, T value) {
     std::memcpy(address, &value, sizeof value);
+}
+
+struct Pair {
+    Floats first, second;
+};
+
+INLINE void store_pair(float* address, Pair pair) {
+    store(address, pair.first);
+    store(address + kLanes, pair.second);
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }

@@ -51,9 +51,8 @@ class WeightCache:
         try:
             with path.open("rb") as file:
                 header = file.read(len(_MAGIC) + 16)
-                whole = all(file.readinto(array.data) == array.nbytes for array in arrays) and not file.read(
-                    1
-                )
+                whole = all(file.readinto(array.data) == array.nbytes for array in arrays)
+                whole = whole and not file.read(1)
         except OSError:
             return False
         if not whole or header != _header(key, arrays):
