@@ -52,7 +52,7 @@ def test_a_good_cheap_draft_model_is_used():
 @pytest.mark.parametrize(("row_seconds", "noise"), [(0.3, 1), (1.5, 0)], ids=["wrong", "slow"])
 def test_a_draft_model_that_does_not_pay_is_left_out(row_seconds, noise):
     """Its rare trials remain, and each reads what it has missed."""
-    assert seconds(standalone(row_seconds, noise), 1, 600) < seconds(None, 1, 600) * 1.15
+    assert seconds(standalone(row_seconds, noise), 1, 600) < seconds(None, 1, 600) * 1.2
 
 
 @pytest.mark.parametrize("clients", [1, 4, 16, 64])

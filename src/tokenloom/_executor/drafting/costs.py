@@ -26,7 +26,7 @@ class StepCosts:
         guess = self._seconds / (self._rows + self._steps * _ROWS_FOR_WEIGHTS)
         measured = (self._covariance + _GUESS_WEIGHT * guess) / (self._variance + _GUESS_WEIGHT)
         # Noise must not make rows look free. The more sequences, the less of a step is the weights.
-        least = guess * max(0.25, sequence_count / (sequence_count + _ROWS_FOR_WEIGHTS))
+        least = guess * max(0.5, sequence_count / (sequence_count + _ROWS_FOR_WEIGHTS))
         row_seconds = min(max(measured, least), self._seconds / self._rows)
         return _MARGIN * row_seconds * self._tokens / self._seconds
 

@@ -10,13 +10,16 @@ from tokenloom._executor.drafting.reply_store import Place, ReplyStore
 from tokenloom._executor.grammar_mask import GrammarProbe
 from tokenloom._protocol.worker import Submit
 
-# A guess is graded by the length of its match. Each grade's chance starts from a value typical of chat
-# and editing, and then follows the request's own record.
+# A guess is graded by the length of its match. A request starts from the chances that all requests have
+# shown for each grade, and then follows its own record.
 _GRADE_OF_MATCH = (0, 0, 1, 2, 3, 3, 4, 4, 4, 4, *[5] * 10, 6)
+_GRADE_OF_STORED_MATCH = (*[7] * 6, *[8] * 4, *_GRADE_OF_MATCH[10:])  # other replies share mere phrases
 _LONGEST_MATCH = len(_GRADE_OF_MATCH) - 1
-_FORCED, _SPELLED = 7, 8  # a grammar's only token; the usual tokens for text that a grammar forces
-_FIRST_CHANCES = (0.18, 0.33, 0.48, 0.6, 0.74, 0.86, 0.94, 0.99, 0.8)
-_LEARNING_RATES = (0.08, 0.1, 0.12, 0.12, 0.08, 0.05, 0.03, 0.02, 0.15)
+_FORCED, _SPELLED = 9, 10  # a grammar's only token; the usual tokens for text that a grammar forces
+# Between what SmolLM2-360M shows in open chat and in editing, and nearer to chat, where a miss is not repaid.
+_FIRST_CHANCES = (0.12, 0.3, 0.48, 0.55, 0.75, 0.88, 0.95, 0.22, 0.45, 0.99, 0.8)
+_LEARNING_RATES = (0.08, 0.12, 0.15, 0.15, 0.08, 0.05, 0.03, 0.12, 0.12, 0.02, 0.15)
+_SHARED_LEARNING_RATE = 0.1  # of a finished request's chances
 
 _NO_DRAFT = Draft([])
 
@@ -24,11 +27,11 @@ _NO_DRAFT = Draft([])
 class _Stream:
     __slots__ = ("chances", "cursor", "grades", "guess", "prompt_length", "salt", "text")
 
-    def __init__(self, request: Submit) -> None:
+    def __init__(self, request: Submit, chances: list[float]) -> None:
         self.salt = request.cache_salt
         self.prompt_length = len(request.prompt)
         self.text = ""
-        self.chances = list(_FIRST_CHANCES)
+        self.chances = list(chances)
         self.guess: list[int] = []  # what was expected after `text`, drafted or not
         self.grades: list[int] = []
         self.cursor = 0  # how far `text` has been copied from
@@ -73,15 +76,22 @@ class NgramDrafter:
         self.max_depth = max_depth
         self._streams: dict[int, _Stream] = {}
         self._store = ReplyStore()
+        self._chances = list(_FIRST_CHANCES)
 
     def add(self, request: Submit) -> None:
-        self._streams[request.id] = _Stream(request)
+        self._streams[request.id] = _Stream(request, self._chances)
 
     def remove(self, request_id: int, tokens: list[int]) -> None:
         stream = self._streams.pop(request_id)
         self._store.add(stream.salt, _as_text(tokens[stream.prompt_length :]))
+        # The pull towards the first values revives a grade that has sunk too low to be looked for.
+        self._chances = [
+            shared + _SHARED_LEARNING_RATE * (0.8 * own + 0.2 * first - shared)
+            for shared, own, first in zip(self._chances, stream.chances, _FIRST_CHANCES, strict=True)
+        ]
 
     def flush(self) -> None:
+        self._chances = list(_FIRST_CHANCES)
         self._store = ReplyStore()
 
     def copy_page(self, source: int, target: int) -> None:
@@ -108,11 +118,13 @@ class NgramDrafter:
             return 0
         source, position = place
         following = source[position : position + request.depth]
+        grades: tuple[int, ...] = _GRADE_OF_STORED_MATCH
         if source is stream.text:
+            grades = _GRADE_OF_MATCH
             following *= request.depth // len(following) + 1  # a match that runs into the end is a loop
         guess = _Guess(stream, request)
         for character in following:
-            if not guess.add(ord(character), _GRADE_OF_MATCH[length]):
+            if not guess.add(ord(character), grades[length]):
                 break
             length += length < _LONGEST_MATCH
         return guess.count
@@ -128,7 +140,8 @@ class NgramDrafter:
                 place, length = self._match(stream, text, request.least_chance)
                 if place is None or not grammar.allows(token := ord(place[0][place[1]])):
                     return guess.count
-                tokens, grades = [token], [_GRADE_OF_MATCH[length]]
+                table = _GRADE_OF_MATCH if place[0] is text else _GRADE_OF_STORED_MATCH
+                tokens, grades = [token], [table[length]]
             if not all(map(guess.add, tokens, grades)) or not grammar.advance(tokens):
                 return guess.count
             text += _as_text(tokens)
