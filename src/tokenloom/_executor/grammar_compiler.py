@@ -1,7 +1,9 @@
 """Compiles grammars with llguidance. Slow, so the worker calls it from a thread of its own."""
 
-from functools import cached_property, lru_cache
+from collections import OrderedDict
+from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING
 
 from tokenloom._protocol.errors import RequestError
@@ -36,11 +38,28 @@ class GrammarCompiler:
         self._tokenizer_file = Path(tokenizer_folder, "tokenizer.json")
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
-        self._compile_cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first
+        self._lock = Lock()
 
     def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer]":
         """A matcher of the caller's own, and its tokenizer. Raises `RequestError`."""
-        return self._compile_cached(grammar).deep_copy(), self._tokenizer
+        if cached := self.cached_matcher(grammar):
+            return cached
+        compiled = self._compile(grammar)
+        own = compiled.deep_copy()
+        with self._lock:
+            self._compiled[grammar] = compiled
+            if len(self._compiled) > _CACHED_GRAMMARS:
+                self._compiled.popitem(last=False)
+        return own, self._tokenizer
+
+    def cached_matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer] | None":
+        """As `matcher`, for a grammar that is compiled already. Quick, and safe beside a compilation."""
+        with self._lock:
+            if grammar not in self._compiled:
+                return None
+            self._compiled.move_to_end(grammar)
+            return self._compiled[grammar].deep_copy(), self._tokenizer
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

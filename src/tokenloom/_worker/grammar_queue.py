@@ -22,6 +22,10 @@ class GrammarQueue:
 
     def add(self, request: Submit, grammar: Grammar, submitted_at: float) -> None:
         self.held[request.id] = submitted_at
+        # The other thread would answer only during the next step, and take a core from it.
+        if cached := self._compiler.cached_matcher(grammar):
+            self._done.append((request, GrammarMask(*cached, request)))
+            return
         self._todo.put((request, grammar))
         if self._thread.ident is None:
             self._thread.start()
