@@ -80,9 +80,8 @@ async def context(port: int) -> None:
     for length in (250, 1000, 2000, 4000, 8000):
         start = time.perf_counter()
         first, last = await complete(port, length, 65)
-        print(
-            f"{length:5} tokens: prefill {length / (first - start):6.0f}/s, decode {64 / (last - first):6.1f}/s"
-        )
+        reading, decoding = length / (first - start), 64 / (last - first)
+        print(f"{length:5} tokens: prefill {reading:6.0f}/s, decode {decoding:6.1f}/s")
 
 
 def idle(server: psutil.Process, seconds: float = 10) -> None:
@@ -102,9 +101,7 @@ def launch(commands: dict[str, list[str]], rounds: int = 5) -> None:
         with running(command) as (_, port):
             times[name].append(asyncio.run(complete(port, 8, 1))[0] - start)
     for name, seconds in times.items():
-        print(
-            f"{name}: launch to first token {statistics.median(seconds):.2f} s, the first time {seconds[0]:.2f} s"
-        )
+        print(f"{name}: first token after {statistics.median(seconds):.2f} s, at first {seconds[0]:.2f} s")
 
 
 def serving_process_share(server: psutil.Process, port: int) -> None:

@@ -56,7 +56,10 @@ void Attention::plan(const Batch& batch) {
     page_starts_.clear();
     segment_reads_.clear();
     state_count_ = 0;
-    for (const int page : batch.pages) cache_.check(page);
+    for (const int page : batch.pages) {
+        cache_.check(page);
+        cache_.touch(page, device_.pool);
+    }
     for (const Span& span : batch.spans) plan_span(span, &batch.pages[span.first_page]);
     page_starts_.push_back(int(tokens_.size()));
     share_segments();

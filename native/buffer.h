@@ -20,6 +20,8 @@ namespace tokenloom {
 
 class Buffer {
   public:
+    static constexpr size_t kHugePage = size_t{2} << 20;
+
     Buffer() = default;
 
     explicit Buffer(size_t size) : size_(size), mapped_(size + 2 * kHugePage) {
@@ -62,8 +64,6 @@ class Buffer {
     size_t size() const { return size_; }
 
   private:
-    static constexpr size_t kHugePage = size_t{2} << 20;
-
     void* mapping_ = nullptr;
     uint8_t* data_ = nullptr;
     size_t size_ = 0;

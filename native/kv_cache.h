@@ -3,8 +3,10 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 #include "buffer.h"
+#include "pool.h"
 
 namespace tokenloom {
 
@@ -27,6 +29,20 @@ class KvCache {
         if (page < 0 || page >= pages_) throw std::out_of_range("a page is outside the KV pool");
     }
 
+    // Has all threads fault in a group's memory when it is first needed. Left to the stores, they would
+    // all wait for the same huge page, one after another.
+    void touch(int page, Pool& pool) {
+        const size_t group = page / kGroupPages, bytes = kGroupPages * slices_ * slice_bytes_;
+        if (group < touched_.size() && touched_[group]) return;
+        touched_.resize(std::max(touched_.size(), group + 1));
+        touched_[group] = true;
+        pool.run(int(ceil_div(bytes, Buffer::kHugePage)), [&](int task, int) {
+            // One write that changes nothing; a read first would map the shared zero page and fault twice.
+            __atomic_fetch_add(memory_.data() + group * bytes + task * Buffer::kHugePage, 0,
+                               __ATOMIC_RELAXED);
+        });
+    }
+
     void copy(int source, int target) {
         check(source);
         check(target);
@@ -47,6 +63,7 @@ class KvCache {
     int pages_;
     size_t slice_bytes_;
     Buffer memory_;
+    std::vector<bool> touched_;  // by group
 };
 
 }  // namespace tokenloom

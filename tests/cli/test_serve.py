@@ -58,6 +58,8 @@ def test_a_folder_with_an_awkward_name_and_windows_files_is_served(model_dir, tm
     }
     with start_server(model=copy_model(model_dir, tmp_path / "my módel [v2] 100%", files)) as server:
         assert httpx.post(f"{server.url}/generate", json=COUNT).json()["text"] == " 6"
+        constrained = {"text": "a", "sampling_params": {"regex": "ok"}}
+        assert httpx.post(f"{server.url}/generate", json=constrained, timeout=60).json()["text"] == "ok"
 
 
 def test_a_busy_port_is_named(model_dir):

@@ -192,3 +192,7 @@ def test_bad_input_is_named_and_the_engine_goes_on(engine, prompt, options, caus
     with pytest.raises(RequestError, match=cause):
         list(engine.stream(prompt, **options))
     assert engine.generate(COUNT, temperature=0, max_new_tokens=2)[0].text == " 6"
+
+
+def test_a_batch_numbers_its_rid(engine):
+    assert [reply.rid for reply in engine.generate(["a", "b"], rid="x", **SHORT)] == ["x_0", "x_1"]

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import tokenloom
+from tests.support import copy_model
 from tokenloom import Engine, RequestError, StartupError
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": None}
@@ -82,3 +83,9 @@ def test_a_bad_setting_is_named_and_leaves_no_worker(model_dir, settings, cause)
     with pytest.raises(StartupError, match=cause):
         Engine(model_dir, **settings)
     assert children() == before
+
+
+def test_the_tokenizer_may_come_from_another_folder(model_dir, tmp_path):
+    bare = copy_model(model_dir, tmp_path / "bare", {"tokenizer.json": None, "tokenizer_config.json": None})
+    with tokenloom.Engine(bare, tokenizer_path=str(model_dir)) as engine:
+        assert engine.generate("1, 2, 3,", regex=" [0-9]", temperature=0)[0].text == " 4"

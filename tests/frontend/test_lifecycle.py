@@ -66,7 +66,7 @@ async def test_a_failed_worker_fails_running_waiting_and_later_calls(tokenizer):
     worker.deliver(Failed("It broke."))
 
     expected = Finish("abort", message="It broke.", status=503)
-    assert [result.finish for result in await generation.results()] == [expected] * 2
+    assert [delta.finish async for delta in generation] == [expected] * 2
     assert not worker.frontend.healthy
     for call in (flush, worker.frontend.generate([request()])):
         with pytest.raises(RequestError, match="It broke") as failure:

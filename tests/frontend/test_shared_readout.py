@@ -30,7 +30,7 @@ async def test_the_others_fail_with_a_first_sample_that_never_ran(tokenizer):
     timed_out = Finish("abort", message="Too late.", status=503)
     worker.say([8], id=1)
     worker.say([], timed_out, id=0, timings=Timings(1, 0, 0))
-    assert [one.finish for one in await generation.results()] == [timed_out, timed_out]
+    assert [one.finish async for one in generation if one.finish] == [timed_out, timed_out]
     assert worker.aborted == [1]
 
 

@@ -92,7 +92,7 @@ void step(Program& program, Device& device, const std::vector<std::vector<int>>&
           Random& random, Digest& digest) {
     Batch batch;
     for (const auto& table : tables) {
-        batch.spans.push_back({int(batch.tokens.size()), rows, start, int(batch.pages.size()), {}});
+        batch.spans.push_back({int(batch.tokens.size()), rows, start, int(batch.pages.size()), {}, {}});
         batch.pages.insert(batch.pages.end(), table.begin(), table.begin() + ceil_div(start + rows, kPanel));
         for (int row = 0; row < rows; ++row)
             batch.tokens.push_back(int(random.bits() % program.vocab_size()));

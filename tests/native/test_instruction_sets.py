@@ -33,7 +33,8 @@ def sanitized(tmp_path_factory):
 def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
     assert {isa for isa, _ in sanitized} == set(_core.usable_isas())
     scalar = sanitized["scalar", 1]
-    assert len(set(scalar)) == len(scalar) == 12
+    assert len(scalar) == 12
+    assert len(set(scalar)) == 11  # in the odd shape bf12 gives way to bf16
     assert sanitized == dict.fromkeys(sanitized, scalar)
 
 

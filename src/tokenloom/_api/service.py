@@ -33,30 +33,12 @@ class Service:
 
     async def results(self, requests: list[GenerationRequest]) -> list[Delta]:
         """Each choice's whole result. Cancelling the call aborts the work."""
-        results = await (await self.frontend.generate(requests)).results()
-        for result in results:
-            raise_if_failed(result)
-        return results
-
-
-def raise_if_failed(delta: Delta) -> None:
-    """An abort that the caller asked for is no failure: it has no status."""
-    if delta.finish is not None and delta.finish.status is not None:
-        raise RequestError(delta.finish.message or "The request was aborted.", delta.finish.status)
+        return await (await self.frontend.generate(requests)).results()
 
 
 def check_batch_size(size: int, param: str) -> None:
     if not 0 < size <= limits.MAX_CHOICES:
         raise RequestError(f"{param} must hold 1 to {limits.MAX_CHOICES} prompts, not {size}.", param=param)
-
-
-def batch_rids(rid: str | list[str], count: int) -> list[str]:
-    """One id for each prompt: a batch that was given a single id numbers it."""
-    if isinstance(rid, str):
-        return [rid] if count == 1 else [f"{rid}_{index}" for index in range(count)]
-    if len(rid) != count:
-        raise RequestError(f"rid has {len(rid)} entries for {count} prompts.", param="rid")
-    return rid
 
 
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:

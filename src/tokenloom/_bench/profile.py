@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.backend import CpuRunner
@@ -16,7 +17,7 @@ from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 
 _SECONDS_PER_CASE = 2
-_ROUNDS = 3
+_ROUNDS = 7
 
 
 @dataclass(frozen=True)
@@ -27,20 +28,24 @@ class _Work:
 
 
 class _Limits:
-    """The best rates seen so far. They are taken again beside each case, as a shared machine's limits drift."""
+    """Medians of rates taken between a case's steps, since a shared machine's limits drift by the second."""
 
-    def __init__(self, device: _core.Device) -> None:
-        self._device = device
-        self._memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
-        self.bytes_per_second = 0.0
-        self.operations_per_second: dict[_core.Format, float] = {}
+    def __init__(self, device: _core.Device, memory: NDArray[np.uint8], formats: set[_core.Format]) -> None:
+        self._device, self._memory = device, memory
+        self._reads: list[float] = []
+        self._products: dict[_core.Format, list[float]] = {format: [] for format in formats}
 
-    def measure(self, formats: set[_core.Format]) -> None:
-        for distance in (0, 2048, 16384):
-            self.bytes_per_second = max(self.bytes_per_second, self._device.read_rate(self._memory, distance))
-        for format in formats:
-            rate = self._device.multiply_rate(format)
-            self.operations_per_second[format] = max(rate, self.operations_per_second.get(format, 0))
+    def measure(self) -> None:
+        self._reads.append(max(self._device.read_rate(self._memory, ahead) for ahead in (0, 2048, 16384)))
+        for format, rates in self._products.items():
+            rates.append(self._device.multiply_rate(format))
+
+    @property
+    def bytes_per_second(self) -> float:
+        return statistics.median(self._reads)
+
+    def operations_per_second(self, format: _core.Format) -> float:
+        return statistics.median(self._products[format])
 
 
 def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_tokens: int = 512) -> None:
@@ -69,12 +74,13 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
         f"a prompt of {prompt_tokens} tokens": [Span(tokens[:prompt_tokens], 0, tables[0])],
     }
     print(f"{config.quantization or 'checkpoint precision'}, {model.threads} threads, {model.isa}")
-    limits = _Limits(runner.device)
+    memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
     for title, spans in cases.items():
         work = _work(model, runner, spans)
+        limits = _Limits(runner.device, memory, {op.format for op in work.values()})
         steps = []
         for _ in range(_ROUNDS):
-            limits.measure({op.format for op in work.values()})
+            limits.measure()
             deadline = time.perf_counter() + _SECONDS_PER_CASE / _ROUNDS
             while time.perf_counter() < deadline:
                 steps.append(_time_step(runner, spans))
@@ -120,7 +126,7 @@ def _report(
     title: str, rows: int, seconds: dict[str, float], work: dict[str, _Work], limits: _Limits
 ) -> None:
     total = sum(seconds.values())
-    peaks = {format: limits.operations_per_second[format] for format in (op.format for op in work.values())}
+    peaks = {format: limits.operations_per_second(format) for format in (op.format for op in work.values())}
     rates = ", ".join(f"{format.name} {rate / 1e9:.0f} Gop/s" for format, rate in peaks.items())
     print(
         f"\n{title}: {rows / total:,.1f} tokens/s (limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {rates})"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
-from tokenloom._protocol.errors import RequestError
+from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
 
@@ -37,10 +37,9 @@ class Completion:
 def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
     """Raises `RequestError` for a reply that failed, as opposed to one that its caller aborted."""
     finish = delta.finish
-    if finish is not None and finish.status is not None:
-        raise RequestError(finish.message or "The request failed.", finish.status)
+    raise_if_failed(delta)
     reply = parser.feed(delta.text, final=finish is not None) if parser else Reply(delta.text)
-    ends_in_calls = parser and parser.called_tools and finish and finish.type == "stop"
+    ends_in_calls = parser and parser.ends_in_calls(finish)
     return Completion(
         index=delta.index,
         text=reply.content,

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenloom._frontend.chat import Conversation
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.worker import LogprobOptions
 
 _T = TypeVar("_T")
@@ -99,12 +99,15 @@ def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Generation
     _check_names(options, Options.__annotations__)
     given = _plain(prompts)
     is_batch = isinstance(given, list | tuple) and not (given and isinstance(_plain(given[0]), int))
+    batch = given if is_batch else [given]
+    rid = options.get("rid")
+    rids = batch_rids(rid, len(batch)) if isinstance(rid, str) else [rid] * len(batch)
     requests = []
-    for prompt in given if is_batch else [given]:
+    for prompt, own_rid in zip(batch, rids, strict=True):
         if not isinstance(prompt, Mapping):
             prompt = {"text" if isinstance(prompt, str) else "input_ids": prompt}
         _check_names(prompt, [*_PROMPT_KEYS, *Options.__annotations__])
-        requests.append(_to_request({**options, **prompt}))
+        requests.append(_to_request({**options, "rid": own_rid, **prompt}))
     return requests
 
 

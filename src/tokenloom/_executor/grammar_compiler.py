@@ -1,12 +1,14 @@
-"""Compiles grammars with llguidance. Slow, so the worker calls it from a thread of its own."""
+"""Compiles grammars with llguidance. Slow, so the worker calls it from threads of its own."""
 
 from collections import OrderedDict
-from functools import cached_property
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tokenloom._protocol.errors import RequestError
+import msgspec
+
+from tokenloom._files import read_json
+from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.worker import Grammar
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ class GrammarCompiler:
         self._eos_token_ids = eos_token_ids
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first
         self._lock = Lock()
+        self._loading = Lock()
+        self._loaded: LLTokenizer | None = None
 
     def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer]":
         """A matcher of the caller's own, and its tokenizer. Raises `RequestError`."""
@@ -61,14 +65,22 @@ class GrammarCompiler:
             self._compiled.move_to_end(grammar)
             return self._compiled[grammar].deep_copy(), self._tokenizer
 
-    @cached_property
+    @property
     def _tokenizer(self) -> "LLTokenizer":
+        with self._loading:
+            if self._loaded is None:
+                self._loaded = self._load_tokenizer()
+            return self._loaded
+
+    def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
         try:
-            definition = self._tokenizer_file.read_text(encoding="utf-8")
-            return LLTokenizer(definition, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
-        except (OSError, ValueError) as error:
+            definition = read_json(self._tokenizer_file)
+            _hide_special_spellings(definition)
+            text = msgspec.json.encode(definition).decode()
+            return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
+        except (StartupError, ValueError) as error:
             raise RequestError(
                 f"Structured output cannot use this model's tokenizer: {one_line(str(error))}."
             ) from error
@@ -85,6 +97,19 @@ class GrammarCompiler:
         if matcher.is_error():
             raise _refusal(grammar, matcher.get_error())
         return matcher
+
+
+def _hide_special_spellings(definition: dict[str, Any]) -> None:
+    """Otherwise forced text that happens to spell a special token becomes that token, which no text matches.
+
+    Grammars can still name a special token by its id.
+    """
+    vocabulary = definition["model"].get("vocab")
+    for token in definition.get("added_tokens", ()):
+        if token.get("special"):
+            spelling, token["content"] = token["content"], "\ue000" + token["content"]
+            if isinstance(vocabulary, dict) and spelling in vocabulary:
+                vocabulary[token["content"]] = vocabulary.pop(spelling)
 
 
 def _definition(grammar: Grammar) -> str:

@@ -9,8 +9,6 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import LogprobOptions, Sampling, Submit
 
 _FLOAT32_MAX = 3.4e38
-# A prompt's logprobs are held and sent whole, at about 100 bytes an entry.
-_MAX_PROMPT_LOGPROB_ENTRIES = 2**22
 
 
 class ModelLimits(NamedTuple):
@@ -76,8 +74,3 @@ def _check_logprobs(options: LogprobOptions, prompt_length: int, limits: ModelLi
         return
     if not 0 <= start <= prompt_length:
         raise RequestError(f"logprob_start_len is {start}, outside the prompt's {prompt_length} tokens.")
-    entries = (prompt_length - start) * (options.top + len(options.token_ids))
-    if entries > _MAX_PROMPT_LOGPROB_ENTRIES:
-        raise RequestError(
-            f"The request asks for {entries} prompt logprobs, and the limit is {_MAX_PROMPT_LOGPROB_ENTRIES}."
-        )

@@ -18,7 +18,7 @@ from tokenloom._frontend.generation import Generation, join_deltas
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
-from tokenloom._frontend.validation import Plan, plan_request, prompt_too_long
+from tokenloom._frontend.validation import Plan, check_readout_size, plan_request, prompt_too_long
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest
@@ -93,6 +93,7 @@ class Frontend:
             if plans:
                 await asyncio.sleep(0)  # a long batch must not stall the streams
             plans.append(await self._plan(request))
+        check_readout_size([plan for plan, _ in plans], self.info)
 
         # Nothing below waits, so what is checked here still holds when the requests are sent.
         self._require_worker()

@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 
 _T = TypeVar("_T")
@@ -36,11 +37,15 @@ class Generation:
         return self._deltas.popleft()
 
     async def results(self) -> list[Delta]:
-        """Each choice's deltas joined, by index, instead of iterating. Wakes once, and always closes."""
+        """Each choice's deltas joined, by index, instead of iterating. Wakes once, and always closes.
+
+        Raises `RequestError` as soon as one choice fails.
+        """
         self._wake_for_each = False
         by_choice: list[list[Delta]] = [[] for _ in range(self.choice_count)]
         try:
             async for delta in self:
+                raise_if_failed(delta)
                 by_choice[delta.index].append(delta)
         finally:
             self.close()
@@ -56,11 +61,18 @@ class Generation:
         self._deltas.append(delta)
         if delta.finish is not None:
             self._unfinished -= 1
+            self._wake_for_each |= delta.finish.status is not None
         reader = self._reader
         if reader is not None and (self._wake_for_each or not self._unfinished):
             self._reader = None
             if not reader.cancelled():
                 reader.set_result(None)
+
+
+def raise_if_failed(delta: Delta) -> None:
+    """An abort that the caller asked for is no failure: it has no status."""
+    if delta.finish is not None and delta.finish.status is not None:
+        raise RequestError(delta.finish.message or "The request was aborted.", delta.finish.status)
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:

@@ -6,6 +6,10 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 128
 MAX_LOGPROB_TOKEN_IDS = 1024
+MAX_GRAMMAR_CHARACTERS = 256 << 10
+# What prompts report is held and sent whole. Both count over all of a call's replies.
+MAX_PROMPT_LOGPROBS = 4 << 20  # positions, times the top and chosen tokens for each
+MAX_PROMPT_STATE_NUMBERS = 16 << 20  # positions, times the hidden size
 MAX_TEXT_CHARACTERS = 8 << 20
 MAX_NAME_CHARACTERS = 1024  # a rid, a session id, a cache salt
 MAX_CUSTOM_PARAMS_DEPTH = 32

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -70,6 +70,23 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
         priority=request.priority,
     )
     return Plan(request=request, submit=submit, seed=seed, stop_strings=stop_strings)
+
+
+def check_readout_size(plans: Iterable[Plan], info: Ready) -> None:
+    logprobs = numbers = 0
+    for plan in plans:
+        submit, samples = plan.submit, plan.request.sampling.n
+        if (options := submit.logprobs) and options.prompt_start is not None:
+            positions = len(submit.prompt) - options.prompt_start
+            logprobs += samples * positions * (options.top + len(options.token_ids))
+        if submit.hidden_states == "all":
+            numbers += samples * len(submit.prompt) * info.hidden_size
+    for count, limit, name in (
+        (logprobs, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs"),
+        (numbers, limits.MAX_PROMPT_STATE_NUMBERS, "numbers of prompt hidden states"),
+    ):
+        if count > limit:
+            raise RequestError(f"The call asks for {count} {name}, and the limit is {limit}.")
 
 
 def check_name(name: str | None, param: str) -> None:
@@ -140,7 +157,7 @@ def _sampling(params: SamplingParams, defaults: Defaults, info: Ready, seed: int
     repetition = _or_default(params.repetition_penalty, defaults.repetition_penalty)
     # Each test is written so that NaN fails it.
     _require(0 <= temperature < math.inf, "temperature", "finite and at least 0", temperature)
-    _require(0 < top_p <= 1, "top_p", "above 0 and at most 1", top_p)
+    _require(0 <= top_p <= 1, "top_p", "from 0 to 1", top_p)
     _require(top_k == -1 or top_k >= 1, "top_k", "-1 (no limit) or at least 1", top_k)
     _require(0 <= min_p <= 1, "min_p", "from 0 to 1", min_p)
     _require(0 < repetition <= 2, "repetition_penalty", "above 0 and at most 2", repetition)
@@ -187,8 +204,11 @@ def _grammar(request: GenerationRequest) -> Grammar | None:
         return None
     if len(grammars) > 1:
         raise RequestError("A request takes only one of json_schema, regex, ebnf and a forced tool call.")
-    _check_unicode(grammars[0].text, grammars[0].kind)
-    return grammars[0]
+    (grammar,) = grammars
+    rule = f"at most {limits.MAX_GRAMMAR_CHARACTERS} characters long"
+    _require(len(grammar.text) <= limits.MAX_GRAMMAR_CHARACTERS, grammar.kind, rule, len(grammar.text))
+    _check_unicode(grammar.text, grammar.kind)
+    return grammar
 
 
 def _logit_processor(name: str | None, info: Ready) -> str | None:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
 
@@ -76,3 +77,12 @@ class Delta(msgspec.Struct, kw_only=True):
     timings: Timings | None = None
     retractions: int = 0
     drafts: DraftCounts | None = None
+
+
+def batch_rids(rid: str | list[str], count: int) -> list[str]:
+    """One id for each prompt: a batch that was given a single id numbers it."""
+    if isinstance(rid, str):
+        return [rid] if count == 1 else [f"{rid}_{index}" for index in range(count)]
+    if len(rid) != count:
+        raise RequestError(f"rid has {len(rid)} entries for {count} prompts.", param="rid")
+    return rid

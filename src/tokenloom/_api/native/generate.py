@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from tokenloom._api.native.request import GenerateRequest
-from tokenloom._api.service import Events, Service, raise_if_failed
+from tokenloom._api.service import Events, Service
+from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob

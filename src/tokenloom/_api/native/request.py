@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal, TypeVar
 import msgspec
 
 from tokenloom._api.decoding import Body, convert, supported_fields
-from tokenloom._api.service import batch_rids, check_batch_size, joined_salt
+from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.worker import LogprobOptions
 
 _Value = TypeVar("_Value")

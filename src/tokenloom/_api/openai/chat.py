@@ -11,12 +11,13 @@ from tokenloom._api.openai.logprobs import ChatLogprobs, chat_logprobs
 from tokenloom._api.openai.models import check_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
-from tokenloom._api.service import Events, Service, batch_rids, raise_if_failed
+from tokenloom._api.service import Events, Service
 from tokenloom._frontend.chat import Conversation, ReplyParser, ToolCallPiece, Turn
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
+from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.generation import Delta, batch_rids
 from tokenloom._protocol.worker import LogprobOptions
 
 
@@ -160,7 +161,7 @@ def _whole_choice(result: Delta, parser: ReplyParser, tokenizer: Tokenizer) -> C
 
 def _conclude(choice: Outcome, delta: Delta, parser: ReplyParser) -> None:
     choice.conclude(delta)
-    if choice.finish_reason == "stop" and parser.called_tools:
+    if parser.ends_in_calls(delta.finish):
         choice.finish_reason = "tool_calls"
 
 

@@ -11,10 +11,11 @@ from tokenloom._api.openai.logprobs import CompletionLogprobs, CompletionLogprob
 from tokenloom._api.openai.models import check_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
-from tokenloom._api.service import Events, Service, batch_rids, check_batch_size, raise_if_failed
+from tokenloom._api.service import Events, Service, check_batch_size
+from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import Delta, GenerationRequest
+from tokenloom._protocol.generation import Delta, GenerationRequest, batch_rids
 from tokenloom._protocol.worker import LogprobOptions
 
 

@@ -63,7 +63,7 @@ class WeightCache:
         return True
 
     def write(self, key: bytes, arrays: Arrays) -> None:
-        """Store an entry if there is room. A full or read-only disk only costs the next start its shortcut."""
+        """Store an entry if there is room. A full or read-only disk only slows the next start."""
         if not self._limit:
             return
         path = self._path(key)

@@ -5,6 +5,7 @@ import msgspec
 from tokenloom._frontend.chat.markers import MarkerRemover
 from tokenloom._frontend.chat.reasoning import ReasoningParser
 from tokenloom._frontend.chat.tool_parser import ToolCallParser, ToolCallPiece
+from tokenloom._protocol.worker import Finish
 
 
 class Reply(msgspec.Struct):
@@ -36,3 +37,9 @@ class ReplyParser:
             reply.content, reply.tool_calls = self._tools.feed(reply.content, final)
             self.called_tools |= bool(reply.tool_calls)
         return reply
+
+    def ends_in_calls(self, finish: Finish | None) -> bool:
+        """A stop string, like the length limit, may have cut a call short."""
+        if finish is None or finish.type != "stop" or isinstance(finish.matched, str):
+            return False
+        return self.called_tools
