@@ -16,6 +16,12 @@ HeadShape checked_shape(int heads, int kv_heads, int dim, size_t frequencies) {
             float(std::numbers::log2e / std::sqrt(double(dim)))};
 }
 
+// The empty statement keeps GCC from dropping a function that does nothing but prefetch.
+void fetch(const void* address) {
+    __builtin_prefetch(address);
+    asm volatile("");
+}
+
 int segments_for(int keys) { return int(ceil_div(keys, kSegment)); }
 
 }  // namespace
@@ -119,19 +125,17 @@ void Attention::share_segments() {
 void Attention::prefetch_slot(int layer, int kv_head, int row) const {
     const uint8_t* const page = cache_.at(tokens_[row].page, layer, kv_head);
     const int slot = tokens_[row].position % kPanel;
-    for (int unit = 0; unit < shape_.padded_dim / 2; ++unit)
-        __builtin_prefetch(page + unit * kPanelRow + slot * 4, 1);
+    for (int unit = 0; unit < shape_.padded_dim / 2; ++unit) fetch(page + unit * kPanelRow + slot * 4);
     const uint8_t* const values = page + key_bytes(shape_.padded_dim) + slot % kChunkUnits * kPanelRow;
     for (int dim = 0; dim < shape_.padded_dim; dim += 16)
-        __builtin_prefetch(values + dim / kPanel * kChunk + dim % kPanel * 4, 1);
+        fetch(values + dim / kPanel * kChunk + dim % kPanel * 4);
 }
 
 void Attention::prefetch_heads(const float* qkv, int kv_head) const {
-    for (int i = 0; i < group() * shape_.dim; i += 16)
-        __builtin_prefetch(qkv + kv_head * group() * shape_.dim + i);
+    for (int i = 0; i < group() * shape_.dim; i += 16) fetch(qkv + kv_head * group() * shape_.dim + i);
     for (int i = 0; i < shape_.dim; i += 16) {
-        __builtin_prefetch(qkv + (shape_.heads + kv_head) * shape_.dim + i);
-        __builtin_prefetch(qkv + (shape_.heads + shape_.kv_heads + kv_head) * shape_.dim + i);
+        fetch(qkv + (shape_.heads + kv_head) * shape_.dim + i);
+        fetch(qkv + (shape_.heads + shape_.kv_heads + kv_head) * shape_.dim + i);
     }
 }
 
