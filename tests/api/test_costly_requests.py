@@ -27,6 +27,12 @@ def test_an_oversize_grammar_is_refused(http):
     assert "at most 262144 characters" in refusal(http.post("/generate", json=body))
 
 
+@pytest.mark.parametrize("regex", ["(ab c){5000}", "[xy](ab c){5000}"])
+def test_endless_forced_text_is_refused(http, regex):
+    body = {"text": "a", "sampling_params": {"regex": regex}}
+    assert "forces more than" in refusal(http.post("/generate", json=body))
+
+
 def test_forced_text_may_spell_a_special_token(http):
     reply = generate(http, forced("<|im_end|><filename>x") | {"max_new_tokens": 30}, text="a")
     assert reply["text"] == "<|im_end|><filename>x"

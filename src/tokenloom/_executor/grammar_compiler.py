@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 128
 _MAX_REASON_CHARACTERS = 300
+_MAX_FORCED_BYTES = 16 << 10
 
 # One optional space after a separator and no other: given free whitespace, small models never stop
 # writing it. These override a schema's own options, so that no keyword is skipped or approximated.
@@ -96,7 +97,14 @@ class GrammarCompiler:
         matcher = LLMatcher(tokenizer, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise _refusal(grammar, matcher.get_error())
+        check_forced_text(matcher)
         return matcher
+
+
+def check_forced_text(matcher: "LLMatcher") -> None:
+    """llguidance tokenizes all the text that must come next again in every step, which others wait for."""
+    if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+        raise RequestError(f"The grammar forces more than {_MAX_FORCED_BYTES} bytes of text in a row.")
 
 
 def _hide_special_spellings(definition: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Floats
-from tokenloom._executor.grammar_compiler import one_line
+from tokenloom._executor.grammar_compiler import check_forced_text, one_line
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Finish, Submit
 
@@ -61,6 +61,7 @@ class GrammarMask:
         self._tokens_until_stop -= 1
         self._matcher.consume_token(token)
         if not self._matcher.is_stopped():
+            check_forced_text(self._matcher)
             return None
         self._check()
         return Finish("stop")  # nothing can follow, so no step is spent on an end token
