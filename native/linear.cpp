@@ -24,8 +24,8 @@ Linear::Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std
 }
 
 void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared) const {
-    const size_t stride =
-        (size_t(rows) * input_chunk_bytes(device)) | kLine;  // an odd number of lines, to use every cache set
+    // An odd number of lines, to use every cache set.
+    const size_t stride = (size_t(rows) * input_chunk_bytes(device)) | kLine;
     prepared.lines.reserve(stride * matrix_->chunks());
     prepared.scales.reserve(size_t(rows) * 4);
     prepared.sums.reserve(size_t(rows) * 4);

@@ -132,10 +132,8 @@ INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scra
 
 void prepare(const Preparation& how, const float* row, const Activations& into, int index, uint8_t* scratch) {
     const int count = padded(how.width), chunks = count * value_bytes(how.arithmetic) / kLine;
-    uint8_t *const lines = into.lines + size_t(index) * input_chunk_bytes(how.arithmetic), *const units =
-                                                                                               scratch +
-                                                                                               size_t(count) *
-                                                                                                   8;
+    uint8_t* const lines = into.lines + size_t(index) * input_chunk_bytes(how.arithmetic);
+    uint8_t* const units = scratch + size_t(count) * 8;
     for (int chunk = 0; chunk < chunks; ++chunk) __builtin_prefetch(lines + chunk * into.stride, 1);
     const Quantized result =
         write_units(how.arithmetic, scaled_row(how, row, scratch), count, units, row + how.width);

@@ -8,10 +8,18 @@ from pathlib import Path
 import pytest
 
 from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.packing import NUMERICS
 
 PROJECT = Path(__file__).parents[2]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 ARM_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64"]
+
+# Servers that report one id must agree, and cached weights are keyed by it. New bits need a new id.
+RECORDED_BITS = {
+    "cpu-1": "11c179cd33140451 c5395234eb7c6a39 42afb79a1d41a210 3ee4c997b59cd04a 51d82b5bf3c5059e "
+    "3da174ef633f961b 746fcb3bfdf3ae9d 3da174ef633f961b 587772a34851abda fc9a97b08c53ba23 "
+    "6ee90fe4ec7f3890 3f10a1daf51e991f",
+}
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 
@@ -33,8 +41,7 @@ def sanitized(tmp_path_factory):
 def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
     assert {isa for isa, _ in sanitized} == set(_core.usable_isas())
     scalar = sanitized["scalar", 1]
-    assert len(scalar) == 12
-    assert len(set(scalar)) == 11  # in the odd shape bf12 gives way to bf16
+    assert scalar == RECORDED_BITS[NUMERICS].split()
     assert sanitized == dict.fromkeys(sanitized, scalar)
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from tokenloom._frontend import limits
 from tokenloom._frontend.defaults import Defaults
+from tokenloom._frontend.schemas import with_real_dates
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar, LogprobOptions, Ready, Sampling, Submit
@@ -208,7 +209,7 @@ def _grammar(request: GenerationRequest) -> Grammar | None:
     rule = f"at most {limits.MAX_GRAMMAR_CHARACTERS} characters long"
     _require(len(grammar.text) <= limits.MAX_GRAMMAR_CHARACTERS, grammar.kind, rule, len(grammar.text))
     _check_unicode(grammar.text, grammar.kind)
-    return grammar
+    return Grammar(grammar.kind, with_real_dates(grammar.text)) if grammar.kind == "json_schema" else grammar
 
 
 def _logit_processor(name: str | None, info: Ready) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenloom._frontend.chat.conversation import Function
 from tokenloom._frontend.chat.formats import ToolFormat
+from tokenloom._frontend.schemas import with_real_dates
 from tokenloom._protocol.worker import Grammar
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -28,7 +29,7 @@ class GrammarWriter:
     def json(self, schema: Any) -> str:
         if isinstance(schema, dict):
             schema = {**schema, "x-guidance": _JSON_OPTIONS}
-        return self._rule(f"%json {json.dumps(schema)}")
+        return self._rule(f"%json {with_real_dates(json.dumps(schema))}")
 
     def thought(self, closer: str) -> str:
         return f"{self._text_through(closer)} /\\n\\n?/?"
