@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <new>
 #include <utility>
@@ -54,7 +55,7 @@ class Buffer {
 
     // Makes room for `size` bytes. Growing discards the contents.
     void reserve(size_t size) {
-        if (size > size_) *this = Buffer(size);
+        if (size > size_) *this = Buffer(std::max(size, 2 * size_));
     }
 
     template <class T = uint8_t>

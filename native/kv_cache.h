@@ -43,11 +43,13 @@ class KvCache {
         });
     }
 
-    void copy(int source, int target) {
+    void copy(int source, int target, Pool& pool) {
         check(source);
         check(target);
-        for (size_t index = 0; index < slices_; ++index)
+        touch(target, pool);
+        pool.run(int(slices_), [&](int index, int) {
             std::memmove(slice(target, index), slice(source, index), slice_bytes_);
+        });
     }
 
   private:

@@ -184,7 +184,7 @@ void Program::retained(std::span<const int> pages, int start, int count, float* 
 }
 
 void Program::copy_page(int source, int target) {
-    ready().cache().copy(source, target);
+    ready().cache().copy(source, target, device_->pool);
     if (retained_) retained_->copy(source, target);
 }
 
