@@ -4,6 +4,7 @@ python benchmarks/python_share.py MODEL [--quantization int8]
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,7 @@ def main() -> None:
     link = Link(f"tcp://127.0.0.1:{frontend.bind_to_random_port('tcp://127.0.0.1')}")
     with mock.patch.object(process, "load_model", return_value=model):
         stepper = process._start(msgspec.json.encode(config), link)
+    gc.unfreeze()  # or the core reports its objects as leaked at exit
 
     for streams in (1, 16):
         for index in range(streams):

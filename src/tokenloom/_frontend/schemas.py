@@ -29,7 +29,7 @@ def _tightened(schema: Any) -> Any:
         return [_tightened(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    result = {}
+    result: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             result[keyword] = {name: _tightened(named) for name, named in value.items()}
