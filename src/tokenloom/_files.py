@@ -8,15 +8,16 @@ from typing import Any
 from tokenloom._protocol.errors import StartupError
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, kind: str = "file") -> str:
+    """`kind` is what an error calls the file."""
     try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return path.read_text(encoding="utf-16" if wide else "utf-8-sig")
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise StartupError(f"{path} is not UTF-8 or UTF-16 text.") from None
+        raise StartupError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"The {kind} {path} is neither UTF-8 nor UTF-16 text.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

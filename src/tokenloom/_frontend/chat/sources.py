@@ -1,11 +1,11 @@
 """Finds the text of chat templates: in the checkpoint, or in the operator's file."""
 
-import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenloom._files import read_text
 from tokenloom._protocol.errors import StartupError
 
 
@@ -15,7 +15,7 @@ def checkpoint_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> d
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
     if files:
-        return {name: _read_text(path) for name, path in files.items()}
+        return {name: read_text(path, "chat template") for name, path in files.items()}
     return _by_name(tokenizer_config.get("chat_template"))
 
 
@@ -24,7 +24,7 @@ def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, 
     if choice in checkpoint:
         return {"default": checkpoint[choice]}
     path = Path(choice).expanduser()
-    text = _read_text(path)
+    text = read_text(path, "chat template")
     if path.suffix != ".json":
         templates = _by_name(text)
     else:
@@ -47,15 +47,3 @@ def _by_name(entry: object) -> dict[str, str]:
     if isinstance(entry, dict) and all(isinstance(text, str) for text in (*entry, *entry.values())):
         return entry
     raise StartupError("'chat_template' must be a string or a list of objects with a name and a template.")
-
-
-def _read_text(path: Path) -> str:
-    """The same text whichever editor saved the file."""
-    try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise StartupError(f"Cannot read the chat template {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"The chat template {path} is neither UTF-8 nor UTF-16 text.") from None
