@@ -21,6 +21,7 @@ class Route:
     body_type: type[Body]
     summary: str
     needs_key: bool = True
+    admin: bool = False  # it reads or writes the server's files, or changes its weights
 
 
 ROUTES = (

@@ -1,6 +1,6 @@
 """A loaded model as the executor sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +20,15 @@ class Span(NamedTuple):
     pages: list[int]  # covers at least start + len(tokens) tokens
     embeds: Floats | None = None  # replaces the embeddings of the first len(embeds) tokens
     supplied: Floats | None = None  # one row for each token, if the model's graph has `supplied`
+    adapter: int = 0  # a number given to `add_adapter`; 0 is none
+    second_segment: int | None = None  # the first position in segment 1, for `add_lookup`
+
+
+class LowRank(NamedTuple):
+    """Adds `up @ (down @ x)` to a projection of `x`, before any activation."""
+
+    down: Floats  # rank by inputs
+    up: Floats  # outputs by rank, with the adapter's scale multiplied in
 
 
 class Draw(NamedTuple):
@@ -62,3 +71,25 @@ class Runner(Protocol):
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one KV page, so that a sequence can go on from a page that is only partly shared."""
+
+    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
+        """A copy of all that the pages hold, a row each. It suits any runner of equal model and numerics."""
+
+    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
+        """Fill pages from what `read_pages` gave."""
+
+    def release_kv(self) -> None:
+        """Give the memory of the pages, and of a step's rows, back to the system. Later steps take it anew.
+
+        The weights go back when the last reference to the runner and its back end does.
+        """
+
+    def add_adapter(self, number: int, deltas: Mapping[str, LowRank]) -> None:
+        """`deltas` are keyed by `Projection.name`, and the caller has checked them against the model."""
+
+    def remove_adapter(self, number: int) -> None: ...
+
+    def take_timings(self) -> dict[str, float]:
+        """Seconds spent in each kind of op since the last call. The first call turns the timing on."""
+
+    def stop_timings(self) -> None: ...

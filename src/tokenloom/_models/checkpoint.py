@@ -95,7 +95,7 @@ class Checkpoint:
 
     def projection(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
         bias = self.vector(f"{name}.bias", outputs) if biased else None
-        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias)
+        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias, name)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal
 
 import msgspec
 
-from tokenloom._backends.graph import Graph, Heads, RmsNorm, Value, Weight
+from tokenloom._backends.graph import Graph, Heads, Norm, Rope, Value, Weight
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.rope import rope_frequencies
 from tokenloom._protocol.errors import StartupError
@@ -23,7 +23,7 @@ class Ends(Generic[Value]):
 
     embeddings: Weight
     final: Value
-    final_norm: RmsNorm
+    final_norm: Norm
     output: Weight
 
 
@@ -54,14 +54,14 @@ class Layers:
             raise StartupError(
                 f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
             )
-        self._heads = Heads(queries, keys, dim, rope_frequencies(settings, dim))
+        self._heads = Heads(queries, keys, dim, Rope(rope_frequencies(settings, dim)))
 
-    def norm(self, name: str) -> RmsNorm:
+    def norm(self, name: str) -> Norm:
         weight = self._checkpoint.vector(f"{name}.weight", self.config.hidden_size)
-        return RmsNorm(weight, self.config.rms_norm_eps)
+        return Norm(weight, self.config.rms_norm_eps)
 
     def add_attention(
-        self, graph: Graph[Value], layer: str, total: Value, x: Value, width: int, norm: RmsNorm | None
+        self, graph: Graph[Value], layer: str, total: Value, x: Value, width: int, norm: Norm | None
     ) -> None:
         """Attend over `x`, which is `width` wide, and add the result onto `total`."""
         heads, biased, projection = self._heads, self.config.attention_bias, self._checkpoint.projection
@@ -79,7 +79,7 @@ class Layers:
         gate = self._checkpoint.projection(f"{layer}.mlp.gate_proj", inner, hidden, biased)
         up = self._checkpoint.projection(f"{layer}.mlp.up_proj", inner, hidden, biased)
         down = self._checkpoint.projection(f"{layer}.mlp.down_proj", hidden, inner, biased)
-        gated = graph.swiglu("gate/up", x, gate, up, self.norm(f"{layer}.post_attention_layernorm"))
+        gated = graph.gated("gate/up", x, gate, up, self.norm(f"{layer}.post_attention_layernorm"), "silu")
         graph.add_linear("down", x, gated, down)
 
 

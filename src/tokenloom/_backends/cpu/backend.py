@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom._backends.cpu import _core, machine
 from tokenloom._backends.cpu.packing import NUMERICS, Packed, Packer, packed_bytes
 from tokenloom._backends.cpu.weight_cache import WeightCache
-from tokenloom._backends.graph import Heads, Projection, RmsNorm, Weight
+from tokenloom._backends.graph import Heads, Norm, Projection, Weight
 from tokenloom._backends.runner import Floats
 from tokenloom._protocol.config import PAGE_TOKENS, Quantization
 from tokenloom._protocol.errors import StartupError
@@ -30,7 +30,7 @@ class _Linear:
     input: _Value
     output: _Value
     parts: Sequence[Projection]
-    norm: RmsNorm | None = None
+    norm: Norm | None = None
     gated: bool = False
     adds: bool = False
 
@@ -46,7 +46,7 @@ class _Copy:
     input: _Value
     output: _Value
     column: int = 0
-    norm: RmsNorm | None = None
+    norm: Norm | None = None
 
 
 @dataclass
@@ -111,7 +111,7 @@ class CpuBackend:
         self._supplied.append(_Value(width))
         return self._supplied[-1]
 
-    def copy(self, x: _Value, norm: RmsNorm | None = None) -> _Value:
+    def copy(self, x: _Value, norm: Norm | None = None) -> _Value:
         return self._record(_Copy(x, _Value(x.width), norm=norm))
 
     def concatenate(self, parts: Sequence[_Value]) -> _Value:
@@ -124,14 +124,14 @@ class CpuBackend:
     def retain(self, x: _Value) -> None:
         self._record(_Retain(x))
 
-    def linear(
-        self, name: str, x: _Value, parts: Sequence[Projection], norm: RmsNorm | None = None
-    ) -> _Value:
+    def linear(self, name: str, x: _Value, parts: Sequence[Projection], norm: Norm | None = None) -> _Value:
         return self._record(
             _Linear(name, x, _Value(sum(part.weight.shape[0] for part in parts)), parts, norm)
         )
 
-    def swiglu(self, name: str, x: _Value, gate: Projection, up: Projection, norm: RmsNorm) -> _Value:
+    def gated(
+        self, name: str, x: _Value, gate: Projection, up: Projection, norm: Norm, activation: str
+    ) -> _Value:
         return self._record(_Linear(name, x, _Value(gate.weight.shape[0]), [gate, up], norm, gated=True))
 
     def add_linear(self, name: str, total: _Value, x: _Value, projection: Projection) -> None:
@@ -143,7 +143,7 @@ class CpuBackend:
         self._heads.append(heads)
         return self._record(_Attention(qkv, _Value(heads.queries * heads.dim)))
 
-    def head(self, x: _Value, weight: Weight, norm: RmsNorm | None) -> None:
+    def head(self, x: _Value, weight: Weight, norm: Norm | None) -> None:
         self._final, self._head, self._final_norm = x, weight, norm
 
     def available_bytes(self) -> int:
@@ -199,7 +199,7 @@ class CpuBackend:
             done += packed.matrix.bytes.size
             on_progress(min(done, total), total)
 
-        program.set_attention(heads.queries, heads.keys, heads.dim, heads.rope_frequencies, page_count)
+        program.set_attention(heads.queries, heads.keys, heads.dim, heads.rope.frequencies, page_count)
         program.set_head(
             _native_linear(head, self._final_norm), slots[self._final], final_gains, final_epsilon
         )
@@ -239,12 +239,12 @@ class CpuBackend:
         return slots
 
 
-def _gains_and_epsilon(norm: RmsNorm | None, width: int) -> tuple[Floats, float | None]:
+def _gains_and_epsilon(norm: Norm | None, width: int) -> tuple[Floats, float | None]:
     return (norm.weight, norm.epsilon) if norm else (np.ones(width, np.float32), None)
 
 
 def _native_linear(
-    packed: Packed, norm: RmsNorm | None, parts: Sequence[Projection] = (), adds: bool = False
+    packed: Packed, norm: Norm | None, parts: Sequence[Projection] = (), adds: bool = False
 ) -> _core.Linear:
     bias = np.zeros(0, np.float32)
     if any(part.bias is not None for part in parts):
