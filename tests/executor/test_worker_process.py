@@ -11,11 +11,12 @@ import pytest
 import zmq
 
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.control import FlushCache
 from tokenloom._protocol.worker import (
     Abort,
+    Call,
     CallResult,
     Failed,
-    FlushCache,
     FromWorker,
     Grammar,
     Loading,
@@ -98,12 +99,12 @@ def test_it_streams_a_token_a_step_and_ignores_ctrl_c(worker):
 
 def test_flush_is_refused_until_the_running_request_is_aborted(worker):
     worker.submit(2, 4000)
-    worker.send(FlushCache(1))
-    assert not worker.wait_for(CallResult).success
+    worker.send(Call(1, FlushCache()))
+    assert "not flushed" in worker.wait_for(CallResult).error
     worker.send(Abort([2]))
     assert worker.outputs_until_finish()[-1].finish.type == "abort"
-    worker.send(FlushCache(2))
-    assert worker.receive() == CallResult(2, True, "Cache flushed.")
+    worker.send(Call(2, FlushCache()))
+    assert worker.receive() == CallResult(2, [None])
 
 
 def test_a_compiled_grammar_wakes_it(worker):

@@ -61,7 +61,7 @@ async def test_abort_reaches_every_sample_of_one_rid_and_no_other(tokenizer):
 async def test_a_failed_worker_fails_running_waiting_and_later_calls(tokenizer):
     worker = ScriptedWorker(tokenizer)
     generation = await worker.frontend.generate([request(n=2)])
-    flush = asyncio.create_task(worker.frontend.flush_cache())
+    flush = asyncio.create_task(worker.frontend.control.flush_cache())
     await asyncio.sleep(0)
     worker.deliver(Failed("It broke."))
 

@@ -10,7 +10,6 @@ from tokenloom._engine.calls import Call
 from tokenloom._engine.completion import Completion
 from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
 from tokenloom._engine.runtime import Runtime
-from tokenloom._protocol.errors import RequestError
 
 
 class Engine:
@@ -104,6 +103,4 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Empties the prefix cache. Refused while requests run."""
-        result = self._runtime.run(self._runtime.frontend.flush_cache)
-        if not result.success:
-            raise RequestError(result.message)
+        self._runtime.run(self._runtime.frontend.control.flush_cache)

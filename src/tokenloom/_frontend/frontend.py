@@ -1,7 +1,6 @@
 """The one object behind every front door."""
 
 import asyncio
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -11,7 +10,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tokenloom._frontend import limits
+from tokenloom._frontend.calls import Calls
 from tokenloom._frontend.choice import Choice
+from tokenloom._frontend.control import Control
 from tokenloom._frontend.defaults import Defaults
 from tokenloom._frontend.draft_totals import DraftTotals
 from tokenloom._frontend.generation import Generation, join_deltas
@@ -27,7 +28,6 @@ from tokenloom._protocol.worker import (
     CallResult,
     Failed,
     Finish,
-    FlushCache,
     FromWorker,
     Output,
     Ready,
@@ -68,10 +68,10 @@ class Frontend:
         self._worker = worker
         self._sessions = Sessions()
         self._next_id = 0
-        self._call_ids = itertools.count()
         self._running: dict[int, tuple[Choice, Generation, SharedReadout | None]] = {}
         self._ids_by_rid: dict[str, set[int]] = {}
-        self._calls: dict[int, asyncio.Future[CallResult]] = {}
+        self._calls = Calls(worker.send)
+        self.control = Control(self._calls)
         self._failure: str | None = None
         worker.listen(self._on_message)
 
@@ -127,16 +127,6 @@ class Frontend:
             raise RequestError(message, param="prompt")
         return await asyncio.to_thread(self.tokenizer.encode, text, add_special_tokens)
 
-    async def flush_cache(self) -> CallResult:
-        self._require_worker()
-        call_id = next(self._call_ids)
-        self._calls[call_id] = answer = asyncio.Future[CallResult]()
-        self._worker.send([FlushCache(call_id)])
-        try:
-            return await answer
-        finally:
-            del self._calls[call_id]
-
     def abort(self, rid: str | None = None, abort_all: bool = False) -> None:
         """The choices end with what they have so far. An unknown rid is ignored."""
         ids = list(self._running if abort_all else self._ids_by_rid.get(rid or "", ()))
@@ -157,9 +147,7 @@ class Frontend:
         self._failure = self._failure or reason
         for id in list(self._running):
             self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
-        for answer in self._calls.values():
-            if not answer.done():
-                answer.set_exception(RequestError(reason, status=503))
+        self._calls.shut_down(reason)
 
     def _require_worker(self) -> None:
         if self._failure is not None:
@@ -223,9 +211,7 @@ class Frontend:
             for output in message.outputs:
                 self._on_output(output)
         elif isinstance(message, CallResult):
-            answer = self._calls.get(message.call_id)
-            if answer is not None and not answer.done():
-                answer.set_result(message)
+            self._calls.deliver(message)
         elif isinstance(message, Failed) and self._failure is None:
             _log.error("%s", message.message)
             self.shut_down(message.message)

@@ -60,11 +60,14 @@ class Abort(_Message):
     ids: list[int]
 
 
-class FlushCache(_Message):
+class Call(_Message):
+    """Answered by one `CallResult`."""
+
     call_id: int
+    command: Any  # a `control.Command`. It arrives as a dict: only the worker's features know its type
 
 
-ToWorker = Submit | Abort | FlushCache
+ToWorker = Submit | Abort | Call
 
 
 class Finish(msgspec.Struct, omit_defaults=True):
@@ -163,8 +166,9 @@ class Failed(_Message):
 
 class CallResult(_Message):
     call_id: int
-    success: bool
-    message: str
+    answers: list[Any] = []  # one for each rank
+    error: str | None = None  # why the command was refused
+    status: int = 400  # with `error`
 
 
 FromWorker = StepOutputs | Loading | Ready | Failed | CallResult

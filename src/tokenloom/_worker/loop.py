@@ -5,7 +5,8 @@ from typing import NoReturn
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.worker import Abort, CallResult, StepOutputs, Submit, ToWorker
+from tokenloom._protocol.worker import Abort, StepOutputs, Submit, ToWorker
+from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
 from tokenloom._worker.stepper import Stepper
 
@@ -16,20 +17,23 @@ class _SubmitHeader(msgspec.Struct):
     id: int
 
 
-def serve(link: Link, stepper: Stepper) -> NoReturn:
+def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
     while True:
         while (frame := link.receive()) is not None:
-            _handle(frame, link, stepper)
+            _handle(frame, link, stepper, commands)
         # Refusals and aborts are sent now, since the step ahead may be a long one.
         if ended := stepper.settle():
             link.send(StepOutputs(ended))
+        if commands.open:
+            for result in commands.finished():
+                link.send(result)
         if not stepper.has_work:
             link.wait()
         elif outputs := stepper.step():
             link.send(StepOutputs(outputs))
 
 
-def _handle(frame: bytes, link: Link, stepper: Stepper) -> None:
+def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> None:
     try:
         message = _decode(frame)
     except (msgspec.ValidationError, RecursionError) as error:
@@ -41,8 +45,5 @@ def _handle(frame: bytes, link: Link, stepper: Stepper) -> None:
         stepper.submit(message)
     elif isinstance(message, Abort):
         stepper.abort(message.ids)
-    elif stepper.flush():
-        link.send(CallResult(message.call_id, True, "Cache flushed."))
-    else:
-        reason = "The cache was not flushed because requests are running or waiting."
-        link.send(CallResult(message.call_id, False, reason))
+    elif result := commands.run(message):
+        link.send(result)

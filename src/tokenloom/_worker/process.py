@@ -21,6 +21,8 @@ from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Failed, Loading, Ready
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
+from tokenloom._worker.commands import Commands
+from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
 from tokenloom._worker.stepper import Stepper
@@ -33,7 +35,8 @@ def main(address: str) -> NoReturn:
         os._exit(0)
     threading.Thread(target=_exit_with_parent, name="parent-watch", daemon=True).start()
     try:
-        serve(link, _start(config_line, link))
+        commands = Commands()
+        serve(link, _start(config_line, link, commands), commands)
     except StartupError as error:
         message = str(error)
     except Exception as error:
@@ -51,7 +54,7 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _start(config_line: bytes, link: Link) -> Stepper:
+def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     try:
         config = msgspec.json.decode(config_line, type=EngineConfig)
     except msgspec.DecodeError as error:
@@ -70,6 +73,7 @@ def _start(config_line: bytes, link: Link) -> Stepper:
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )
+    Control(stepper).register(commands)
     # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
     gc.freeze()
     gc.set_threshold(50_000)

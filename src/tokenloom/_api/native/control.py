@@ -49,9 +49,7 @@ async def health_generate(service: Service, request: Body) -> PlainText:
 
 
 async def flush_cache(service: Service, request: Body) -> PlainText:
-    result = await service.frontend.flush_cache()
-    if not result.success:
-        raise RequestError(result.message)
+    await service.frontend.control.flush_cache()
     return PlainText("Cache flushed.\n")
 
 
