@@ -3,11 +3,13 @@
 The safetensors package hands bfloat16 only to torch and copies each tensor, so the header is read here.
 """
 
+import copy
 import math
 import mmap
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from tokenloom._backends.graph import Dtype, Projection
 from tokenloom._backends.runner import Floats
 from tokenloom._files import read_json
+from tokenloom._models.weights import as_floats, transposed
 from tokenloom._protocol.errors import StartupError
 
 _DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -48,27 +51,58 @@ class Tensor:
             )
         return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
 
+    def matrix(self) -> Self:
+        """One row for each index of the first axis, as a convolution's kernels need."""
+        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])))
+
+    def __getitem__(self, index: int) -> Self:
+        """One of the matrices that are stacked along the first axis."""
+        size, identity = self.size // self.shape[0], f"{self.identity} [{index}]"
+        offset = self.offset + index * size
+        return replace(self, offset=offset, size=size, shape=self.shape[1:], identity=identity)
+
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """`source` is a model's folder or one safetensors file. Later `overlays` replace tensors by name."""
+
+    def __init__(self, source: Path, overlays: Sequence[Path] = ()) -> None:
+        self._source = source
+        self._prefix = ""
         self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
-        for path in _weight_files(folder):
+        for path in [*([source] if source.is_file() else _weight_files(source)), *overlays]:
             start, entries = _read_header(path)
             status = path.stat()
             stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             self._entries |= {name: (entry, path, start, stamp) for name, entry in entries.items()}
 
+    def under(self, prefix: str) -> Self:
+        """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""
+        view = copy.copy(self)
+        view._prefix += f"{prefix}." if prefix else ""
+        return view
+
+    def holding(self, name: str, *prefixes: str) -> Self:
+        """The view under whichever prefix has `name`, or else under the first."""
+        views = [self.under(prefix) for prefix in prefixes]
+        return next((view for view in views if name in view), views[0])
+
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return self._prefix + name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.removeprefix(self._prefix) for name in self._entries if name.startswith(self._prefix))
 
     def _entry(self, name: str) -> tuple[_Entry, Path, int, str]:
-        if name not in self._entries:
-            raise StartupError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        return self._entries[name]
+        if name not in self:
+            raise StartupError(f"The checkpoint in {self._source} has no tensor {self._prefix}{name}.")
+        return self._entries[self._prefix + name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entry(name)[0].shape
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         entry, path, start, stamp = self._entry(name)
+        name = self._prefix + name
         if entry.dtype not in _DTYPES:
             raise StartupError(f"Tensor {name} is {entry.dtype!r}, but only BF16, F16 and F32 can be loaded.")
         if entry.shape != shape:
@@ -78,12 +112,12 @@ class Checkpoint:
             raise StartupError(f"{path} is damaged: the size of tensor {name} does not fit its shape.")
         return Tensor(path, start + first, end - first, shape, _DTYPES[entry.dtype], f"{stamp} {name}")
 
+    def floats(self, name: str, *shape: int) -> Floats:
+        tensor = self.tensor(name, *shape)
+        return as_floats(tensor.read(), tensor.dtype).reshape(shape)
+
     def vector(self, name: str, length: int) -> Floats:
-        tensor = self.tensor(name, length)
-        raw = tensor.read().ravel()
-        if tensor.dtype == "bf16":
-            return (raw.view("<u2").astype(np.uint32) << 16).view(np.float32)
-        return raw.view("<f2" if tensor.dtype == "f16" else "<f4").astype(np.float32)
+        return self.floats(name, length)
 
     def integers(self, name: str, length: int) -> NDArray[np.int64]:
         entry, path, start, _ = self._entry(name)
@@ -93,9 +127,16 @@ class Checkpoint:
             raise StartupError(f"Tensor {name} is not the {length} integers that config.json implies.")
         return np.fromfile(path, f"<i{size}", length, offset=start + first).astype(np.int64)
 
-    def projection(self, name: str, outputs: int, inputs: int, biased: bool) -> Projection:
+    def projection(
+        self, name: str, outputs: int, inputs: int, biased: bool, inputs_first: bool = False
+    ) -> Projection:
+        """`inputs_first` is for a matrix stored with a row for each input."""
         bias = self.vector(f"{name}.bias", outputs) if biased else None
-        return Projection(self.tensor(f"{name}.weight", outputs, inputs), bias, name)
+        if inputs_first:
+            weight = transposed(self.tensor(f"{name}.weight", inputs, outputs))
+        else:
+            weight = self.tensor(f"{name}.weight", outputs, inputs)
+        return Projection(weight, bias, self._prefix + name)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from tokenloom._backends.graph import Graph, Value, Weight
 from tokenloom._files import read_json
 from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._models.llama import Ends, Layers, Tap
+from tokenloom._models.decoder import Ends, Tap
+from tokenloom._models.llama import Llama
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 
@@ -45,7 +46,7 @@ class Head:
         settings = read_json(folder / "config.json")
         try:
             self._config = msgspec.convert(settings, _Config)
-            self._layers = Layers(settings, checkpoint)
+            self._layers = Llama(settings, checkpoint, prefix="")
         except msgspec.ValidationError as error:
             raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
         self._hidden = self._layers.config.hidden_size
@@ -104,8 +105,8 @@ class Head:
         if self._is_eagle3:
             embedded = graph.copy(embedded, layers.norm("midlayer.input_layernorm"))
             joined = graph.concatenate([embedded, graph.copy(x, layers.norm("midlayer.hidden_norm"))])
-            layers.add_attention(graph, "midlayer", x, joined, 2 * hidden, None)
-            layers.add_mlp(graph, "midlayer", x)
+            layers.add_attention(graph, 0, "midlayer", x, joined, 2 * hidden, None)
+            layers.add_mlp(graph, 0, "midlayer", x)
             graph.head(x, self._draft_output(ends.output), layers.norm("norm"))
             return
         target.retain(target.copy(ends.final, ends.final_norm))
@@ -113,8 +114,8 @@ class Head:
         for index in range(layers.config.num_hidden_layers):
             layer = f"layers.{index}"
             norm = layers.norm(f"{layer}.input_layernorm") if index else None
-            layers.add_attention(graph, layer, x, x, hidden, norm)
-            layers.add_mlp(graph, layer, x)
+            layers.add_attention(graph, index, layer, x, x, hidden, norm)
+            layers.add_mlp(graph, index, layer, x)
         graph.head(x, ends.output, None)
 
     def _fuse(self, graph: Graph[Value], parts: list[Value]) -> Value:

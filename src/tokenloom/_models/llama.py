@@ -1,103 +1,118 @@
-"""The Llama family."""
+"""The Llama family. Its relatives subclass it and override the methods in which they differ."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, Generic, Literal
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom._backends.graph import Graph, Heads, Norm, Rope, Value, Weight
+from tokenloom._backends.graph import Graph, Heads, Norm, Projection, Rope, Value, Weight
 from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._models.decoder import Count, Decoder, Ends, Tap
 from tokenloom._models.rope import rope_frequencies
 from tokenloom._protocol.errors import StartupError
 
-_Count = Annotated[int, msgspec.Meta(gt=0)]
-
-Tap = Callable[[int, Value], None]
-"""Is shown each layer's index and input while a model is described, and may add ops that read it."""
-
-
-@dataclass(frozen=True)
-class Ends(Generic[Value]):
-    """How a described model starts and finishes, for a draft head to build on."""
-
-    embeddings: Weight
-    final: Value
-    final_norm: Norm
-    output: Weight
-
 
 class _Config(msgspec.Struct):
-    vocab_size: _Count
-    hidden_size: _Count
-    intermediate_size: _Count
-    num_hidden_layers: _Count
-    num_attention_heads: _Count
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
 
 
-class Layers:
-    """Describes the decoder layers of one checkpoint."""
+class Llama(Decoder):
+    """`prefix` is that of the body's tensors, for a model in which they are not under `model`."""
 
-    def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self.config = config = msgspec.convert(settings, _Config)
-        self._checkpoint = checkpoint
+    defaults: ClassVar[dict[str, Any]] = {
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": False,
+    }
+
+    def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint, prefix: str | None = None) -> None:
+        super().__init__(settings, checkpoint)
+        self.config = config = msgspec.convert(self.settings, _Config)
+        prefixes = ("model", "") if prefix is None else (prefix,)
+        self.checkpoint = checkpoint.holding("embed_tokens.weight", *prefixes)
         queries = config.num_attention_heads
         keys, dim = config.num_key_value_heads or queries, config.head_dim or config.hidden_size // queries
         if queries % keys or dim % 2 or not 0 < dim <= 1024:
             raise StartupError(
                 f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
             )
-        self._heads = Heads(queries, keys, dim, Rope(rope_frequencies(settings, dim)))
+        self._heads = Heads(queries, keys, dim, Rope(rope_frequencies(self.settings, dim)))
 
-    def norm(self, name: str) -> Norm:
-        weight = self._checkpoint.vector(f"{name}.weight", self.config.hidden_size)
-        return Norm(weight, self.config.rms_norm_eps)
+    def body(self, graph: Graph[Value], tap: Tap[Value] | None) -> tuple[Weight, Value, Norm]:
+        config = self.config
+        table = self.checkpoint.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)
+        x = graph.embed(table)
+        for index in range(config.num_hidden_layers):
+            if tap:
+                tap(index, x)
+            self.add_layer(graph, index, f"layers.{index}", x)
+        return table, x, self.norm("norm")
+
+    def add_layer(self, graph: Graph[Value], index: int, layer: str, x: Value) -> None:
+        norm = self.norm(f"{layer}.input_layernorm")
+        self.add_attention(graph, index, layer, x, x, self.config.hidden_size, norm)
+        self.add_mlp(graph, index, layer, x)
 
     def add_attention(
-        self, graph: Graph[Value], layer: str, total: Value, x: Value, width: int, norm: Norm | None
+        self,
+        graph: Graph[Value],
+        index: int,
+        layer: str,
+        total: Value,
+        x: Value,
+        width: int,
+        norm: Norm | None,
     ) -> None:
         """Attend over `x`, which is `width` wide, and add the result onto `total`."""
-        heads, biased, projection = self._heads, self.config.attention_bias, self._checkpoint.projection
-        parts = [
-            projection(f"{layer}.self_attn.{name}_proj", count * heads.dim, width, biased)
+        qkv = graph.linear("qkv", x, self.qkv(layer, width), norm)
+        graph.add_linear("out", total, graph.attention(qkv, self.heads(index, layer)), self.out(layer))
+
+    def add_mlp(self, graph: Graph[Value], index: int, layer: str, x: Value) -> None:
+        norm = self.norm(f"{layer}.post_attention_layernorm")
+        gated = graph.gated("gate/up", x, *self.gate_and_up(layer), norm, self.activation("hidden_act"))
+        graph.add_linear("down", x, gated, self.down(layer))
+
+    def heads(self, index: int, layer: str) -> Heads:
+        return replace(self._heads)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        weight = self.checkpoint.vector(f"{name}.weight", width or self.config.hidden_size)
+        return Norm(weight, self.config.rms_norm_eps)
+
+    def qkv(self, layer: str, width: int) -> list[Projection]:
+        heads, biased = self._heads, self.config.attention_bias
+        return [
+            self.checkpoint.projection(f"{layer}.self_attn.{name}_proj", count * heads.dim, width, biased)
             for name, count in (("q", heads.queries), ("k", heads.keys), ("v", heads.keys))
         ]
-        out = projection(
-            f"{layer}.self_attn.o_proj", self.config.hidden_size, heads.queries * heads.dim, biased
-        )
-        graph.add_linear("out", total, graph.attention(graph.linear("qkv", x, parts, norm), heads), out)
 
-    def add_mlp(self, graph: Graph[Value], layer: str, x: Value) -> None:
-        hidden, inner, biased = self.config.hidden_size, self.config.intermediate_size, self.config.mlp_bias
-        gate = self._checkpoint.projection(f"{layer}.mlp.gate_proj", inner, hidden, biased)
-        up = self._checkpoint.projection(f"{layer}.mlp.up_proj", inner, hidden, biased)
-        down = self._checkpoint.projection(f"{layer}.mlp.down_proj", hidden, inner, biased)
-        gated = graph.gated("gate/up", x, gate, up, self.norm(f"{layer}.post_attention_layernorm"), "silu")
-        graph.add_linear("down", x, gated, down)
+    def out(self, layer: str) -> Projection:
+        hidden, width = self.config.hidden_size, self._heads.queries * self._heads.dim
+        return self.checkpoint.projection(
+            f"{layer}.self_attn.o_proj", hidden, width, self.config.attention_bias
+        )
+
+    def gate_and_up(self, layer: str) -> tuple[Projection, Projection]:
+        shape = self.config.intermediate_size, self.config.hidden_size
+        gate = self.checkpoint.projection(f"{layer}.mlp.gate_proj", *shape, self.config.mlp_bias)
+        return gate, self.checkpoint.projection(f"{layer}.mlp.up_proj", *shape, self.config.mlp_bias)
+
+    def down(self, layer: str) -> Projection:
+        shape = self.config.hidden_size, self.config.intermediate_size
+        return self.checkpoint.projection(f"{layer}.mlp.down_proj", *shape, self.config.mlp_bias)
 
 
 def describe(
     graph: Graph[Value], settings: dict[str, Any], checkpoint: Checkpoint, tap: Tap[Value] | None = None
 ) -> Ends[Value]:
-    layers = Layers(settings, checkpoint)
-    config = layers.config
-    table = checkpoint.tensor("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-    x = graph.embed(table)
-    for index in range(config.num_hidden_layers):
-        layer = f"model.layers.{index}"
-        if tap:
-            tap(index, x)
-        layers.add_attention(graph, layer, x, x, config.hidden_size, layers.norm(f"{layer}.input_layernorm"))
-        layers.add_mlp(graph, layer, x)
-
-    output = table if config.tie_word_embeddings else checkpoint.tensor("lm_head.weight", *table.shape)
-    norm = layers.norm("model.norm")
-    graph.head(x, output, norm)
-    return Ends(table, x, norm, output)
+    return Llama(settings, checkpoint).describe(graph, tap)
