@@ -4,18 +4,23 @@ Files are fetched one by one, by name, because some mirrors cannot list a reposi
 """
 
 import contextlib
+import json
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from tokenloom._files import read_json
+from tokenloom._files import read_json, read_text
 from tokenloom._protocol.errors import StartupError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_MODULES = "modules.json"
 _TOKENIZER = "tokenizer.json"
+_WORD_LIST = "vocab.txt"  # all the tokenizer that an old BERT has
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -24,7 +29,7 @@ _TOKENIZER_EXTRAS = (
 )
 
 
-def resolve_model(name: str, revision: str | None = None) -> Path:
+def resolve_model(name: str, revision: str | None = None, is_embedding: bool = False) -> Path:
     """The folder with the model's configuration, weights and, if it has one, tokenizer."""
     if folder := _local_folder(name, revision, "model"):
         if not (folder / "config.json").exists():
@@ -35,17 +40,33 @@ def resolve_model(name: str, revision: str | None = None) -> Path:
     if cached is None or not _has_weights(cached):
         return _download_model(repository)
     # Another program may have filled the cache with only the files that it needs.
-    if not (_has_tokenizer(cached) and _is_settled(cached, "generation_config.json")):
-        with contextlib.suppress(StartupError):  # without the hub, what is here may still do
+    wanted = _side_files(cached, is_embedding or not _generates(cached))
+    if not (_has_tokenizer(cached) and all(_is_settled(cached, filename) for filename in wanted)):
+        try:
             return _download_model(repository)
+        except StartupError:  # without the hub, what is here may still do
+            if _MODULES in wanted and not _is_settled(cached, _MODULES):
+                print(f"Cannot ask the hub for {_MODULES}, so pooling takes its defaults.", file=sys.stderr)
     return cached
+
+
+def resolve_adapter(name: str) -> Path:
+    """The folder of a PEFT adapter."""
+    if folder := _local_folder(name, None, "adapter"):
+        return folder
+    repository = _Repository(name, None, "adapter")
+    folder = repository.cached_folder()
+    if folder and all((folder / filename).exists() for filename in _ADAPTER):
+        return folder
+    return [repository.fetch_required(filename) for filename in _ADAPTER][-1].parent
 
 
 def _download_model(repository: "_Repository") -> Path:
     # The weights come last, so a folder that has them has everything.
     folder = repository.fetch_required("config.json").parent
-    for filename in ("generation_config.json", _TOKENIZER, *_TOKENIZER_EXTRAS):
-        repository.fetch(filename)
+    _download_tokenizer(repository, folder)
+    repository.settle(folder, [_MODULES])  # which names further files
+    repository.settle(folder, _side_files(folder, may_pool=True))
     index = repository.fetch(_WEIGHT_INDEX)
     names = _shard_names(index) if index else [_WEIGHTS]
     for number, name in enumerate(names, 1):
@@ -61,9 +82,43 @@ def resolve_tokenizer(name: str) -> Path:
     repository = _Repository(name, None, "tokenizer")
     if (folder := repository.cached_folder()) and _has_tokenizer(folder):
         return folder
-    for filename in _TOKENIZER_EXTRAS:
-        repository.fetch(filename)
-    return repository.fetch_required(_TOKENIZER).parent
+    found = repository.fetch(_TOKENIZER) or repository.fetch(_WORD_LIST)
+    folder = (found or repository.fetch_required(_TOKENIZER)).parent
+    _download_tokenizer(repository, folder)
+    return folder
+
+
+def _download_tokenizer(repository: "_Repository", folder: Path) -> None:
+    repository.settle(folder, [_TOKENIZER, *_TOKENIZER_EXTRAS])
+    if not (folder / _TOKENIZER).exists():
+        repository.settle(folder, [_WORD_LIST, "added_tokens.json"])
+
+
+def _generates(folder: Path) -> bool:
+    names = str(read_json(folder / "config.json").get("architectures"))
+    return any(ending in names for ending in ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+
+
+def _side_files(folder: Path, may_pool: bool) -> list[str]:
+    """What the model may have beside its weights and tokenizer, as far as the files at hand tell."""
+    names = ["generation_config.json"]
+    if "vision_config" in read_json(folder / "config.json"):
+        names += ["preprocessor_config.json", "processor_config.json", "chat_template.json"]
+    if (folder / _MODULES).exists():
+        names += ["sentence_bert_config.json", "config_sentence_transformers.json", *_module_files(folder)]
+    return [*names, _MODULES] if may_pool else names
+
+
+def _module_files(folder: Path) -> list[str]:
+    """The files of a sentence-transformers model's later stages. The loader reports a damaged list."""
+    names = []
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        for module in json.loads(read_text(folder / _MODULES)):
+            if re.fullmatch(r"\w[\w.-]*", module["path"]):
+                names.append(f"{module['path']}/config.json")
+                if str(module["type"]).endswith(".Dense"):
+                    names.append(f"{module['path']}/{_WEIGHTS}")
+    return names
 
 
 def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
@@ -81,7 +136,8 @@ def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return (folder / _TOKENIZER).exists() and _is_settled(folder, "tokenizer_config.json")
+    has_words = (folder / _WORD_LIST).exists() and _is_settled(folder, _TOKENIZER)
+    return ((folder / _TOKENIZER).exists() or has_words) and _is_settled(folder, "tokenizer_config.json")
 
 
 def _has_weights(folder: Path) -> bool:
@@ -92,7 +148,13 @@ def _has_weights(folder: Path) -> bool:
 
 def _is_settled(folder: Path, filename: str) -> bool:
     """Whether the cache holds the file, or the hub's word that there is none."""
-    return (folder / filename).exists() or (folder.parents[1] / ".no_exist" / folder.name / filename).exists()
+    places = (folder, folder.parents[1] / ".no_exist" / folder.name, _absences(folder))
+    return any((place / filename).exists() for place in places)
+
+
+def _absences(folder: Path) -> Path:
+    """Our own note of missing files: huggingface_hub keeps none of a mirror's plain 404."""
+    return folder.parents[1] / ".tokenloom_no_exist" / folder.name
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -126,6 +188,15 @@ class _Repository:
             commit = reference.read_text().strip()
         folder = root / "snapshots" / commit
         return folder if commit.isalnum() and os.path.isdir(folder) else None
+
+    def settle(self, folder: Path, filenames: Iterable[str]) -> None:
+        """Downloads those of the files that exist, and notes the others so that no later start asks."""
+        for filename in filenames:
+            if not _is_settled(folder, filename) and self.fetch(filename) is None:
+                note = _absences(folder) / filename
+                with contextlib.suppress(OSError):  # the cache may be read-only
+                    note.parent.mkdir(parents=True, exist_ok=True)
+                    note.touch()
 
     def fetch_required(self, filename: str) -> Path:
         path = self.fetch(filename)
