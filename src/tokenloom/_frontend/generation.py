@@ -2,28 +2,39 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self, TypeVar
 
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.worker import Finish
 
 _T = TypeVar("_T")
 
+_SPARE_DELTAS = 8  # a reader that is only a few steps behind still gets each delta
+
 
 class Generation:
-    """The deltas of all of a call's choices, interleaved, for one reader. Call `close` when done with it."""
+    """The deltas of all of a call's choices, interleaved, for one reader. Call `close` when done with it.
 
-    def __init__(self, choice_count: int, abandon: Callable[[], None]) -> None:
+    Deltas that pile up are merged, and a reader that takes none for `reader_timeout` seconds is aborted.
+    """
+
+    def __init__(self, choice_count: int, abandon: Callable[[], None], reader_timeout: float = 300) -> None:
         self.choice_count = choice_count
         self._unfinished = choice_count
         self._abandon = abandon
         self._deltas: deque[Delta] = deque()
+        self._most_deltas = 2 * choice_count + _SPARE_DELTAS
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
         self._wake_for_each = True
+        self._reader_timeout = reader_timeout
+        self._unread_since = 0.0
+        self._reader_check: asyncio.TimerHandle | None = None
+        self._reader_gave_up = False
 
     def __aiter__(self) -> Self:
         return self
@@ -34,6 +45,8 @@ class Generation:
                 raise StopAsyncIteration
             self._reader = self._loop.create_future()
             await self._reader
+        if len(self._deltas) > 1:
+            self._unread_since = self._loop.time()
         return self._deltas.popleft()
 
     async def results(self) -> list[Delta]:
@@ -61,12 +74,40 @@ class Generation:
         self._deltas.append(delta)
         if delta.finish is not None:
             self._unfinished -= 1
+            if self._reader_gave_up:
+                message = (
+                    f"The reply was aborted because nobody read it for {self._reader_timeout:g} seconds."
+                )
+                delta.finish = Finish("abort", message=message, status=408)
             self._wake_for_each |= delta.finish.status is not None
+            if not self._unfinished and self._reader_check is not None:
+                self._reader_check.cancel()
         reader = self._reader
-        if reader is not None and (self._wake_for_each or not self._unfinished):
+        if reader is None:
+            self._mind_backlog()
+        elif self._wake_for_each or not self._unfinished:
             self._reader = None
+            self._unread_since = self._loop.time()
             if not reader.cancelled():
                 reader.set_result(None)
+
+    def _mind_backlog(self) -> None:
+        if len(self._deltas) == 1:
+            self._unread_since = self._loop.time()
+        elif len(self._deltas) > self._most_deltas:
+            self._deltas = _merged(self._deltas)
+        if self._reader_check is None and self._unfinished:
+            self._reader_check = self._loop.call_later(self._reader_timeout, self._check_reader)
+
+    def _check_reader(self) -> None:
+        remaining = self._unread_since + self._reader_timeout - self._loop.time()
+        if not self._deltas:
+            self._reader_check = None
+        elif remaining > 0:
+            self._reader_check = self._loop.call_later(remaining, self._check_reader)
+        else:
+            self._reader_gave_up = True
+            self.close()
 
 
 def raise_if_failed(delta: Delta) -> None:
@@ -90,3 +131,32 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
 def _chain(parts: list[list[_T] | None]) -> list[_T] | None:
     present = [part for part in parts if part is not None]
     return [item for part in present for item in part] if present else None
+
+
+def _merged(deltas: Iterable[Delta]) -> deque[Delta]:
+    """A delta for each choice, then the failures, which would hide what came before them.
+
+    Lists grow in place, so that merging costs only what is new.
+    """
+    by_choice: dict[int, Delta] = {}
+    failures: list[Delta] = []
+    for delta in deltas:
+        if delta.finish is not None and delta.finish.status is not None:
+            failures.append(delta)
+            continue
+        if earlier := by_choice.get(delta.index):
+            delta.text = earlier.text + delta.text
+            delta.tokens = _extend(earlier.tokens, delta.tokens) or []
+            delta.logprobs = _extend(earlier.logprobs, delta.logprobs)
+            delta.hidden_states = _extend(earlier.hidden_states, delta.hidden_states)
+            if earlier.prompt_logprobs is not None:
+                delta.prompt_logprobs = earlier.prompt_logprobs
+        by_choice[delta.index] = delta
+    return deque([*by_choice.values(), *failures])
+
+
+def _extend(earlier: list[_T] | None, later: list[_T] | None) -> list[_T] | None:
+    if earlier is None:
+        return later
+    earlier += later or ()
+    return earlier

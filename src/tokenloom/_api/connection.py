@@ -1,0 +1,30 @@
+"""An HTTP connection that does not wait for ever on a client that has stopped reading."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+def connection_type(reader_timeout: float) -> type[asyncio.Protocol]:
+    class Connection(HttpToolsProtocol):
+        """Dropping the connection cancels its handler, even one that is blocked in `send`."""
+
+        _deadline: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._deadline = self.loop.call_later(reader_timeout, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            self._cancel_deadline()
+            super().resume_writing()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._cancel_deadline()
+            super().connection_lost(exc)
+
+        def _cancel_deadline(self) -> None:
+            if self._deadline is not None:
+                self._deadline.cancel()
+
+    return Connection
