@@ -75,6 +75,12 @@ class Decoder(ABC):
         _, x, norm = self.body(graph, None)
         graph.head(x, None, norm)
 
+    def check_context(self, length: int) -> None:
+        if length > (positions := self.settings["max_position_embeddings"]):
+            raise StartupError(
+                f"--context-length {length} is more than the {positions} positions that the model has."
+            )
+
     def activation(self, option: str) -> Activation:
         name = self.settings[option]
         if not isinstance(name, str) or name not in _ACTIVATIONS:

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Decoder
 from tokenloom._protocol.errors import StartupError
@@ -16,8 +18,30 @@ class Family(NamedTuple):
 
 DECODERS = {
     "llama": Family("LlamaForCausalLM", "llama", "Llama"),
+    "mistral": Family("MistralForCausalLM", "mistral", "Mistral"),
+    "qwen2": Family("Qwen2ForCausalLM", "qwen2", "Qwen2"),
+    "qwen3": Family("Qwen3ForCausalLM", "qwen3", "Qwen3"),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen3_moe", "Qwen3Moe"),
+    "gemma3_text": Family("Gemma3ForCausalLM", "gemma3", "Gemma3"),
+    "gemma3": Family("Gemma3ForConditionalGeneration", "gemma3", "Gemma3WithoutVision"),
+    "phi3": Family("Phi3ForCausalLM", "phi3", "Phi3"),
+    "gpt2": Family("GPT2LMHeadModel", "gpt2", "Gpt2"),
 }
 """By `model_type`, which a family's embedding and reward models share with it."""
+
+
+def generating_architecture(settings: dict[str, Any]) -> str:
+    """The checkpoint's architecture, which must be one that generates."""
+    kind = str(settings.get("model_type"))
+    expected = DECODERS[kind].architecture if kind in DECODERS else None
+    names = msgspec.convert(settings.get("architectures") or [expected or kind], list[str])
+    if names[0] != expected:
+        known = ", ".join(family.architecture for family in DECODERS.values())
+        raise StartupError(
+            f"The architecture {names[0]!r} of model_type {kind!r} is not supported; tokenloom generates "
+            f"with {known}."
+        )
+    return names[0]
 
 
 def open_decoder(settings: dict[str, Any], checkpoint: Checkpoint) -> Decoder:

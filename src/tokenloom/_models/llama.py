@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom._backends.graph import Graph, Heads, Norm, Projection, Rope, Value, Weight
+from tokenloom._backends.graph import Graph, Heads, Norm, Projection, Value, Weight
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Count, Decoder, Ends, Tap
-from tokenloom._models.rope import rope_frequencies
+from tokenloom._models.rope import RopeSettings, read_rope
 from tokenloom._protocol.errors import StartupError
 
 
@@ -34,6 +34,9 @@ class Llama(Decoder):
         "max_position_embeddings": 2048,
         "tie_word_embeddings": False,
     }
+    always_biases_qkv = False  # whatever attention_bias says
+    normalises_heads = False  # with q_norm and k_norm
+    allows_partial_rope = False
 
     def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint, prefix: str | None = None) -> None:
         super().__init__(settings, checkpoint)
@@ -46,17 +49,35 @@ class Llama(Decoder):
             raise StartupError(
                 f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
             )
-        self._heads = Heads(queries, keys, dim, Rope(rope_frequencies(self.settings, dim)))
+        self._rope = rope = self.rope_settings()
+        if rope.partial_rotary_factor != 1 and not self.allows_partial_rope:
+            raise StartupError("partial_rotary_factor in config.json is not supported for this family.")
+        self.head_sizes = Heads(queries, keys, dim, rope.rope(dim))
+        self.settings["max_position_embeddings"] = rope.positions
+
+    def rope_settings(self) -> RopeSettings:
+        return read_rope(self.settings)
+
+    def check_context(self, length: int) -> None:
+        if self._rope.rope_type == "longrope" and length > self._rope.positions:
+            raise StartupError(
+                f"--context-length {length} is not supported with longrope, whose factors change after "
+                f"{self._rope.positions} positions."
+            )
+        super().check_context(length)
 
     def body(self, graph: Graph[Value], tap: Tap[Value] | None) -> tuple[Weight, Value, Norm]:
         config = self.config
         table = self.checkpoint.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)
-        x = graph.embed(table)
+        x = self.embed(graph, table)
         for index in range(config.num_hidden_layers):
             if tap:
                 tap(index, x)
             self.add_layer(graph, index, f"layers.{index}", x)
         return table, x, self.norm("norm")
+
+    def embed(self, graph: Graph[Value], table: Weight) -> Value:
+        return graph.embed(table)
 
     def add_layer(self, graph: Graph[Value], index: int, layer: str, x: Value) -> None:
         norm = self.norm(f"{layer}.input_layernorm")
@@ -83,21 +104,25 @@ class Llama(Decoder):
         graph.add_linear("down", x, gated, self.down(layer))
 
     def heads(self, index: int, layer: str) -> Heads:
-        return replace(self._heads)
+        heads = self.head_sizes
+        if not self.normalises_heads:
+            return heads
+        query, key = (self.norm(f"{layer}.self_attn.{name}_norm", heads.dim) for name in "qk")
+        return replace(heads, query_norm=query, key_norm=key)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.checkpoint.vector(f"{name}.weight", width or self.config.hidden_size)
         return Norm(weight, self.config.rms_norm_eps)
 
     def qkv(self, layer: str, width: int) -> list[Projection]:
-        heads, biased = self._heads, self.config.attention_bias
+        heads, biased = self.head_sizes, self.always_biases_qkv or self.config.attention_bias
         return [
             self.checkpoint.projection(f"{layer}.self_attn.{name}_proj", count * heads.dim, width, biased)
             for name, count in (("q", heads.queries), ("k", heads.keys), ("v", heads.keys))
         ]
 
     def out(self, layer: str) -> Projection:
-        hidden, width = self.config.hidden_size, self._heads.queries * self._heads.dim
+        hidden, width = self.config.hidden_size, self.head_sizes.queries * self.head_sizes.dim
         return self.checkpoint.projection(
             f"{layer}.self_attn.o_proj", hidden, width, self.config.attention_bias
         )

@@ -5,45 +5,123 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tokenloom._backends.graph import Rope
 from tokenloom._protocol.errors import StartupError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Length = Annotated[float, msgspec.Meta(gt=1)]
+
+_SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+# These would change the rotation in ways that are not implemented.
+_UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "attn_factor", "full_attention")
 
 
-class _Rope(msgspec.Struct):
-    rope_theta: _Positive = 10000.0
-    partial_rotary_factor: float = 1.0
-    factor: _Positive = 1.0
+class RopeSettings(msgspec.Struct):
+    max_position_embeddings: _Length
+    rope_type: str = "default"
+    rope_theta: _Length = 10000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: _Positive | None = None
+    original_max_position_embeddings: _Length | None = None
+    attention_factor: _Positive | None = None
     low_freq_factor: _Positive = 1.0
     high_freq_factor: _Positive = 4.0
-    original_max_position_embeddings: _Positive = 8192
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    mscale: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    truncate: bool = True
+    short_factor: list[_Positive] = []
+
+    @property
+    def original_length(self) -> float:
+        return self.original_max_position_embeddings or self.max_position_embeddings
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_length
+
+    @property
+    def positions(self) -> int:
+        """How many positions the rope serves."""
+        if self.rope_type == "longrope":
+            # Beyond this, a token's rotation would depend on the length that its sequence goes on to reach.
+            return int(min(self.original_length, self.max_position_embeddings))
+        if self.rope_type == "yarn":  # model cards say to add YaRN and leave max_position_embeddings alone
+            return int(max(self.original_length * self.stretch, self.max_position_embeddings))
+        return int(self.max_position_embeddings)
+
+    def rope(self, head_dim: int) -> Rope:
+        dim = int(head_dim * self.partial_rotary_factor)
+        if dim % 2 or not dim:
+            raise StartupError(f"partial_rotary_factor leaves {dim} dimensions, which do not form pairs.")
+        plain = [self.rope_theta ** (-index / dim) for index in range(0, dim, 2)]
+        match self.rope_type:
+            case "default":
+                return Rope(tuple(plain))
+            case "linear":
+                return Rope(tuple(frequency / self.stretch for frequency in plain))
+            case "llama3":
+                return Rope(tuple(map(self._llama3, plain)))
+            case "yarn":
+                return self._yarn(plain)
+            case "longrope":
+                return self._longrope(plain)
+        raise StartupError(
+            f"Rope scaling of type {self.rope_type!r} is not supported; "
+            "default, linear, llama3, yarn and longrope are."
+        )
+
+    def _blend(self, frequency: float, kept: float) -> float:
+        return frequency * (kept + (1 - kept) / self.stretch)
+
+    def _llama3(self, frequency: float) -> float:
+        """Slow the frequencies that turn only a few times in the original context, and keep the fast ones."""
+        turns = self.original_length * frequency / math.tau
+        low, high = self.low_freq_factor, self.high_freq_factor
+        if turns >= high:
+            return frequency
+        return (
+            frequency / self.stretch if turns <= low else self._blend(frequency, (turns - low) / (high - low))
+        )
+
+    def _yarn(self, plain: list[float]) -> Rope:
+        """As llama3, but the blend is linear in the pair's index, and the scores are sharpened."""
+        first, last = (
+            len(plain) * math.log(self.original_length / (turns * math.tau), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+        slowed = (min(max((index - first) / (last - first or 0.001), 0), 1) for index in range(len(plain)))
+        growth = 0.1 * math.log(max(self.stretch, 1))
+        scale = 1 + growth
+        if self.mscale and self.mscale_all_dim:
+            scale = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        blended = (self._blend(frequency, 1 - share) for frequency, share in zip(plain, slowed, strict=True))
+        return Rope(tuple(blended), self.attention_factor or scale)
+
+    def _longrope(self, plain: list[float]) -> Rope:
+        if len(self.short_factor) != len(plain):
+            raise StartupError(f"longrope needs a short_factor of {len(plain)} numbers in config.json.")
+        scale = math.sqrt(1 + math.log(max(self.stretch, 1), self.original_length))
+        slowed = (frequency / factor for frequency, factor in zip(plain, self.short_factor, strict=True))
+        return Rope(tuple(slowed), self.attention_factor or scale)
 
 
-def rope_frequencies(config: dict[str, Any], head_dim: int) -> tuple[float, ...]:
+def read_rope(config: dict[str, Any]) -> RopeSettings:
     nested = msgspec.convert(
         config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any]
     )
-    settings = {name: value for name, value in (config | nested).items() if value is not None}
-    rope = msgspec.convert(settings, _Rope)
-    if rope.partial_rotary_factor != 1:
-        raise StartupError("partial_rotary_factor in config.json is not supported.")
-    plain = [rope.rope_theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
-    match kind := nested.get("rope_type") or nested.get("type") or "default":
-        case "default":
-            return tuple(plain)
-        case "linear":
-            return tuple(frequency / rope.factor for frequency in plain)
-        case "llama3":
-            return tuple(_llama3(frequency, rope) for frequency in plain)
-    raise StartupError(f"Rope scaling of type {kind!r} is not supported; default, linear and llama3 are.")
-
-
-def _llama3(frequency: float, rope: _Rope) -> float:
-    """Slow the frequencies that turn only a few times in the original context, and keep the fast ones."""
-    turns = rope.original_max_position_embeddings * frequency / math.tau
-    if turns >= rope.high_freq_factor:
-        return frequency
-    if turns <= rope.low_freq_factor:
-        return frequency / rope.factor
-    kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    return frequency * (kept + (1 - kept) / rope.factor)
+    for name in _UNSUPPORTED:
+        if name in nested:
+            raise StartupError(f"{name} among the rope settings in config.json is not supported.")
+    layers = (
+        {name: config.get(name) for name in _SHARED_WITH_CONFIG},
+        {"rope_type": nested.get("type")},
+        nested,
+        {"original_max_position_embeddings": config.get("original_max_position_embeddings")},
+    )
+    merged = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    return msgspec.convert(merged, RopeSettings)
