@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 from tokenloom._backends.registry import Backend, open_backend
 from tokenloom._backends.runner import Runner
 from tokenloom._files import read_json
-from tokenloom._models import eagle, llama
+from tokenloom._models import eagle, families
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
-
-_FAMILIES = {"LlamaForCausalLM": llama.describe}
 
 # The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
@@ -65,9 +63,9 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
     head = eagle.Head.from_config(config)
     try:
         architecture = _architecture(settings)
-        common = msgspec.convert(settings, _CommonConfig)
-        tap = head.tap(backend, settings) if head else None
-        ends = _FAMILIES[architecture](backend, settings, Checkpoint(folder), tap)
+        decoder = families.open_decoder(settings, Checkpoint(folder))
+        common = msgspec.convert(decoder.settings, _CommonConfig)
+        ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
     backends = [backend]
@@ -76,11 +74,7 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
         head.describe(backends[1], backend, ends)
 
     context_length = config.context_length or common.max_position_embeddings
-    if context_length > common.max_position_embeddings:
-        raise StartupError(
-            f"--context-length {context_length} is more than the {common.max_position_embeddings} positions "
-            "that the model has."
-        )
+    decoder.check_context(context_length)
     page_count = _page_count(config, backends, context_length)
     try:
         runner = backend.load(page_count, on_progress)
@@ -111,12 +105,7 @@ def _draft_quantization(config: EngineConfig) -> Quantization | None:
 
 
 def _architecture(settings: dict[str, Any]) -> str:
-    names = msgspec.convert(settings.get("architectures") or [], list[str])
-    name = names[0] if names else f"{str(settings.get('model_type', 'unnamed')).capitalize()}ForCausalLM"
-    if name not in _FAMILIES:
-        raise StartupError(
-            f"The architecture {name!r} is not supported; tokenloom runs {', '.join(_FAMILIES)}."
-        )
+    name = families.generating_architecture(settings)
     if settings.get("quantization_config"):
         raise StartupError(
             "A checkpoint with a quantization_config is not supported; load the original with --quantization."
