@@ -1,7 +1,6 @@
 """Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would tax each token."""
 
 import asyncio
-import hmac
 import logging
 from collections.abc import AsyncGenerator, Iterable
 
@@ -9,11 +8,13 @@ import msgspec
 from starlette import routing
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tokenloom._api.access import Access
 from tokenloom._api.decoding import Body, convert, decode
 from tokenloom._api.errors import error_reply
 from tokenloom._api.openapi import openapi
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Events, PlainText, Service
+from tokenloom._frontend.trace_headers import continue_trace
 from tokenloom._protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
@@ -23,6 +24,7 @@ _encode = msgspec.json.Encoder().encode
 
 _Headers = Iterable[tuple[bytes, bytes]]
 
+_TRACE = (("traceparent", b"traceparent"), ("tracestate", b"tracestate"))
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -31,21 +33,23 @@ _STREAM_HEADERS = [
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 
 
-def make_app(service: Service, api_key: str | None) -> ASGIApp:
+def make_app(service: Service, access: Access, probes_only: bool = False) -> ASGIApp:
     """A bare router: Starlette's application class would wrap `send` twice."""
     routes = (*ROUTES, Route(("/openapi.json",), ("GET",), openapi, Body, "Describe this API"))
+    if probes_only:
+        routes = tuple(route for route in routes if not route.needs_key)
     return routing.Router(
-        [routing.Route(path, _Endpoint(service, route, api_key)) for route in routes for path in route.paths],
+        [routing.Route(path, _Endpoint(service, route, access)) for route in routes for path in route.paths],
         redirect_slashes=False,
         default=_not_found,
     )
 
 
 class _Endpoint:
-    def __init__(self, service: Service, route: Route, api_key: str | None) -> None:
+    def __init__(self, service: Service, route: Route, access: Access) -> None:
         self._service = service
         self._route = route
-        self._key = api_key.encode(errors="surrogateescape") if api_key and route.needs_key else None
+        self._access = access
         self._methods = (*route.methods, "HEAD") if "GET" in route.methods else route.methods
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,23 +59,20 @@ class _Endpoint:
             return await _send_error(send, RequestError(message, 405), allow)
         try:
             headers = dict(scope["headers"])
-            self._check_key(headers.get(b"authorization", b""))
+            if self._route.needs_key:
+                self._access.check(headers.get(b"authorization", b""), self._route.admin)
             data = await _read_body(receive, int(headers.get(b"content-length", 0)))
             if parameters := scope["path_params"]:
                 request = convert(parameters, self._route.body_type)
             else:
                 request = decode(data, self._route.body_type)
+            # Also when there are none: a connection's next request may inherit this one's context.
+            continue_trace({name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers})
             await self._answer_while_connected(request, receive, send)
         except _ClientLeft:
             pass
         except Exception as error:
             await _send_error(send, _as_request_error(error))
-
-    def _check_key(self, authorization: bytes) -> None:
-        if self._key is not None:
-            scheme, _, key = authorization.partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
-                raise RequestError("The API key is missing or wrong: send 'Authorization: Bearer KEY'.", 401)
 
     async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:
         """A client that leaves cancels its handler, wherever that is waiting, which aborts the work."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
+from tokenloom._api.access import Access
 from tokenloom._api.http import make_app
 from tokenloom._api.service import Service
 from tokenloom._frontend.chat import Chat
@@ -27,7 +28,10 @@ async def serve(
 ) -> None:
     """Returns after SIGINT or SIGTERM, once the live requests are done. A second signal ends them at once."""
     config = uvicorn.Config(
-        make_app(Service(frontend, Chat(frontend), incremental_streaming_output), api_key),
+        make_app(
+            Service(frontend, Chat(frontend), incremental_streaming_output),
+            Access(api_key, None, sock.getsockname()[0]),
+        ),
         interface="asgi3",
         http="httptools",
         ws="none",

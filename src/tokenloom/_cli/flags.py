@@ -101,12 +101,18 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=_port, default=30000, help="0 picks a free one (default: 30000)")
     add("--api-key", type=_key, default=None, metavar="KEY", help="require this bearer token")
+    add("--admin-api-key", type=_key, default=None, metavar="KEY", help="the token for files and weights")
+    add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error"], default="info")
     add(
         "--incremental-streaming-output",
         action="store_true",
         default=False,
         help="/generate streams what is new instead of everything so far",
     )
+
+    add = parser.add_argument_group("operations").add_argument
+    add("--watchdog-timeout", type=float, metavar="SECONDS", help="stuck after no step for (default: 300)")
+    add("--slow-reader-timeout", type=float, metavar="SECONDS", help="abort an unread reply (default: 300)")
 
     add = parser.add_argument_group("scheduling").add_argument
     add("--max-running-requests", type=_count, metavar="N", help="sequences in a step (default: 256)")

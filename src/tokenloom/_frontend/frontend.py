@@ -16,6 +16,7 @@ from tokenloom._frontend.control import Control
 from tokenloom._frontend.defaults import Defaults
 from tokenloom._frontend.draft_totals import DraftTotals
 from tokenloom._frontend.generation import Generation, join_deltas
+from tokenloom._frontend.health import Health
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -72,12 +73,16 @@ class Frontend:
         self._ids_by_rid: dict[str, set[int]] = {}
         self._calls = Calls(worker.send)
         self.control = Control(self._calls)
-        self._failure: str | None = None
+        self.health = Health(config.watchdog_timeout, self.control)
         worker.listen(self._on_message)
 
     @property
     def healthy(self) -> bool:
-        return self._failure is None
+        return self.health.failure is None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
 
     async def generate(self, requests: list[GenerationRequest]) -> Generation:
         """Starts every request, or raises `RequestError` and starts none."""
@@ -96,11 +101,11 @@ class Frontend:
         check_readout_size([plan for plan, _ in plans], self.info)
 
         # Nothing below waits, so what is checked here still holds when the requests are sent.
-        self._require_worker()
+        self.health.require_open()
         rids = self._assign_rids(requests)
         ids = range(self._next_id, self._next_id + choice_count)
         self._next_id = ids.stop
-        generation = Generation(choice_count, partial(self._abandon, ids))
+        generation = Generation(choice_count, partial(self._abandon, ids), self.config.slow_reader_timeout)
         submits: list[ToWorker] = []
         for rid, (plan, on_success) in zip(rids, plans, strict=True):
             readout = None
@@ -117,6 +122,7 @@ class Frontend:
                 submit = readout.later_sample() if readout and sample_index else plan.submit
                 submits.append(replace(submit, id=ids[index], sampling=sampling))
         self._worker.send(submits)
+        self.health.watchdog.expect()
         return generation
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -144,14 +150,10 @@ class Frontend:
 
     def shut_down(self, reason: str) -> None:
         """Fails every request, running or yet to come, with status 503."""
-        self._failure = self._failure or reason
+        self.health.stop(reason)
         for id in list(self._running):
             self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
         self._calls.shut_down(reason)
-
-    def _require_worker(self) -> None:
-        if self._failure is not None:
-            raise RequestError(self._failure, status=503)
 
     async def _plan(self, request: GenerationRequest) -> tuple[Plan, _OnSuccess | None]:
         params = request.session
@@ -212,9 +214,11 @@ class Frontend:
                 self._on_output(output)
         elif isinstance(message, CallResult):
             self._calls.deliver(message)
-        elif isinstance(message, Failed) and self._failure is None:
+        elif isinstance(message, Failed) and self.healthy:
             _log.error("%s", message.message)
             self.shut_down(message.message)
+        if self.healthy:
+            self.health.watchdog.heard(has_work=bool(self._running))
 
     def _on_output(self, output: Output) -> None:
         entry = self._running.get(output.id)

@@ -1,6 +1,6 @@
 """The engine's settings. Each field is an `Engine` argument and a `serve` flag."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -8,6 +8,7 @@ PAGE_TOKENS = 32
 """Tokens in one KV page: the width of the kernels' weight panel, so keys are multiplied as weights are."""
 
 Quantization = Literal["int8", "int4"]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -36,6 +37,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     speculative_num_steps: int | None = None  # the most tokens on one path of a draft
     speculative_eagle_topk: int | None = None  # the most children of a token in a draft; 1 is a chain
     speculative_num_draft_tokens: int | None = None  # the most tokens in a draft, plus one
+
+    watchdog_timeout: Seconds = 300.0
+    slow_reader_timeout: Seconds = 300.0
 
     chat_template: str | None = None
     tool_call_parser: str | None = None

@@ -29,8 +29,8 @@ def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
                 link.send(result)
         if not stepper.has_work:
             link.wait()
-        elif outputs := stepper.step():
-            link.send(StepOutputs(outputs))
+        else:
+            link.send(StepOutputs(stepper.step()))  # even with no outputs, it shows progress
 
 
 def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> None:
