@@ -1,39 +1,48 @@
-"""Runs the HTTP server until a signal ends it."""
+"""Runs HTTP, and any other listener, until a signal drains them."""
 
 import asyncio
 import contextlib
 import signal
 import socket
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from tokenloom._api.access import Access
-from tokenloom._api.http import make_app
-from tokenloom._api.service import Service
-from tokenloom._frontend.chat import Chat
+from tokenloom._api.connection import connection_type
 from tokenloom._frontend.frontend import Frontend
 
 GRACE_SECONDS = 20  # under the 30 that Kubernetes allows before it kills
+_FLUSH_SECONDS = 2  # for the last words of the requests that the grace time cut short
+_DRAIN_POLL_SECONDS = 0.02
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so they never reuse a closing one
+
+
+class Listener(Protocol):
+    """Another way into the same frontend, such as gRPC."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self, grace_seconds: float, /) -> None:
+        """Takes no more calls, and lets the live ones finish. It may be called again, with 0."""
 
 
 async def serve(
     frontend: Frontend,
+    app: ASGIApp,
     sock: socket.socket,
     *,
-    api_key: str | None,
-    incremental_streaming_output: bool,
+    others: Sequence[Listener],
+    early_connections: Callable[[], list[socket.socket]],
     on_ready: Callable[[], None],
 ) -> None:
     """Returns after SIGINT or SIGTERM, once the live requests are done. A second signal ends them at once."""
     config = uvicorn.Config(
-        make_app(
-            Service(frontend, Chat(frontend), incremental_streaming_output),
-            Access(api_key, None, sock.getsockname()[0]),
-        ),
+        app,
         interface="asgi3",
-        http="httptools",
+        http=connection_type(frontend.config.slow_reader_timeout),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -41,43 +50,79 @@ async def serve(
         access_log=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=GRACE_SECONDS + 2,  # only a client that does not read gets this far
     )
-    await _Server(config, frontend, on_ready).serve([sock])
+    await _Server(config, frontend, others, early_connections, on_ready).serve([sock])
     frontend.draft_totals.log()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, frontend: Frontend, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        frontend: Frontend,
+        others: Sequence[Listener],
+        early_connections: Callable[[], list[socket.socket]],
+        on_ready: Callable[[], None],
+    ) -> None:
         super().__init__(config)
         self._frontend = frontend
+        self._others = others
+        self._early_connections = early_connections
         self._on_ready = on_ready
-        self._stopping = asyncio.Event()
-        self._deadline: asyncio.TimerHandle | None = None
+        self._signalled = asyncio.Event()
+        self._hurried = asyncio.Event()
+        self._deadline = 0.0
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's, these do not raise the signal again, so an orderly stop exits with 0."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        try:
-            yield
-        finally:
-            if self._deadline is not None:
-                self._deadline.cancel()
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for listener in self._others:
+            await listener.start()
+        waiting = self._early_connections()
+        await super().startup(sockets)
+        for connection in waiting:
+            await asyncio.get_running_loop().connect_accepted_socket(self._new_protocol, connection)
 
     async def main_loop(self) -> None:
-        """Sleeps, where uvicorn's wakes ten times a second."""
+        """Sleeps, where uvicorn's wakes ten times a second. The ports stay open to report the drain."""
         self._on_ready()
-        await self._stopping.wait()
+        await self._signalled.wait()
+        while self._has_moving_requests() and not self.force_exit and time.monotonic() < self._deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self._frontend.shut_down("The server is shutting down.")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Readers that are behind get what is left of the grace time."""
+        seconds = max(round(self._deadline - time.monotonic()), 0) + _FLUSH_SECONDS
+        self.config.timeout_graceful_shutdown = seconds
+        hurry = asyncio.create_task(self._stop_others_if_hurried())
+        await asyncio.gather(super().shutdown(sockets), *(other.stop(seconds) for other in self._others))
+        hurry.cancel()
+
+    def _has_moving_requests(self) -> bool:
+        """Those that a pause or a sleep holds would never finish."""
+        control = self._frontend.control
+        return not (self._frontend.is_idle or control.released) and control.paused in (None, "wait")
+
+    async def _stop_others_if_hurried(self) -> None:
+        await self._hurried.wait()
+        await asyncio.sleep(0.1)  # as long as uvicorn gives its own connections
+        await asyncio.gather(*(other.stop(0) for other in self._others))
+
+    def _new_protocol(self) -> asyncio.Protocol:
+        make: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        return make(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
     def _on_signal(self) -> None:
-        if self._stopping.is_set():
+        if self._signalled.is_set():
             self.force_exit = True
-            self._end_requests()
+            self._hurried.set()
         else:
-            self._stopping.set()
-            self._deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._end_requests)
-
-    def _end_requests(self) -> None:
-        self._frontend.shut_down("The server is shutting down.")
+            self._deadline = time.monotonic() + GRACE_SECONDS
+            self._frontend.health.drain()
+            self._signalled.set()

@@ -25,37 +25,52 @@ def serve(arguments: argparse.Namespace) -> None:
     with WorkerProcess() as process:
         from contextlib import closing
 
+        from tokenloom._cli.doorman import Doorman
         from tokenloom._cli.listener import listen, url_of
         from tokenloom._launch import Launch, resolve_config
 
         with (
             listen(arguments.host, arguments.port) as listener,
+            closing(Doorman(listener)) as doorman,
             closing(Launch(process, resolve_config(engine_settings(arguments)))) as launch,
         ):
-            import logging
-
             import uvloop
 
             from tokenloom._api import server
+            from tokenloom._api.access import Access
+            from tokenloom._api.http import make_app
+            from tokenloom._api.service import Service
             from tokenloom._cli.progress import LoadProgress
+            from tokenloom._frontend.chat import Chat
 
-            log = logging.getLogger("tokenloom")
-            log.setLevel(logging.INFO)
-            log.addHandler(logging.StreamHandler())
+            _start_log(arguments.log_level)
             with closing(LoadProgress(sys.stderr)) as progress:
-                launch.wait(progress.show)
+                launch.wait(progress.show if arguments.log_level in ("debug", "info") else None)
 
             async def run() -> None:
                 frontend = launch.frontend()
+                service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
+                access = Access(arguments.api_key, arguments.admin_api_key, listener.getsockname()[0])
+                urls = [url_of(listener)]
+                others: list[server.Listener] = []
                 await server.serve(
                     frontend,
+                    make_app(service, access),
                     listener,
-                    api_key=arguments.api_key,
-                    incremental_streaming_output=arguments.incremental_streaming_output,
-                    on_ready=lambda: _on_ready(frontend, url_of(listener), time.monotonic() - started),
+                    others=others,
+                    early_connections=doorman.hand_over,
+                    on_ready=lambda: _on_ready(frontend, " and ".join(urls), time.monotonic() - started),
                 )
 
             uvloop.run(run())
+
+
+def _start_log(level: str) -> None:
+    import logging
+
+    log = logging.getLogger("tokenloom")
+    log.setLevel(level.upper())
+    log.addHandler(logging.StreamHandler())
 
 
 def _on_ready(frontend: Frontend, url: str, seconds: float) -> None:
