@@ -1,0 +1,55 @@
+"""The standard health service, and the wait for a change that every watching stream shares."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from tokenloom._frontend.frontend import Frontend
+
+_Reply = health_pb2.HealthCheckResponse
+
+
+async def state_changes(frontend: Frontend) -> AsyncGenerator[None, None]:
+    """Yields now, and whenever the engine's state may have changed. It ends rather than hold up a drain."""
+    changed = asyncio.Event()
+    frontend.health.watchers.append(changed.set)
+    try:
+        while True:
+            changed.clear()
+            is_last = frontend.health.draining
+            yield
+            if is_last:
+                return
+            await changed.wait()
+    finally:
+        frontend.health.watchers.remove(changed.set)
+
+
+class StandardHealth:
+    """grpc.health.v1.Health. The library's servicer keeps a copy of the state, and its watches never end."""
+
+    def __init__(self, frontend: Frontend, service_names: Collection[str]) -> None:
+        self._frontend = frontend
+        self._names = {"", *service_names}
+
+    async def Check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> _Reply:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No service has that name.")
+        return self._status(request.service)
+
+    async def Watch(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        sent = None
+        async with aclosing(state_changes(self._frontend)) as changes:
+            async for _ in changes:
+                if (status := self._status(request.service)) != sent:
+                    sent = status
+                    await context.write(status)
+
+    def _status(self, name: str) -> _Reply:
+        if name not in self._names:
+            return _Reply(status=_Reply.SERVICE_UNKNOWN)
+        return _Reply(status=_Reply.SERVING if self._frontend.health.state == "ready" else _Reply.NOT_SERVING)

@@ -1,0 +1,153 @@
+"""The scheduler service's Generate: tokens in, tokens out."""
+
+import base64
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenloom._api.grpc.call import Call, Reply
+from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
+from tokenloom._api.grpc.scheduler_adapters import AdapterIds
+from tokenloom._frontend.generation import join_deltas, raise_if_failed
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.worker import TokenLogprob
+
+_SAMPLING_WHEN_ZERO = {
+    "max_new_tokens": None,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "temperature": 0.0,
+    "top_k": -1,
+    "top_p": 1.0,
+}
+"""What a field means when the wire leaves it out. The router has already applied the checkpoint's defaults."""
+
+_CONSTRAINTS = ("regex", "json_schema", "ebnf")
+
+
+async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGenerator[Reply, None]:
+    frontend = call.service.frontend
+    fields = _body_fields(message, frontend.info.hidden_size)
+    if message.lora_id:
+        fields["lora_path"] = adapters.name_of(message.lora_id)
+    requests, _ = call.body("/generate", fields).unfold()
+    # Scoring asks for no token, but for the logprobs that the first would be drawn from.
+    only_scores = requests[0].sampling.max_new_tokens == 0 and bool(message.token_ids_logprob)
+    if only_scores:
+        requests[0].sampling.max_new_tokens = 1
+    if only_scores or not message.stream:
+        for result in await call.service.results(requests):
+            complete = _scores(result) if only_scores else _complete(result)
+            yield {"request_id": result.rid, "complete": complete}
+        return
+
+    deltas: dict[int, list[Delta]] = defaultdict(list)
+    token_counts: dict[int, int] = defaultdict(int)
+    generation = await frontend.generate(requests)
+    try:
+        async for delta in generation:
+            raise_if_failed(delta)
+            deltas[delta.index].append(delta)
+            token_counts[delta.index] += len(delta.tokens)
+            if delta.tokens or delta.prompt_logprobs or delta.hidden_states:
+                yield {"request_id": delta.rid, "chunk": _chunk(delta, token_counts[delta.index])}
+            if delta.finish is not None:
+                yield {"request_id": delta.rid, "complete": _complete(join_deltas(deltas.pop(delta.index)))}
+    finally:
+        generation.close()
+
+
+def prompt_fields(message: Any, *ignored: str) -> Fields:
+    """The set fields of a Generate or Embed request, with its prompt and id under their HTTP names."""
+    fields = with_placement(rename(set_fields(message, "tokenized", *ignored), request_id="rid"))
+    if message.tokenized.input_ids or "input_embeds" not in fields:
+        fields["input_ids"] = list(message.tokenized.input_ids)
+    media = fields.pop("mm_inputs", {})
+    images = media.pop("image_urls", []) + [
+        base64.b64encode(image).decode() for image in media.pop("image_data", [])
+    ]
+    if media.get("modalities") == ["image"]:
+        del media["modalities"]
+    refuse(media, *media)  # the rest is video, audio, or the work of another image processor than ours
+    if images:
+        fields["image_data"] = images
+    return fields
+
+
+def _body_fields(message: Any, hidden_size: int) -> Fields:
+    fields = prompt_fields(message, "timestamp", "require_reasoning", "lora_id")
+    sampling = rename(fields.get("sampling_params", {}), ebnf_grammar="ebnf")
+    # Alone, the flag only asks for a count. With a constraint, it asks that reasoning be exempt from it.
+    if message.require_reasoning and any(name in sampling for name in _CONSTRAINTS):
+        raise RequestError("require_reasoning is not supported together with a constraint.")
+    fields["sampling_params"] = _SAMPLING_WHEN_ZERO | sampling
+    fields["logprob_start_len"] = message.logprob_start_len
+    if numbers := fields.get("input_embeds"):
+        starts = range(0, len(numbers), hidden_size)
+        fields["input_embeds"] = [numbers[start : start + hidden_size] for start in starts]
+    return fields
+
+
+def _shared(delta: Delta, completion_tokens: int) -> Reply:
+    reply: Reply = {
+        "index": delta.index,
+        "prompt_tokens": len(delta.prompt_ids),
+        "completion_tokens": completion_tokens,
+        "cached_tokens": delta.cached_tokens,
+    }
+    if entries := delta.logprobs:
+        reply["output_logprobs"] = {
+            "token_logprobs": [entry.logprob for entry in entries],
+            "token_ids": [entry.token for entry in entries],
+            "top_logprobs": _top_rows(entries),
+            "token_ids_logprobs": [_row(entry.chosen) for entry in entries if entry.chosen],
+        }
+    if entries := delta.prompt_logprobs:
+        reply["input_logprobs"] = {
+            "token_logprobs": [{"value": entry.logprob} for entry in entries],
+            "token_ids": [entry.token for entry in entries],
+            "top_logprobs": _top_rows(entries),
+        }
+    return reply
+
+
+def _chunk(delta: Delta, completion_tokens: int) -> Reply:
+    reply = _shared(delta, completion_tokens)
+    reply["token_ids"] = delta.tokens
+    if delta.hidden_states:
+        reply["hidden_states"] = [number for row in delta.hidden_states for number in row]
+    return reply
+
+
+def _complete(result: Delta) -> Reply:
+    assert result.finish is not None
+    reply = _shared(result, len(result.tokens))
+    reply |= {"output_ids": result.tokens, "finish_reason": result.finish.type}
+    if (matched := result.finish.matched) is not None:
+        reply["matched_stop_str" if isinstance(matched, str) else "matched_token_id"] = matched
+    if rows := result.hidden_states:
+        reply["all_hidden_states"] = [{"values": row, "position": i} for i, row in enumerate(rows)]
+    if drafts := result.drafts:
+        reply |= {"spec_accepted_tokens": drafts.accepted, "spec_draft_tokens": drafts.drafted}
+    return reply
+
+
+def _scores(result: Delta) -> Reply:
+    reply = _complete(replace(result, tokens=[], logprobs=None))
+    if result.logprobs:  # else it was aborted
+        reply.pop("matched_token_id", None)
+        reply["finish_reason"] = "length"
+        reply["output_logprobs"] = {"token_ids_logprobs": [_row(result.logprobs[0].chosen)]}
+    return reply
+
+
+def _top_rows(entries: list[TokenLogprob]) -> list[Reply]:
+    """The first position of a prompt has no logprobs, and gets an empty row."""
+    return [_row(entry.top) for entry in entries] if entries[-1].top else []
+
+
+def _row(rivals: list[tuple[float, int]]) -> Reply:
+    return {"values": [logprob for logprob, _ in rivals], "token_ids": [token for _, token in rivals]}
