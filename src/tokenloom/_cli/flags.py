@@ -100,6 +100,15 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=_port, default=30000, help="0 picks a free one (default: 30000)")
+    add("--grpc-port", type=_port, default=None, metavar="PORT", help="serve gRPC on this port")
+    add(
+        "--smg-grpc-mode",
+        "--grpc-mode",
+        dest="grpc_mode",
+        action="store_true",
+        default=False,
+        help="serve gRPC on --port, and only health and metrics over HTTP, on the next port",
+    )
     add("--api-key", type=_key, default=None, metavar="KEY", help="require this bearer token")
     add("--admin-api-key", type=_key, default=None, metavar="KEY", help="the token for files and weights")
     add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error"], default="info")

@@ -81,6 +81,14 @@ class Frontend:
         return self.health.failure is None
 
     @property
+    def defaults(self) -> Defaults:
+        return self._defaults
+
+    @property
+    def unfinished_choices(self) -> int:
+        return len(self._running)
+
+    @property
     def is_idle(self) -> bool:
         return not self._running
 
