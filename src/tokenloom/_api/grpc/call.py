@@ -126,7 +126,7 @@ class _Endpoint:
             await _fail(context, error)
 
     async def stream(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        """A write waits for the client, so a slow one leaves its backlog with the frontend, which limits it."""
+        """A write waits for the client, so a slow one leaves its backlog to the frontend's limits."""
         try:
             async with aclosing(self._begin(data, context)) as replies:
                 async for reply in replies:

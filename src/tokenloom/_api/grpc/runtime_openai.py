@@ -1,4 +1,4 @@
-"""The runtime service's methods that carry an HTTP route's JSON. A refusal is a reply with its HTTP status."""
+"""The runtime methods that carry an HTTP route's JSON. A refusal is a reply with its HTTP status."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing

@@ -1,4 +1,4 @@
-"""The scheduler service's LoRA calls. Its callers make up an id for each adapter, where HTTP uses the name."""
+"""The scheduler service's LoRA calls. Its callers make up an id for each adapter; HTTP uses the name."""
 
 from typing import Any
 

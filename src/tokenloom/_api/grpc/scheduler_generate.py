@@ -23,7 +23,7 @@ _SAMPLING_WHEN_ZERO = {
     "top_k": -1,
     "top_p": 1.0,
 }
-"""What a field means when the wire leaves it out. The router has already applied the checkpoint's defaults."""
+"""What a field means when the wire leaves it out. The router applies the checkpoint's defaults."""
 
 _CONSTRAINTS = ("regex", "json_schema", "ebnf")
 
