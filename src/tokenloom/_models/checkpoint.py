@@ -4,12 +4,13 @@ The safetensors package hands bfloat16 only to torch and copies each tensor, so 
 """
 
 import copy
+import io
 import math
 import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, BinaryIO, Self
 
 import msgspec
 import numpy as np
@@ -23,6 +24,7 @@ from tokenloom._protocol.errors import StartupError
 
 _DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _MAX_HEADER_BYTES = 100_000_000
+_MAX_AXES = 8
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -103,14 +105,10 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int) -> Tensor:
         entry, path, start, stamp = self._entry(name)
         name = self._prefix + name
-        if entry.dtype not in _DTYPES:
-            raise StartupError(f"Tensor {name} is {entry.dtype!r}, but only BF16, F16 and F32 can be loaded.")
+        dtype, (first, end) = _float_type(name, entry, path), entry.data_offsets
         if entry.shape != shape:
             raise StartupError(f"Tensor {name} has shape {entry.shape}, but config.json implies {shape}.")
-        first, end = entry.data_offsets
-        if end - first != math.prod(shape) * (4 if entry.dtype == "F32" else 2):
-            raise StartupError(f"{path} is damaged: the size of tensor {name} does not fit its shape.")
-        return Tensor(path, start + first, end - first, shape, _DTYPES[entry.dtype], f"{stamp} {name}")
+        return Tensor(path, start + first, end - first, shape, dtype, f"{stamp} {name}")
 
     def floats(self, name: str, *shape: int) -> Floats:
         tensor = self.tensor(name, *shape)
@@ -157,24 +155,51 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
+def floats_in(data: bytes, title: str) -> dict[str, Floats]:
+    """Every tensor of a safetensors file that is in memory. `title` is what errors call the file."""
+    start, entries = _parse_header(io.BytesIO(data), len(data), title)
+    tensors = {}
+    for name, entry in entries.items():
+        dtype, (first, end) = _float_type(name, entry, title), entry.data_offsets
+        if not 0 < len(entry.shape) <= _MAX_AXES or first == end:
+            raise StartupError(f"Tensor {name} in {title} has the unusable shape {entry.shape}.")
+        tensors[name] = as_floats(np.frombuffer(data, np.uint8, end - first, start + first), dtype).reshape(
+            entry.shape
+        )
+    return tensors
+
+
+def _float_type(name: str, entry: _Entry, file: Path | str) -> Dtype:
+    if entry.dtype not in _DTYPES:
+        raise StartupError(f"Tensor {name} is {entry.dtype!r}, but only BF16, F16 and F32 can be loaded.")
+    first, end = entry.data_offsets
+    if end - first != math.prod(entry.shape) * (4 if entry.dtype == "F32" else 2):
+        raise StartupError(f"{file} is damaged: the size of tensor {name} does not fit its shape.")
+    return _DTYPES[entry.dtype]
+
+
 def _read_header(path: Path) -> tuple[int, dict[str, _Entry]]:
-    """Where the tensors start, and their entries."""
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_HEADER_BYTES:
-                raise StartupError(f"{path} is not a safetensors file (a Git LFS pointer, perhaps).")
-            if 8 + length > size:
-                raise StartupError(f"{path} is truncated: it ends inside its header.")
-            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+            return _parse_header(file, path.stat().st_size, str(path))
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _parse_header(file: BinaryIO, size: int, title: str) -> tuple[int, dict[str, _Entry]]:
+    """Where the tensors start, and their entries."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > _MAX_HEADER_BYTES:
+        raise StartupError(f"{title} is not a safetensors file (a Git LFS pointer, perhaps).")
+    if 8 + length > size:
+        raise StartupError(f"{title} is truncated: it ends inside its header.")
+    try:
+        header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise StartupError(f"{path} has a damaged header: {error}.") from error
+        raise StartupError(f"{title} has a damaged header: {error}.") from error
     needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size < needed:
-        raise StartupError(f"{path} is truncated: it has {size:,} of {needed:,} bytes.")
+        raise StartupError(f"{title} is truncated: it has {size:,} of {needed:,} bytes.")
     return 8 + length, entries

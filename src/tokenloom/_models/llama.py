@@ -7,7 +7,7 @@ import msgspec
 
 from tokenloom._backends.graph import Graph, Heads, Norm, Projection, Value, Weight
 from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._models.decoder import Count, Decoder, Ends, Tap
+from tokenloom._models.decoder import Count, Decoder, Tap
 from tokenloom._models.rope import RopeSettings, read_rope
 from tokenloom._protocol.errors import StartupError
 
@@ -135,9 +135,3 @@ class Llama(Decoder):
     def down(self, layer: str) -> Projection:
         shape = self.config.hidden_size, self.config.intermediate_size
         return self.checkpoint.projection(f"{layer}.mlp.down_proj", *shape, self.config.mlp_bias)
-
-
-def describe(
-    graph: Graph[Value], settings: dict[str, Any], checkpoint: Checkpoint, tap: Tap[Value] | None = None
-) -> Ends[Value]:
-    return Llama(settings, checkpoint).describe(graph, tap)

@@ -1,5 +1,6 @@
 """Matrices that a checkpoint holds in another arrangement. Each is a `Weight`, and nothing is read early."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,3 +53,9 @@ def outputs_of(fused: Projection, first: int, count: int) -> Projection:
     end = first + count
     bias = None if fused.bias is None else fused.bias[first:end]
     return Projection(rows(fused.weight, first, count), bias, f"{fused.name}[{first}:{end}]")
+
+
+def whole_of(name: str) -> tuple[str, int]:
+    """The projection that a name from `outputs_of` is part of, and the part's first output."""
+    part = re.fullmatch(r"(.*)\[(\d+):\d+\]", name)
+    return (part[1], int(part[2])) if part else (name, 0)
