@@ -1,0 +1,109 @@
+"""Reads how a checkpoint's processor prepares images."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from tokenloom._backends.runner import Floats
+from tokenloom._files import read_json, read_optional_json
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.images import Tiling
+
+_Edge = Annotated[int, msgspec.Meta(gt=0, le=8192)]
+_PerChannel = float | tuple[float, float, float]
+
+# They name classes, or shape the batch that transformers returns.
+_WITHOUT_EFFECT = frozenset(
+    {
+        "data_format",
+        "default_to_square",
+        "device",
+        "disable_grouping",
+        "do_pad",
+        "image_processor_type",
+        "input_data_format",
+        "processor_class",
+        "return_row_col_info",
+        "return_tensors",
+    }
+)
+
+
+class _Size(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    longest_edge: _Edge | None = None
+    width: _Edge | None = None
+    height: _Edge | None = None
+
+
+class ImageSettings(msgspec.Struct, forbid_unknown_fields=True):
+    """The defaults are those of transformers' Idefics3 processor."""
+
+    do_convert_rgb: bool = True
+    do_resize: bool = True
+    size: _Size = _Size(4 * 364)
+    resample: Literal[0, 1, 2, 3, 4, 5] = 1
+    do_image_splitting: bool = True
+    max_image_size: _Size = _Size(364)
+    do_rescale: bool = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool = True
+    image_mean: _PerChannel = 0.5
+    image_std: _PerChannel = 0.5
+    image_seq_len: int | None = None
+
+    def tiling(self, token_id: int, tile_edge: int, tile_tokens: int) -> Tiling:
+        """The arguments are the model's, with which the processor must agree."""
+        for name, given, needed in (
+            ("max_image_size", self.max_image_size.longest_edge, tile_edge),
+            ("image_seq_len", self.image_seq_len or tile_tokens, tile_tokens),
+        ):
+            if given != needed:
+                raise StartupError(f"The processor's {name} is {given}, but config.json implies {needed}.")
+        if not self.do_convert_rgb:
+            raise StartupError("Turning off the processor's do_convert_rgb is not supported.")
+        size = self.size
+        first_size = size.longest_edge or ((size.width, size.height) if size.width and size.height else None)
+        if self.do_resize and first_size is None:
+            raise StartupError("The processor's size needs a longest_edge, or a width and a height.")
+        return Tiling(
+            token_id=token_id,
+            tile_edge=tile_edge,
+            tile_tokens=tile_tokens,
+            first_size=first_size if self.do_resize else None,
+            splits=self.do_image_splitting,
+            resample=self.resample,
+        )
+
+    def levels(self) -> Floats:
+        """What the model is given for each of a sample's 256 values, by channel."""
+        scale = self.rescale_factor if self.do_rescale else 1.0
+        levels = np.tile(np.arange(256) * scale, (3, 1)).astype(np.float32)
+        if self.do_normalize:
+            mean, std = (np.array(x, np.float32).reshape(-1, 1) for x in (self.image_mean, self.image_std))
+            if not std.all():
+                raise StartupError("The processor's image_std has a zero.")
+            levels = (levels - mean) / std
+        return levels
+
+
+def read_image_settings(folder: Path) -> ImageSettings:
+    """Current releases of transformers save them inside processor_config.json."""
+    path = folder / "processor_config.json"
+    processor = read_optional_json(path)
+    given = processor.get("image_processor")
+    if given is None:
+        given = read_json(path := folder / "preprocessor_config.json")
+    try:
+        fields = msgspec.convert(given, dict[str, Any]) | {"image_seq_len": processor.get("image_seq_len")}
+        return msgspec.convert(
+            {name: value for name, value in fields.items() if _has_effect(name, value)}, ImageSettings
+        )
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path} is not supported: {error}.") from None
+
+
+def _has_effect(name: str, value: object) -> bool:
+    is_off = value is False and name not in ImageSettings.__struct_fields__
+    return not (value is None or is_off or name in _WITHOUT_EFFECT)
