@@ -155,6 +155,16 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--speculative-eagle-topk", type=_count, metavar="N", help="branches at each token; 1 is a chain")
     add("--speculative-num-draft-tokens", type=_count, metavar="N", help="the most in a draft, plus one")
 
+    add = parser.add_argument_group("images").add_argument
+    add(
+        "--allowed-media-domains",
+        action="extend",
+        nargs="+",
+        metavar="HOST[:PORT]",
+        help="hosts that image URLs may name (default: none)",
+    )
+    add("--allowed-local-media-path", metavar="FOLDER", help="where requests may read images (default: off)")
+
     add = parser.add_argument_group("chat and sampling").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")

@@ -10,6 +10,7 @@ import msgspec
 from tokenloom._frontend.chat import Conversation
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
+from tokenloom._protocol.images import image_inputs
 from tokenloom._protocol.worker import LogprobOptions
 
 _T = TypeVar("_T")
@@ -52,6 +53,7 @@ class Options(TypedDict, total=False):
     priority: int
     cache_salt: str | None
     session_params: Mapping[str, Any] | None
+    image_data: object
 
 
 class ChatOptions(Options, total=False):
@@ -114,6 +116,8 @@ def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Generation
 def to_chat(messages: Messages, options: Mapping[str, Any]) -> tuple[Conversation, GenerationRequest]:
     """The conversation, and a request that lacks only its prompt."""
     _check_names(options, ChatOptions.__annotations__)
+    if options.get("image_data") is not None:
+        raise RequestError("A chat takes images as image_url parts, not as image_data.", param="image_data")
     about_chat = {name: value for name, value in options.items() if name in _CHAT_KEYS}
     others = {name: value for name, value in options.items() if name not in _CHAT_KEYS}
     return convert({"messages": messages, **about_chat}, Conversation), _to_request(others)
@@ -133,7 +137,8 @@ def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def _to_request(fields: dict[str, Any]) -> GenerationRequest:
-    fields = {name: _plain(value) for name, value in fields.items()}
+    images = image_inputs(fields.get("image_data"))
+    fields = {name: _plain(value) for name, value in fields.items() if name != "image_data"}
     if isinstance(fields.get("json_schema"), dict):
         try:
             fields["json_schema"] = json.dumps(fields["json_schema"])
@@ -146,6 +151,7 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
         text=given.text,
         input_ids=given.input_ids,
         input_embeds=given.input_embeds,
+        images=images,
         sampling=SamplingParams(**{name: getattr(given, name) for name in SamplingParams.__struct_fields__}),
         logprobs=logprobs if given.return_logprob or logprobs != LogprobOptions() else None,
         hidden_states="last" if states == "last" else "all" if states else None,

@@ -6,6 +6,7 @@ from typing import Any
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.speculator import Chunk, PageLender, Speculator
 from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.job import Job
 from tokenloom._executor.logit_processors import LogitProcessor
 from tokenloom._executor.picking import LENGTH, failure, pick_tokens
@@ -22,16 +23,19 @@ class Executor:
         limits: ModelLimits,
         processors: Mapping[str, LogitProcessor],
         speculator: Speculator | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         self._speculator = speculator
         self._runner = runner
         self._limits = limits
+        self._images = images or ImageReader(None)
         self._processors = processors
         self._jobs: dict[int, Job] = {}
 
     def check(self, request: Submit) -> None:
         """Raise `RequestError` unless the request is safe to run."""
         check_request(request, self._limits)
+        self._images.receive(request)
         name = request.sampling.logit_processor
         if name is not None and name not in self._processors:
             known = ", ".join(self._processors) or "none"
@@ -39,6 +43,8 @@ class Executor:
 
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
         job = self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+        if request.tiles is not None:
+            job.embeddings = self._images.features(request)
         if self._speculator is not None:
             self._speculator.add(request, job)
 

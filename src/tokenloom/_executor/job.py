@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.image_features import ImageFeatures
 from tokenloom._executor.logit_edits import MinimumLength, preference_edits
 from tokenloom._executor.logit_processors import LogitProcessor, ProcessorEdit
 from tokenloom._executor.prompt_extras import PromptReadout, SuppliedEmbeddings
@@ -63,6 +64,8 @@ class Job:
         self.wants_states = request.hidden_states is not None
         self.readout = PromptReadout.of(request)
         embeds = request.input_embeds
-        self.embeddings = None if embeds is None else SuppliedEmbeddings(embeds, self.length)
+        self.embeddings: SuppliedEmbeddings | ImageFeatures | None = (
+            None if embeds is None else SuppliedEmbeddings(embeds, self.length)
+        )
         # A plain job's token is sampled from the logits as they are, and nothing else is reported.
         self.is_plain = not (self.edits or grammar or self.logprobs is not None or self.wants_states)

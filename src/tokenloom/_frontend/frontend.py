@@ -17,6 +17,7 @@ from tokenloom._frontend.defaults import Defaults
 from tokenloom._frontend.draft_totals import DraftTotals
 from tokenloom._frontend.generation import Generation, join_deltas
 from tokenloom._frontend.health import Health
+from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -68,6 +69,7 @@ class Frontend:
         self._defaults = defaults
         self._worker = worker
         self._sessions = Sessions()
+        self._images = ImageIntake(config, info, tokenizer)
         self._next_id = 0
         self._running: dict[int, tuple[Choice, Generation, SharedReadout | None]] = {}
         self._ids_by_rid: dict[str, set[int]] = {}
@@ -94,6 +96,10 @@ class Frontend:
 
     async def generate(self, requests: list[GenerationRequest]) -> Generation:
         """Starts every request, or raises `RequestError` and starts none."""
+        async with self._images.prepared(requests, partial(self._own_tokens, continues=False)) as ready:
+            return await self._start(ready)
+
+    async def _start(self, requests: list[GenerationRequest]) -> Generation:
         choice_count = sum(max(request.sampling.n, 1) for request in requests)
         if not requests:
             raise RequestError("The batch holds no prompt.", param="prompt")
@@ -129,6 +135,7 @@ class Frontend:
                 sampling = replace(plan.submit.sampling, sample_index=sample_index)
                 submit = readout.later_sample() if readout and sample_index else plan.submit
                 submits.append(replace(submit, id=ids[index], sampling=sampling))
+        self._images.hold(submits)
         self._worker.send(submits)
         self.health.watchdog.expect()
         return generation
@@ -246,6 +253,7 @@ class Frontend:
     def _deliver(self, output: Output, choice: Choice, generation: Generation) -> None:
         if output.finish is not None:
             del self._running[output.id]
+            self._images.release(output.id)
             if output.drafts is not None:
                 self.draft_totals.add(output.drafts)
             siblings = self._ids_by_rid[choice.rid]

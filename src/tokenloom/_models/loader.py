@@ -14,6 +14,7 @@ from tokenloom._backends.runner import Runner
 from tokenloom._files import read_json
 from tokenloom._models import eagle, families
 from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 
@@ -53,6 +54,7 @@ class LoadedModel:
     isa: str
     numerics: str
     eagle_head: LoadedHead | None = None
+    vision: TileEncoder | None = None
 
 
 def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) -> LoadedModel:
@@ -72,6 +74,8 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
     if head:
         backends.append(backend.companion(_draft_quantization(config)))
         head.describe(backends[1], backend, ends)
+    vision = decoder.describe_vision(backend, folder) if isinstance(decoder, TakesImages) else None
+    backends += vision.backends if vision else ()
 
     context_length = config.context_length or common.max_position_embeddings
     decoder.check_context(context_length)
@@ -79,6 +83,8 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
     try:
         runner = backend.load(page_count, on_progress)
         head_runner = backends[1].load(page_count, lambda done, total: None) if head else None
+        if vision:
+            vision.load()
     except MemoryError as error:
         raise StartupError("Not enough memory: the system refused to map the weights and KV pool.") from error
     eos = common.eos_token_id
@@ -95,6 +101,7 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
         threads=backend.threads,
         isa=backend.isa,
         numerics=backend.numerics,
+        vision=vision,
         eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,
     )
 

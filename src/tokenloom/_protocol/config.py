@@ -41,6 +41,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     watchdog_timeout: Seconds = 300.0
     slow_reader_timeout: Seconds = 300.0
 
+    allowed_media_domains: tuple[str, ...] = ()  # HOST or HOST:PORT
+    allowed_local_media_path: str | None = None
+
     chat_template: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

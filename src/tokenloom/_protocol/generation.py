@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.images import ImageInput, Tiles
 from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
 
@@ -48,6 +49,8 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     text: str | None = None
     input_ids: list[int] | None = None
     input_embeds: list[list[float]] | None = None
+    images: list[ImageInput] = []  # one for each image token in the prompt
+    tiles: Tiles | None = None  # what the frontend makes of `images`
     add_special_tokens: bool = True  # False for text that a chat template wrote
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     grammar: Grammar | None = None  # for a constraint that `sampling` cannot state, such as a tool call

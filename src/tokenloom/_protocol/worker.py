@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from tokenloom._protocol.images import Tiles, Tiling
+
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
     pass
@@ -50,6 +52,7 @@ class Submit(_Message, kw_only=True):
     logprobs: LogprobOptions | None = None
     hidden_states: Literal["all", "last"] | None = None
     input_embeds: bytes | None = None  # little-endian float32, prompt length by hidden size
+    tiles: Tiles | None = None  # of the prompt's images
     cache_salt: str | None = None
     priority: int = 0  # higher runs first
 
@@ -156,6 +159,7 @@ class Ready(_Message, kw_only=True):
     isa: str
     numerics: str
     logit_processors: list[str] = []
+    image_tiling: Tiling | None = None  # if the model takes images
 
 
 class Failed(_Message):

@@ -37,7 +37,7 @@ class PromptBudget:
         if self._shares(sequence):
             self._sharing.append(sequence)
         else:
-            count = min(sequence.pending, self.room)
+            count = min(sequence.readable, self.room)
         self._counts[sequence] = count
         self._left -= count
         if count < sequence.pending:
@@ -53,7 +53,12 @@ class PromptBudget:
         """Each sequence that has tokens in this step, with their count."""
         for index, sequence in enumerate(self._sharing):
             share, extra = divmod(self._left, len(self._sharing))
-            self._counts[sequence] = share + (index < extra)
+            self._counts[sequence] = min(share + (index < extra), sequence.readable)
+        in_tiles = [
+            s for s, count in self._counts.items() if count and s.tiles and s.tiles.covers(s.computed)
+        ]
+        for sequence in sorted(in_tiles, key=lambda sequence: sequence.arrival)[1:]:
+            self._counts[sequence] = 0  # a step encodes one tile at most
         return [(sequence, count) for sequence, count in self._counts.items() if count]
 
     def _shares(self, sequence: Sequence) -> bool:

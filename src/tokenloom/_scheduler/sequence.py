@@ -4,6 +4,7 @@ from hashlib import blake2b
 
 from tokenloom._protocol.worker import Submit, Timings
 from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.tiles import TileRuns, keys_with_tiles
 
 
 class Sequence:
@@ -25,6 +26,7 @@ class Sequence:
         "salt",
         "started_at",
         "submitted_at",
+        "tiles",
         "times_passed",
         "tokens",
     )
@@ -35,6 +37,7 @@ class Sequence:
         self.priority = priority
         self.salt = request.cache_salt
         self.tokens = _prompt_keys(request)
+        self.tiles = None if request.tiles is None else TileRuns(request.tiles)
         self.max_length = len(request.prompt) + request.max_new_tokens
         self.prompt_reuse_limit = _prompt_reuse_limit(request)
 
@@ -55,6 +58,13 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def readable(self) -> int:
+        """How many pending tokens one chunk may take: it ends before an image tile."""
+        if self.tiles is None:
+            return self.pending
+        return self.tiles.next_start(self.computed, len(self.tokens)) - self.computed
+
+    @property
     def reuse_limit(self) -> int:
         """How many tokens may come from the cache. The last is always run, for its logits."""
         return self.prompt_reuse_limit if self.first_output_at is None else len(self.tokens) - 1
@@ -67,6 +77,8 @@ class Sequence:
 
 def _prompt_keys(request: Submit) -> list[int]:
     """The prompt, with a negative digest standing for each supplied embedding."""
+    if request.tiles is not None:
+        return keys_with_tiles(request.prompt, request.tiles)
     if request.input_embeds is None:
         return list(request.prompt)
     embeds = memoryview(request.input_embeds)

@@ -13,6 +13,7 @@ from tokenloom._executor.drafting.factory import check_speculation, load_drafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.logit_processors import load_processors
 from tokenloom._executor.validation import ModelLimits
 from tokenloom._models.loader import load_model
@@ -69,7 +70,13 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
     stepper = Stepper(
         Scheduler(settings, model.page_count),
-        Executor(model.runner, limits, processors, Speculator(drafter) if drafter else None),
+        Executor(
+            model.runner,
+            limits,
+            processors,
+            Speculator(drafter) if drafter else None,
+            ImageReader(model.vision),
+        ),
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )
@@ -90,6 +97,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             isa=model.isa,
             numerics=model.numerics,
             logit_processors=list(processors),
+            image_tiling=model.vision.tiling if model.vision else None,
         )
     )
     return stepper

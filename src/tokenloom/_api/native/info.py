@@ -28,7 +28,7 @@ async def model_info(service: Service, request: Body) -> dict[str, Any]:
         "weight_version": WEIGHT_VERSION,
         "tool_call_parser": config.tool_call_parser,
         "reasoning_parser": config.reasoning_parser,
-        "has_image_understanding": False,
+        "has_image_understanding": info.image_tiling is not None,
         "has_audio_understanding": False,
         "model_type": info.model_type,
         "architectures": info.architectures,

@@ -9,6 +9,7 @@ from tokenloom._api.decoding import Body, convert, supported_fields
 from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
+from tokenloom._protocol.images import image_inputs
 from tokenloom._protocol.worker import LogprobOptions
 
 _Value = TypeVar("_Value")
@@ -28,6 +29,7 @@ class GenerateRequest(Body, kw_only=True):
     input_ids: list[int | list[int]] | None = None
     input_embeds: list[list[float | list[float]]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = msgspec.field(default_factory=dict)
+    image_data: str | dict[str, Any] | list[Any] | None = None
     stream: bool = False
     rid: str | list[str] | None = None
     return_logprob: bool | list[bool] = False
@@ -46,7 +48,6 @@ class GenerateRequest(Body, kw_only=True):
     ignored: ClassVar[frozenset[str]] = Body.ignored | {"model"}
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "audio_data": ([],),
-        "image_data": ([],),
         "lora_path": (),
         "modalities": ([],),
         "require_reasoning": (False,),
@@ -86,9 +87,11 @@ class GenerateRequest(Body, kw_only=True):
         states, processors = map(column, ("return_hidden_states", "custom_logit_processor"))
         sessions, priorities = map(column, ("session_params", "priority"))
         salts, keys = map(column, ("cache_salt", "extra_key"))
+        images = column("image_data") if is_batch and self.image_data else [self.image_data] * count
         requests = [
             GenerationRequest(
                 **{field: prompts[i]},
+                images=image_inputs(images[i]),
                 sampling=sampling[i],
                 logprobs=_logprobs(wanted[i], starts[i], tops[i], watched[i] or []),
                 hidden_states=_hidden_states(states[i]),
