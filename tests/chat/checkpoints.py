@@ -120,7 +120,7 @@ def make_checkpoint(
 def open_chat(folder: Path, **settings: Any) -> Chat:
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(folder), **settings),
-        info=SimpleNamespace(context_length=512),
+        info=SimpleNamespace(context_length=512, image_tiling=None),
         tokenizer=Tokenizer(folder),
     )
     return Chat(frontend)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tokenloom._frontend.chat import sources, vocabulary
+from tokenloom._frontend.chat import images, sources, vocabulary
 from tokenloom._frontend.chat.conversation import Conversation, Function, NamedToolChoice
 from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format
 from tokenloom._frontend.chat.grammar import GrammarWriter
@@ -37,7 +37,8 @@ class Chat:
         config, tokenizer = frontend.config, frontend.tokenizer
         self._folder = tokenizer.folder
         self._context_length = frontend.info.context_length
-        texts = sources.checkpoint_templates(self._folder, tokenizer.config)
+        self._takes_images = frontend.info.image_tiling is not None
+        texts = sources.checkpoint_templates(self._folder, tokenizer.config, self._takes_images)
         if config.chat_template is not None:
             texts = sources.override_templates(config.chat_template, texts)
         named_tokens = vocabulary.named_tokens(tokenizer.config)
@@ -54,6 +55,7 @@ class Chat:
             if len(entries) > self._context_length:  # each takes a token, and rendering them stalls others
                 message = f"{len(entries)} {param} cannot fit a context of {self._context_length} tokens."
                 raise RequestError(message, param=param)
+        images.check(conversation, self._takes_images)
         wants_tools = conversation.tools and conversation.tool_choice != "none"
         name = "tool_use" if wants_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
@@ -101,6 +103,7 @@ class Chat:
         request = replace(
             settings,
             text=prompt,
+            images=images.inputs(conversation),
             add_special_tokens=False,
             sampling=sampling,
             grammar=grammar or settings.grammar,

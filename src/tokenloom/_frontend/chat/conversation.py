@@ -1,5 +1,6 @@
 """What a caller says about a chat, in the shapes of OpenAI's API."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 
 import msgspec
@@ -7,10 +8,16 @@ import msgspec
 from tokenloom._protocol.errors import RequestError
 
 
+class ImageUrl(msgspec.Struct):
+    url: str
+    detail: Literal["auto", "high", "low"] | None = None
+
+
 class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class FunctionCall(msgspec.Struct):
@@ -72,6 +79,13 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in ("none", "auto")
+
+    def parts(self) -> Iterator[ContentPart]:
+        for message in self.messages:
+            if isinstance(message.content, list):
+                yield from message.content
+            elif message.content is not None:
+                yield ContentPart("text", message.content)
 
     def callable_functions(self) -> list[Function]:
         """The functions that `tool_choice` lets the reply call."""

@@ -7,11 +7,19 @@ from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Mes
 from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.chat.template import PlainMessage, Template
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.images import IMAGE_TOKEN
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 # Put after a message that is to be continued, to find its end. The space shows whether the template trims.
 _END_MARK = "tokenloom0continues "
+
+
+class _ImageMark(str):
+    """Stands among a message's texts for an image, and is its token wherever they are joined."""
+
+
+_IMAGE = _ImageMark(IMAGE_TOKEN)
 
 
 def write_prompt(conversation: Conversation, template: Template, tool_format: ToolFormat) -> str:
@@ -75,9 +83,13 @@ def _plain(message: Message, template: Template) -> PlainMessage:
 
 
 def _content(texts: list[str], role: str, template: Template) -> str | list[dict[str, str]]:
-    fits_a_string = len(texts) <= 1 and template.prints(role, as_parts=False)
+    fits_a_string = (
+        len(texts) <= 1
+        and not any(text is _IMAGE for text in texts)
+        and template.prints(role, as_parts=False)
+    )
     if not fits_a_string and template.prints(role, as_parts=True):
-        return [{"type": "text", "text": text} for text in texts]
+        return [{"type": "image"} if text is _IMAGE else {"type": "text", "text": text} for text in texts]
     return "\n".join(texts)
 
 
@@ -88,8 +100,11 @@ def _texts(message: Message) -> list[str]:
 
 
 def _text_of(part: ContentPart) -> str:
+    if part.type == "image_url":
+        return _IMAGE
     if part.type not in ("text", "refusal"):
-        raise RequestError(f"Content of type {part.type!r} is not supported: send text.", param="messages")
+        message = f"Content of type {part.type!r} is not supported: send text or image_url."
+        raise RequestError(message, param="messages")
     text = part.text if part.type == "text" else part.refusal
     if text is None:
         raise RequestError(f"A content part of type {part.type!r} has no {part.type}.", param="messages")
@@ -148,7 +163,7 @@ def _with_instructions(messages: list[Message], instructions: str, template: Tem
 
 def _marked(message: Message) -> Message:
     texts = _texts(message)
-    if not texts or message.tool_calls:
+    if not texts or texts[-1] is _IMAGE or message.tool_calls:
         raise RequestError("The final message has no text to continue.", param="continue_final_message")
     parts = [ContentPart("text", text) for text in (*texts[:-1], texts[-1] + _END_MARK)]
     return Message(message.role, parts, message.name, None, message.tool_call_id, message.reasoning_content)

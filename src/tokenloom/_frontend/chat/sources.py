@@ -5,18 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenloom._files import read_text
+from tokenloom._files import read_optional_json, read_text
 from tokenloom._protocol.errors import StartupError
 
 
-def checkpoint_templates(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+def checkpoint_templates(
+    folder: Path, tokenizer_config: Mapping[str, Any], takes_images: bool
+) -> dict[str, str]:
     """Templates by name. As in transformers, files win over `tokenizer_config.json`."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_text(path, "chat template") for name, path in files.items()}
-    return _by_name(tokenizer_config.get("chat_template"))
+    processor = read_optional_json(folder / "chat_template.json") if takes_images else {}
+    return _by_name(processor.get("chat_template") or tokenizer_config.get("chat_template"))
 
 
 def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, str]:
