@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from tokenloom._files import read_optional_json, read_text
+from tokenloom._frontend.word_list import from_word_list
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -40,20 +42,26 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def _load(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        if (words := folder / "vocab.txt").is_file():
+            return from_word_list(words, config)
+        raise StartupError(f"{folder} has no tokenizer.json; name a tokenizer with --tokenizer-path.")
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} is not a valid tokenizer: {error}.") from None
+
+
 class Tokenizer:
     """`config` is tokenizer_config.json, with each special token (`eos_token`, ...) as a plain string."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = _read_config(folder)
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartupError(f"{folder} has no tokenizer.json; name a tokenizer with --tokenizer-path.")
-        text = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"{path} is not a valid tokenizer: {error}.") from None
+        self._tokenizer = _load(folder, self.config)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         decoder = self._tokenizer.decoder
@@ -63,13 +71,26 @@ class Tokenizer:
         self._bytes_by_id: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self.encode_batch([text], add_special_tokens)[0].ids
+        return ids
+
+    def encode_batch(
+        self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool = True
+    ) -> list[tokenizers.Encoding]:
+        """Texts or pairs of texts. This form releases the GIL and tracks no offsets."""
         try:
-            # The batch form releases the GIL and tracks no offsets.
-            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            encodings: list[tokenizers.Encoding] = self._tokenizer.encode_batch_fast(
+                texts, add_special_tokens=add_special_tokens
+            )
         except (TypeError, UnicodeError):
             raise RequestError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
-        ids: list[int] = encoding.ids
-        return ids
+        return encodings
+
+    def ignore_case(self) -> None:
+        """From now on, lower-case each text first."""
+        earlier = self._tokenizer.normalizer
+        steps = [tokenizers.normalizers.Lowercase(), *([] if earlier is None else [earlier])]
+        self._tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Ids that the tokenizer lacks, such as the padding of a model's vocabulary, give no text."""

@@ -1,0 +1,129 @@
+"""/v1/classify, /v1/rerank and /v1/score, in SGLang's shapes."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+
+from tokenloom._api.decoding import Body
+from tokenloom._api.openai.models import check_model
+from tokenloom._api.pooling import InputInfo, Inputs, InputUsage, PoolingOptions, unfold
+from tokenloom._api.service import Service, check_batch_size
+from tokenloom._frontend.pooling import pool, require_pooler
+from tokenloom._frontend.scoring import LabelQuery, label_scores, probabilities, relevance
+
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class ClassifyRequest(PoolingOptions, kw_only=True):
+    input: Inputs
+    model: str | None = None
+
+
+class Classification(msgspec.Struct):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class ClassificationList(msgspec.Struct, kw_only=True):
+    id: str
+    object: Literal["list"] = "list"
+    created: int
+    model: str
+    data: list[Classification]
+    usage: InputUsage
+
+
+class RerankRequest(PoolingOptions, kw_only=True):
+    query: str
+    documents: list[str]
+    model: str | None = None
+    top_n: _Count | None = None
+    top_k: _Count | None = None  # the routers' name for it
+    return_documents: bool = True
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"instruct": ("",)}
+
+
+class RankedDocument(msgspec.Struct, omit_defaults=True):
+    score: float
+    index: int
+    meta_info: InputInfo
+    document: str | None = None
+
+
+class ScoreRequest(Body, kw_only=True):
+    query: str | list[int]
+    items: Inputs
+    label_token_ids: list[int]
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: float = 1.0
+    model: str | None = None
+    priority: int = 0
+
+
+class Scores(msgspec.Struct, kw_only=True):
+    object: Literal["scoring"] = "scoring"
+    scores: list[list[float]]  # by item, then by label
+    model: str
+    usage: InputUsage
+
+
+async def classify(service: Service, request: ClassifyRequest) -> ClassificationList:
+    frontend = service.frontend
+    check_model(frontend, request.model)
+    labels = require_pooler(frontend, "classify").labels
+    results = await pool(frontend, request.to_call(unfold(request.input, "input")[0], "classify"))
+    rows = [probabilities(frontend, result) for result in results]
+    return ClassificationList(
+        id=f"classify-{os.urandom(16).hex()}",
+        created=int(time.time()),
+        model=frontend.model_name,
+        data=[
+            Classification(index, labels[row.index(max(row))], row, len(row))
+            for index, row in enumerate(rows)
+        ],
+        usage=InputUsage.of(results),
+    )
+
+
+async def rerank(service: Service, request: RerankRequest) -> list[RankedDocument]:
+    if request.model != "unknown":  # what a router writes when its client named none
+        check_model(service.frontend, request.model)
+    documents = request.documents
+    check_batch_size(len(documents), "documents")
+    scored = await relevance(
+        service.frontend, request.query, documents, request.to_call(documents, "classify")
+    )
+    ranked = [
+        RankedDocument(
+            score, index, InputInfo.of(result), documents[index] if request.return_documents else None
+        )
+        for index, (score, result) in enumerate(scored)
+    ]
+    ranked.sort(key=lambda entry: -entry.score)
+    return ranked[: request.top_n][: request.top_k]
+
+
+async def score(service: Service, request: ScoreRequest) -> Scores:
+    check_model(service.frontend, request.model)
+    query = LabelQuery(
+        query=request.query,
+        items=unfold(request.items, "items")[0],
+        label_token_ids=request.label_token_ids,
+        apply_softmax=request.apply_softmax,
+        item_first=request.item_first,
+        temperature=request.temperature,
+        priority=request.priority,
+    )
+    scored = await label_scores(service.frontend, query)
+    return Scores(
+        scores=[scores for scores, _ in scored],
+        model=service.frontend.model_name,
+        usage=InputUsage.of([result for _, result in scored]),
+    )
