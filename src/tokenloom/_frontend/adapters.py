@@ -31,6 +31,7 @@ class Adapters:
         self._control = control
         self._find_folder = find_folder
         self._base_names = {config.served_model_name, config.model_path, "default"}
+        self._base_prefixes = tuple(f"{base}:" for base in self._base_names if base)
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -81,8 +82,18 @@ class Adapters:
 
     def named_by(self, model: str) -> str | None:
         """The adapter that a request's `model` chooses, as NAME or BASE:NAME."""
-        names = [model, *(model.removeprefix(f"{base}:") for base in self._base_names if base)]
+        names = [model, *map(model.removeprefix, self._base_prefixes)]
         return next((name for name in names if name in self.loaded), None)
+
+    def choose(self, model: str | None, lora_path: str | None) -> str | None:
+        """The `lora_path` of a request that may also name its adapter in `model`."""
+        named = self.named_by(model) if model else None
+        if named and lora_path and named != lora_path:
+            message = f"model chooses the adapter {named!r}, but lora_path chooses {lora_path!r}."
+            raise RequestError(message, param="lora_path")
+        if model and not named and model not in self._base_names and model.startswith(self._base_prefixes):
+            raise RequestError(f"The model {model!r} names no loaded adapter; see /v1/models.", 404, "model")
+        return named or lora_path
 
     def _read(self, path: str) -> LoadAdapter:
         try:
