@@ -23,20 +23,19 @@ class Adapter(NamedTuple):
 
 
 class Adapters:
-    """`find_folder` may download, and is called on another thread."""
-
-    def __init__(self, config: EngineConfig, control: Control, find_folder: Callable[[str], Path]) -> None:
+    def __init__(self, config: EngineConfig, control: Control) -> None:
         self.loaded: dict[str, Adapter] = {}
         self._config = config
         self._control = control
-        self._find_folder = find_folder
+        self._find_folder: Callable[[str], Path] = Path
         self._base_names = {config.served_model_name, config.model_path, "default"}
         self._base_prefixes = tuple(f"{base}:" for base in self._base_names if base)
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def load_configured(self) -> None:
-        """Loads `lora_paths`, or raises `StartupError`."""
+    async def start(self, find_folder: Callable[[str], Path]) -> None:
+        """Loads `lora_paths`, or raises `StartupError`. `find_folder` may download, so runs on a thread."""
+        self._find_folder = find_folder
         for name, path in _configured(self._config):
             if name in self.loaded:
                 raise StartupError(f"--lora-paths names {name!r} twice.")
