@@ -26,6 +26,7 @@ DECODERS = {
     "gemma3": Family("Gemma3ForConditionalGeneration", "gemma3", "Gemma3WithoutVision"),
     "phi3": Family("Phi3ForCausalLM", "phi3", "Phi3"),
     "gpt2": Family("GPT2LMHeadModel", "gpt2", "Gpt2"),
+    "idefics3": Family("Idefics3ForConditionalGeneration", "idefics3", "Idefics3"),
 }
 """By `model_type`, which a family's embedding and reward models share with it."""
 
