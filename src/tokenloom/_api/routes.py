@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.native import control, generate, info, tokens
+from tokenloom._api.native import adapters, control, generate, info, tokens
 from tokenloom._api.native.request import GenerateRequest
 from tokenloom._api.openai import chat, completions, models
 from tokenloom._api.service import Service
@@ -43,6 +43,15 @@ ROUTES = (
     Route(("/open_session",), _EITHER, control.open_session, control.OpenSessionRequest, "Open a session"),
     Route(
         ("/close_session",), _EITHER, control.close_session, control.CloseSessionRequest, "Close a session"
+    ),
+    Route(("/load_lora_adapter",), _POST, adapters.load, adapters.LoadRequest, "Load an adapter", admin=True),
+    Route(
+        ("/unload_lora_adapter",),
+        _POST,
+        adapters.unload,
+        adapters.UnloadRequest,
+        "Unload an adapter",
+        admin=True,
     ),
     Route(("/model_info", "/get_model_info"), _GET, info.model_info, Body, "Describe the model"),
     Route(("/server_info", "/get_server_info"), _GET, info.server_info, Body, "List the settings in force"),

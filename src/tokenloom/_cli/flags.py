@@ -165,6 +165,17 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     )
     add("--allowed-local-media-path", metavar="FOLDER", help="where requests may read images (default: off)")
 
+    add = parser.add_argument_group("LoRA adapters").add_argument
+    add(
+        "--lora-paths",
+        action="extend",
+        nargs="+",
+        metavar="NAME=PATH",
+        help="PEFT adapters' folders or hub ids",
+    )
+    add("--max-lora-rank", type=_count, metavar="N", help="refuse adapters of a higher rank")
+    add("--max-loras-per-batch", type=_count, metavar="N", help="adapters in one step (default: no limit)")
+
     add = parser.add_argument_group("chat and sampling").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")
@@ -186,6 +197,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("always on, accepted for SGLang's launch commands").add_argument
     add("--enable-deterministic-inference", action="store_true")
+    add("--enable-lora", action="store_true")
     add("--enable-mixed-chunk", action="store_true")
     add("--enable-cache-report", action="store_true")
     add("--enable-return-hidden-states", action="store_true")

@@ -42,6 +42,7 @@ def serve(arguments: argparse.Namespace) -> None:
             from tokenloom._api.service import Service
             from tokenloom._cli.progress import LoadProgress
             from tokenloom._frontend.chat import Chat
+            from tokenloom._hub import resolve_adapter
 
             _start_log(arguments.log_level)
             with closing(LoadProgress(sys.stderr)) as progress:
@@ -49,6 +50,7 @@ def serve(arguments: argparse.Namespace) -> None:
 
             async def run() -> None:
                 frontend = launch.frontend()
+                await frontend.adapters.start(resolve_adapter)
                 service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
                 access = Access(arguments.api_key, arguments.admin_api_key, listener.getsockname()[0])
                 urls = [url_of(listener)]

@@ -85,6 +85,17 @@ class Engine:
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         return self._runtime.frontend.tokenizer.decode(convert(token_ids, list[int]), skip_special_tokens)
 
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter from a folder or hub id, in place of any of that name."""
+        path = os.fspath(lora_path) if isinstance(lora_path, os.PathLike) else lora_path
+        name, path = convert(lora_name, str), convert(path, str)
+        self._runtime.run(lambda: self._runtime.frontend.adapters.load(name, path))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """The requests that have the adapter finish with it."""
+        name = convert(lora_name, str)
+        self._runtime.run(lambda: self._runtime.frontend.adapters.unload(name))
+
     def open_session(
         self, session_id: str | None = None, *, timeout: float | None = None, streaming: bool = False
     ) -> str:

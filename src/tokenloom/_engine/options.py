@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     rid: str | None
     priority: int
     cache_salt: str | None
+    lora_path: str | None
     session_params: Mapping[str, Any] | None
     image_data: object
 
@@ -82,6 +83,7 @@ class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"})
     rid: str | None = None
     priority: int = 0
     cache_salt: str | None = None
+    lora_path: str | None = None
     session_params: SessionParams | None = None
 
 
@@ -159,5 +161,6 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
         rid=given.rid,
         priority=given.priority,
         cache_salt=given.cache_salt,
+        lora_path=given.lora_path,
         session=given.session_params,
     )

@@ -13,6 +13,7 @@ import uvloop
 
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._frontend.chat import Chat
+from tokenloom._hub import resolve_adapter
 from tokenloom._launch import Launch, resolve_config
 from tokenloom._protocol.errors import RequestError
 
@@ -43,6 +44,7 @@ class Runtime:
 
         async def attach() -> None:
             self.frontend = launch.frontend()
+            await self.frontend.adapters.start(resolve_adapter)
             self.chat = Chat(self.frontend)
 
         try:

@@ -24,8 +24,10 @@ class Executor:
         processors: Mapping[str, LogitProcessor],
         speculator: Speculator | None = None,
         images: ImageReader | None = None,
+        adapters: Mapping[str, int] | None = None,
     ) -> None:
         self._speculator = speculator
+        self._adapters = {} if adapters is None else adapters  # the runner's number for each digest
         self._runner = runner
         self._limits = limits
         self._images = images or ImageReader(None)
@@ -36,6 +38,8 @@ class Executor:
         """Raise `RequestError` unless the request is safe to run."""
         check_request(request, self._limits)
         self._images.receive(request)
+        if request.adapter is not None and request.adapter not in self._adapters:
+            raise RequestError("The request's adapter is not loaded.")
         name = request.sampling.logit_processor
         if name is not None and name not in self._processors:
             known = ", ".join(self._processors) or "none"
@@ -43,6 +47,8 @@ class Executor:
 
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
         job = self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+        if request.adapter is not None:
+            job.adapter = self._adapters[request.adapter]
         if request.tiles is not None:
             job.embeddings = self._images.features(request)
         if self._speculator is not None:
@@ -79,9 +85,11 @@ class Executor:
         for job_id, tokens, start, pages in chunks:
             job = jobs[job_id]
             embeddings = job.embeddings
-            span = (
+            span: Any = (
                 (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
             )
+            if job.adapter:
+                span = (*span[:4], None, job.adapter)
             end = start + len(tokens)
             if job.readout is not None or end == job.max_length:
                 reading_out.append((job, span, end))

@@ -16,6 +16,7 @@ class Job:
     """Unaffected by retraction: nothing here depends on which tokens have KV."""
 
     __slots__ = (
+        "adapter",
         "draw",
         "edits",
         "embeddings",
@@ -40,6 +41,7 @@ class Job:
     ) -> None:
         sampling = request.sampling
         self.id = request.id
+        self.adapter = 0  # a `Span.adapter`
         self.length = len(request.prompt)
         self.max_length = self.length + request.max_new_tokens
         self.stop_tokens = frozenset(request.stop_token_ids)

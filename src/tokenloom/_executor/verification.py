@@ -45,7 +45,7 @@ class DraftCheck:
                 if node == len(self._homes):
                     self._homes.append((row, pages))
                     wanted_rows.append(row + offset)
-            spans.append(([token, *path], start, pages, None))
+            spans.append(([token, *path], start, pages, None, *pending[4:]))
             self.row_count += len(path) + 1
         return spans
 

@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tokenloom._frontend import limits
+from tokenloom._frontend.adapters import Adapters
 from tokenloom._frontend.calls import Calls
 from tokenloom._frontend.choice import Choice
 from tokenloom._frontend.control import Control
@@ -76,6 +77,7 @@ class Frontend:
         self._calls = Calls(worker.send)
         self.control = Control(self._calls)
         self.health = Health(config.watchdog_timeout, self.control)
+        self.adapters = Adapters(config, self.control)
         worker.listen(self._on_message)
 
     @property
@@ -116,6 +118,8 @@ class Frontend:
 
         # Nothing below waits, so what is checked here still holds when the requests are sent.
         self.health.require_open()
+        for plan, _ in plans:
+            plan.submit.adapter = self.adapters.digest_of(plan.request.lora_path)
         rids = self._assign_rids(requests)
         ids = range(self._next_id, self._next_id + choice_count)
         self._next_id = ids.stop

@@ -44,6 +44,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     allowed_media_domains: tuple[str, ...] = ()  # HOST or HOST:PORT
     allowed_local_media_path: str | None = None
 
+    lora_paths: tuple[str, ...] | dict[str, str] = ()  # NAME=PATH or PATH, or each name's path
+    max_lora_rank: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    max_loras_per_batch: Annotated[int, msgspec.Meta(gt=0)] | None = None
+
     chat_template: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None

@@ -60,6 +60,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     rid: str | None = None
     priority: int = 0
     cache_salt: str | None = None
+    lora_path: str | None = None  # an adapter's name
     session: SessionParams | None = None
 
 

@@ -54,6 +54,7 @@ class Submit(_Message, kw_only=True):
     input_embeds: bytes | None = None  # little-endian float32, prompt length by hidden size
     tiles: Tiles | None = None  # of the prompt's images
     cache_salt: str | None = None
+    adapter: str | None = None  # the digest of a loaded adapter
     priority: int = 0  # higher runs first
 
 

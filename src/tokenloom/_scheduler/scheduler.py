@@ -175,6 +175,8 @@ class Scheduler:
             sequence.is_long = pending > self._settings.long_threshold
             if not budget.allows(pending, sequence.is_long) or self._is_worth_waiting(sequence, hit):
                 continue
+            if sequence.adapter and not self._has_room_for(sequence.adapter):
+                return  # nor may anybody pass this one, or the adapters in use might never give way
             while not self._fits(sequence, hit):
                 victim = self._preemption_victim(sequence, hit)
                 if victim is None:
@@ -209,6 +211,10 @@ class Scheduler:
             and other.tokens[:start] == sequence.tokens[:start]
             for other in self._reading
         )
+
+    def _has_room_for(self, adapter: str) -> bool:
+        limit = self._settings.max_adapters
+        return limit is None or len({other.adapter for other in self._running()} - {None, adapter}) < limit
 
     def _fits(self, sequence: Sequence, hit: Hit) -> bool:
         # A page is kept back for each running sequence, so that a newcomer is not retracted at once.

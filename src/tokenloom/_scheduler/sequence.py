@@ -11,6 +11,7 @@ class Sequence:
     """Known tokens and a count of how many are computed. Every step narrows the gap."""
 
     __slots__ = (
+        "adapter",
         "arrival",
         "cached_tokens",
         "computed",
@@ -35,7 +36,8 @@ class Sequence:
         self.id = request.id
         self.arrival = arrival
         self.priority = priority
-        self.salt = request.cache_salt
+        self.adapter = request.adapter
+        self.salt = _cache_partition(request)
         self.tokens = _prompt_keys(request)
         self.tiles = None if request.tiles is None else TileRuns(request.tiles)
         self.max_length = len(request.prompt) + request.max_new_tokens
@@ -73,6 +75,13 @@ class Sequence:
         started = now if self.started_at is None else self.started_at
         first_output = now if self.first_output_at is None else self.first_output_at
         return Timings(started - self.submitted_at, first_output - started, now - first_output)
+
+
+def _cache_partition(request: Submit) -> str | None:
+    """Only requests that agree on this share KV. No choice of salt leads into another adapter's."""
+    if request.adapter is None and request.cache_salt is None:
+        return None
+    return f"{request.adapter or ''}:{request.cache_salt or ''}"
 
 
 def _prompt_keys(request: Submit) -> list[int]:

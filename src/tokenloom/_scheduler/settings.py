@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     long_threshold: int
     max_queued: int
     queue_timeout: float | None
+    max_adapters: int | None = None
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> "Settings":
@@ -42,6 +43,7 @@ class Settings(NamedTuple):
             long_threshold=config.long_prefill_token_threshold or _DEFAULT_LONG_PROMPT_TOKENS,
             max_queued=_NO_LIMIT if config.max_queued_requests is None else config.max_queued_requests,
             queue_timeout=config.queue_timeout,
+            max_adapters=config.max_loras_per_batch,
         )
 
 

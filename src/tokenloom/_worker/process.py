@@ -22,6 +22,7 @@ from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Failed, Loading, Ready
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
+from tokenloom._worker.adapters import Adapters
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
@@ -68,6 +69,8 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
 
     pool_tokens = model.page_count * PAGE_TOKENS
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
+    adapters = Adapters(config.max_lora_rank)
+    adapters.attach(model.runner)
     stepper = Stepper(
         Scheduler(settings, model.page_count),
         Executor(
@@ -76,11 +79,13 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             processors,
             Speculator(drafter) if drafter else None,
             ImageReader(model.vision),
+            adapters.numbers,
         ),
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )
     Control(stepper).register(commands)
+    adapters.register(commands, stepper.may_use_adapter)
     # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -34,6 +34,10 @@ class Stepper:
         """Whether `step` may be called."""
         return bool(self._scheduler.sequences)
 
+    def may_use_adapter(self, digest: str) -> bool:
+        sequences = self._scheduler.sequences.values()
+        return bool(self._grammars.held) or any(sequence.adapter == digest for sequence in sequences)
+
     def submit(self, request: Submit) -> None:
         try:
             self._executor.check(request)

@@ -57,6 +57,8 @@ async def generate(
     service: Service, request: GenerateRequest
 ) -> GenerateResult | list[GenerateResult] | Events[GenerateResult]:
     requests, is_batch = request.unfold()
+    for one in requests:
+        one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
     is_list = is_batch or requests[0].sampling.n > 1
     writer = _ResultWriter(request, requests, service.frontend.tokenizer)
     if request.stream:

@@ -44,11 +44,11 @@ class GenerateRequest(Body, kw_only=True):
     priority: int | list[int] = 0
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
+    lora_path: str | list[str | None] | None = None
+    model: str | None = None  # matters only if it names an adapter
 
-    ignored: ClassVar[frozenset[str]] = Body.ignored | {"model"}
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "audio_data": ([],),
-        "lora_path": (),
         "modalities": ([],),
         "require_reasoning": (False,),
         "return_bytes": (False,),
@@ -86,7 +86,7 @@ class GenerateRequest(Body, kw_only=True):
         wanted, starts, tops = map(column, ("return_logprob", "logprob_start_len", "top_logprobs_num"))
         states, processors = map(column, ("return_hidden_states", "custom_logit_processor"))
         sessions, priorities = map(column, ("session_params", "priority"))
-        salts, keys = map(column, ("cache_salt", "extra_key"))
+        salts, keys, adapters = map(column, ("cache_salt", "extra_key", "lora_path"))
         images = column("image_data") if is_batch and self.image_data else [self.image_data] * count
         requests = [
             GenerationRequest(
@@ -99,6 +99,7 @@ class GenerateRequest(Body, kw_only=True):
                 rid=rids[i],
                 priority=priorities[i],
                 cache_salt=joined_salt(salts[i], keys[i]),
+                lora_path=adapters[i],
                 session=sessions[i],
             )
             for i in range(count)

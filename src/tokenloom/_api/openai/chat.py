@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom._api.openai.logprobs import ChatLogprobs, chat_logprobs
-from tokenloom._api.openai.models import check_model
+from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service
@@ -108,18 +108,18 @@ class ChatChunk(msgspec.Struct, omit_defaults=True):
 
 async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Events[ChatChunk]:
     frontend = service.frontend
-    check_model(frontend, request.model)
+    model = choose_model(frontend, request)
     reply_id, created = request.reply_id("chatcmpl-"), int(time.time())
     turn = _prepare(service, request, reply_id)
     usage = UsageCounter(request)
     if request.stream:
-        head = ChatChunk(reply_id, "chat.completion.chunk", created, frontend.model_name, [])
+        head = ChatChunk(reply_id, "chat.completion.chunk", created, model, [])
         return _stream(service, turn, head, usage)
     choices = []
     for result in await service.results([turn.request]):
         usage.add(result)
         choices.append(_whole_choice(result, turn.new_parser(), frontend.tokenizer))
-    return ChatCompletion(reply_id, "chat.completion", created, frontend.model_name, choices, usage.total())
+    return ChatCompletion(reply_id, "chat.completion", created, model, choices, usage.total())
 
 
 def _prepare(service: Service, request: ChatRequest, reply_id: str) -> Turn:

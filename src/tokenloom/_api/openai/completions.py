@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom._api.openai.logprobs import CompletionLogprobs, CompletionLogprobWriter
-from tokenloom._api.openai.models import check_model
+from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service, check_batch_size
@@ -47,12 +47,10 @@ class Completion(msgspec.Struct, omit_defaults=True):
 
 
 async def complete(service: Service, request: CompletionRequest) -> Completion | Events[Completion]:
-    check_model(service.frontend, request.model)
+    model = choose_model(service.frontend, request)
     if request.best_of not in (None, 1, request.n):
         raise RequestError("best_of is not supported with any value but n.", param="best_of")
-    reply = Completion(
-        request.reply_id("cmpl-"), "text_completion", int(time.time()), service.frontend.model_name, []
-    )
+    reply = Completion(request.reply_id("cmpl-"), "text_completion", int(time.time()), model, [])
     requests = _generation_requests(request, reply.id)
     writer = _ChoiceWriter(request, requests, service.frontend.tokenizer)
     usage = UsageCounter(request)

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from tokenloom._api.decoding import Body
+from tokenloom._api.openai.options import Options
 from tokenloom._api.service import Service
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError
@@ -19,6 +20,7 @@ class ModelCard(msgspec.Struct, kw_only=True):
     created: int
     owned_by: str = "sglang"  # how SGLang's router recognizes a worker that speaks its protocol
     root: str
+    parent: str | None = None  # the base model, for an adapter
     max_model_len: int
 
 
@@ -37,13 +39,31 @@ def check_model(frontend: Frontend, name: str | None) -> None:
         raise RequestError(message, 404, "model")
 
 
+def choose_model(frontend: Frontend, request: Options) -> str:
+    """Settles the request's `lora_path`, and returns the name of the model that will answer."""
+    if not (request.model and frontend.adapters.named_by(request.model)):
+        check_model(frontend, request.model)
+    request.lora_path = frontend.adapters.choose(request.model, request.lora_path)
+    return request.lora_path or frontend.model_name
+
+
 async def list_models(service: Service, request: Body) -> ModelList:
-    return ModelList(data=[_card(service.frontend)])
+    frontend = service.frontend
+    return ModelList(
+        data=[_card(frontend), *(_adapter_card(frontend, name) for name in frontend.adapters.loaded)]
+    )
 
 
 async def retrieve_model(service: Service, request: ModelRequest) -> ModelCard:
+    if adapter := service.frontend.adapters.named_by(request.model):
+        return _adapter_card(service.frontend, adapter)
     check_model(service.frontend, request.model)
     return _card(service.frontend)
+
+
+def _adapter_card(frontend: Frontend, name: str) -> ModelCard:
+    path = frontend.adapters.loaded[name].path
+    return msgspec.structs.replace(_card(frontend), id=name, root=path, parent=frontend.model_name)
 
 
 def _card(frontend: Frontend) -> ModelCard:

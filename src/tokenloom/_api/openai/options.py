@@ -22,7 +22,6 @@ IGNORED = ROUTER_KEYS | {
     "user",
 }
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "lora_path": (),
     "return_cached_tokens_details": (False,),
     "return_prompt_token_ids": (False,),
     "return_routed_experts": (False,),
@@ -93,6 +92,7 @@ class Options(Body, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     extra_key: str | None = None
+    lora_path: str | None = None
     rid: str | list[str] | None = None
 
     def reply_id(self, prefix: str) -> str:
@@ -140,5 +140,6 @@ class Options(Body, kw_only=True):
             logit_processor=self.custom_logit_processor,
             priority=self.priority,
             cache_salt=joined_salt(self.cache_salt, self.extra_key),
+            lora_path=self.lora_path,
             session=self.session_params,
         )
