@@ -13,7 +13,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
 from tokenloom._protocol.pooling import PoolerInfo, Task
 
-# A call goes to the worker in slices: it computes while later ones are tokenized, and other callers get turns.
+# A call is sent in slices: the worker computes while later ones are tokenized, and others get their turns.
 _SLICE_INPUTS = 64
 _SLICES_AT_ONCE = 3
 _INLINE_SIZE = 1024  # characters that take less time to tokenize than to hand to a thread
@@ -100,7 +100,7 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
             if failures:
                 raise failures[0]
             try:
-                generation = await frontend.generate(requests, accepted=True)
+                generation = await frontend.generate(requests)
                 return require_finished(await generation.results())
             except RequestError as error:
                 failures.append(error)
