@@ -1,0 +1,125 @@
+"""Follows each request from the frontend's few calls, and hands what it learns to those who keep it."""
+
+import logging
+from time import monotonic
+
+from tokenloom._frontend.control import Control
+from tokenloom._frontend.health import Health
+from tokenloom._frontend.monitor.record import Arrival, Record, Reply
+from tokenloom._frontend.monitor.stats import Stats
+from tokenloom._frontend.monitor.throughput_log import ThroughputLog
+from tokenloom._frontend.trace_headers import caller_headers
+from tokenloom._frontend.validation import Plan
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.worker import Output, Ready
+
+_log = logging.getLogger("tokenloom")
+
+
+class Monitor:
+    def __init__(self, config: EngineConfig, info: Ready, control: Control, health: Health) -> None:
+        self.stats = Stats(control)
+        self.unwatched: set[str] = set()  # the rids of health probes
+        self._control = control
+        self._throughput = ThroughputLog(self.stats, health, config.log_interval)
+        self._records: dict[str, Record] = {}
+        self._replies: dict[int, tuple[Record, Reply]] = {}
+        self._dump = self._tracer = None
+        if config.crash_dump_folder is not None:
+            from tokenloom._frontend.monitor.crash_dump import CrashDump
+
+            self._dump = CrashDump(config.crash_dump_folder, config, info.numerics, control.weight_version)
+            health.watchers.append(lambda: self._dump_if_stuck(health))
+        if config.enable_trace:
+            from tokenloom._frontend.monitor.tracing import Tracer
+
+            self._tracer = Tracer(config.otlp_traces_endpoint, config.served_model_name or config.model_path)
+        elif config.otlp_traces_endpoint is not None:
+            raise StartupError("--otlp-traces-endpoint needs --enable-trace.")
+
+    def on_start(self, id: int, rid: str, plan: Plan, tokens: list[int], arrival: Arrival) -> None:
+        """For each reply. `tokens` is the list in which it will grow."""
+        if rid in self.unwatched:
+            return
+        if not self._records:
+            self._throughput.work_began()
+        record = self._records.get(rid)
+        if record is None:
+            record = Record(
+                rid,
+                arrival.request,
+                plan,
+                self._control.weight_version,
+                caller_headers(),
+                arrival.at,
+                monotonic(),
+            )
+            self._records[rid] = record
+        record.replies.append(Reply(tokens))
+        record.unfinished += 1
+        self._replies[id] = record, record.replies[-1]
+
+    def on_step(self, outputs: list[Output]) -> None:
+        now, stats = monotonic(), self.stats
+        for output in outputs:
+            entry = self._replies.get(output.id)
+            if entry is None:
+                continue
+            record, reply = entry
+            count = len(output.tokens)
+            if reply.first_token_at is not None:
+                if count:
+                    stats.inter_token_seconds.add(now - reply.last_token_at, count)
+            elif count or output.finish is None or output.finish.type != "abort":
+                reply.first_token_at = now
+                reply.cached_tokens = output.cached_tokens or 0
+                stats.first_token_seconds.add(now - record.arrived_at)
+                stats.prompt_tokens += len(record.plan.submit.prompt)
+                stats.cached_tokens += reply.cached_tokens
+            reply.last_token_at = now
+            stats.generated_tokens += count
+
+    def on_finish(self, id: int, delta: Delta) -> None:
+        entry = self._replies.pop(id, None)
+        if entry is None or delta.finish is None:
+            return
+        (record, reply), stats = entry, self.stats
+        reply.ended_at, reply.finish, reply.timings = monotonic(), delta.finish, delta.timings
+        stats.requests += 1
+        stats.aborted_requests += delta.finish.type == "abort"
+        stats.retractions += delta.retractions
+        stats.request_seconds.add(reply.ended_at - record.arrived_at)
+        if delta.timings is not None:
+            stats.queue_seconds.add(delta.timings.queued)
+        _log.debug(
+            "Request %r ended by %s after %d tokens.", record.rid, delta.finish.type, len(reply.tokens)
+        )
+        record.unfinished -= 1
+        if not record.unfinished:
+            self._retire(record)
+
+    def save_crash_dump(self, reason: str) -> None:
+        """Does nothing without a crash dump folder."""
+        if self._dump is not None:
+            self._dump.save(reason, self._records.values())
+
+    def close(self) -> None:
+        """Blocks for a few seconds at most, to send the last spans."""
+        self._throughput.close()
+        if self._tracer is not None:
+            self._tracer.close()
+
+    def _retire(self, record: Record) -> None:
+        del self._records[record.rid]
+        if not self._records:
+            self._throughput.work_ended()
+        if self._dump is not None:
+            self._dump.remember(record)
+        if self._tracer is not None:
+            self._tracer.export(record)
+
+    def _dump_if_stuck(self, health: Health) -> None:
+        if health.state == "stuck":
+            self.save_crash_dump("The engine is stuck.")

@@ -1,0 +1,50 @@
+"""The server's numbers, as plain data for whatever shows them."""
+
+import contextlib
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from tokenloom._frontend.control import Control
+from tokenloom._protocol.control import GetLoad, Load
+from tokenloom._protocol.errors import RequestError
+
+_BOUNDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7)]
+_LOAD_SECONDS = 1.0
+
+
+class Histogram:
+    """`counts[i]` is of values above `bounds[i - 1]` and up to `bounds[i]`. The last count has no bound."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, total: float, count: int = 1) -> None:
+        """Takes `count` equal values that add up to `total`."""
+        self.counts[bisect_left(self.bounds, total / count)] += count
+        self.sum += total
+
+
+class Stats:
+    """Totals since the start, over all ranks, where each of a request's `n` replies counts as a request."""
+
+    def __init__(self, control: Control) -> None:
+        self.requests = 0  # that have ended
+        self.aborted_requests = 0
+        self.retractions = 0
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self.first_token_seconds = Histogram(_BOUNDS)
+        self.inter_token_seconds = Histogram(_BOUNDS[:24])
+        self.request_seconds = Histogram(_BOUNDS)
+        self.queue_seconds = Histogram(_BOUNDS)
+        self._control = control
+        self._loads: list[Load] = []
+
+    async def loads(self) -> list[Load]:
+        """Each rank's gauges: the last ones known, if a long step or a fault keeps the answer."""
+        with contextlib.suppress(RequestError):
+            self._loads = await self._control.call(GetLoad(), Load, _LOAD_SECONDS)
+        return self._loads
