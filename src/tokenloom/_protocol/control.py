@@ -10,6 +10,18 @@ import msgspec
 PauseMode = Literal["abort", "wait", "retract", "in_place"]
 MemoryPart = Literal["weights", "kv_cache"]
 
+LIVE_SETTINGS = (
+    "max_running_requests",
+    "chunked_prefill_size",
+    "schedule_policy",
+    "max_num_partial_prefills",
+    "max_long_partial_prefills",
+    "long_prefill_token_threshold",
+    "max_queued_requests",
+    "queue_timeout",
+)
+"""The fields of `EngineConfig` that can change while requests run."""
+
 
 class Command(msgspec.Struct, tag=True, frozen=True, omit_defaults=True):
     """A feature derives its own commands from this, and gives the worker's `Commands` a handler for each."""
@@ -17,6 +29,57 @@ class Command(msgspec.Struct, tag=True, frozen=True, omit_defaults=True):
 
 class FlushCache(Command, frozen=True):
     pass
+
+
+class Pause(Command, frozen=True):
+    """New requests wait. `mode` says what becomes of the others."""
+
+    mode: PauseMode
+
+
+class AwaitDrain(Command, frozen=True):
+    """Answered once the requests that were under way at the pause have ended."""
+
+
+class Continue(Command, frozen=True):
+    pass
+
+
+class Configure(Command, frozen=True):
+    settings: dict[str, Any]  # all of `LIVE_SETTINGS` that differ from those at the start
+
+
+class SetReleased(Command, frozen=True):
+    """These parts are given back to the system, and the others held. Answered with a `WeightsInfo`."""
+
+    parts: frozenset[MemoryPart]
+
+
+class PrepareWeights(Command, frozen=True):
+    """Load and check weights beside those that serve. Answered with their identity."""
+
+    folder: str
+    overlays: tuple[str, ...] = ()  # safetensors files whose tensors replace the folder's
+    # If given, only these tensors change: the files of the rest must be as they were when loaded.
+    changed: tuple[str, ...] | None = None
+
+
+class CommitWeights(Command, frozen=True):
+    """Serve the prepared weights, if there are any, and name them. Answered with a `WeightsInfo`."""
+
+    version: str
+    identity: str  # of the weights that `version` names; any others are served under another version
+    abort: bool = False  # end the requests under way, which are otherwise recomputed
+
+
+class DiscardWeights(Command, frozen=True):
+    """Drop the prepared weights, if there are any."""
+
+
+class WeightsInfo(msgspec.Struct):
+    version: str
+    identity: str  # changes with any file that the weights are read from
+    retracted: int = 0  # requests that the command interrupted
 
 
 class GetLoad(Command, frozen=True):
@@ -38,9 +101,9 @@ class Load(msgspec.Struct, kw_only=True):
     token_usage: float
     utilization: float
     gen_throughput: float  # tokens a second, lately
-    cache_hit_rate: float  # of recent prompt tokens
-    memory: dict[str, float]  # weight_gb, kv_cache_gb, graph_gb, token_capacity
+    cache_hit_rate: float  # of all prompt tokens so far
+    memory: dict[str, int | float]  # weight_gb, kv_cache_gb, graph_gb, token_capacity
     queues: dict[str, int]  # waiting, grammar, paused, retracted
     speculative: dict[str, float] | None = None  # accept_length, accept_rate
-    lora: dict[str, float] | None = None  # slots_used, slots_total, utilization
+    lora: dict[str, int | float] | None = None  # slots_used, slots_total, utilization
     disaggregation: dict[str, Any] | None = None

@@ -1,0 +1,125 @@
+"""Loads, replaces and drops the model. Only the stepper's executor holds on to it."""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenloom._executor.drafting.factory import load_drafter
+from tokenloom._executor.drafting.interface import Drafter
+from tokenloom._executor.executor import Executor
+from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._models.revision import Revision
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
+from tokenloom._protocol.errors import StartupError, TokenloomError
+from tokenloom._worker.stepper import Stepper
+
+BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
+
+# What the frontend, the scheduler and the grammars were told at the start.
+_FIXED = ("architectures", "vocab_size", "hidden_size", "page_bytes")
+
+
+class _Candidate(NamedTuple):
+    revision: Revision
+    model: LoadedModel
+    drafter: Drafter | None
+
+
+class Weights:
+    def __init__(
+        self,
+        config: EngineConfig,
+        revision: Revision,
+        model: LoadedModel,
+        stepper: Stepper,
+        build: BuildExecutor,
+    ) -> None:
+        self.is_loaded = True
+        self.size = model.weight_bytes
+        self.page_bytes = model.page_bytes
+        self._config = replace(config, context_length=model.context_length)
+        self._page_count = model.page_count
+        self._fixed = {name: getattr(model, name) for name in _FIXED}
+        self._stepper = stepper
+        self._build = build
+        self._revision = revision
+        self._prepared: _Candidate | None = None
+        self._name = CommitWeights(config.weight_version, revision.identity())
+        self.info()
+
+    def info(self, retracted: int = 0) -> WeightsInfo:
+        """Also tells the stepper what to stamp on its outputs."""
+        version, identity = self._name.version, self._revision.identity()
+        if identity != self._name.identity:
+            version += f"+{identity[:8]}"
+        self._stepper.weight_version = version
+        return WeightsInfo(version, identity, retracted)
+
+    def prepare(self, command: PrepareWeights) -> str:
+        self._prepared = None
+        overlays = [Path(overlay) for overlay in command.overlays]
+        self._prepared = self._load(Path(command.folder), overlays, command.changed)
+        return self._prepared.revision.identity()
+
+    def discard(self, command: DiscardWeights) -> None:
+        self._prepared = None
+        return_memory()
+
+    def commit(self, command: CommitWeights) -> WeightsInfo:
+        retracted = 0
+        if self._prepared is not None:
+            retracted = self._swap(self._prepared, command.abort)
+            self.discard(DiscardWeights())
+        elif command.abort:
+            self._stepper.abort_under_way()
+        self._name = command
+        return self.info(retracted)
+
+    def release(self) -> None:
+        self._stepper.detach()
+        self.is_loaded = False
+
+    def reload(self) -> None:
+        """The files may have been overwritten meanwhile, which `info` then shows."""
+        candidate = self._load(self._revision.folder, list(self._revision.overlays), None)
+        self._stepper.attach(self._build(candidate.model, candidate.drafter))
+        self._revision, self.size, self.is_loaded = candidate.revision, candidate.model.weight_bytes, True
+
+    def _swap(self, candidate: _Candidate, abort: bool) -> int:
+        executor = self._build(candidate.model, candidate.drafter) if self.is_loaded else None
+        if abort:
+            self._stepper.abort_under_way()
+        retracted = self._stepper.detach()
+        if executor is not None:
+            self._stepper.attach(executor)
+        self._revision, self.size = candidate.revision, candidate.model.weight_bytes
+        return retracted
+
+    def _load(self, folder: Path, overlays: list[Path], changed: tuple[str, ...] | None) -> _Candidate:
+        try:
+            revision = Revision(folder, overlays)
+            config = replace(self._config, model_path=str(folder))
+            model = load_model(config, lambda done, total: None, revision, self._page_count)
+            for name, old in self._fixed.items():
+                if (new := getattr(model, name)) != old:
+                    raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")
+            revision.check_replaces(self._revision, changed)
+            return _Candidate(revision, model, load_drafter(config, model))
+        except TokenloomError:
+            raise
+        except Exception as error:  # whatever is wrong with the files, the old weights go on serving
+            raise StartupError(f"The weights cannot be loaded: {type(error).__name__}: {error}.") from error
+
+
+def return_memory() -> None:
+    """Frees cycles, those from before the start's `gc.freeze` too, and what the C library holds back."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
