@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenloom._frontend.frontend import Frontend
 
@@ -29,8 +29,8 @@ async def state_changes(frontend: Frontend) -> AsyncGenerator[None, None]:
         frontend.health.watchers.remove(changed.set)
 
 
-class StandardHealth:
-    """grpc.health.v1.Health. The library's servicer keeps a copy of the state, and its watches never end."""
+class StandardHealth(health_pb2_grpc.HealthServicer):
+    """The library's servicer keeps a copy of the state, and its watches never end."""
 
     def __init__(self, frontend: Frontend, service_names: Collection[str]) -> None:
         self._frontend = frontend

@@ -62,7 +62,7 @@ async def _as_events(answer: GenerateResult | list[GenerateResult]) -> AsyncGene
 
 
 def _sampling(fields: Fields) -> Fields:
-    constraint = fields.pop("guided_decoding", {})
+    constraint: Fields = fields.pop("guided_decoding", {})
     if constraint and ("json_schema" in fields or "regex" in fields):
         raise RequestError("guided_decoding excludes json_schema and regex.", param="guided_decoding")
     if "choice" in constraint:

@@ -90,8 +90,9 @@ def _known(schema: Descriptor, values: Mapping[str, Any]) -> Reply:
         if (value := values.get(field.name)) is None:
             continue
         if field.message_type is not None:
-            value = _known(field.message_type, value)
-        reply[field.name] = int(value) if field.type == field.TYPE_INT32 and not field.is_repeated else value
+            reply[field.name] = _known(field.message_type, value)
+        else:
+            reply[field.name] = int(value) if field.type == field.TYPE_INT32 else value
     return reply
 
 
