@@ -13,6 +13,7 @@ class Backend(Graph[Any], Protocol):
 
     threads: int
     isa: str
+    saves_packed_weights: bool  # whether `load` may keep what it converts on disk, for the next start
     numerics: str  # equal on two machines exactly when they promise the same bits
 
     def companion(self, quantization: Quantization | None) -> "Backend":

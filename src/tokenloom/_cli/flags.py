@@ -95,6 +95,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = _add_model(parser).add_argument
     add("--tokenizer-path", metavar="PATH", help="a hub id or folder (default: the model's)")
     add("--served-model-name", metavar="NAME", help="the name that clients see (default: MODEL)")
+    add("--weight-version", metavar="NAME", help="what replies call these weights (default: default)")
     add("--context-length", type=_count, metavar="N", help="tokens in a prompt and its reply together")
 
     add = parser.add_argument_group("server").add_argument

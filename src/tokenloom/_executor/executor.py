@@ -10,6 +10,7 @@ from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.job import Job
 from tokenloom._executor.logit_processors import LogitProcessor
 from tokenloom._executor.picking import LENGTH, failure, pick_tokens
+from tokenloom._executor.suspended import Suspended
 from tokenloom._executor.validation import ModelLimits, check_request
 from tokenloom._executor.verification import pick_accepted
 from tokenloom._protocol.errors import RequestError
@@ -58,6 +59,26 @@ class Executor:
         """Forget a request that has ended. `run` does so for those that end in it."""
         del self._jobs[request_id]
         return None if self._speculator is None else self._speculator.remove(request_id)
+
+    def suspend(self, request_id: int) -> Suspended:
+        """Remove a request that another executor will `resume`."""
+        job = self._jobs[request_id]
+        return Suspended(job.request, job.grammar, job.edits, self.remove(request_id))
+
+    def resume(self, suspended: Suspended, reply: list[int]) -> None:
+        """What was read out of a prompt is read again, unless it has gone out with the reply's first token."""
+        self.add(suspended.request, suspended.grammar)
+        if reply:
+            job = self._jobs[suspended.request.id]
+            job.length, job.edits, job.readout = job.length + len(reply), suspended.edits, None
+            if self._speculator is not None:
+                self._speculator.resume(job.id, reply, suspended.drafts)
+
+    def release_kv(self) -> None:
+        """No page may be in use or cached."""
+        self._runner.release_kv()
+        if self._speculator is not None:
+            self._speculator.release_kv()
 
     def flush(self) -> None:
         """Forget the earlier replies that drafts are drawn from."""

@@ -28,6 +28,7 @@ class Job:
         "logprobs",
         "max_length",
         "readout",
+        "request",
         "stop_tokens",
         "wants_states",
     )
@@ -40,6 +41,7 @@ class Job:
         grammar: GrammarMask | None,
     ) -> None:
         sampling = request.sampling
+        self.request = request
         self.id = request.id
         self.adapter = 0  # a `Span.adapter`
         self.length = len(request.prompt)

@@ -8,7 +8,7 @@ from tokenloom._frontend.detokenizer import Detokenizer
 from tokenloom._frontend.stop_strings import StopStrings
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._frontend.validation import Plan
-from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.generation import Delta, VersionSpan
 from tokenloom._protocol.worker import Finish, Output
 
 
@@ -28,6 +28,8 @@ class Choice:
         self._seed = plan.seed
         self._prompt = plan.submit.prompt
         self._cached_tokens = 0
+        self._version: str | None = None
+        self._spans: list[VersionSpan] = []
         self._min_new_tokens = params.min_new_tokens
         self._show_stop_token = params.no_stop_trim
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
@@ -35,7 +37,10 @@ class Choice:
         wanted = plan.request.hidden_states
         self._states = _HiddenStates(hidden_size, last_only=wanted == "last") if wanted else None
 
-    def advance(self, output: Output) -> Delta:
+    def advance(self, output: Output, weight_version: str) -> Delta:
+        if weight_version != self._version and output.tokens and self.stopped is None:
+            self._end_span()
+            self._version = weight_version
         if output.cached_tokens is not None:
             self._cached_tokens = output.cached_tokens
         delta = Delta(
@@ -44,6 +49,7 @@ class Choice:
             seed=self._seed,
             prompt_ids=self._prompt,
             cached_tokens=self._cached_tokens,
+            weight_version=self._version or weight_version,
             tokens=output.tokens if self.stopped is None else [],
         )
         if self.stopped is None:
@@ -74,7 +80,14 @@ class Choice:
         if self._states and output.hidden_states:
             delta.hidden_states = self._states.add(output.hidden_states, len(tokens) - len(delta.tokens))
 
+    def _end_span(self) -> None:
+        if self._version is not None:
+            start = self._spans[-1].end if self._spans else 0
+            self._spans.append(VersionSpan(self._version, start, len(self.tokens)))
+
     def _finish(self, output: Output, delta: Delta) -> None:
+        self._end_span()
+        delta.weight_versions = self._spans
         delta.finish = finish = self.stopped or output.finish
         delta.timings = output.timings
         delta.retractions = output.retractions

@@ -75,7 +75,8 @@ class Frontend:
         self._running: dict[int, tuple[Choice, Generation, SharedReadout | None]] = {}
         self._ids_by_rid: dict[str, set[int]] = {}
         self._calls = Calls(worker.send)
-        self.control = Control(self._calls)
+        self.control = Control(self._calls, config, info)
+        self._output_version = config.weight_version  # of the weights behind the outputs in hand
         self.health = Health(config.watchdog_timeout, self.control)
         self.adapters = Adapters(config, self.control)
         worker.listen(self._on_message)
@@ -173,6 +174,7 @@ class Frontend:
         for id in list(self._running):
             self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
         self._calls.shut_down(reason)
+        self.control.weights.close()
 
     async def _plan(self, request: GenerationRequest) -> tuple[Plan, _OnSuccess | None]:
         params = request.session
@@ -229,6 +231,7 @@ class Frontend:
 
     def _on_message(self, message: FromWorker) -> None:
         if isinstance(message, StepOutputs):
+            self._output_version = message.weight_version
             for output in message.outputs:
                 self._on_output(output)
         elif isinstance(message, CallResult):
@@ -264,8 +267,8 @@ class Frontend:
             siblings.remove(output.id)
             if not siblings:
                 del self._ids_by_rid[choice.rid]
-            generation.deliver(choice.advance(output))
+            generation.deliver(choice.advance(output, self._output_version))
         elif choice.stopped is None:
-            generation.deliver(choice.advance(output))
+            generation.deliver(choice.advance(output, self._output_version))
             if choice.stopped is not None:
                 self._worker.send([Abort([output.id])])  # its answer brings the timings

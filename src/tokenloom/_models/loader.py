@@ -49,6 +49,7 @@ class LoadedModel:
     context_length: int
     page_count: int
     page_bytes: int
+    weight_bytes: int
     eos_token_ids: list[int]
     threads: int
     isa: str
@@ -57,15 +58,23 @@ class LoadedModel:
     vision: TileEncoder | None = None
 
 
-def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) -> LoadedModel:
-    """Everything that can be refused is refused before the first matrix is read."""
+def load_model(
+    config: EngineConfig,
+    on_progress: Callable[[int, int], None],
+    checkpoint: Checkpoint | None = None,
+    page_count: int | None = None,
+) -> LoadedModel:
+    """Everything that can be refused is refused before the first matrix is read.
+
+    A `page_count` is that of a model which this one replaces, and whose pool's memory it inherits.
+    """
     folder = Path(config.model_path)
     settings = read_json(folder / "config.json")
     backend = open_backend(config)
     head = eagle.Head.from_config(config)
     try:
         architecture = _architecture(settings)
-        decoder = families.open_decoder(settings, Checkpoint(folder))
+        decoder = families.open_decoder(settings, checkpoint or Checkpoint(folder))
         common = msgspec.convert(decoder.settings, _CommonConfig)
         ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
     except msgspec.ValidationError as error:
@@ -79,7 +88,12 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
 
     context_length = config.context_length or common.max_position_embeddings
     decoder.check_context(context_length)
-    page_count = _page_count(config, backends, context_length)
+    if page_count is None:
+        page_count = _page_count(config, backends, context_length)
+    else:
+        _spare_bytes(backends)
+        for each in backends:
+            each.saves_packed_weights = False  # a trainer's every step would push real models out
     try:
         runner = backend.load(page_count, on_progress)
         head_runner = backends[1].load(page_count, lambda done, total: None) if head else None
@@ -97,6 +111,7 @@ def load_model(config: EngineConfig, on_progress: Callable[[int, int], None]) ->
         context_length=context_length,
         page_count=page_count,
         page_bytes=backend.page_bytes(),
+        weight_bytes=sum(each.weight_bytes() for each in backends),
         eos_token_ids=[eos] if isinstance(eos, int) else eos or [],
         threads=backend.threads,
         isa=backend.isa,
@@ -120,7 +135,8 @@ def _architecture(settings: dict[str, Any]) -> str:
     return name
 
 
-def _page_count(config: EngineConfig, backends: list[Backend], context_length: int) -> int:
+def _spare_bytes(backends: list[Backend]) -> int:
+    """The memory beside the weights. Refuses if it would not hold one page."""
     available = backends[0].available_bytes()
     weights = sum(backend.weight_bytes() for backend in backends)
     page = sum(backend.page_bytes() for backend in backends)
@@ -130,6 +146,11 @@ def _page_count(config: EngineConfig, backends: list[Backend], context_length: i
             f"Not enough memory: the model needs {_gib(weights + _WORKING_BYTES + page)} "
             f"and {_gib(available)} is available."
         )
+    return spare
+
+
+def _page_count(config: EngineConfig, backends: list[Backend], context_length: int) -> int:
+    spare, page = _spare_bytes(backends), sum(backend.page_bytes() for backend in backends)
     if config.max_total_tokens is None:
         one_context = -(-context_length // PAGE_TOKENS)
         share = max(int(spare * _KV_SHARE_OF_FREE_MEMORY) // page, min(one_context, spare // page))

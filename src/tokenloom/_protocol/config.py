@@ -16,6 +16,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     revision: str | None = None
     tokenizer_path: str | None = None
     served_model_name: str | None = None
+    weight_version: str = "default"
     context_length: int | None = None
     quantization: Quantization | None = None
     threads: int | None = None

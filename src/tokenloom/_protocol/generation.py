@@ -64,6 +64,14 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     session: SessionParams | None = None
 
 
+class VersionSpan(msgspec.Struct):
+    """The tokens of a reply, from `start` to before `end`, that one version of the weights picked."""
+
+    version: str
+    start: int
+    end: int
+
+
 class Delta(msgspec.Struct, kw_only=True):
     """What one choice gained. Joined, a choice's deltas are its whole result; the last has `finish`."""
 
@@ -79,6 +87,8 @@ class Delta(msgspec.Struct, kw_only=True):
     hidden_states: list[list[float]] | None = None  # rows: the prompt's first, then one a step
     finish: Finish | None = None
     timings: Timings | None = None
+    weight_version: str = "default"  # that picked the latest token
+    weight_versions: list[VersionSpan] | None = None  # with `finish`
     retractions: int = 0
     drafts: DraftCounts | None = None
 

@@ -139,6 +139,7 @@ class Output(msgspec.Struct, omit_defaults=True):
 
 class StepOutputs(_Message):
     outputs: list[Output]
+    weight_version: str = "default"
 
 
 class Loading(_Message):
@@ -159,6 +160,7 @@ class Ready(_Message, kw_only=True):
     threads: int
     isa: str
     numerics: str
+    weights_identity: str = ""  # changes with any file that the weights are read from
     logit_processors: list[str] = []
     image_tiling: Tiling | None = None  # if the model takes images
 

@@ -30,6 +30,10 @@ class KVManager:
         """Pages that are free or evictable."""
         return self._pool.free_count + self._cache.evictable_count
 
+    def page_counts(self) -> tuple[int, int, int]:
+        """All pages, those that sequences use, and those that only the cache holds."""
+        return self._pool.page_count, self._pool.page_count - self.available, self._cache.evictable_count
+
     def match(self, sequence: Sequence) -> Hit:
         if not self.caches_prefixes:
             return MISS

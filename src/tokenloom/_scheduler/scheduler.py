@@ -10,7 +10,8 @@ from tokenloom._scheduler.prefix_cache import Hit
 from tokenloom._scheduler.prompt_budget import PromptBudget
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
-from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
+from tokenloom._scheduler.usage import Usage
+from tokenloom._scheduler.waiting_queue import PREFIX_RANKED, WaitingQueue, is_overdue
 
 PageCopy = tuple[int, int]
 """Source and target."""
@@ -33,15 +34,26 @@ class Scheduler:
         self._stretched: list[tuple[Sequence, int]] = []  # for this step, with the page count before
         self._borrowed: list[int] = []
         self._arrivals = count()
+        self._prompt_tokens = self._cached_tokens = 0  # of all that have started
         self._has_backlog = False  # the last plan left sequences waiting
         self._is_stalled = False  # none of them can start until a sequence comes or goes
 
+    def configure(self, settings: Settings) -> None:
+        """Sequences that run go on, even past a lower limit."""
+        self._settings = settings
+        self._queue.policy = settings.policy
+        self._is_stalled = False
+
+    def check_room(self, held_elsewhere: int = 0) -> None:
+        """Raise `RequestError` if the queue is full."""
+        # A burst that the next step has places for is not a queue.
+        places = 0 if self._has_backlog else max(self._settings.max_running - self._running_count(), 0)
+        if len(self._queue.sequences) + held_elsewhere - places >= self._settings.max_queued:
+            raise RequestError(f"The queue is full: max_queued_requests is {self._settings.max_queued}.", 429)
+
     def add(self, request: Submit, submitted_at: float) -> None:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
-        # A burst that the next step has places for is not a queue.
-        places = 0 if self._has_backlog else self._settings.max_running - self._running_count()
-        if len(self._queue.sequences) - places >= self._settings.max_queued:
-            raise RequestError(f"The queue is full: max_queued_requests is {self._settings.max_queued}.", 429)
+        self.check_room()
         sequence = Sequence(request, next(self._arrivals), request.priority, submitted_at)
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
@@ -65,9 +77,32 @@ class Scheduler:
             for sequence in self._queue.unstarted_since(now - timeout)
         ]
 
-    def flush(self) -> bool:
+    def retract_all(self) -> int:
+        """Send the running sequences back to the queue, and return how many there were."""
+        running = self._running()
+        for sequence in running:
+            self._retract(sequence)
+        self._kv.audit_idle()
+        return len(running)
+
+    def usage(self) -> Usage:
+        waiting = self._queue.sequences
+        tokens = sum(len(sequence.tokens) for sequence in waiting)
+        cached = sum(self._kv.match(sequence).token_count for sequence in waiting[:PREFIX_RANKED])
+        return Usage(
+            self._running_count(),
+            self._settings.max_running,
+            len(waiting),
+            sum(sequence.retractions > 0 for sequence in waiting),
+            tokens,
+            tokens - cached,
+            *self._kv.page_counts(),
+            self._cached_tokens / max(self._prompt_tokens, 1),
+        )
+
+    def flush(self, despite_waiting: bool = False) -> bool:
         """Empty the prefix cache, unless a sequence is waiting or running."""
-        if self.sequences:
+        if self._running_count() or (self.sequences and not despite_waiting):
             return False
         self._kv.flush()
         return True
@@ -191,6 +226,8 @@ class Scheduler:
             if sequence.started_at is None:
                 sequence.started_at = now
                 sequence.cached_tokens = hit.token_count
+                self._prompt_tokens += len(sequence.tokens)
+                self._cached_tokens += hit.token_count
             self._reading.append(sequence)
             budget.add(sequence)
             if not budget.room:

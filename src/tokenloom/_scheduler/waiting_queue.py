@@ -8,7 +8,7 @@ from tokenloom._scheduler.sequence import Sequence
 MAX_TIMES_PASSED = 16
 """After this many admissions ahead of it, the oldest sequence goes first and cannot be preempted."""
 
-_PREFIX_RANKED = 64  # only the oldest are matched against the cache, which bounds a step's work
+PREFIX_RANKED = 64  # only the oldest are matched against the cache, which bounds a step's work
 
 
 def is_overdue(sequence: Sequence) -> bool:
@@ -18,7 +18,7 @@ def is_overdue(sequence: Sequence) -> bool:
 class WaitingQueue:
     def __init__(self, policy: str, cached_length: Callable[[Sequence], int]) -> None:
         self.sequences: list[Sequence] = []  # oldest first
-        self._policy = policy
+        self.policy = policy
         self._cached_length = cached_length
 
     def add(self, sequence: Sequence) -> None:
@@ -37,8 +37,8 @@ class WaitingQueue:
         """A snapshot by priority, and then in the policy's order. Ties go to the older sequence."""
         overdue = self.sequences[:1] if self.sequences and is_overdue(self.sequences[0]) else []
         rest = self.sequences[len(overdue) :]
-        if self._policy == "lpm" and len(rest) > 1:
-            rest[:_PREFIX_RANKED] = sorted(rest[:_PREFIX_RANKED], key=self._cached_length, reverse=True)
+        if self.policy == "lpm" and len(rest) > 1:
+            rest[:PREFIX_RANKED] = sorted(rest[:PREFIX_RANKED], key=self._cached_length, reverse=True)
         rest.sort(key=lambda sequence: -sequence.priority)
         return overdue + rest
 

@@ -5,18 +5,21 @@ import os
 import sys
 import threading
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from tokenloom._executor.drafting.factory import check_speculation, load_drafter
+from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.logit_processors import load_processors
 from tokenloom._executor.validation import ModelLimits
-from tokenloom._models.loader import load_model
+from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._models.revision import Revision
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Failed, Loading, Ready
@@ -28,6 +31,7 @@ from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
 from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.weights import Weights
 
 
 def main(address: str) -> NoReturn:
@@ -64,27 +68,28 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     settings = Settings.from_config(config)
     check_speculation(config)
     processors = load_processors(config.logit_processors)
-    model = load_model(config, lambda done, total: link.send(Loading(done, total)))
+    revision = Revision(Path(config.model_path))
+    model = load_model(config, lambda done, total: link.send(Loading(done, total)), revision)
     drafter = load_drafter(config, model)
 
     pool_tokens = model.page_count * PAGE_TOKENS
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
     adapters = Adapters(config.max_lora_rank)
     adapters.attach(model.runner)
+
+    def build_executor(model: LoadedModel, drafter: Drafter | None) -> Executor:
+        """Is called again for any new weights. Nothing else may keep the model, or they could not be freed."""
+        speculator = Speculator(drafter) if drafter else None
+        return Executor(model.runner, limits, processors, speculator, ImageReader(model.vision))
+
     stepper = Stepper(
         Scheduler(settings, model.page_count),
-        Executor(
-            model.runner,
-            limits,
-            processors,
-            Speculator(drafter) if drafter else None,
-            ImageReader(model.vision),
-            adapters.numbers,
-        ),
+        build_executor(model, drafter),
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )
-    Control(stepper).register(commands)
+    control = Control(config, stepper, Weights(config, revision, model, stepper, build_executor))
+    control.register(commands)
     adapters.register(commands, stepper.may_use_adapter)
     # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
     gc.freeze()
@@ -101,6 +106,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             threads=model.threads,
             isa=model.isa,
             numerics=model.numerics,
+            weights_identity=revision.identity(),
             logit_processors=list(processors),
             image_tiling=model.vision.tiling if model.vision else None,
         )

@@ -6,10 +6,12 @@ from time import monotonic
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.suspended import Suspended
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Finish, Output, Submit, Timings
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._worker.grammar_queue import GrammarQueue
+from tokenloom._worker.meter import Meter
 
 _ABORTED = Finish("abort", message="The request was aborted.")
 
@@ -24,30 +26,75 @@ class Stepper:
         compiler: GrammarCompiler,
         on_grammar_compiled: Callable[[], None],
     ) -> None:
-        self._scheduler = scheduler
-        self._executor = executor
+        self.scheduler = scheduler
+        self.meter = Meter()
+        self.weight_version = "default"
+        self.held: dict[int, tuple[Submit, float]] = {}  # came while none is admitted, and when
+        self._executor: Executor | None = executor
+        self._suspended: dict[int, Suspended] = {}  # the scheduler's sequences, while there is no executor
         self._grammars = GrammarQueue(compiler, on_grammar_compiled)
         self._ended: list[Output] = []
+        self._admits = self._steps = True
+
+    @property
+    def executor(self) -> Executor:
+        """It is replaced with the weights, so keep no reference to it."""
+        if self._executor is None:
+            raise RequestError("The weights are released: resume their memory first.", 409)
+        return self._executor
 
     @property
     def has_work(self) -> bool:
         """Whether `step` may be called."""
-        return bool(self._scheduler.sequences)
+        return self._steps and bool(self.scheduler.sequences)
 
-    def may_use_adapter(self, digest: str) -> bool:
-        sequences = self._scheduler.sequences.values()
-        return bool(self._grammars.held) or any(sequence.adapter == digest for sequence in sequences)
+    @property
+    def compiling(self) -> int:
+        return len(self._grammars.held)
 
-    def submit(self, request: Submit) -> None:
+    @property
+    def under_way(self) -> bool:
+        return bool(self.scheduler.sequences or self._grammars.held)
+
+    def set_gates(self, admits: bool, steps: bool) -> None:
+        """Both must be false while there is no executor."""
+        self._admits, self._steps = admits, steps
+        if admits:
+            held, self.held = self.held, {}
+            for request, submitted_at in held.values():
+                self.submit(request, submitted_at)
+
+    def detach(self) -> int:
+        """Let go of the executor and of all KV. Returns the number of requests that were running."""
+        retracted = self.scheduler.retract_all()
+        self.scheduler.flush(despite_waiting=True)
+        if self._executor is not None:
+            self._suspended = {id: self._executor.suspend(id) for id in self.scheduler.sequences}
+            self._executor = None
+        return retracted
+
+    def attach(self, executor: Executor) -> None:
+        """Follows `detach`. The requests go on where they were, once their KV is computed again."""
+        self._executor = executor
+        for id, suspended in self._suspended.items():
+            executor.resume(suspended, self.scheduler.sequences[id].tokens[len(suspended.request.prompt) :])
+        self._suspended = {}
+
+    def submit(self, request: Submit, submitted_at: float | None = None) -> None:
+        submitted_at = submitted_at or monotonic()
         try:
-            self._executor.check(request)
+            if not self._admits:
+                self.scheduler.check_room(len(self.held))
+                self.held[request.id] = request, submitted_at
+                return
+            self.executor.check(request)
         except RequestError as error:
             self.refuse(request.id, error)
             return
         if request.sampling.grammar is None:
-            self._enqueue(request, monotonic(), None)
+            self._enqueue(request, submitted_at, None)
         else:
-            self._grammars.add(request, request.sampling.grammar, monotonic())
+            self._grammars.add(request, request.sampling.grammar, submitted_at)
 
     def refuse(self, request_id: int, error: RequestError) -> None:
         self._end_unscheduled(request_id, Finish("abort", message=str(error), status=error.status), 0.0)
@@ -55,22 +102,30 @@ class Stepper:
     def abort(self, request_ids: list[int]) -> None:
         now = monotonic()
         for request_id in request_ids:
-            if request_id in self._scheduler.sequences:
-                output = self._scheduler.abort(request_id, _ABORTED, now)
-                output.drafts = self._executor.remove(request_id)
+            if request_id in self.scheduler.sequences:
+                output = self.scheduler.abort(request_id, _ABORTED, now)
+                suspended = self._suspended.pop(request_id, None)
+                output.drafts = suspended.drafts if suspended else self.executor.remove(request_id)
                 self._ended.append(output)
             elif request_id in self._grammars.held:
                 self._end_unscheduled(request_id, _ABORTED, now - self._grammars.held.pop(request_id))
+            elif request_id in self.held:
+                self._end_unscheduled(request_id, _ABORTED, now - self.held.pop(request_id)[1])
+
+    def abort_under_way(self) -> None:
+        self.abort([*self.scheduler.sequences, *self._grammars.held])
 
     def flush(self) -> bool:
-        if self._grammars.held or not self._scheduler.flush():
+        """Requests that wait stand in the way only while others are admitted."""
+        if (self._grammars.held and self._admits) or not self.scheduler.flush(not self._admits):
             return False
-        self._executor.flush()
+        if self._executor is not None:
+            self._executor.flush()
         return True
 
     def settle(self) -> list[Output]:
         """Queue the requests whose grammars are ready, and return those that ended outside a step."""
-        if self._grammars.held:
+        if self._grammars.held and self._executor is not None:
             for request, submitted_at, result in self._grammars.take_compiled():
                 if isinstance(result, RequestError):
                     self.refuse(request.id, result)
@@ -80,22 +135,23 @@ class Stepper:
         return ended
 
     def step(self) -> list[Output]:
-        scheduler = self._scheduler
-        outputs = self._executor.run(*scheduler.plan(monotonic()), scheduler)
+        scheduler, executor = self.scheduler, self.executor
+        outputs = executor.run(*scheduler.plan(monotonic()), scheduler)
         now = monotonic()
         scheduler.commit(outputs, now)
+        self.meter.add(outputs, now)
         for output in scheduler.expire(now):
-            self._executor.remove(output.id)
+            executor.remove(output.id)
             outputs.append(output)
         return outputs
 
     def _enqueue(self, request: Submit, submitted_at: float, grammar: GrammarMask | None) -> None:
         try:
-            self._scheduler.add(request, submitted_at)
+            self.scheduler.add(request, submitted_at)
         except RequestError as error:
             self.refuse(request.id, error)
         else:
-            self._executor.add(request, grammar)
+            self.executor.add(request, grammar)
 
     def _end_unscheduled(self, request_id: int, finish: Finish, queued: float) -> None:
         self._ended.append(

@@ -24,14 +24,15 @@ Arrays = Sequence[NDArray[Any]]
 
 
 class WeightCache:
-    def __init__(self, folder: Path, limit_bytes: int) -> None:
+    def __init__(self, folder: Path, limit_bytes: int, writable: bool = True) -> None:
+        self._writable = writable
         self._folder = folder
         self._limit = limit_bytes
         self._in_use: set[Path] = set()
         self._sizes: dict[Path, int] | None = None  # least recently used first; listed on the first write
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls, writable: bool = True) -> Self:
         setting = os.environ.get("TOKENLOOM_CACHE_GIB") or str(_DEFAULT_GIB)
         try:
             gib = float(setting)
@@ -41,7 +42,7 @@ class WeightCache:
             raise StartupError(f"TOKENLOOM_CACHE_GIB must be a number from 0 up, not {setting!r}.")
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = os.environ.get("TOKENLOOM_CACHE_DIR") or Path(caches, "tokenloom")
-        return cls(Path(folder, "weights"), int(gib * 2**30))
+        return cls(Path(folder, "weights"), int(gib * 2**30), writable)
 
     def read(self, key: bytes, arrays: Arrays) -> bool:
         """Fill `arrays` from the entry. After False their contents are undefined."""
@@ -64,7 +65,7 @@ class WeightCache:
 
     def write(self, key: bytes, arrays: Arrays) -> None:
         """Store an entry if there is room. A full or read-only disk only slows the next start."""
-        if not self._limit:
+        if not (self._limit and self._writable):
             return
         path = self._path(key)
         partial = path.with_suffix(f".{os.getpid()}.packed")

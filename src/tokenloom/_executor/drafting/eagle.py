@@ -57,6 +57,10 @@ class EagleDrafter:
     def flush(self) -> None:
         """Nothing outlives a request."""
 
+    def release_kv(self) -> None:
+        self._pages.release_all()
+        self._head.release_kv()
+
     def copy_page(self, source: int, target: int) -> None:
         """The features are a part of the target's page."""
 

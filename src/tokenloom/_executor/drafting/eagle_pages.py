@@ -41,6 +41,10 @@ class HeadPages:
         if cache := self._caches.pop(request_id, None):
             self._free += cache.pages
 
+    def release_all(self) -> None:
+        for request_id in list(self._caches):
+            self.release(request_id)
+
     def fork(self, pages: list[int], position: int) -> list[int] | None:
         """Pages that hold the same entries before `position`, and are the caller's own from there on."""
         shared = position // PAGE_TOKENS

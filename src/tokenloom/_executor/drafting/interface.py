@@ -64,7 +64,10 @@ class Drafter(Protocol):
         """The request has ended with this prompt and reply; called after the `observe` of its last step."""
 
     def flush(self) -> None:
-        """Forget all earlier requests. None is open."""
+        """Forget all earlier requests. Any that is open has no pages."""
+
+    def release_kv(self) -> None:
+        """Give the memory of any pool back to the system. No sequence has pages."""
 
     def copy_page(self, source: int, target: int) -> None:
         """The target has copied a page for a sequence that shares only its beginning."""

@@ -94,6 +94,9 @@ class NgramDrafter:
         self._chances = list(_FIRST_CHANCES)
         self._store = ReplyStore()
 
+    def release_kv(self) -> None:
+        """There is none."""
+
     def copy_page(self, source: int, target: int) -> None:
         """There is no KV to mirror."""
 

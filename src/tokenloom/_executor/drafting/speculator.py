@@ -56,6 +56,16 @@ class Speculator:
         self._streams[job.id] = _Stream(job, request.prompt)
         self._drafter.add(request)
 
+    def resume(self, request_id: int, reply: list[int], counts: DraftCounts | None) -> None:
+        """Follows `add`, for a request whose reply has begun."""
+        stream = self._streams[request_id]
+        stream.tokens += reply
+        if counts is not None:
+            stream.drafted, stream.histogram = counts.drafted, counts.histogram
+
+    def release_kv(self) -> None:
+        self._drafter.release_kv()
+
     def remove(self, request_id: int) -> DraftCounts | None:
         stream = self._streams.pop(request_id)
         self._drafter.remove(request_id, stream.tokens)

@@ -31,6 +31,10 @@ class StandaloneDrafter:
     def flush(self) -> None:
         """A page is forgotten when the target next writes it."""
 
+    def release_kv(self) -> None:
+        self._runner.release_kv()
+        self._filled = [0] * len(self._filled)
+
     def copy_page(self, source: int, target: int) -> None:
         self._filled[target] = self._filled[source]
         if self._filled[source]:
