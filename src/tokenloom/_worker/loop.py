@@ -21,16 +21,21 @@ def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
     while True:
         while (frame := link.receive()) is not None:
             _handle(frame, link, stepper, commands)
-        # Refusals and aborts are sent now, since the step ahead may be a long one.
-        if ended := stepper.settle():
-            link.send(StepOutputs(ended))
+        _send_ended(link, stepper)  # now, since the step ahead may be a long one
         if commands.open:
             for result in commands.finished():
                 link.send(result)
         if not stepper.has_work:
             link.wait()
         else:
-            link.send(StepOutputs(stepper.step()))  # even with no outputs, it shows progress
+            link.send(
+                StepOutputs(stepper.step(), stepper.weight_version)
+            )  # even with no outputs, it shows progress
+
+
+def _send_ended(link: Link, stepper: Stepper) -> None:
+    if ended := stepper.settle():
+        link.send(StepOutputs(ended, stepper.weight_version))
 
 
 def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> None:
@@ -46,4 +51,5 @@ def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> N
     elif isinstance(message, Abort):
         stepper.abort(message.ids)
     elif result := commands.run(message):
+        _send_ended(link, stepper)  # whoever hears the answer has heard of the requests that it ended
         link.send(result)
