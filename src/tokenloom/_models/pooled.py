@@ -49,7 +49,6 @@ class PooledModel:
 
     def __init__(self, config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
         _refuse_generation_options(config)
-        self.architecture = _architecture(settings)
         is_encoder = settings["model_type"] in ENCODERS
         self._body = Encoder(settings, checkpoint) if is_encoder else open_decoder(settings, checkpoint)
         self.settings = self._body.settings
@@ -58,7 +57,7 @@ class PooledModel:
         self.context_length = self._context_length(Path(config.tokenizer_path or config.model_path))
 
         self._modes: list[Mode]
-        if self.architecture.endswith(_CLASSIFIER) and not modules.modes:
+        if pooling_architecture(settings).endswith(_CLASSIFIER) and not modules.modes:
             self._modes, self._normalizes = ["cls" if is_encoder else "lasttoken"], False
             self._stages, about = self._classifier()
         elif modules.model.model_type == "CrossEncoder":
@@ -137,7 +136,20 @@ class PooledModel:
         return [(score, None)], about | {"skipped_last_token": config.pad_token_id}
 
 
-def _architecture(settings: dict[str, Any]) -> str:
+def gives_vectors(config: EngineConfig, settings: dict[str, Any]) -> bool:
+    """Whether the checkpoint is served by a `PooledModel`, instead of generating."""
+    name = next(iter(msgspec.convert(settings.get("architectures") or [], list[str])), "")
+    return (
+        config.is_embedding
+        or str(settings.get("model_type")) in ENCODERS
+        or name.endswith(_CLASSIFIER)
+        or (name.endswith("Model") and "Head" not in name)
+        or Path(config.model_path, "modules.json").exists()
+    )
+
+
+def pooling_architecture(settings: dict[str, Any]) -> str:
+    """The checkpoint's architecture, which must be one whose states can be pooled."""
     kind = msgspec.convert(settings.get("model_type"), str)
     names = msgspec.convert(settings.get("architectures") or [], list[str])
     name = names[0] if names else f"{kind.capitalize()}Model"
@@ -147,7 +159,8 @@ def _architecture(settings: dict[str, Any]) -> str:
             f"{', '.join([*DECODERS, *ENCODERS])}, and not {kind!r}."
         )
     # A class of the checkpoint's own may have any name, and may attend or pool in any way.
-    is_custom = any(str(path).endswith(f".{name}") for path in dict(settings.get("auto_map") or {}).values())
+    own_classes = msgspec.convert(settings.get("auto_map") or {}, dict[str, Any]).values()
+    is_custom = any(str(path).endswith(f".{name}") for path in own_classes)
     if is_custom or not name.endswith((*_BODIES, _CLASSIFIER)) or "Reward" in name:
         raise StartupError(
             f"The architecture {name!r} is not supported: a {kind} model must be one of transformers' own, "
