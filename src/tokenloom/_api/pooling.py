@@ -22,6 +22,7 @@ class PoolingOptions(Body, kw_only=True):
     prompt_name: str | None = None
     rid: str | list[str] | None = None
     priority: int = 0
+    lora_path: str | None = None
 
     ignored: ClassVar[frozenset[str]] = Body.ignored | {"user"}
 
@@ -36,6 +37,7 @@ class PoolingOptions(Body, kw_only=True):
             prompt_name=self.prompt_name,
             rids=None if self.rid is None else batch_rids(self.rid, len(inputs)),
             priority=self.priority,
+            lora_path=self.lora_path,
         )
 
 

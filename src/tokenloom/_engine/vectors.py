@@ -32,6 +32,7 @@ class InputOptions(TypedDict, total=False):
     prompt_name: str | None
     rid: str | None
     priority: int
+    lora_path: str | None
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -39,6 +40,7 @@ class ScoreOptions(TypedDict, total=False):
     item_first: bool
     temperature: float
     priority: int
+    lora_path: str | None
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,6 +48,7 @@ class _Options(msgspec.Struct, forbid_unknown_fields=True):
     prompt_name: str | None = None
     rid: str | None = None
     priority: int = 0
+    lora_path: str | None = None
 
 
 def embed(frontend: Frontend, texts: Texts, dimensions: int | None, options: Mapping[str, Any]) -> Work:
@@ -111,6 +114,7 @@ def _call(inputs: Sequence[Input], task: Task, options: Mapping[str, Any]) -> Po
         prompt_name=given.prompt_name,
         rids=None if given.rid is None else batch_rids(given.rid, len(inputs)),
         priority=given.priority,
+        lora_path=given.lora_path,
     )
 
 

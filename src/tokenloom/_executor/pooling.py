@@ -89,7 +89,8 @@ class Pooler:
         for job_id, tokens, start, pages in chunks:
             totals, end = self._totals[job_id], start + len(tokens)
             segment = totals.pooling.second_segment if self.model.has_segments else None
-            spans.append(Span(tokens, start, pages if self.model.is_causal else [], second_segment=segment))
+            pages = pages if self.model.is_causal else []
+            spans.append(Span(tokens, start, pages, adapter=jobs[job_id].adapter, second_segment=segment))
             if (count := min(end, totals.pooling.stop) - totals.next_position) > 0:
                 reads.append((totals, len(wanted_rows), count))
                 first_row = row_count + totals.next_position - start

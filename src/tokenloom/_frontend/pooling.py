@@ -29,6 +29,7 @@ class PoolingCall(msgspec.Struct, kw_only=True):
     prompt_name: str | None = None
     rids: list[str] | None = None
     priority: int = 0
+    lora_path: str | None = None
 
 
 def require_pooler(frontend: Frontend, task: Task | None) -> PoolerInfo:
@@ -124,6 +125,7 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
                     sampling=_NO_REPLY,
                     rid=call.rids[index] if call.rids else None,
                     priority=call.priority,
+                    lora_path=call.lora_path,
                 )
                 for index, (ids, pooling) in enumerate(read, first)
             ]

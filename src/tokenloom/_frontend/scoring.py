@@ -29,6 +29,7 @@ class LabelQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     item_first: bool = False
     temperature: float = 1.0
     priority: int = 0
+    lora_path: str | None = None
 
 
 def probabilities(frontend: Frontend, result: Delta) -> list[float]:
@@ -77,7 +78,10 @@ async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list
 
 def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationRequest:
     request = GenerationRequest(
-        sampling=_ONE_TOKEN, logprobs=LogprobOptions(token_ids=given.label_token_ids), priority=given.priority
+        sampling=_ONE_TOKEN,
+        logprobs=LogprobOptions(token_ids=given.label_token_ids),
+        priority=given.priority,
+        lora_path=given.lora_path,
     )
     first, second = (item, given.query) if given.item_first else (given.query, item)
     if isinstance(first, str) and isinstance(second, str):

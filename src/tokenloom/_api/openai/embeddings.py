@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenloom._api.openai.models import check_model
+from tokenloom._api.openai.models import choose_model
 from tokenloom._api.pooling import Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service
 from tokenloom._frontend.pooling import floats, pool
@@ -33,7 +33,7 @@ class EmbeddingList(msgspec.Struct, kw_only=True):
 
 async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingList:
     frontend = service.frontend
-    check_model(frontend, request.model)
+    model = choose_model(frontend, request)
     inputs, _ = unfold(request.input, "input")
     results = await pool(frontend, request.to_call(inputs, "embed", request.dimensions))
     as_text = request.encoding_format == "base64"
@@ -41,4 +41,4 @@ async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingLi
         Embedding(index, b64encode(result.embedding or b"").decode() if as_text else floats(result))
         for index, result in enumerate(results)
     ]
-    return EmbeddingList(data=data, model=frontend.model_name, usage=InputUsage.of(results))
+    return EmbeddingList(data=data, model=model, usage=InputUsage.of(results))

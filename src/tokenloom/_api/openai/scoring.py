@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.openai.models import check_model
+from tokenloom._api.openai.models import choose_model
 from tokenloom._api.pooling import InputInfo, Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service, check_batch_size
 from tokenloom._frontend.pooling import pool, require_pooler
@@ -65,6 +65,7 @@ class ScoreRequest(Body, kw_only=True):
     temperature: float = 1.0
     model: str | None = None
     priority: int = 0
+    lora_path: str | None = None
 
 
 class Scores(msgspec.Struct, kw_only=True):
@@ -76,14 +77,14 @@ class Scores(msgspec.Struct, kw_only=True):
 
 async def classify(service: Service, request: ClassifyRequest) -> ClassificationList:
     frontend = service.frontend
-    check_model(frontend, request.model)
+    model = choose_model(frontend, request)
     labels = require_pooler(frontend, "classify").labels
     results = await pool(frontend, request.to_call(unfold(request.input, "input")[0], "classify"))
     rows = [probabilities(frontend, result) for result in results]
     return ClassificationList(
         id=f"classify-{os.urandom(16).hex()}",
         created=int(time.time()),
-        model=frontend.model_name,
+        model=model,
         data=[
             Classification(index, labels[row.index(max(row))], row, len(row))
             for index, row in enumerate(rows)
@@ -94,7 +95,7 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
 
 async def rerank(service: Service, request: RerankRequest) -> list[RankedDocument]:
     if request.model != "unknown":  # what a router writes when its client named none
-        check_model(service.frontend, request.model)
+        choose_model(service.frontend, request)
     documents = request.documents
     check_batch_size(len(documents), "documents")
     scored = await relevance(
@@ -111,7 +112,7 @@ async def rerank(service: Service, request: RerankRequest) -> list[RankedDocumen
 
 
 async def score(service: Service, request: ScoreRequest) -> Scores:
-    check_model(service.frontend, request.model)
+    model = choose_model(service.frontend, request)
     query = LabelQuery(
         query=request.query,
         items=unfold(request.items, "items")[0],
@@ -120,10 +121,11 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
         item_first=request.item_first,
         temperature=request.temperature,
         priority=request.priority,
+        lora_path=request.lora_path,
     )
     scored = await label_scores(service.frontend, query)
     return Scores(
         scores=[scores for scores, _ in scored],
-        model=service.frontend.model_name,
+        model=model,
         usage=InputUsage.of([result for _, result in scored]),
     )
