@@ -66,7 +66,7 @@ class Executor:
         return Suspended(job.request, job.grammar, job.edits, self.remove(request_id))
 
     def resume(self, suspended: Suspended, reply: list[int]) -> None:
-        """What was read out of a prompt is read again, unless it has gone out with the reply's first token."""
+        """A prompt's readout starts again, unless it has gone out with the reply's first token."""
         self.add(suspended.request, suspended.grammar)
         if reply:
             job = self._jobs[suspended.request.id]

@@ -75,12 +75,13 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     pool_tokens = model.page_count * PAGE_TOKENS
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
     adapters = Adapters(config.max_lora_rank)
-    adapters.attach(model.runner)
 
     def build_executor(model: LoadedModel, drafter: Drafter | None) -> Executor:
-        """Is called again for any new weights. Nothing else may keep the model, or they could not be freed."""
+        """Is called again for new weights. Nothing else may keep the model, or it could not be freed."""
+        adapters.attach(model.runner)
         speculator = Speculator(drafter) if drafter else None
-        return Executor(model.runner, limits, processors, speculator, ImageReader(model.vision))
+        images = ImageReader(model.vision)
+        return Executor(model.runner, limits, processors, speculator, images, adapters.numbers)
 
     stepper = Stepper(
         Scheduler(settings, model.page_count),

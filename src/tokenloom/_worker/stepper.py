@@ -56,6 +56,10 @@ class Stepper:
     def under_way(self) -> bool:
         return bool(self.scheduler.sequences or self._grammars.held)
 
+    def may_use_adapter(self, digest: str) -> bool:
+        users = [*self.scheduler.sequences.values(), *(request for request, _ in self.held.values())]
+        return bool(self._grammars.held) or any(user.adapter == digest for user in users)
+
     def set_gates(self, admits: bool, steps: bool) -> None:
         """Both must be false while there is no executor."""
         self._admits, self._steps = admits, steps
