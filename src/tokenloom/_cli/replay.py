@@ -5,6 +5,7 @@ import asyncio
 import os
 import sys
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
@@ -15,12 +16,15 @@ from tokenloom._cluster.process import WorkerProcess
 from tokenloom._files import read_text
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.monitor.crash_dump import FORMAT, VERSION, Header, SavedReply, SavedRequest
+from tokenloom._hub import resolve_adapter
 from tokenloom._launch import Launch, resolve_config
 from tokenloom._protocol.errors import RequestError, StartupError
 
-# A file does not choose code to import or places to write to, and a replay is in no hurry.
+# A file does not choose code to import or places to reach, and a replay is in no hurry.
 _NOT_REPLAYED = (
     "logit_processors",
+    "allowed_media_domains",
+    "allowed_local_media_path",
     "crash_dump_folder",
     "enable_trace",
     "otlp_traces_endpoint",
@@ -50,6 +54,7 @@ def replay(arguments: argparse.Namespace) -> int:
 
         async def run() -> list[bool]:
             frontend = launch.frontend()
+            await frontend.adapters.start(resolve_adapter)
             if frontend.info.numerics != header.numerics:
                 print(f"The arithmetic was {header.numerics!r} and is now {frontend.info.numerics!r}.")
             slots = asyncio.Semaphore(arguments.parallel)
@@ -126,4 +131,5 @@ def _difference(index: int, reply: SavedReply, tokens: list[int]) -> str | None:
         tokens = tokens[: len(reply.tokens)]
     if tokens == reply.tokens:
         return None
-    return f"differs in reply {index} from token {len(os.path.commonprefix([tokens, reply.tokens]))} on."
+    position = next(at for at, (now, then) in enumerate(zip_longest(tokens, reply.tokens)) if now != then)
+    return f"differs in reply {index} from token {position} on."

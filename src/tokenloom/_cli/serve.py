@@ -10,6 +10,7 @@ import time
 
 from tokenloom._cli.flags import engine_settings
 from tokenloom._cluster.process import WorkerProcess
+from tokenloom._protocol.errors import StartupError
 
 TYPE_CHECKING = False  # importing `typing` would delay the worker's start
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def serve(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are for the kernels
     if "logit_processors" in arguments:
         sys.path.append(os.getcwd())
+    http_port, grpc_port = _ports(arguments)
     with WorkerProcess() as process:
         from contextlib import closing
 
@@ -30,7 +32,7 @@ def serve(arguments: argparse.Namespace) -> None:
         from tokenloom._launch import Launch, resolve_config
 
         with (
-            listen(arguments.host, arguments.port) as listener,
+            listen(arguments.host, http_port) as listener,
             closing(Doorman(listener)) as doorman,
             closing(Launch(process, resolve_config(engine_settings(arguments)))) as launch,
         ):
@@ -44,6 +46,9 @@ def serve(arguments: argparse.Namespace) -> None:
             from tokenloom._frontend.chat import Chat
             from tokenloom._hub import resolve_adapter
 
+            if grpc_port is not None:
+                from tokenloom._api.grpc import GrpcServer
+
             _start_log(arguments.log_level)
             with closing(LoadProgress(sys.stderr)) as progress:
                 launch.wait(progress.show if arguments.log_level in ("debug", "info") else None)
@@ -52,12 +57,16 @@ def serve(arguments: argparse.Namespace) -> None:
                 frontend = launch.frontend()
                 await frontend.adapters.start(resolve_adapter)
                 service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
-                access = Access(arguments.api_key, arguments.admin_api_key, listener.getsockname()[0])
+                address = listener.getsockname()[0]
+                access = Access(arguments.api_key, arguments.admin_api_key, address)
                 urls = [url_of(listener)]
                 others: list[server.Listener] = []
+                if grpc_port is not None:
+                    others.append(grpc := GrpcServer(service, access, address, grpc_port))
+                    urls.append(grpc.url)
                 await server.serve(
                     frontend,
-                    make_app(service, access),
+                    make_app(service, access, probes_only=arguments.grpc_mode),
                     listener,
                     others=others,
                     early_connections=doorman.hand_over,
@@ -65,6 +74,15 @@ def serve(arguments: argparse.Namespace) -> None:
                 )
 
             uvloop.run(run())
+
+
+def _ports(arguments: argparse.Namespace) -> tuple[int, int | None]:
+    """HTTP's and gRPC's. When gRPC takes --port, health and metrics move to the next one."""
+    if not arguments.grpc_mode or arguments.grpc_port is not None:
+        return arguments.port, arguments.grpc_port
+    if arguments.port == 65535:
+        raise StartupError("--smg-grpc-mode serves health on the port after --port, and 65535 is the last.")
+    return arguments.port and arguments.port + 1, arguments.port
 
 
 def _start_log(level: str) -> None:
