@@ -37,7 +37,7 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
             raise StartupError(f"{name} must be at least 1, not {count}.")
     if config.threads is not None and config.threads > _MAX_THREADS:
         raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
-    model = resolve_model(config.model_path, config.revision)
+    model = resolve_model(config.model_path, config.revision, config.is_embedding)
     tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
     draft = config.speculative_draft_model_path
     if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it

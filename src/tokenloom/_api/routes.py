@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.native import adapters, control, generate, info, tokens
+from tokenloom._api.native import adapters, control, encode, generate, info, tokens
 from tokenloom._api.native.request import GenerateRequest
-from tokenloom._api.openai import chat, completions, models
+from tokenloom._api.openai import chat, completions, embeddings, models, scoring
 from tokenloom._api.service import Service
 
 _GET, _POST, _EITHER = ("GET",), ("POST",), ("GET", "POST")
@@ -30,6 +30,12 @@ ROUTES = (
     ),
     Route(("/v1/chat/completions",), _POST, chat.chat, chat.ChatRequest, "Answer a conversation"),
     Route(("/generate",), ("POST", "PUT"), generate.generate, GenerateRequest, "Generate, natively"),
+    Route(("/v1/embeddings",), _POST, embeddings.embeddings, embeddings.EmbeddingRequest, "Embed texts"),
+    Route(("/encode",), ("POST", "PUT"), encode.encode, encode.EncodeRequest, "Embed texts, natively"),
+    Route(("/classify",), ("POST", "PUT"), encode.classify, encode.EncodeRequest, "Get class logits"),
+    Route(("/v1/classify",), _POST, scoring.classify, scoring.ClassifyRequest, "Get class probabilities"),
+    Route(("/v1/rerank",), ("POST", "PUT"), scoring.rerank, scoring.RerankRequest, "Rank documents"),
+    Route(("/v1/score",), _POST, scoring.score, scoring.ScoreRequest, "Get label tokens' probabilities"),
     Route(("/v1/models",), _GET, models.list_models, Body, "List the served model"),
     Route(("/v1/models/{model:path}",), _GET, models.retrieve_model, models.ModelRequest, "Describe a model"),
     Route(("/health", "/ready"), _GET, control.health, Body, "Check that the engine is up", needs_key=False),

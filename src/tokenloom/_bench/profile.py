@@ -52,6 +52,10 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
     pages_each = -(-max(context + 1, prompt_tokens) // PAGE_TOKENS)
     config = msgspec.structs.replace(config, max_total_tokens=streams * pages_each * PAGE_TOKENS)
     model = load_model(config, lambda done, total: None)
+    if model.pooler:
+        raise StartupError(
+            "profile measures generation, which an embedding model or a classifier does not do."
+        )
     if max(context + 1, prompt_tokens) > model.context_length:
         raise StartupError(
             f"--context and --prompt-tokens must fit the model's {model.context_length} positions."

@@ -97,6 +97,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", metavar="NAME", help="the name that clients see (default: MODEL)")
     add("--weight-version", metavar="NAME", help="what replies call these weights (default: default)")
     add("--context-length", type=_count, metavar="N", help="tokens in a prompt and its reply together")
+    add("--is-embedding", action="store_true", help="serve a generative checkpoint as an embedding model")
 
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")

@@ -6,10 +6,12 @@ from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
+from tokenloom._engine import vectors
 from tokenloom._engine.calls import Call
 from tokenloom._engine.completion import Completion
 from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
 from tokenloom._engine.runtime import Runtime
+from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
 
 
 class Engine:
@@ -78,6 +80,57 @@ class Engine:
         async with aclosing(self._runtime.iterate_async(call.stream)) as pieces:
             async for piece in pieces:
                 yield piece
+
+    def embed(
+        self, texts: Texts, *, dimensions: int | None = None, **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        """A row for each text, or each list of token ids."""
+        return self._runtime.run(vectors.embed(self._runtime.frontend, texts, dimensions, options))
+
+    async def aembed(
+        self, texts: Texts, *, dimensions: int | None = None, **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        return await self._runtime.run_async(
+            vectors.embed(self._runtime.frontend, texts, dimensions, options)
+        )
+
+    def classify(
+        self, texts: Texts, *, logits: bool = False, **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        """A row of class probabilities for each text; with `logits`, the raw scores, such as rewards."""
+        return self._runtime.run(vectors.classify(self._runtime.frontend, texts, logits, options))
+
+    async def aclassify(
+        self, texts: Texts, *, logits: bool = False, **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        return await self._runtime.run_async(vectors.classify(self._runtime.frontend, texts, logits, options))
+
+    def rerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        """A cross-encoder's score for each document, in the order given."""
+        return self._runtime.run(vectors.rerank(self._runtime.frontend, query, documents, options))
+
+    async def arerank(
+        self, query: str, documents: Sequence[str], **options: Unpack[InputOptions]
+    ) -> "vectors.Array":
+        return await self._runtime.run_async(
+            vectors.rerank(self._runtime.frontend, query, documents, options)
+        )
+
+    def score(
+        self, query: Text, items: Texts, label_token_ids: Sequence[int], **options: Unpack[ScoreOptions]
+    ) -> "vectors.Array":
+        """A row for each item: how likely each label is to be the token after the query and the item."""
+        return self._runtime.run(
+            vectors.score(self._runtime.frontend, query, items, label_token_ids, options)
+        )
+
+    async def ascore(
+        self, query: Text, items: Texts, label_token_ids: Sequence[int], **options: Unpack[ScoreOptions]
+    ) -> "vectors.Array":
+        work = vectors.score(self._runtime.frontend, query, items, label_token_ids, options)
+        return await self._runtime.run_async(work)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._runtime.frontend.tokenizer.encode(convert(text, str), add_special_tokens)

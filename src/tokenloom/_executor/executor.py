@@ -10,6 +10,7 @@ from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.job import Job
 from tokenloom._executor.logit_processors import LogitProcessor
 from tokenloom._executor.picking import LENGTH, failure, pick_tokens
+from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.suspended import Suspended
 from tokenloom._executor.validation import ModelLimits, check_request
 from tokenloom._executor.verification import pick_accepted
@@ -26,11 +27,13 @@ class Executor:
         speculator: Speculator | None = None,
         images: ImageReader | None = None,
         adapters: Mapping[str, int] | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
         self._speculator = speculator
         self._adapters = {} if adapters is None else adapters  # the runner's number for each digest
         self._runner = runner
         self._limits = limits
+        self._pooler = pooler
         self._images = images or ImageReader(None)
         self._processors = processors
         self._jobs: dict[int, Job] = {}
@@ -38,6 +41,8 @@ class Executor:
     def check(self, request: Submit) -> None:
         """Raise `RequestError` unless the request is safe to run."""
         check_request(request, self._limits)
+        if self._pooler is not None:
+            self._pooler.check(request)
         self._images.receive(request)
         if request.adapter is not None and request.adapter not in self._adapters:
             raise RequestError("The request's adapter is not loaded.")
@@ -52,12 +57,16 @@ class Executor:
             job.adapter = self._adapters[request.adapter]
         if request.tiles is not None:
             job.embeddings = self._images.features(request)
+        if self._pooler is not None:
+            self._pooler.add(request)
         if self._speculator is not None:
             self._speculator.add(request, job)
 
     def remove(self, request_id: int) -> DraftCounts | None:
         """Forget a request that has ended. `run` does so for those that end in it."""
         del self._jobs[request_id]
+        if self._pooler is not None:
+            self._pooler.remove(request_id)
         return None if self._speculator is None else self._speculator.remove(request_id)
 
     def suspend(self, request_id: int) -> Suspended:
@@ -95,6 +104,11 @@ class Executor:
             runner.copy_page(source, target)
             if speculator is not None:
                 speculator.copy_page(source, target)
+        if self._pooler is not None:
+            pooled = self._pooler.run(runner, chunks, jobs)
+            for output in pooled:
+                self.remove(output.id)
+            return pooled
         checks = {} if speculator is None else speculator.propose(chunks, lender)
 
         first_rows: dict[int, int] = {}

@@ -89,6 +89,7 @@ class Choice:
         self._end_span()
         delta.weight_versions = self._spans
         delta.finish = finish = self.stopped or output.finish
+        delta.embedding = output.embedding
         delta.timings = output.timings
         delta.retractions = output.retractions
         delta.drafts = output.drafts

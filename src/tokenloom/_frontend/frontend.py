@@ -25,7 +25,8 @@ from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._frontend.validation import Plan, check_readout_size, plan_request, prompt_too_long
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import GenerationRequest
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams
+from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.worker import (
     Abort,
     CallResult,
@@ -79,6 +80,8 @@ class Frontend:
         self._output_version = config.weight_version  # of the weights behind the outputs in hand
         self.health = Health(config.watchdog_timeout, self.control)
         self.adapters = Adapters(config, self.control)
+        if info.pooler and info.pooler.lower_case:
+            tokenizer.ignore_case()
         worker.listen(self._on_message)
 
     @property
@@ -97,8 +100,21 @@ class Frontend:
     def is_idle(self) -> bool:
         return not self._running
 
+    def require_generation(self) -> None:
+        if pooler := self.info.pooler:
+            kind = "an embedding model" if pooler.task == "embed" else "a classifier"
+            raise RequestError(f"This model is {kind}, so it does not generate text.")
+
+    def health_probe(self) -> GenerationRequest:
+        """The least work that this model can be given."""
+        pooling = Pooling(0, 1) if self.info.pooler else None
+        sampling = SamplingParams(max_new_tokens=0 if pooling else 1, temperature=0)
+        return GenerationRequest(input_ids=[0], sampling=sampling, pooling=pooling)
+
     async def generate(self, requests: list[GenerationRequest]) -> Generation:
         """Starts every request, or raises `RequestError` and starts none."""
+        if requests and requests[0].pooling is None:
+            self.require_generation()
         async with self._images.prepared(requests, partial(self._own_tokens, continues=False)) as ready:
             return await self._start(ready)
 
@@ -118,7 +134,8 @@ class Frontend:
         check_readout_size([plan for plan, _ in plans], self.info)
 
         # Nothing below waits, so what is checked here still holds when the requests are sent.
-        self.health.require_open()
+        if requests[0].pooling is None or not self.healthy:  # a drain lets in the rest of an accepted call
+            self.health.require_open()
         for plan, _ in plans:
             plan.submit.adapter = self.adapters.digest_of(plan.request.lora_path)
         rids = self._assign_rids(requests)

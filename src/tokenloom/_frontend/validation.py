@@ -66,6 +66,7 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
         stop_token_ids=sorted(stop_token_ids),
         logprobs=_logprob_options(request, len(prompt), info),
         hidden_states=request.hidden_states,
+        pooling=request.pooling,
         input_embeds=None if request.input_embeds is None else _pack_embeds(request.input_embeds, info),
         tiles=request.tiles,
         cache_salt=request.cache_salt or None,

@@ -14,6 +14,7 @@ from tokenloom._backends.runner import Runner
 from tokenloom._files import read_json
 from tokenloom._models import eagle, families
 from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._models.pooled import LoadedPooler, PooledModel, gives_vectors, pooling_architecture
 from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
@@ -55,6 +56,7 @@ class LoadedModel:
     isa: str
     numerics: str
     eagle_head: LoadedHead | None = None
+    pooler: LoadedPooler | None = None
     vision: TileEncoder | None = None
 
 
@@ -73,10 +75,15 @@ def load_model(
     backend = open_backend(config)
     head = eagle.Head.from_config(config)
     try:
-        architecture = _architecture(settings)
-        decoder = families.open_decoder(settings, checkpoint or Checkpoint(folder))
+        architecture = _architecture(config, settings)
+        checkpoint = checkpoint or Checkpoint(folder)
+        pooled = PooledModel(config, settings, checkpoint) if gives_vectors(config, settings) else None
+        decoder = pooled or families.open_decoder(settings, checkpoint)
         common = msgspec.convert(decoder.settings, _CommonConfig)
-        ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
+        if isinstance(decoder, PooledModel):
+            decoder.describe(backend)
+        else:
+            ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
     backends = [backend]
@@ -86,7 +93,9 @@ def load_model(
     vision = decoder.describe_vision(backend, folder) if isinstance(decoder, TakesImages) else None
     backends += vision.backends if vision else ()
 
-    context_length = config.context_length or common.max_position_embeddings
+    context_length = config.context_length or (
+        pooled.context_length if pooled else common.max_position_embeddings
+    )
     decoder.check_context(context_length)
     if page_count is None:
         page_count = _page_count(config, backends, context_length)
@@ -97,6 +106,7 @@ def load_model(
     try:
         runner = backend.load(page_count, on_progress)
         head_runner = backends[1].load(page_count, lambda done, total: None) if head else None
+        pooler = pooled.load(backend) if pooled else None
         if vision:
             vision.load()
     except MemoryError as error:
@@ -116,6 +126,7 @@ def load_model(
         threads=backend.threads,
         isa=backend.isa,
         numerics=backend.numerics,
+        pooler=pooler,
         vision=vision,
         eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,
     )
@@ -126,8 +137,10 @@ def _draft_quantization(config: EngineConfig) -> Quantization | None:
     return None if chosen == "unquant" else chosen
 
 
-def _architecture(settings: dict[str, Any]) -> str:
-    name = families.generating_architecture(settings)
+def _architecture(config: EngineConfig, settings: dict[str, Any]) -> str:
+    name = (pooling_architecture if gives_vectors(config, settings) else families.generating_architecture)(
+        settings
+    )
     if settings.get("quantization_config"):
         raise StartupError(
             "A checkpoint with a quantization_config is not supported; load the original with --quantization."
@@ -150,7 +163,8 @@ def _spare_bytes(backends: list[Backend]) -> int:
 
 
 def _page_count(config: EngineConfig, backends: list[Backend], context_length: int) -> int:
-    spare, page = _spare_bytes(backends), sum(backend.page_bytes() for backend in backends)
+    spare = _spare_bytes(backends)
+    page = sum(backend.page_bytes() for backend in backends) or 1  # an encoder's pages hold nothing
     if config.max_total_tokens is None:
         one_context = -(-context_length // PAGE_TOKENS)
         share = max(int(spare * _KV_SHARE_OF_FREE_MEMORY) // page, min(one_context, spare // page))

@@ -18,6 +18,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     served_model_name: str | None = None
     weight_version: str = "default"
     context_length: int | None = None
+    is_embedding: bool = False  # for a checkpoint that could also generate; other kinds are recognised
     quantization: Quantization | None = None
     threads: int | None = None
 

@@ -6,6 +6,7 @@ import msgspec
 
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import ImageInput, Tiles
+from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
 
@@ -56,6 +57,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     grammar: Grammar | None = None  # for a constraint that `sampling` cannot state, such as a tool call
     logprobs: LogprobOptions | None = None
     hidden_states: Literal["all", "last"] | None = None
+    pooling: Pooling | None = None  # set by `_frontend/pooling.py`, which has checked it
     logit_processor: str | None = None
     rid: str | None = None
     priority: int = 0
@@ -85,6 +87,7 @@ class Delta(msgspec.Struct, kw_only=True):
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first delta
     hidden_states: list[list[float]] | None = None  # rows: the prompt's first, then one a step
+    embedding: bytes | None = None  # little-endian float32, with `finish`
     finish: Finish | None = None
     timings: Timings | None = None
     weight_version: str = "default"  # that picked the latest token

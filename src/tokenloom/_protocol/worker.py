@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenloom._protocol.images import Tiles, Tiling
+from tokenloom._protocol.pooling import PoolerInfo, Pooling
 
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
@@ -52,6 +53,7 @@ class Submit(_Message, kw_only=True):
     logprobs: LogprobOptions | None = None
     hidden_states: Literal["all", "last"] | None = None
     input_embeds: bytes | None = None  # little-endian float32, prompt length by hidden size
+    pooling: Pooling | None = None  # if, and only if, the model has a `Ready.pooler`
     tiles: Tiles | None = None  # of the prompt's images
     cache_salt: str | None = None
     adapter: str | None = None  # the digest of a loaded adapter
@@ -130,6 +132,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     logprobs: list[TokenLogprob] | None = None  # one for each of `tokens`
     prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first output
     hidden_states: bytes | None = None  # float32 rows: the prompt's first, then one a step
+    embedding: bytes | None = None  # little-endian float32, with `finish`: what `Submit.pooling` asked for
     cached_tokens: int | None = None  # in the first output
     finish: Finish | None = None
     timings: Timings | None = None  # with `finish`
@@ -162,6 +165,7 @@ class Ready(_Message, kw_only=True):
     numerics: str
     weights_identity: str = ""  # changes with any file that the weights are read from
     logit_processors: list[str] = []
+    pooler: PoolerInfo | None = None  # if the model gives vectors instead of text
     image_tiling: Tiling | None = None  # if the model takes images
 
 

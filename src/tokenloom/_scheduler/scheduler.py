@@ -12,6 +12,7 @@ from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
 from tokenloom._scheduler.usage import Usage
 from tokenloom._scheduler.waiting_queue import PREFIX_RANKED, WaitingQueue, is_overdue
+from tokenloom._scheduler.whole_budget import WholeBudget
 
 PageCopy = tuple[int, int]
 """Source and target."""
@@ -115,7 +116,10 @@ class Scheduler:
                 break
         copies: list[PageCopy] = []
         if self._reading or (self._queue.sequences and not self._is_stalled):
-            budget = PromptBudget(self._settings, self._reading)
+            settings = self._settings
+            budget = (
+                WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, self._reading)
+            )
             self._admit(budget, copies, now)
             self._read_in_step = budget.close()
             self._has_backlog = bool(self._queue.sequences)
@@ -201,7 +205,7 @@ class Scheduler:
                 if sequence.pages:
                     self._kv.grow(sequence)
 
-    def _admit(self, budget: PromptBudget, copies: list[PageCopy], now: float) -> None:
+    def _admit(self, budget: PromptBudget | WholeBudget, copies: list[PageCopy], now: float) -> None:
         if not budget.room:
             return
         for sequence in self._queue.ranked():
@@ -209,6 +213,8 @@ class Scheduler:
             pending = len(sequence.tokens) - hit.token_count
             sequence.is_long = pending > self._settings.long_threshold
             if not budget.allows(pending, sequence.is_long) or self._is_worth_waiting(sequence, hit):
+                if not budget.room:
+                    return
                 continue
             if sequence.adapter and not self._has_room_for(sequence.adapter):
                 return  # nor may anybody pass this one, or the adapters in use might never give way

@@ -100,6 +100,8 @@ def _prompt_keys(request: Submit) -> list[int]:
 
 def _prompt_reuse_limit(request: Submit) -> int:
     """The cache holds KV only, so positions whose logits or states are wanted must be run."""
+    if request.pooling is not None:
+        return request.pooling.start
     if request.hidden_states == "all":
         return 0
     last = len(request.prompt) - 1

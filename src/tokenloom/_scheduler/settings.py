@@ -27,6 +27,12 @@ class Settings(NamedTuple):
     long_threshold: int
     max_queued: int
     queue_timeout: float | None
+    whole_prompts: bool = False
+
+    def for_encoder(self) -> "Settings":
+        """An encoder keeps no KV, so each prompt is read in one step, and its pages are only counted."""
+        return self._replace(cache_prefixes=False, whole_prompts=True)
+
     max_adapters: int | None = None
 
     @classmethod

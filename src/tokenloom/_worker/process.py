@@ -17,6 +17,7 @@ from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.logit_processors import load_processors
+from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.validation import ModelLimits
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._models.revision import Revision
@@ -71,6 +72,8 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     revision = Revision(Path(config.model_path))
     model = load_model(config, lambda done, total: link.send(Loading(done, total)), revision)
     drafter = load_drafter(config, model)
+    if model.pooler and not model.pooler.is_causal:
+        settings = settings.for_encoder()
 
     pool_tokens = model.page_count * PAGE_TOKENS
     limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
@@ -81,7 +84,8 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
         adapters.attach(model.runner)
         speculator = Speculator(drafter) if drafter else None
         images = ImageReader(model.vision)
-        return Executor(model.runner, limits, processors, speculator, images, adapters.numbers)
+        pooler = Pooler(model.pooler) if model.pooler else None
+        return Executor(model.runner, limits, processors, speculator, images, adapters.numbers, pooler=pooler)
 
     stepper = Stepper(
         Scheduler(settings, model.page_count),
@@ -109,6 +113,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             numerics=model.numerics,
             weights_identity=revision.identity(),
             logit_processors=list(processors),
+            pooler=model.pooler.info if model.pooler else None,
             image_tiling=model.vision.tiling if model.vision else None,
         )
     )

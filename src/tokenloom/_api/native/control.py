@@ -6,7 +6,6 @@ from typing import ClassVar
 from tokenloom._api.decoding import Body
 from tokenloom._api.service import PlainText, Service
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 
 _PROBE_SECONDS = 20
 
@@ -35,7 +34,7 @@ async def health(service: Service, request: Body) -> PlainText:
 
 
 async def health_generate(service: Service, request: Body) -> PlainText:
-    probe = GenerationRequest(input_ids=[0], sampling=SamplingParams(max_new_tokens=1, temperature=0))
+    probe = service.frontend.health_probe()
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             await service.results([probe])

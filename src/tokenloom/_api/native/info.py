@@ -24,7 +24,8 @@ async def model_info(service: Service, request: Body) -> dict[str, Any]:
         "model_path": config.model_path,
         "served_model_name": service.frontend.model_name,
         "tokenizer_path": config.tokenizer_path or config.model_path,
-        "is_generation": True,
+        "is_generation": info.pooler is None,
+        **({"id2label": dict(enumerate(info.pooler.labels))} if info.pooler and info.pooler.labels else {}),
         "weight_version": WEIGHT_VERSION,
         "tool_call_parser": config.tool_call_parser,
         "reasoning_parser": config.reasoning_parser,
@@ -41,6 +42,7 @@ async def server_info(service: Service, request: Body) -> dict[str, Any]:
         **msgspec.structs.asdict(frontend.config),
         **msgspec.structs.asdict(frontend.info),  # what the worker chose replaces what was left open
         "served_model_name": frontend.model_name,
+        "is_embedding": frontend.info.pooler is not None,
         "tokenizer_path": frontend.config.tokenizer_path or frontend.config.model_path,
         "incremental_streaming_output": service.incremental_streaming_output,
         "weight_version": WEIGHT_VERSION,

@@ -1,12 +1,11 @@
 """/v1/models, and the check of the model that a request names."""
 
 import time
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.openai.options import Options
 from tokenloom._api.service import Service
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError
@@ -39,7 +38,12 @@ def check_model(frontend: Frontend, name: str | None) -> None:
         raise RequestError(message, 404, "model")
 
 
-def choose_model(frontend: Frontend, request: Options) -> str:
+class _NamesModel(Protocol):
+    model: str | None
+    lora_path: str | None
+
+
+def choose_model(frontend: Frontend, request: _NamesModel) -> str:
     """Settles the request's `lora_path`, and returns the name of the model that will answer."""
     if not (request.model and frontend.adapters.named_by(request.model)):
         check_model(frontend, request.model)

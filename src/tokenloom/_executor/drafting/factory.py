@@ -54,6 +54,8 @@ def check_speculation(config: EngineConfig) -> None:
 
 def load_drafter(config: EngineConfig, target: LoadedModel) -> Drafter | None:
     """`check_speculation` has passed."""
+    if target.pooler:
+        return None
     match config.speculative_algorithm:
         case "NONE":
             return None

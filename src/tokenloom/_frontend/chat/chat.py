@@ -35,6 +35,7 @@ class Chat:
     def __init__(self, frontend: Frontend) -> None:
         """Raises StartupError for a bad `chat_template` or parser name."""
         config, tokenizer = frontend.config, frontend.tokenizer
+        self._require_generation = frontend.require_generation
         self._folder = tokenizer.folder
         self._context_length = frontend.info.context_length
         self._takes_images = frontend.info.image_tiling is not None
@@ -75,6 +76,7 @@ class Chat:
 
     def prepare(self, conversation: Conversation, settings: GenerationRequest) -> Turn:
         """`settings` is the request without a prompt. Raises RequestError."""
+        self._require_generation()
         functions = conversation.callable_functions()
         prompt = self.render(conversation)
         thinking = self._reasoning_format is not None and self._reasoning_format.is_open_after(prompt)
