@@ -125,6 +125,13 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--watchdog-timeout", type=float, metavar="SECONDS", help="stuck after no step for (default: 300)")
     add("--slow-reader-timeout", type=float, metavar="SECONDS", help="abort an unread reply (default: 300)")
 
+    add = parser.add_argument_group("GPU").add_argument
+    add("--device", choices=["cpu", "cuda", "auto"], help="auto takes a GPU if there is one (default: cpu)")
+    add("--mem-fraction-static", type=float, metavar="F", help="for weights and the KV pool (default: 0.85)")
+    add("--cuda-graph-max-bs-decode", type=_count, metavar="N", help="rows in a CUDA graph (default: 256)")
+    add("--disable-cuda-graph", action="store_true", help="launch every step's kernels one by one")
+    add("--disable-overlap-schedule", action="store_true", help="finish each step before planning the next")
+
     add = parser.add_argument_group("scheduling").add_argument
     add("--max-running-requests", type=_count, metavar="N", help="sequences in a step (default: 256)")
     add("--max-total-tokens", type=_count, metavar="N", help="the KV pool's size (default: from free memory)")

@@ -22,6 +22,12 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     quantization: Quantization | None = None
     threads: int | None = None
 
+    device: Literal["cpu", "cuda", "auto"] = "cpu"
+    mem_fraction_static: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    cuda_graph_max_bs_decode: Annotated[int, msgspec.Meta(gt=0, le=4096)] | None = None
+    disable_cuda_graph: bool = False
+    disable_overlap_schedule: bool = False
+
     max_running_requests: int = 256
     max_total_tokens: int | None = None
     chunked_prefill_size: int = 512  # the most prompt tokens in one step; -1 for no limit
