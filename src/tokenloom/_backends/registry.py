@@ -1,11 +1,19 @@
 """Opens the back end that a configuration asks for, so that models need not know any."""
 
+import os
+import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, Protocol
+
+from msgspec.structs import replace
 
 from tokenloom._backends.graph import Graph
 from tokenloom._backends.runner import Runner
 from tokenloom._protocol.config import EngineConfig, Quantization
+from tokenloom._protocol.errors import StartupError
+
+_GPU_ONLY = ("mem_fraction_static", "cuda_graph_max_bs_decode")
 
 
 class Backend(Graph[Any], Protocol):
@@ -32,7 +40,61 @@ class Backend(Graph[Any], Protocol):
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> Runner: ...
 
 
+def settle_device(config: EngineConfig) -> EngineConfig:
+    """The settings with `auto` decided, which the log is told. Refuses what the device cannot do."""
+    if config.device == "cpu":
+        for name in _GPU_ONLY:
+            if getattr(config, name) is not None:
+                raise StartupError(f"--{name.replace('_', '-')} needs --device cuda or auto.")
+        return config
+    obstacle = _why_no_gpu(may_interpret=config.device == "cuda")
+    if config.device == "auto":
+        _log(f"--device auto took cpu: {obstacle}." if obstacle else "--device auto took cuda.")
+        if obstacle:
+            return replace(config, device="cpu")
+    elif obstacle:
+        raise StartupError(f"--device cuda cannot run: {obstacle}.")
+    for name in ("quantization", "speculative_draft_model_quantization"):
+        if getattr(config, name) not in (None, "unquant"):
+            raise StartupError(f"--{name.replace('_', '-')} does not work with --device cuda.")
+    _log("The CUDA back end has not been run on a GPU, only in Triton's interpreter.")
+    return replace(config, device="cuda")
+
+
 def open_backend(config: EngineConfig) -> Backend:
+    """`config` has been through `settle_device`."""
+    if config.device == "cuda":
+        from tokenloom._backends.cuda.backend import CudaBackend
+        from tokenloom._backends.cuda.startup import open_gpu
+
+        return CudaBackend(open_gpu(config.threads), config)
+
     from tokenloom._backends.cpu.backend import CpuBackend, open_device
 
     return CpuBackend(open_device(config.threads), config.quantization)
+
+
+def return_device_memory() -> None:
+    """torch keeps the memory of a model that has been dropped until it is asked for it."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def _why_no_gpu(may_interpret: bool) -> str | None:
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
+        return f"{' and '.join(missing)} must be installed, with pip install 'tokenloom[torch]'"
+    if may_interpret and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA, so install a CUDA build from pytorch.org"
+    if not torch.cuda.is_available():
+        return "torch sees no GPU, so install NVIDIA's driver and check CUDA_VISIBLE_DEVICES"
+    if torch.cuda.get_device_capability() < (8, 0):
+        return f"the {torch.cuda.get_device_name()} lacks bfloat16, which needs compute capability 8.0"
+    return None
+
+
+def _log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,74 @@
+"""What each op launches in a step."""
+
+from tokenloom._backends.cuda.adapters import deltas_of
+from tokenloom._backends.cuda.kernels.attention import attend
+from tokenloom._backends.cuda.kernels.mixture import add_choices, route
+from tokenloom._backends.cuda.kernels.product import product
+from tokenloom._backends.cuda.kernels.rope import rotate_and_store
+from tokenloom._backends.cuda.kernels.rows import copy_rows, look_up
+from tokenloom._backends.cuda.program import Step, Value
+from tokenloom._backends.cuda.weights import AttentionLayer, Gains, Matrix
+from tokenloom._backends.graph import Activation
+
+
+def embed(step: Step, out: Value, *, table: Matrix, scale: float) -> None:
+    look_up(step.device, step.table.tokens, table, step[out], scale)
+    if step.embeds is not None:
+        rows, targets = step.embeds
+        copy_rows(step.device, rows, step[out], targets=targets)
+
+
+def supply(step: Step, out: Value) -> None:
+    if step.supplied is not None:
+        step.values[out] = step.supplied
+
+
+def add_lookup(step: Step, total: Value, *, table: Matrix, by: str) -> None:
+    indices = step.table.positions if by == "position" else step.table.segments
+    look_up(step.device, indices, table, step[total], adds=True)
+
+
+def copy(
+    step: Step, x: Value, out: Value, *, norm: Gains | None, adds: bool = False, column: int = 0
+) -> None:
+    copy_rows(step.device, step[x], step[out][:, column : column + x.width], norm, adds)
+
+
+def retain(step: Step, x: Value) -> None:
+    copy_rows(step.device, step[x], step.retained, targets=step.table.slots)
+
+
+def linear(
+    step: Step, x: Value, out: Value, *, matrix: Matrix, activation: Activation | None, adds: bool
+) -> None:
+    rows = step[x]
+    if not x.is_narrow:
+        rows = step.device.bfloats(*rows.shape)
+        copy_rows(step.device, step[x], rows)
+    deltas = deltas_of(step.device, step.adapted, matrix, rows)
+    product(step.device, rows, matrix, step[out], activation, adds, deltas)
+
+
+def add_experts(
+    step: Step,
+    x: Value,
+    scores: Value,
+    total: Value,
+    *,
+    gated: Matrix,
+    down: Matrix,
+    chosen: int,
+    renormalize: bool,
+) -> None:
+    device, count = step.device, step.table.row_count * chosen
+    groups, shares = route(device, step[scores], chosen, renormalize)
+    inner, results = device.bfloats(count, gated.width), device.floats(count, down.width)
+    product(device, step[x], gated, inner, "silu", groups=groups)
+    product(device, inner, down, results, groups=groups._replace(fan=1))
+    add_choices(device, step[total], results, shares)
+
+
+def attention(step: Step, qkv: Value, out: Value, *, layer: AttentionLayer, index: int) -> None:
+    queries = step.device.bfloats(step.table.row_count, out.width)
+    rotate_and_store(step.device, step.table, layer, step[qkv], queries, step.kv[index])
+    attend(step.device, step.table, layer.heads, queries, step.kv[index], step[out])

@@ -1,0 +1,81 @@
+"""A model as a flat list of kernel launches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from tokenloom._backends.cuda.adapters import AdaptedRows
+from tokenloom._backends.cuda.device import Device
+from tokenloom._backends.cuda.step import StepTable
+from tokenloom._backends.cuda.weights import Gains, Matrix
+from tokenloom._backends.graph import Heads
+
+
+@dataclass(eq=False)
+class Value:
+    width: int
+    is_narrow: bool = False  # bfloat16, which suits what is only ever multiplied
+
+
+@dataclass
+class Step:
+    """What the ops of one step work on. Indexing gives a value's rows, and allocates them at first."""
+
+    device: Device
+    table: StepTable
+    kv: Sequence[Tensor]  # by layer
+    retained: Tensor
+    adapted: Sequence[AdaptedRows] = ()
+    embeds: tuple[Tensor, Tensor] | None = None  # rows, and which of the step's they replace
+    supplied: Tensor | None = None
+    values: dict[Value, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, value: Value) -> Tensor:
+        if value not in self.values:
+            allocate = self.device.bfloats if value.is_narrow else self.device.floats
+            self.values[value] = allocate(self.table.row_count, value.width)
+        return self.values[value]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    launch: Callable[[Step], None]
+    values: tuple[Value, ...]  # all that it reads or writes
+
+
+Watch = Callable[[str, Callable[[], None]], None]
+"""Is given each op's name and a function that launches it, and calls the function."""
+
+
+@dataclass
+class Program:
+    ops: list[Op] = field(default_factory=list)
+    adaptable: list[Matrix] = field(default_factory=list)
+    heads: Heads | None = None  # the first layer's
+    layer_count: int = 0
+    token_count: int | None = None  # of the embeddings
+    supplied_width: int = 0
+    retained_width: int = 0
+    final: Value = field(init=False)
+    final_norm: Gains | None = None
+    output: Matrix | None = None
+
+    @property
+    def keeps_kv(self) -> bool:
+        return self.heads is not None and self.heads.causal
+
+    def run(self, step: Step, watch: Watch | None = None) -> Tensor:
+        """Returns the final rows. Every other value is freed after its last use."""
+        last_use = {value: op for op in self.ops for value in op.values}
+        for op in self.ops:
+            if watch is None:
+                op.launch(step)
+            else:
+                watch(op.name, partial(op.launch, step))
+            for value in op.values:
+                if last_use[value] is op and value is not self.final:
+                    step.values.pop(value, None)
+        return step[self.final]
