@@ -54,7 +54,7 @@ class Tiles(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 def image_inputs(image_data: object) -> list[ImageInput]:
-    """SGLang's `image_data` for one prompt: an image or a list, each perhaps as {"url": ..., "detail": ...}."""
+    """SGLang's `image_data` for one prompt: an image or a list. Each may be a dict of url and detail."""
     if image_data is None:
         return []
     return [

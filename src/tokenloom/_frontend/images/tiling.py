@@ -51,10 +51,8 @@ def _first_size(size: _Size, wanted: int | _Size | None) -> _Size:
     if not isinstance(wanted, int):
         return wanted or size
     width, height = _with_longest_edge(size, wanted)
-    if size[0] >= size[1]:
-        size = width, max(height + height % 2, 1)
-    else:
-        size = max(width + width % 2, 1), height
+    is_wide = size[0] >= size[1]  # the shorter edge is made even
+    size = (width, max(height + height % 2, 1)) if is_wide else (max(width + width % 2, 1), height)
     if max(size) > _LONGEST_EDGE:
         size = _with_longest_edge(size, _LONGEST_EDGE)
     return max(size[0], 1), max(size[1], 1)
