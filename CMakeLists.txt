@@ -10,7 +10,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(engine STATIC
-  native/attention.cpp native/device.cpp native/linear.cpp native/matrix.cpp native/pool.cpp native/program.cpp)
+  native/adapter.cpp native/attention.cpp native/attention_plan.cpp native/device.cpp native/linear.cpp
+  native/lookup.cpp native/matrix.cpp native/mixture.cpp native/pool.cpp native/program.cpp
+  native/program_build.cpp)
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # A contracted multiply-add rounds differently, so only the fused ones that we wrote may exist.
@@ -44,7 +46,7 @@ if(TOKENLOOM_KERNEL_CHECK)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NOMINSIZE native/bindings.cpp)
+  nanobind_add_module(_core NOMINSIZE native/bindings.cpp native/bindings_program.cpp)
   target_link_libraries(_core PRIVATE engine)
   install(TARGETS _core LIBRARY DESTINATION tokenloom/_backends/cpu)
 endif()

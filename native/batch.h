@@ -1,18 +1,23 @@
-// The tokens of one step.
+// The tokens of one step, and their rows.
 #pragma once
 
+#include <climits>
 #include <span>
 #include <vector>
+
+#include "layout.h"
 
 namespace tokenloom {
 
 // One sequence's share of a step.
 struct Span {
     int first_row, rows;
-    int start;                        // position of its first token
-    int first_page;                   // index into Batch::pages
-    std::span<const float> embeds;    // replaces the embeddings of its first rows
-    std::span<const float> supplied;  // one row for each token, for a program with a second input
+    int start;                          // position of its first token
+    int first_page;                     // index into Batch::pages
+    std::span<const float> embeds{};    // replaces the embeddings of its first rows
+    std::span<const float> supplied{};  // one row for each token, for a program with a second input
+    int64_t adapter = 0;                // 0 is none
+    int second_segment = INT_MAX;       // the first position in segment 1
 };
 
 struct Batch {
@@ -21,5 +26,17 @@ struct Batch {
     std::vector<int> pages;    // the spans' page tables, one after another
     std::vector<int> outputs;  // rows whose results are wanted, ascending
 };
+
+// Float rows, `stride` floats apart.
+struct FloatRows {
+    float* data;
+    size_t stride;
+
+    float* row(size_t index) const { return data + index * stride; }
+    FloatRows from(size_t index) const { return {row(index), stride}; }
+};
+
+// Leaves room for whole panels. The odd line keeps a tile's rows out of each other's cache sets.
+constexpr size_t row_stride(int width) { return round_up(width, kPanel) + kLine / 4; }
 
 }  // namespace tokenloom

@@ -26,14 +26,10 @@ class Buffer {
     Buffer() = default;
 
     explicit Buffer(size_t size) : size_(size), mapped_(size + 2 * kHugePage) {
-        mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                        -1, 0);
+        mapping_ = mmap(nullptr, mapped_, kAccess, kFlags, -1, 0);
         if (mapping_ == MAP_FAILED) throw std::bad_alloc();
         data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<size_t>(mapping_), kHugePage));
-#ifdef MADV_HUGEPAGE
-        // Small pages cost TLB misses and stop the hardware prefetcher every 4 KiB.
-        if (size >= kHugePage / 4) madvise(data_, round_up(size, kHugePage), MADV_HUGEPAGE);
-#endif
+        ask_for_huge_pages();
         ASAN_POISON_MEMORY_REGION(data_ + size_, kHugePage);
     }
 
@@ -58,6 +54,13 @@ class Buffer {
         if (size > size_) *this = Buffer(std::max(size, 2 * size_));
     }
 
+    // Gives the memory back to the system. The addresses stay valid, and read as zeros.
+    void release() {
+        if (!mapping_) return;
+        if (mmap(mapping_, mapped_, kAccess, kFlags | MAP_FIXED, -1, 0) == MAP_FAILED) throw std::bad_alloc();
+        ask_for_huge_pages();
+    }
+
     template <class T = uint8_t>
     T* data() const {
         return reinterpret_cast<T*>(data_);
@@ -65,6 +68,16 @@ class Buffer {
     size_t size() const { return size_; }
 
   private:
+    static constexpr int kAccess = PROT_READ | PROT_WRITE,
+                         kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+    // Small pages cost TLB misses and stop the hardware prefetcher every 4 KiB.
+    void ask_for_huge_pages() {
+#ifdef MADV_HUGEPAGE
+        if (size_ >= kHugePage / 4) madvise(data_, round_up(size_, kHugePage), MADV_HUGEPAGE);
+#endif
+    }
+
     void* mapping_ = nullptr;
     uint8_t* data_ = nullptr;
     size_t size_ = 0;

@@ -53,6 +53,10 @@ void Device::reserve_scratch(size_t bytes) {
     for (Buffer& buffer : scratch_) buffer.reserve(bytes);
 }
 
+void Device::release_scratch() {
+    for (Buffer& buffer : scratch_) buffer.release();
+}
+
 uint8_t* Device::allocate_weights(size_t bytes) {
     constexpr size_t kSlabBytes = size_t{1} << 30;
     bytes = round_up(bytes, kLine);

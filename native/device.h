@@ -23,6 +23,7 @@ class Device {
     Pool pool;
 
     void reserve_scratch(size_t bytes);
+    void release_scratch();
     uint8_t* scratch(int thread) const { return scratch_[thread].data(); }
 
     // Zeroed memory that lasts as long as the device. Matrices lie end to end so that they share huge pages.

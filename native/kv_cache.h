@@ -21,6 +21,9 @@ class KvCache {
           slice_bytes_(head_page_bytes(padded_dim)),
           memory_(round_up(pages, kGroupPages) * slices_ * slice_bytes_) {}
 
+    int pages() const { return pages_; }
+    size_t page_bytes() const { return slices_ * slice_bytes_; }
+
     uint8_t* at(int page, int layer, int kv_head) const {
         return slice(page, size_t(layer) * kv_heads_ + kv_head);
     }
@@ -50,6 +53,26 @@ class KvCache {
         pool.run(int(slices_), [&](int index, int) {
             std::memmove(slice(target, index), slice(source, index), slice_bytes_);
         });
+    }
+
+    void read(int page, uint8_t* bytes) const {
+        for (size_t index = 0; index < slices_; ++index)
+            std::memcpy(bytes + index * slice_bytes_, slice(page, index), slice_bytes_);
+    }
+
+    // Masked values are multiplied by zero, so one that is not finite would harm the page's later owners.
+    void write(int page, const uint8_t* bytes) {
+        for (size_t index = 0; index < slices_; ++index) {
+            std::memcpy(slice(page, index), bytes + index * slice_bytes_, slice_bytes_);
+            auto* const values = reinterpret_cast<uint16_t*>(slice(page, index) + slice_bytes_ / 2);
+            for (size_t i = 0, count = slice_bytes_ / 4; i < count; ++i)
+                values[i] = (values[i] & 0x7f80) == 0x7f80 ? 0 : values[i];
+        }
+    }
+
+    void release() {
+        memory_.release();
+        touched_.clear();
     }
 
   private:

@@ -19,6 +19,7 @@ constexpr int kInputMultiple = 64;               // reductions are padded with z
 constexpr int kSegmentPages = 8;                 // attention cuts keys at multiples of this many pages
 constexpr int kSegment = kSegmentPages * kPanel;
 constexpr int kAttentionRows = 48;  // query rows that attention takes through a segment at once
+constexpr int kRankBlock = 8;       // an adapter's ranks are padded with zeros to a multiple of this
 
 enum class Dtype { f32, f16, bf16 };
 

@@ -5,14 +5,26 @@
 
 namespace tokenloom {
 
-Linear::Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std::optional<float> epsilon,
-               std::span<const float> bias, bool adds)
+void PreparedRows::reserve(size_t line_bytes, size_t row_count) {
+    lines.reserve(line_bytes);
+    scales.reserve(row_count * 4);
+    sums.reserve(row_count * 4);
+}
+
+void PreparedRows::release() {
+    for (Buffer* buffer : {&lines, &scales, &sums}) buffer->release();
+}
+
+Linear::Linear(std::shared_ptr<Matrix> matrix, RowNorm norm, std::span<const float> bias, bool adds,
+               Activation activation)
     : matrix_(std::move(matrix)),
-      gains_(padded_vector(gains, matrix_->width())),
-      epsilon_(epsilon),
-      epilogue_(matrix_->gated() ? Epilogue::swiglu
+      norm_(std::move(norm)),
+      epilogue_(matrix_->gated() ? Epilogue::gate
                 : adds           ? Epilogue::add
-                                 : Epilogue::store) {
+                                 : Epilogue::store),
+      activation_(activation) {
+    if (norm_.width() != matrix_->width())
+        throw std::invalid_argument("a norm does not have its matrix's width");
     if (adds && matrix_->gated()) throw std::invalid_argument("a gated layer cannot add onto its output");
     if (bias.empty()) return;
     if (bias.size() != size_t(matrix_->outputs()))
@@ -23,21 +35,23 @@ Linear::Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std
     }
 }
 
-void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared) const {
-    // An odd number of lines, to use every cache set.
-    const size_t stride = (size_t(rows) * input_chunk_bytes(device)) | kLine;
-    prepared.lines.reserve(stride * matrix_->chunks());
-    prepared.scales.reserve(size_t(rows) * 4);
-    prepared.sums.reserve(size_t(rows) * 4);
+// An odd number of lines, to use every cache set.
+size_t Linear::line_stride(const Device& device, int rows) const {
+    return (size_t(rows) * input_chunk_bytes(device)) | kLine;
+}
+
+void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared, Deltas deltas) const {
+    const size_t stride = line_stride(device, rows);
+    prepared.reserve(stride * matrix_->chunks(), rows);
     prepared.view = {prepared.lines.data(), stride, prepared.scales.data<float>(),
                      prepared.sums.data<int32_t>()};
     prepared.rows = rows;
 
-    const Preparation how{arithmetic_of(matrix_->format()), matrix_->width(), gains_.data(),
-                          epsilon_.has_value(), epsilon_.value_or(0)};
-    const auto work = [&](int row, int thread) {
-        device.kernels.prepare(how, input.data + row * input.stride, prepared.view, row,
-                               device.scratch(thread));
+    const Preparation how = preparation();
+    const auto work = [&](int task, int thread) {
+        const int row = deltas.rows ? deltas.order[task] : task;
+        device.kernels.prepare(how, input.row(row), prepared.view, row,
+                               deltas.rows ? deltas.rows + row : nullptr, device.scratch(thread));
     };
     device.pool.run(rows, work, weights());
 }
@@ -52,11 +66,26 @@ int Linear::row_blocks(const Device& device, int rows) const {
     return std::clamp(int(round_up(for_cache, device.pool.threads())), 1, std::max(1, rows / kLeastRows));
 }
 
-void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows output,
-                      Upcoming upcoming) const {
+Product Linear::product(int panel, const Activations& input, int rows, FloatRows output) const {
+    return {matrix_->format(),
+            matrix_->panel(panel),
+            matrix_->chunks(),
+            input,
+            rows,
+            bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanel],
+            nullptr,
+            panel,
+            epilogue_,
+            activation_,
+            output.data + panel * (matrix_->gated() ? kPanel / 2 : kPanel),
+            output.stride,
+            {}};
+}
+
+void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows output, Upcoming upcoming,
+                      Deltas deltas) const {
     const Pool& pool = device.pool;
     const int panels = matrix_->panels(), blocks = row_blocks(device, prepared.rows), tasks = blocks * panels;
-    const int panel_outputs = matrix_->gated() ? kPanel / 2 : kPanel;
     const Upcoming own = weights();
     const auto work = [&](int task, int thread) {
         const int panel = task % panels, block = task / panels;
@@ -72,18 +101,18 @@ void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows ou
             next.task_bytes * (more_here ? (panel + 1) % panels : pool.first_task(thread, next.tasks));
 
         const Activations& all = prepared.view;
-        const Product product{matrix_->format(),
-                              matrix_->panel(panel),
-                              matrix_->chunks(),
-                              {all.lines + size_t(first) * input_chunk_bytes(device), all.stride,
-                               all.scales + first, all.sums + first},
-                              end - first,
-                              bias_.empty() ? nullptr : &bias_[size_t(panel) * kPanel],
-                              epilogue_,
-                              output.data + first * output.stride + panel * panel_outputs,
-                              output.stride,
-                              {&next_panel, 1, std::min(next.task_bytes, own.task_bytes)}};
-        device.kernels.multiply(product, device.scratch(thread));
+        const Activations input{all.lines + size_t(first) * input_chunk_bytes(device), all.stride,
+                                all.scales + first, all.sums + first};
+        Product piece = product(panel, input, end - first, output.from(first));
+        piece.ahead = {&next_panel, 1, std::min(next.task_bytes, own.task_bytes)};
+        if (deltas.rows) piece.deltas = deltas.rows + first;
+        // The adapters' share of the panel arrives while the first tile is multiplied.
+        for (const Expansion* const up : deltas.ups) {
+            const Expansion &low = up[2 * panel], &high = up[2 * panel + 1];
+            for (int line = 0; line < (low.ranks + high.ranks) / 2; ++line)
+                __builtin_prefetch(low.lines + line * kLine, 0, 2);
+        }
+        device.kernels.multiply(piece, device.scratch(thread));
     };
     device.pool.run(tasks, work, upcoming);
 }

@@ -1,40 +1,48 @@
 // A linear layer: an optional norm, the product with a packed matrix, and an epilogue.
 #pragma once
 
-#include <optional>
-
-#include "matrix.h"
+#include "row_norm.h"
 
 namespace tokenloom {
-
-// Float rows, `stride` floats apart, with room for whole panels.
-struct FloatRows {
-    float* data;
-    size_t stride;
-};
-
-// The odd line keeps a tile's rows out of each other's cache sets.
-constexpr size_t row_stride(int width) { return round_up(width, kPanel) + kLine / 4; }
 
 // The input of the layer being run. One serves all layers.
 struct PreparedRows {
     Buffer lines, scales, sums;
     Activations view{};
     int rows = 0;
+
+    void reserve(size_t line_bytes, size_t row_count);
+    void release();
+};
+
+// What adapters add to the rows of one layer.
+struct Deltas {
+    const RowDelta* rows = nullptr;         // null when they add nothing
+    const int* order = nullptr;             // the rows, with those of one adapter together
+    std::span<const Expansion* const> ups;  // of each adapter in use
 };
 
 class Linear {
   public:
-    // With `epsilon`, rows are divided by their root mean square before the gains. `bias` may be empty.
-    Linear(std::shared_ptr<Matrix> matrix, std::span<const float> gains, std::optional<float> epsilon,
-           std::span<const float> bias, bool adds);
+    // `bias` may be empty.
+    Linear(std::shared_ptr<Matrix> matrix, RowNorm norm, std::span<const float> bias, bool adds,
+           Activation activation);
 
+    const Matrix& matrix() const { return *matrix_; }
+    bool adds() const { return epilogue_ == Epilogue::add; }
     int input_width() const { return matrix_->width(); }
     int output_width() const { return matrix_->gated() ? matrix_->outputs() / 2 : matrix_->outputs(); }
     Upcoming weights() const { return {matrix_->bytes().data(), matrix_->panel_bytes(), matrix_->panels()}; }
 
-    void prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared) const;
-    void multiply(Device& device, const PreparedRows& prepared, FloatRows output, Upcoming upcoming) const;
+    // Each is one job for all threads.
+    void prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared, Deltas deltas = {}) const;
+    void multiply(Device& device, const PreparedRows& prepared, FloatRows output, Upcoming upcoming,
+                  Deltas deltas = {}) const;
+
+    // Their pieces, for a job that spans several layers.
+    size_t line_stride(const Device& device, int rows) const;
+    Preparation preparation() const { return norm_.preparation(arithmetic_of(matrix_->format())); }
+    Product product(int panel, const Activations& input, int rows, FloatRows output) const;
 
   private:
     int input_chunk_bytes(const Device& device) const {
@@ -43,9 +51,10 @@ class Linear {
     int row_blocks(const Device& device, int rows) const;
 
     std::shared_ptr<Matrix> matrix_;
-    std::vector<float> gains_, bias_;
-    std::optional<float> epsilon_;
+    RowNorm norm_;
+    std::vector<float> bias_;
     Epilogue epilogue_;
+    Activation activation_;
 };
 
 }  // namespace tokenloom

@@ -41,10 +41,8 @@ int Matrix::output_at(int panel, int lane) const {
 void Matrix::pack(const std::vector<Rows>& parts, std::span<const float> gains) {
     int64_t rows = 0;
     for (const Rows& part : parts) {
-        const bool exact = format_ == Format::f16
-                               ? part.dtype == Dtype::f16
-                               : arithmetic_of(format_) != Arithmetic::bf16 || part.dtype == Dtype::bf16;
-        if (part.width != width_ || part.dtype != parts[0].dtype || !exact)
+        if (part.width != width_ || part.dtype != parts[0].dtype ||
+            (format_ == Format::f16 && part.dtype != Dtype::f16))
             throw std::invalid_argument("a part does not fit its matrix");
         rows += part.count;
     }

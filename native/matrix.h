@@ -1,13 +1,22 @@
 // A weight matrix, packed into panels.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
+#include "batch.h"
 #include "device.h"
 
 namespace tokenloom {
+
+// Rounds to nearest, with ties to even.
+inline uint16_t to_bf16(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    return uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
 
 // A matrix as a checkpoint holds it: one row for each output.
 struct Rows {
@@ -27,6 +36,7 @@ class Matrix {
     Matrix(std::shared_ptr<Device> device, Format format, int outputs, int width, bool gated);
 
     // Packs `parts`, one below the other. A quantized format multiplies each column by its gain first.
+    // bf16 and bf12 round wider values.
     // bf12 gives way to bf16 where it would save nothing, as in a pruned matrix.
     void pack(const std::vector<Rows>& parts, std::span<const float> gains);
 

@@ -1,85 +1,10 @@
+// Running a program, and what it keeps between steps.
 #include "program.h"
-
-#include <algorithm>
 
 namespace tokenloom {
 
-int Program::add_slot(int width) {
-    if (width < 1) throw std::invalid_argument("a slot needs a width");
-    slots_.push_back({width, {}});
-    return int(slots_.size()) - 1;
-}
-
-void Program::check_slot(int slot, int width) const {
-    if (slots_.at(slot).width != width) throw std::invalid_argument("an op does not have its slot's width");
-}
-
-void Program::add_embedding(std::shared_ptr<Matrix> table, std::span<const float> gains, int output) {
-    check_slot(output, table->width());
-    ops_.push_back(EmbeddingOp{table, padded_vector(gains, table->width()), output});
-}
-
-void Program::add_linear(std::string name, Linear linear, int input, int output) {
-    check_slot(input, linear.input_width());
-    check_slot(output, linear.output_width());
-    ops_.push_back(LinearOp{std::move(name), std::move(linear), input, output});
-}
-
-void Program::add_attention(int input, int output) {
-    if (attention_) throw std::logic_error("the KV pool is already sized");
-    last_op_on_all_rows_ = ops_.size();
-    ops_.push_back(AttentionOp{layers_++, input, output});
-}
-
-void Program::add_supplied(int output) {
-    if (size_t(output) >= slots_.size()) throw std::out_of_range("there is no such slot");
-    last_op_on_all_rows_ = ops_.size();
-    ops_.push_back(SuppliedOp{output});
-}
-
-void Program::add_copy(int input, int output, int column, std::span<const float> gains,
-                       std::optional<float> epsilon) {
-    const int width = slots_.at(input).width;
-    if (column < 0 || column > slots_.at(output).width - width)
-        throw std::invalid_argument("a copy does not fit its slot");
-    device_->reserve_scratch(round_up(width, kInputMultiple) * 4);
-    ops_.push_back(CopyOp{input, output, column, padded_vector(gains, width), epsilon});
-}
-
-void Program::add_retain(int input) {
-    if (attention_) throw std::logic_error("the KV pool is already sized");
-    last_op_on_all_rows_ = ops_.size();
-    ops_.push_back(RetainOp{input});
-}
-
-void Program::set_attention(int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages) {
-    if (layers_ < 1 || pages < 1)
-        throw std::invalid_argument("a program needs an attention layer and a page");
-    attention_.emplace(*device_, layers_, heads, kv_heads, dim, std::move(frequencies), pages);
-    for (const auto& any_op : ops_) {
-        if (const auto* op = std::get_if<AttentionOp>(&any_op)) {
-            check_slot(op->input, attention_->input_width());
-            check_slot(op->output, attention_->output_width());
-        } else if (const auto* op = std::get_if<RetainOp>(&any_op)) {
-            if (retained_) throw std::invalid_argument("a program retains one value at most");
-            retained_.emplace(slots_.at(op->input).width, pages);
-        }
-    }
-}
-
-void Program::set_head(Linear head, int input, std::span<const float> norm, std::optional<float> epsilon) {
-    const int width = head.input_width();
-    check_slot(input, width);
-    head_.emplace(Head{std::move(head), input, padded_vector(norm, width), epsilon});
-}
-
-Attention& Program::ready() {
-    if (!attention_ || !head_) throw std::logic_error("the program is not complete");
-    return *attention_;
-}
-
 void Program::forward(const Batch& batch) {
-    lap("");
+    stopwatch.lap("");
     const int rows = int(batch.tokens.size());
     rows_ = 0;
     for (size_t index = 0; index < batch.outputs.size(); ++index) {
@@ -87,173 +12,183 @@ void Program::forward(const Batch& batch) {
             throw std::out_of_range("output rows must ascend within the step");
         }
     }
-    ready().plan(batch);
+    check_complete();
+    adapters_.plan(batch);
+    if (attention_) attention_->plan(batch);
     for (Slot& slot : slots_) slot.memory.reserve(round_up(rows, 64) * row_stride(slot.width) * 4);
     rows_ = rows;
-    lap("plan");
+    stopwatch.lap("plan");
 
     for (size_t index = 0; index < ops_.size() && rows_ > 0; ++index) {
-        if (const auto* op = std::get_if<LinearOp>(&ops_[index])) {
-            op->linear.prepare(*device_, slots_[op->input].rows(), rows_, prepared_);
-            lap("prepare");
-            op->linear.multiply(*device_, prepared_, slots_[op->output].rows(), weights_after(index));
-            lap(op->name);
-        } else if (const auto* op = std::get_if<AttentionOp>(&ops_[index])) {
-            const FloatRows qkv = slots_[op->input].rows(), output = slots_[op->output].rows();
-            attention_->store(op->layer, qkv.data, qkv.stride);
-            lap("store kv");
-            attention_->attend(op->layer, output.data, output.stride, weights_after(index));
-            lap("attention");
-        } else if (const auto* op = std::get_if<EmbeddingOp>(&ops_[index])) {
-            embed(*op, batch);
-            lap("embed");
-        } else {
-            if (const auto* op = std::get_if<CopyOp>(&ops_[index])) copy(*op);
-            else if (const auto* op = std::get_if<RetainOp>(&ops_[index])) retain(*op, batch);
-            else supply(std::get<SuppliedOp>(ops_[index]), batch);
-            lap("copy");
-        }
+        std::visit([&](const auto& op) { run(op, {batch, weights_from(index + 1)}); }, ops_[index]);
         if (index == last_op_on_all_rows_) keep_only(batch.outputs);
     }
 }
 
-void Program::embed(const EmbeddingOp& op, const Batch& batch) {
-    const Matrix& table = *op.table;
-    const FloatRows output = slots_[op.output].rows();
-    const size_t width = table.width();
-    if (std::ranges::any_of(batch.tokens, [&](int token) { return token < 0 || token >= table.outputs(); })) {
-        throw std::out_of_range("a token is outside the vocabulary");
-    }
-    device_->pool.run(rows_, [&](int row, int thread) {
-        float* const values = output.data + row * output.stride;
-        const int token = batch.tokens[row];
-        device_->kernels.unpack_row(table.format(), table.panel(token / kPanel), token % kPanel,
-                                    table.width(), values, device_->scratch(thread));
-        for (size_t i = 0; i < width; ++i) values[i] *= op.gains[i];
-    });
-    for (const Span& span : batch.spans) {
-        if (span.embeds.size() % width || span.embeds.size() > span.rows * width)
-            throw std::invalid_argument("embeddings do not fit their span");
-        for (size_t row = 0; row < span.embeds.size() / width; ++row) {
-            std::ranges::copy(span.embeds.subspan(row * width, width),
-                              output.data + (span.first_row + row) * output.stride);
-        }
-    }
+void Program::run(const LookupOp& op, const Turn& turn) {
+    op.lookup.run(*device_, turn.batch, slots_[op.output].rows());
+    stopwatch.lap("embed");
 }
 
-void Program::supply(const SuppliedOp& op, const Batch& batch) {
-    const auto [data, stride] = slots_[op.output].rows();
+void Program::run(const LinearOp& op, const Turn& turn) {
+    const Deltas deltas = adapters_.deltas(op.number);
+    op.linear.prepare(*device_, slots_[op.input].rows(), rows_, prepared_, deltas);
+    stopwatch.lap("prepare");
+    op.linear.multiply(*device_, prepared_, slots_[op.output].rows(), turn.upcoming, deltas);
+    stopwatch.lap(op.name);
+}
+
+void Program::run(const MixtureOp& op, const Turn& turn) {
+    op.mixture.run(*device_, slots_[op.total].rows(), rows_, prepared_, mixture_workspace_, turn.upcoming);
+    stopwatch.lap(op.name);
+}
+
+void Program::run(const AttentionOp& op, const Turn& turn) {
+    attention_->store(op.layer, slots_[op.input].rows());
+    stopwatch.lap("store kv");
+    attention_->attend(op.layer, slots_[op.output].rows(), turn.upcoming);
+    stopwatch.lap("attention");
+}
+
+void Program::run(const SuppliedOp& op, const Turn& turn) {
+    const FloatRows output = slots_[op.output].rows();
     const size_t width = slots_[op.output].width;
-    for (const Span& span : batch.spans) {
+    for (const Span& span : turn.batch.spans) {
         if (span.supplied.size() != span.rows * width)
             throw std::invalid_argument("supplied rows do not fit their span");
         for (int row = 0; row < span.rows; ++row)
-            std::copy_n(&span.supplied[row * width], width, data + (span.first_row + row) * stride);
+            std::copy_n(&span.supplied[row * width], width, output.row(span.first_row + row));
     }
+    stopwatch.lap("copy");
 }
 
-void Program::copy(const CopyOp& op) {
-    const FloatRows input = slots_[op.input].rows(), output = slots_[op.output].rows();
-    const Preparation how{Arithmetic::f32, slots_[op.input].width, op.gains.data(), op.epsilon.has_value(),
-                          op.epsilon.value_or(0)};
-    device_->pool.run(rows_, [&](int row, int thread) {
-        device_->kernels.normalize(how, input.data + row * input.stride,
-                                   output.data + row * output.stride + op.column, device_->scratch(thread));
-    });
+void Program::run(const CopyOp& op, const Turn&) {
+    const auto [data, stride] = slots_[op.output].rows();
+    op.norm.apply(*device_, slots_[op.input].rows(), rows_, {data + op.column, stride}, op.adds);
+    stopwatch.lap("copy");
 }
 
-void Program::retain(const RetainOp& op, const Batch& batch) {
-    const auto [data, stride] = slots_[op.input].rows();
-    for (const Span& span : batch.spans) {
+void Program::run(const RetainOp& op, const Turn& turn) {
+    const FloatRows input = slots_[op.input].rows();
+    for (const Span& span : turn.batch.spans) {
         for (int row = 0; row < span.rows; ++row) {
             const int position = span.start + row;
-            retained_->write(batch.pages[span.first_page + position / kPanel], position,
-                             data + (span.first_row + row) * stride);
+            retained_->write(turn.batch.pages[span.first_page + position / kPanel], position,
+                             input.row(span.first_row + row));
         }
     }
+    stopwatch.lap("copy");
+}
+
+// Once the pages hold all that they keep, rows whose results nobody wants have nothing left to give.
+void Program::keep_only(const std::vector<int>& rows) {
+    for (const Slot& slot : slots_) {
+        const FloatRows all = slot.rows();
+        for (size_t index = 0; index < rows.size(); ++index) {
+            if (size_t(rows[index]) != index) std::copy_n(all.row(rows[index]), slot.width, all.row(index));
+        }
+    }
+    adapters_.keep_only(rows);
+    rows_ = int(rows.size());
+}
+
+Upcoming Program::weights_from(size_t op) const {
+    for (; op < ops_.size(); ++op) {
+        if (const auto* next = std::get_if<LinearOp>(&ops_[op])) return next->linear.weights();
+        if (const auto* next = std::get_if<MixtureOp>(&ops_[op])) return next->mixture.weights();
+    }
+    return head_->linear ? head_->linear->weights() : Upcoming{};
+}
+
+FloatRows Program::final_rows(int first, int count) {
+    check_complete();
+    if (first < 0 || count < 1 || count > rows_ - first)
+        throw std::out_of_range("the rows are not among the last step's outputs");
+    return slots_[head_->input].rows().from(first);
+}
+
+FloatRows Program::logits(int first, int count) {
+    stopwatch.lap("");
+    const FloatRows input = final_rows(first, count);
+    // Reserved at once for the usual most, so that an earlier view is stale at worst, never dangling.
+    logits_.reserve(round_up(count, 256) * row_stride(vocab_size()) * 4);
+    const FloatRows output{logits_.data<float>(), row_stride(vocab_size())};
+    head_->linear->prepare(*device_, input, count, prepared_);
+    stopwatch.lap("prepare");
+    head_->linear->multiply(*device_, prepared_, output, weights_from(0));
+    stopwatch.lap("head");
+    return output;
+}
+
+void Program::hidden_states(int first, int count, float* states) {
+    const FloatRows input = final_rows(first, count);
+    head_->norm.apply(*device_, input, count, {states, size_t(hidden_size())}, false);
+}
+
+void Program::raw_states(int first, int count, float* states) {
+    const FloatRows input = final_rows(first, count);
+    const size_t width = hidden_size();
+    for (int row = 0; row < count; ++row) std::copy_n(input.row(row), width, states + row * width);
+}
+
+KvCache& Program::checked_cache(std::span<const int> pages) {
+    check_complete();
+    if (!keeps_pages()) throw std::out_of_range("the model keeps no KV pages");
+    for (const int page : pages) attention_->cache().check(page);
+    return attention_->cache();
 }
 
 void Program::retained(std::span<const int> pages, int start, int count, float* rows) {
     if (start < 0 || count < 0 || size_t(start) + count > pages.size() * kPanel)
         throw std::out_of_range("the positions outrun their pages");
     for (int row = 0; row < count; ++row) {
-        const int position = start + row, page = pages[position / kPanel];
-        ready().cache().check(page);
-        retained_.value().read(page, position, rows + size_t(row) * retained_width());
+        const int position = start + row;
+        checked_cache(pages.subspan(position / kPanel, 1));
+        retained_.value().read(pages[position / kPanel], position, rows + size_t(row) * retained_width());
     }
 }
 
 void Program::copy_page(int source, int target) {
-    ready().cache().copy(source, target, device_->pool);
+    checked_cache({}).copy(source, target, device_->pool);
     if (retained_) retained_->copy(source, target);
 }
 
-// Once the pages hold all that they keep, rows whose results nobody wants have nothing left to give.
-void Program::keep_only(const std::vector<int>& rows) {
-    for (const Slot& slot : slots_) {
-        const auto [data, stride] = slot.rows();
-        for (size_t index = 0; index < rows.size(); ++index) {
-            if (size_t(rows[index]) != index)
-                std::copy_n(data + rows[index] * stride, slot.width, data + index * stride);
-        }
-    }
-    rows_ = int(rows.size());
+size_t Program::page_bytes() {
+    return checked_cache({}).page_bytes() + (retained_ ? retained_->page_bytes() : 0);
 }
 
-Upcoming Program::weights_after(size_t op) const {
-    while (++op < ops_.size()) {
-        if (const auto* next = std::get_if<LinearOp>(&ops_[op])) return next->linear.weights();
-    }
-    return head_->linear.weights();
-}
-
-FloatRows Program::final_rows(int first, int count) {
-    ready();
-    if (first < 0 || count < 1 || count > rows_ - first)
-        throw std::out_of_range("the rows are not among the last step's outputs");
-    const auto [data, stride] = slots_[head_->input].rows();
-    return {data + first * stride, stride};
-}
-
-FloatRows Program::logits(int first, int count) {
-    lap("");
-    const FloatRows input = final_rows(first, count);
-    // Reserved at once for the usual most, so that an earlier view is stale at worst, never dangling.
-    logits_.reserve(round_up(count, 256) * row_stride(vocab_size()) * 4);
-    const FloatRows output{logits_.data<float>(), row_stride(vocab_size())};
-    head_->linear.prepare(*device_, input, count, prepared_);
-    lap("prepare");
-    head_->linear.multiply(*device_, prepared_, output, weights_after(0));
-    lap("head");
-    return output;
-}
-
-void Program::hidden_states(int first, int count, float* states) {
-    const FloatRows input = final_rows(first, count);
-    const Preparation how{Arithmetic::f32, hidden_size(), head_->norm.data(), head_->epsilon.has_value(),
-                          head_->epsilon.value_or(0)};
-    device_->pool.run(count, [&](int row, int thread) {
-        device_->kernels.normalize(how, input.data + row * input.stride, states + size_t(row) * how.width,
-                                   device_->scratch(thread));
+void Program::read_pages(std::span<const int> pages, uint8_t* rows) {
+    const KvCache& cache = checked_cache(pages);
+    const size_t bytes = page_bytes();
+    device_->pool.run(int(pages.size()), [&](int index, int) {
+        uint8_t* const row = rows + index * bytes;
+        cache.read(pages[index], row);
+        if (retained_) std::ranges::copy(retained_->bytes(pages[index]), row + cache.page_bytes());
     });
 }
 
-void Program::raw_states(int first, int count, float* states) {
-    const auto [data, stride] = final_rows(first, count);
-    const size_t width = hidden_size();
-    for (int row = 0; row < count; ++row) std::copy_n(data + row * stride, width, states + row * width);
+void Program::write_pages(std::span<const int> pages, const uint8_t* rows) {
+    KvCache& cache = checked_cache(pages);
+    const size_t bytes = page_bytes();
+    for (const int page : pages) cache.touch(page, device_->pool);
+    device_->pool.run(int(pages.size()), [&](int index, int) {
+        const uint8_t* const row = rows + index * bytes;
+        cache.write(pages[index], row);
+        if (retained_)
+            std::copy(row + cache.page_bytes(), row + bytes, retained_->bytes(pages[index]).begin());
+    });
 }
 
-// Books the time since the last lap under `name`; an empty name only restarts the clock.
-void Program::lap(const std::string& name) {
-    if (!timings_) return;
-    const auto now = std::chrono::steady_clock::now();
-    if (!name.empty()) (*timings_)[name] += std::chrono::duration<double>(now - lap_start_).count();
-    lap_start_ = now;
-}
-
-std::map<std::string, double> Program::take_timings() {
-    return std::exchange(timings_, std::map<std::string, double>{}).value_or(std::map<std::string, double>{});
+void Program::release() {
+    rows_ = 0;
+    for (Slot& slot : slots_) slot.memory.release();
+    if (attention_) attention_->release();
+    if (retained_) retained_->release();
+    adapters_.release();
+    prepared_.release();
+    mixture_workspace_.release();
+    logits_.release();
+    device_->release_scratch();
 }
 
 }  // namespace tokenloom

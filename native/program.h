@@ -1,14 +1,12 @@
 // A model's forward pass as a flat list of ops, recorded once and replayed for every step.
 #pragma once
 
-#include <chrono>
-#include <map>
-#include <string>
-#include <variant>
-
+#include "adapter.h"
 #include "attention.h"
-#include "linear.h"
+#include "lookup.h"
+#include "mixture.h"
 #include "retained_rows.h"
+#include "stopwatch.h"
 
 namespace tokenloom {
 
@@ -18,18 +16,23 @@ class Program {
     explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
 
     int add_slot(int width);
-    // Each row of `table` is multiplied by `gains` as it is read.
-    void add_embedding(std::shared_ptr<Matrix> table, std::span<const float> gains, int output);
-    void add_linear(std::string name, Linear linear, int input, int output);
+    void add_lookup(Lookup lookup, int output);
+    // Returns the layer's number, by which an adapter names it.
+    int add_linear(std::string name, Linear linear, int input, int output);
+    void add_mixture(std::string name, Mixture mixture, int total);
     void add_attention(int input, int output);
     void add_supplied(int output);
-    // Writes from `column` on. With `epsilon`, rows are divided by their root mean square before the gains.
-    void add_copy(int input, int output, int column, std::span<const float> gains,
-                  std::optional<float> epsilon);
+    // Writes, or adds, from `column` on.
+    void add_copy(int input, int output, int column, RowNorm norm, bool adds);
     void add_retain(int input);
-    // These two come last. `norm` is the final norm's own weight, without the head's quantizing gains.
-    void set_attention(int heads, int kv_heads, int dim, std::vector<float> frequencies, int pages);
-    void set_head(Linear head, int input, std::span<const float> norm, std::optional<float> epsilon);
+    // These two come last; a program without attention needs only the second. `layers` go with the
+    // attention ops in order. `norm` is the final norm without the head's quantizing gains.
+    void set_attention(int heads, int kv_heads, int dim, bool causal, std::vector<LayerHeads> layers,
+                       int pages);
+    void set_head(std::optional<Linear> head, int input, RowNorm norm);
+
+    void add_adapter(int64_t number, const std::vector<LowRank>& parts);
+    void remove_adapter(int64_t number) { adapters_.remove(number); }
 
     void forward(const Batch& batch);
     // These take a range of the last step's outputs. The logits last until the next call.
@@ -37,16 +40,22 @@ class Program {
     void hidden_states(int first, int count, float* states);
     void raw_states(int first, int count, float* states);
 
+    bool keeps_pages() const { return attention_ && attention_->causal(); }
     // Reads what earlier steps retained for a range of one sequence's positions.
     void retained(std::span<const int> pages, int start, int count, float* rows);
     void copy_page(int source, int target);
+    // These take `page_bytes()` for each page.
+    size_t page_bytes();
+    void read_pages(std::span<const int> pages, uint8_t* rows);
+    void write_pages(std::span<const int> pages, const uint8_t* rows);
+    // Gives back the memory of the pages and of a step's rows.
+    void release();
 
-    int vocab_size() const { return head_.value().linear.output_width(); }
-    int hidden_size() const { return head_.value().linear.input_width(); }
+    int vocab_size() const;
+    int hidden_size() const { return head_.value().norm.width(); }
     int retained_width() const { return retained_.value().width(); }
 
-    // Seconds spent in each kind of op since the last call. Only the first call turns the timing on.
-    std::map<std::string, double> take_timings();
+    Stopwatch stopwatch;
 
   private:
     struct Slot {
@@ -54,15 +63,19 @@ class Program {
         Buffer memory;
         FloatRows rows() const { return {memory.data<float>(), row_stride(width)}; }
     };
-    struct EmbeddingOp {
-        std::shared_ptr<Matrix> table;
-        std::vector<float> gains;
+    struct LookupOp {
+        Lookup lookup;
         int output;
     };
     struct LinearOp {
         std::string name;
         Linear linear;
-        int input, output;
+        int number, input, output;
+    };
+    struct MixtureOp {
+        std::string name;
+        Mixture mixture;
+        int total;
     };
     struct AttentionOp {
         int layer, input, output;
@@ -72,44 +85,52 @@ class Program {
     };
     struct CopyOp {
         int input, output, column;
-        std::vector<float> gains;
-        std::optional<float> epsilon;
+        RowNorm norm;
+        bool adds;
     };
     struct RetainOp {
         int input;
     };
+    using Op = std::variant<LookupOp, LinearOp, MixtureOp, AttentionOp, SuppliedOp, CopyOp, RetainOp>;
     struct Head {
-        Linear linear;
+        std::optional<Linear> linear;
         int input;
-        std::vector<float> norm;
-        std::optional<float> epsilon;
+        RowNorm norm;
+    };
+    struct Turn {
+        const Batch& batch;
+        Upcoming upcoming;  // the next weights to be multiplied
     };
 
     void check_slot(int slot, int width) const;
-    Attention& ready();
-    void embed(const EmbeddingOp& op, const Batch& batch);
-    void supply(const SuppliedOp& op, const Batch& batch);
-    void copy(const CopyOp& op);
-    void retain(const RetainOp& op, const Batch& batch);
+    void add(Op op, bool on_all_rows);
+    void check_complete() const;
+    KvCache& checked_cache(std::span<const int> pages);
+    void run(const LookupOp& op, const Turn& turn);
+    void run(const LinearOp& op, const Turn& turn);
+    void run(const MixtureOp& op, const Turn& turn);
+    void run(const AttentionOp& op, const Turn& turn);
+    void run(const SuppliedOp& op, const Turn& turn);
+    void run(const CopyOp& op, const Turn& turn);
+    void run(const RetainOp& op, const Turn& turn);
     void keep_only(const std::vector<int>& rows);
-    Upcoming weights_after(size_t op) const;
+    Upcoming weights_from(size_t op) const;
     FloatRows final_rows(int first, int count);
-    void lap(const std::string& name);
 
     std::shared_ptr<Device> device_;
     std::vector<Slot> slots_;
-    std::vector<std::variant<EmbeddingOp, LinearOp, AttentionOp, SuppliedOp, CopyOp, RetainOp>> ops_;
+    std::vector<Op> ops_;
     size_t last_op_on_all_rows_ = 0;
-    int layers_ = 0;
+    int layers_ = 0, linears_ = 0;
     std::optional<Attention> attention_;
     std::optional<Head> head_;
     std::optional<RetainedRows> retained_;
+    Adapters adapters_;
 
     int rows_ = 0;
     PreparedRows prepared_;
+    MixtureWorkspace mixture_workspace_;
     Buffer logits_;
-    std::optional<std::map<std::string, double>> timings_;
-    std::chrono::steady_clock::time_point lap_start_;
 };
 
 }  // namespace tokenloom

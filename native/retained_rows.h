@@ -1,10 +1,9 @@
 // One row for each token of the KV pool, which is shared, copied and evicted with its page.
 #pragma once
 
-#include <bit>
 #include <cstring>
 
-#include "buffer.h"
+#include "matrix.h"
 
 namespace tokenloom {
 
@@ -17,10 +16,7 @@ class RetainedRows {
 
     void write(int page, int position, const float* values) {
         uint16_t* const row = at(page, position);
-        for (int i = 0; i < width_; ++i) {
-            const auto bits = std::bit_cast<uint32_t>(values[i]);
-            row[i] = uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-        }
+        for (int i = 0; i < width_; ++i) row[i] = to_bf16(values[i]);
     }
 
     void read(int page, int position, float* values) const {
@@ -29,9 +25,12 @@ class RetainedRows {
     }
 
     void copy(int source, int target) { std::memmove(at(target, 0), at(source, 0), page_bytes()); }
+    void release() { memory_.release(); }
+
+    size_t page_bytes() const { return size_t(width_) * kPanel * 2; }
+    std::span<uint8_t> bytes(int page) const { return {memory_.data() + page * page_bytes(), page_bytes()}; }
 
   private:
-    size_t page_bytes() const { return size_t(width_) * kPanel * 2; }
     uint16_t* at(size_t page, int position) const {
         return memory_.data<uint16_t>() + (page * kPanel + position % kPanel) * width_;
     }

@@ -7,28 +7,37 @@
 namespace tokenloom {
 namespace {
 
-INLINE void rotate_head(const HeadShape& shape, const float* __restrict head,
+INLINE void rotate_head(const HeadShape& shape, int half, const float* __restrict head,
                         const float* __restrict rotation, float scale, float* __restrict rotated) {
-    const int half = shape.dim / 2;
     for (int i = 0; i < half; ++i) {
         rotated[i] = (head[i] * rotation[i] - head[half + i] * rotation[half + i]) * scale;
         rotated[half + i] = (head[half + i] * rotation[i] + head[i] * rotation[half + i]) * scale;
     }
+    for (int i = 2 * half; i < shape.dim; ++i) rotated[i] = head[i] * scale;
 }
 
-void store_token(const HeadShape& shape, const TokenStore& token, uint8_t* scratch) {
+NOINLINE const float* normalized_head(const Preparation& norm, const float* head, uint8_t* scratch) {
+    return scaled_row(norm, head, scratch);
+}
+
+void store_token(const HeadShape& shape, const HeadTransform& how, const TokenStore& token,
+                 uint8_t* scratch) {
     float* const head = reinterpret_cast<float*>(scratch);
     uint8_t* const key_units = scratch + shape.padded_dim * 4;
     for (int i = shape.dim; i < shape.padded_dim; ++i) head[i] = 0;
+    const auto normalized = [&](const Preparation* norm, const float* raw) {
+        return norm ? normalized_head(*norm, raw, scratch + shape.padded_dim * 8) : raw;
+    };
 
     const int group = shape.heads / shape.kv_heads;
     for (int query = token.kv_head * group; query < (token.kv_head + 1) * group; ++query) {
-        rotate_head(shape, token.qkv + query * shape.dim, token.rotation, shape.query_scale, head);
+        rotate_head(shape, how.rotated_pairs, normalized(how.query_norm, token.qkv + query * shape.dim),
+                    token.rotation, how.query_scale, head);
         write_bf16(head, shape.padded_dim, token.queries + query * shape.padded_dim * 2);
     }
 
     const float* const key = token.qkv + (shape.heads + token.kv_head) * shape.dim;
-    rotate_head(shape, key, token.rotation, 1, head);
+    rotate_head(shape, how.rotated_pairs, normalized(how.key_norm, key), token.rotation, 1, head);
     write_bf16(head, shape.padded_dim, key_units);
     for (int unit = 0; unit < shape.padded_dim / 2; ++unit)
         store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
@@ -55,8 +64,10 @@ INLINE void merge_state(float* state, const float* next, int padded_dim) {
 }
 
 // Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass.
-INLINE void soften(float* scores, int visible, int pages, uint8_t* lines, size_t line_stride,
+INLINE void soften(float* scores, int hidden, int visible, int pages, uint8_t* lines, size_t line_stride,
                    float* summary) {
+    for (int i = 0; i < hidden; i += kLanes)
+        store(scores + i, lane_numbers() + i < hidden ? splat(-kInfinity) : load(scores + i));
     for (int i = visible / kLanes * kLanes; i < pages * kPanel; i += kLanes) {
         store(scores + i, lane_numbers() + i < visible ? load(scores + i) : splat(-kInfinity));
     }
@@ -100,32 +111,36 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
     float* const scores = reinterpret_cast<float*>(weight_lines + kSegmentPages * kLineStride);
     float* const states = scores + Rows * kSegment;
 
-    int keys = 0;
+    int from = queries[0].hidden, to = 0;
     for (int row = 0; row < Rows; ++row) {
         store_inputs<Bf16Dot>(queries[row].units, dim_chunks, query_lines + row * kInputChunk<Bf16Dot>,
                               kLineStride);
-        keys = queries[row].visible - pass.first_key > keys ? queries[row].visible - pass.first_key : keys;
+        from = smaller(from, queries[row].hidden);
+        to = queries[row].visible > to ? queries[row].visible : to;
     }
-    const int pages = smaller(pass.page_count, int(ceil_div(keys, kPanel)));
+    // A masked key adds exactly zero, so leaving out the pages that no row sees changes no bit.
+    const int skipped = from > pass.first_key ? (from - pass.first_key) / kPanel : 0;
+    const int first_key = pass.first_key + skipped * kPanel;
+    const int pages = smaller(pass.page_count - skipped, int(ceil_div(to - first_key, kPanel)));
+    const uint8_t* const* const seen = pass.pages + skipped;
 
     for (int page = 0; page < pages; ++page) {
         const Tile tile{query_lines, kLineStride, dim_chunks, scores + page * kPanel, kSegment * 4};
-        multiply_tile<Bf16Dot, Rows, PlainReader>(tile, Panel{pass.pages[page], nullptr, nullptr, 0},
-                                                  prefetcher);
+        multiply_tile<Bf16Dot, Rows, PlainReader>(tile, Panel{seen[page], nullptr, nullptr, 0}, prefetcher);
     }
     for (int row = 0; row < Rows; ++row) {
-        const int visible = queries[row].visible - pass.first_key;
-        soften(scores + row * kSegment, visible, pages, weight_lines + row * kInputChunk<Bf16Dot>,
-               kLineStride, states + row * state_stride + dim);
+        soften(scores + row * kSegment, queries[row].hidden - first_key, queries[row].visible - first_key,
+               pages, weight_lines + row * kInputChunk<Bf16Dot>, kLineStride,
+               states + row * state_stride + dim);
     }
     for (int c = 0; c < dim_chunks; ++c) {
         const Tile tile{weight_lines, kLineStride, pages, states + c * kPanel, state_stride * 4};
         multiply_tile<Bf16Dot, Rows, ValueReader>(
-            tile, ValueReader(pass.pages, key_bytes(dim) + size_t(c) * kChunk), prefetcher);
+            tile, ValueReader(seen, key_bytes(dim) + size_t(c) * kChunk), prefetcher);
     }
     for (int row = 0; row < Rows; ++row) {
         const float* const state = states + row * state_stride;
-        if (pass.fold) merge_state(queries[row].state, state, dim);
+        if (pass.fold && queries[row].hidden < pass.first_key) merge_state(queries[row].state, state, dim);
         else
             for (size_t i = 0; i < state_stride; i += kLanes) store(queries[row].state + i, load(state + i));
     }

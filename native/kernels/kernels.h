@@ -19,12 +19,30 @@ struct Preparation {
     const float* gains;  // multiplies each input; padded with zeros
     bool normalize;      // divide by the root mean square first
     float epsilon;
+    bool center;          // subtract the mean before that
+    const float* shifts;  // added last; padded with zeros, or null
 };
+
+// An adapter's weights for half a panel: for each pair of ranks, a line with a unit for each output.
+struct Expansion {
+    const uint8_t* lines;
+    int first_rank, ranks;
+};
+
+// What an adapter adds to one row of a linear layer. The layer's parts have their ranks side by side.
+struct RowDelta {
+    int ranks;            // 0 for a row that gets nothing
+    const uint8_t* down;  // for each block of ranks, for each chunk, a line for each rank
+    const Expansion* up;  // two for each panel
+    uint16_t* shrunk;     // the row times `down`
+};
+
+enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh };
 
 enum class Epilogue {
     store,
-    add,     // onto what the output holds
-    swiglu,  // the panel is 16 gates, then their 16 values
+    add,   // onto what the output holds
+    gate,  // the panel is 16 gates, then their 16 values
 };
 
 // Rows times one panel.
@@ -34,8 +52,11 @@ struct Product {
     int chunks;
     Activations input;  // starting at the first row
     int rows;
-    const float* bias;  // or null
+    const float* bias;       // or null
+    const RowDelta* deltas;  // for each row, or null
+    int panel_index;
     Epilogue epilogue;
+    Activation activation;  // of the gates, or else of every output
     float* output;
     size_t output_stride;
     Ahead ahead;
@@ -59,14 +80,20 @@ struct PackedPanel {
 
 struct HeadShape {
     int heads, kv_heads, dim;
-    int padded_dim;     // a multiple of kPanel
+    int padded_dim;  // a multiple of kPanel
+};
+
+// What one layer does to its queries and keys.
+struct HeadTransform {
     float query_scale;  // includes log2(e), since softmax is taken in base 2
+    int rotated_pairs;
+    const Preparation *query_norm, *key_norm;  // or null
 };
 
 // Rotates one token's queries and key for one KV head, and stores them and its value in bfloat16.
 struct TokenStore {
     const float* qkv;
-    const float* rotation;  // dim / 2 cosines, then as many sines
+    const float* rotation;  // a cosine for each rotated pair, then as many sines
     int kv_head;
     uint8_t* queries;  // the token's, for all heads
     uint8_t* page;
@@ -76,7 +103,7 @@ struct TokenStore {
 // One query head of one token. A state is padded_dim weighted sums, then a line with their maximum and mass.
 struct Query {
     const uint8_t* units;
-    int visible;  // keys, counted from the start of the sequence
+    int hidden, visible;  // it sees the keys from position `hidden` up to, but without, `visible`
     float* state;
 };
 constexpr size_t state_floats(int padded_dim) { return size_t(padded_dim) + kLine / 4; }
@@ -89,7 +116,7 @@ struct SegmentPass {
     const uint8_t* const* pages;
     int page_count;
     int first_key;
-    bool fold;  // merge into each query's state rather than replace it
+    bool fold;  // merge into the state of each query that sees earlier keys, rather than replace it
     Ahead ahead;
 };
 
@@ -117,17 +144,19 @@ struct Kernels {
     int (*input_chunk_bytes)(Arithmetic);  // of a row of Activations
 
     void (*prepare)(const Preparation&, const float* row, const Activations& into, int index,
-                    uint8_t* scratch);
-    void (*normalize)(const Preparation&, const float* row, float* output, uint8_t* scratch);
+                    const RowDelta* delta, uint8_t* scratch);
+    void (*normalize)(const Preparation&, const float* row, float* output, bool adds, uint8_t* scratch);
     void (*multiply)(const Product&, uint8_t* scratch);
+    void (*softmax)(const float* scores, int count, float* shares);
 
     void (*pack)(Format, const PanelSource&, PackedPanel&, uint8_t* scratch);
     void (*unpack_row)(Format, const Panel&, int lane, int width, float* output, uint8_t* scratch);
+    void (*widen_row)(Dtype, const void* row, int width, float* output, uint8_t* scratch);
     // Returns the row's energy under `gains`, and adds each column's share of its plain energy to `shares`.
     float (*measure_row)(Dtype, const void* row, int width, const float* gains, float* shares,
                          uint8_t* scratch);
 
-    void (*store_token)(const HeadShape&, const TokenStore&, uint8_t* scratch);
+    void (*store_token)(const HeadShape&, const HeadTransform&, const TokenStore&, uint8_t* scratch);
     void (*attend)(const SegmentPass&, uint8_t* scratch);
     // Merges `count` states, `stride` floats apart, in order, and writes the normalised head.
     void (*finish_head)(const HeadShape&, float* states, int count, size_t stride, float* output);

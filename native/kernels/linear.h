@@ -5,9 +5,10 @@ namespace tokenloom {
 namespace {
 
 template <Arithmetic A, Epilogue E>
-INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums) {
+INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums, float* output,
+                        size_t stride) {
     const float *const bias = product.bias, *const scales = product.panel.scales;
-    for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow) {
+    for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow, output += stride) {
         int32_t excess = 0;
         if constexpr (is_integer(A)) excess = DotFor<A>::kOffsetWeights ? 128 * product.input.sums[row] : 0;
         const float row_scale = product.input.scales[row];
@@ -17,10 +18,8 @@ INLINE void finish_rows(const Product& product, int first_row, int rows, const u
                 result = to_floats(Ints(result) - excess) * (load(scales + column) * row_scale);
             return bias ? result + load(bias + column) : result;
         };
-        float* const output = product.output + row * product.output_stride;
-        UNROLL for (int column = 0; column < (E == Epilogue::swiglu ? kPanel / 2 : kPanel);
-                    column += kLanes) {
-            if constexpr (E == Epilogue::swiglu)
+        UNROLL for (int column = 0; column < (E == Epilogue::gate ? kPanel / 2 : kPanel); column += kLanes) {
+            if constexpr (E == Epilogue::gate)
                 store(output + column, silu(value(column)) * value(column + kPanel / 2));
             else if constexpr (E == Epilogue::add)
                 store(output + column, load(output + column) + value(column));
@@ -29,13 +28,51 @@ INLINE void finish_rows(const Product& product, int first_row, int rows, const u
     }
 }
 
-template <Arithmetic A>
-NOINLINE void finish_tile(const Product& product, int first_row, int rows, const uint8_t* sums) {
-    switch (product.epilogue) {
-        case Epilogue::store: return finish_rows<A, Epilogue::store>(product, first_row, rows, sums);
-        case Epilogue::add: return finish_rows<A, Epilogue::add>(product, first_row, rows, sums);
-        case Epilogue::swiglu: return finish_rows<A, Epilogue::swiglu>(product, first_row, rows, sums);
+template <Activation F>
+NOINLINE void activate_rows(const Product& product, int rows, const float* values, float* output) {
+    const Epilogue epilogue = product.epilogue;
+    const size_t stride = product.output_stride;
+    for (int row = 0; row < rows; ++row, values += kPanel, output += stride) {
+        for (int column = 0; column < (epilogue == Epilogue::gate ? kPanel / 2 : kPanel); column += kLanes) {
+            Floats result = activate<F>(load(values + column));
+            if (epilogue == Epilogue::gate) result *= load(values + column + kPanel / 2);
+            else if (epilogue == Epilogue::add) result = load(output + column) + result;
+            store(output + column, result);
+        }
     }
+}
+
+NOINLINE void finish_values(const Product& product, int first_row, int rows, float* values, float* output) {
+    for (int row = 0; product.deltas && row < rows; ++row) {
+        const RowDelta& delta = product.deltas[first_row + row];
+        if (delta.ranks) expand(delta, product.panel_index, values + row * kPanel);
+    }
+    switch (product.activation) {
+        using enum Activation;
+        case none: return activate_rows<none>(product, rows, values, output);
+        case silu: return activate_rows<silu>(product, rows, values, output);
+        case gelu: return activate_rows<gelu>(product, rows, values, output);
+        case gelu_tanh: return activate_rows<gelu_tanh>(product, rows, values, output);
+        case relu: return activate_rows<relu>(product, rows, values, output);
+        case tanh: return activate_rows<tanh>(product, rows, values, output);
+    }
+}
+
+// Plain products and SwiGLU go straight to the output. The rest take a second pass, which has the same bits.
+template <Arithmetic A>
+NOINLINE void finish_tile(const Product& product, int first_row, int rows, uint8_t* sums) {
+    using enum Epilogue;
+    const size_t stride = product.output_stride;
+    float *const output = product.output + first_row * stride, *const values = reinterpret_cast<float*>(sums);
+    const bool direct =
+        !product.deltas &&
+        product.activation == (product.epilogue == gate ? Activation::silu : Activation::none);
+    if (direct && product.epilogue == gate)
+        return finish_rows<A, gate>(product, first_row, rows, sums, output, stride);
+    if (direct && product.epilogue == add)
+        return finish_rows<A, add>(product, first_row, rows, sums, output, stride);
+    finish_rows<A, store>(product, first_row, rows, sums, direct ? output : values, direct ? stride : kPanel);
+    if (!direct) finish_values(product, first_row, rows, values, output);
 }
 
 template <class Dot, int Rows, class Source, bool Keeps>
@@ -58,7 +95,7 @@ void multiply_panel(const Product& product, uint8_t* scratch) {
         UNROLL for (int row = first_row; row < first_row + Rows; ++row) {
             const float* const output = product.output + row * product.output_stride;
             __builtin_prefetch(output, 1);
-            if (product.epilogue != Epilogue::swiglu) __builtin_prefetch(output + kPanel / 2, 1);
+            if (product.epilogue != Epilogue::gate) __builtin_prefetch(output + kPanel / 2, 1);
         }
         if (!needs_expanding(F) || first_row > 0) {
             multiply_rows<Dot, Rows, PlainReader, false>(product, expanded, first_row, prefetcher, sums,

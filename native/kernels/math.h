@@ -38,8 +38,6 @@ INLINE Floats power_of_two(Floats x) {
     return sum * Floats(Words(rounded) << 23);
 }
 
-INLINE Floats silu(Floats x) { return x / (1.0f + power_of_two(minimum(splat(126.0f), x * -kLog2E))); }
-
 // Natural logarithm of a positive, normal number. The C library's differs between machines.
 inline double logarithm(double x) {
     const uint64_t bits = load<uint64_t>(&x);

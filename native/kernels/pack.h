@@ -20,6 +20,19 @@ inline void widen(Dtype dtype, const void* row, int width, float* values) {
     }
 }
 
+void widen_row(Dtype dtype, const void* row, int width, float* output, uint8_t* scratch) {
+    widen(dtype, row, width, reinterpret_cast<float*>(scratch));
+    std::memcpy(output, scratch, size_t(width) * 4);
+}
+
+// Ties go to even: an eighth of all f16 weights are ties, and away from zero they would all grow.
+inline void round_to_bf16(float* values, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+        const Words bits = load<Words>(values + i);
+        store(values + i, (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+    }
+}
+
 inline void pack_f16(const PanelSource& source, uint8_t* stored) {
     for (int lane = 0; lane < kPanel; ++lane) {
         const auto* const row = static_cast<const uint8_t*>(source.rows[lane]);
@@ -44,6 +57,7 @@ void pack(Format format, const PanelSource& source, PackedPanel& packed, uint8_t
         if (source.rows[lane]) widen(source.dtype, source.rows[lane], source.width, values);
         else std::memset(values, 0, size_t(count) * 4);
         if (quantize) apply_gains(values, count, source.gains);
+        if (arithmetic == Arithmetic::bf16 && source.dtype != Dtype::bf16) round_to_bf16(values, count);
         const float scale =
             write_units(quantize ? Arithmetic::int8 : arithmetic, values, count, row_units, values).scale;
         // Rotating both sides multiplies their product by 2 for each stage.

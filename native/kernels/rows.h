@@ -25,6 +25,17 @@ inline float energy(const float* values, int count) {
     return sum.total();
 }
 
+// The padding stays zero.
+inline void subtract_mean(float* values, int width) {
+    OrderedSum<kInputMultiple> sum;
+    for (int block = 0; block < padded(width); block += kInputMultiple) {
+        UNROLL for (int i = 0; i < kInputMultiple; i += kLanes) sum.add(i, load(values + block + i));
+    }
+    const float mean = sum.total() / float(width);
+    for (int i = 0; i < width; i += kLanes)
+        store(values + i, lane_numbers() + i < width ? load(values + i) - mean : Floats{});
+}
+
 INLINE void apply_gains(float* values, int count, const float* gains, float factor = 1) {
     for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) * factor * load(gains + i));
 }
@@ -124,27 +135,38 @@ INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scra
     float* const values = reinterpret_cast<float*>(scratch);
     const int count = padded(how.width);
     copy_padded(row, how.width, how.gains, values);
+    if (how.center) subtract_mean(values, how.width);
     const float factor =
         how.normalize ? 1 / __builtin_sqrtf(energy(values, count) / float(how.width) + how.epsilon) : 1;
     apply_gains(values, count, how.gains, factor);
+    for (int i = 0; how.shifts && i < count; i += kLanes)
+        store(values + i, load(values + i) + load(how.shifts + i));
     return values;
 }
 
-void prepare(const Preparation& how, const float* row, const Activations& into, int index, uint8_t* scratch) {
+void prepare(const Preparation& how, const float* row, const Activations& into, int index,
+             const RowDelta* delta, uint8_t* scratch) {
     const int count = padded(how.width), chunks = count * value_bytes(how.arithmetic) / kLine;
     uint8_t* const lines = into.lines + size_t(index) * input_chunk_bytes(how.arithmetic);
     uint8_t* const units = scratch + size_t(count) * 8;
     for (int chunk = 0; chunk < chunks; ++chunk) __builtin_prefetch(lines + chunk * into.stride, 1);
-    const Quantized result =
-        write_units(how.arithmetic, scaled_row(how, row, scratch), count, units, row + how.width);
+    float* const values = scaled_row(how, row, scratch);
+    if (delta && delta->ranks) {
+        write_bf16(values, count, units);
+        shrink(*delta, units, count * 2 / kLine);
+    }
+    const Quantized result = write_units(how.arithmetic, values, count, units, row + how.width);
     if (how.arithmetic == Arithmetic::bf16) store_inputs<Bf16Dot>(units, chunks, lines, into.stride);
     else store_inputs<F32Dot>(units, chunks, lines, into.stride);  // one pass: the units as they are
     into.scales[index] = result.scale;
     into.sums[index] = result.sum;
 }
 
-void normalize(const Preparation& how, const float* row, float* output, uint8_t* scratch) {
-    std::memcpy(output, scaled_row(how, row, scratch), size_t(how.width) * 4);
+void normalize(const Preparation& how, const float* row, float* output, bool adds, uint8_t* scratch) {
+    const float* const values = scaled_row(how, row, scratch);
+    if (adds)
+        for (int i = 0; i < how.width; ++i) output[i] += values[i];
+    else std::memcpy(output, values, size_t(how.width) * 4);
 }
 
 }  // namespace

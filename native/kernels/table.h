@@ -10,7 +10,9 @@
 
 // clang-format off
 #include "math.h"
+#include "activations.h"
 #include "dot.h"
+#include "low_rank.h"
 #include "rows.h"
 #include "formats.h"
 #include "pack.h"
@@ -25,8 +27,22 @@ namespace tokenloom {
 namespace {
 
 constexpr Kernels kernel_table(const char* isa) {
-    return {isa,          input_chunk_bytes, prepare, normalize,   multiply, pack,           unpack_row,
-            measure_row,  store_token,       attend,  finish_head, sample,   log_normalizer, read_memory,
+    return {isa,
+            input_chunk_bytes,
+            prepare,
+            normalize,
+            multiply,
+            softmax,
+            pack,
+            unpack_row,
+            widen_row,
+            measure_row,
+            store_token,
+            attend,
+            finish_head,
+            sample,
+            log_normalizer,
+            read_memory,
             multiply_only};
 }
 

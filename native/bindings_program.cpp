@@ -1,0 +1,179 @@
+// The Python face of a program and its ops.
+#include "bindings.h"
+#include "program.h"
+
+namespace tokenloom {
+namespace {
+
+using FloatMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using LowRankFields = std::tuple<int, int, FloatMatrix, FloatMatrix>;  // layer, first output, down, up
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
+void add_pages(Batch& batch, const Span& span, const nb::list& pages) {
+    const size_t count = ceil_div(span.start + span.rows, kPanel);
+    if (count > pages.size()) throw std::out_of_range("a span outruns its pages");
+    for (size_t index = 0; index < count; ++index) batch.pages.push_back(nb::cast<int>(pages[index]));
+}
+
+void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
+    Batch batch;
+    batch.outputs = std::move(outputs);
+    std::vector<FloatMatrix> held;
+    for (const nb::handle item : spans) {
+        const auto fields = nb::cast<nb::tuple>(item);
+        if (fields.size() < 3) throw std::invalid_argument("a span needs tokens, a start and pages");
+        const auto tokens = nb::cast<nb::list>(fields[0]);
+        Span span{int(batch.tokens.size()), int(tokens.size()), nb::cast<int>(fields[1]),
+                  int(batch.pages.size())};
+        if (span.rows < 1 || span.start < 0 || span.start > INT_MAX - span.rows)
+            throw std::out_of_range("a span is empty or has impossible positions");
+        for (const nb::handle token : tokens) batch.tokens.push_back(nb::cast<int>(token));
+        if (program.keeps_pages()) add_pages(batch, span, nb::cast<nb::list>(fields[2]));
+        const auto given = [&](size_t field) {
+            return field < fields.size() && !nb::handle(fields[field]).is_none();
+        };
+        if (given(3)) span.embeds = span_of(held.emplace_back(nb::cast<FloatMatrix>(fields[3])));
+        if (given(4)) span.supplied = span_of(held.emplace_back(nb::cast<FloatMatrix>(fields[4])));
+        if (given(5)) span.adapter = nb::cast<int64_t>(fields[5]);
+        if (given(6)) span.second_segment = nb::cast<int>(fields[6]);
+        batch.spans.push_back(span);
+    }
+    const nb::gil_scoped_release released;
+    program.forward(batch);
+}
+
+NumpyFloats logits(Program& program, int first, int count) {
+    FloatRows rows;
+    {
+        const nb::gil_scoped_release released;
+        rows = program.logits(first, count);
+    }
+    return {rows.data,
+            {size_t(count), size_t(program.vocab_size())},
+            nb::find(&program),
+            {int64_t(rows.stride), 1}};
+}
+
+template <void (Program::*read)(int, int, float*)>
+NumpyFloats final_states(Program& program, int first, int count) {
+    std::vector<float> states(size_t(std::max(count, 0)) * program.hidden_size());
+    (program.*read)(first, count, states.data());
+    return to_numpy(std::move(states), {size_t(count), size_t(program.hidden_size())});
+}
+
+NumpyFloats retained(Program& program, const std::vector<int>& pages, int start, int count) {
+    std::vector<float> rows(size_t(std::max(count, 0)) * program.retained_width());
+    program.retained(pages, start, count, rows.data());
+    return to_numpy(std::move(rows), {size_t(count), size_t(program.retained_width())});
+}
+
+auto read_pages(Program& program, const std::vector<int>& pages) {
+    std::vector<uint8_t> rows;
+    {
+        const nb::gil_scoped_release released;
+        rows.resize(pages.size() * program.page_bytes());
+        program.read_pages(pages, rows.data());
+    }
+    return to_numpy(std::move(rows), {pages.size(), program.page_bytes()});
+}
+
+void write_pages(Program& program, const std::vector<int>& pages, const RawRows& rows) {
+    if (rows.shape(0) != pages.size() || rows.shape(1) != program.page_bytes())
+        throw std::invalid_argument("the rows do not have the size of the pages");
+    const nb::gil_scoped_release released;
+    program.write_pages(pages, rows.data());
+}
+
+void add_adapter(Program& program, int64_t number, const std::vector<LowRankFields>& fields) {
+    std::vector<LowRank> parts;
+    for (const auto& [layer, first_output, down, up] : fields)
+        parts.push_back(
+            {layer, first_output, int(up.shape(0)), int(down.shape(0)), span_of(down), span_of(up)});
+    const nb::gil_scoped_release released;
+    program.add_adapter(number, parts);
+}
+
+void bind_ops(nb::module_& module) {
+    using namespace nb::literals;
+    nb::enum_<Activation>(module, "Activation")
+        .value("none", Activation::none)
+        .value("silu", Activation::silu)
+        .value("gelu", Activation::gelu)
+        .value("gelu_tanh", Activation::gelu_tanh)
+        .value("relu", Activation::relu)
+        .value("tanh", Activation::tanh);
+    nb::enum_<LookupBy>(module, "LookupBy")
+        .value("token", LookupBy::token)
+        .value("position", LookupBy::position)
+        .value("segment", LookupBy::segment);
+
+    nb::class_<RowNorm>(module, "RowNorm")
+        .def(
+            "__init__",
+            [](RowNorm* self, const Vector& gains, std::optional<float> epsilon, bool centered,
+               std::optional<Vector> shifts) {
+                new (self) RowNorm(span_of(gains), epsilon, centered,
+                                   shifts ? span_of(*shifts) : std::span<const float>{});
+            },
+            "gains"_a, "epsilon"_a = nb::none(), "centered"_a = false, "shifts"_a = nb::none());
+    nb::class_<Table>(module, "Table")
+        .def("__init__", [](Table* self, std::shared_ptr<Device> device, const RawRows& raw, Dtype dtype) {
+            new (self) Table(std::move(device), rows_of(raw, dtype));
+        });
+    nb::class_<Lookup>(module, "Lookup")
+        .def("__init__", [](Lookup* self, Lookup::Source source, const Vector& gains, LookupBy by) {
+            new (self) Lookup(std::move(source), span_of(gains), by);
+        });
+    nb::class_<Linear>(module, "Linear")
+        .def("__init__", [](Linear* self, std::shared_ptr<Matrix> matrix, const RowNorm& norm,
+                            const Vector& bias, bool adds, Activation activation) {
+            new (self) Linear(std::move(matrix), norm, span_of(bias), adds, activation);
+        });
+    nb::class_<Mixture>(module, "Mixture")
+        .def(nb::init<Linear, std::vector<Linear>, std::vector<Linear>, int, bool>());
+    nb::class_<LayerHeads>(module, "LayerHeads")
+        .def(
+            "__init__",
+            [](LayerHeads* self, std::vector<float> frequencies, double rope_scale,
+               std::optional<double> scale, std::optional<int> window, std::optional<RowNorm> query_norm,
+               std::optional<RowNorm> key_norm) {
+                new (self)
+                    LayerHeads{{std::move(frequencies), rope_scale}, scale, window, query_norm, key_norm};
+            },
+            "frequencies"_a, "rope_scale"_a, "scale"_a.none(), "window"_a.none(), "query_norm"_a.none(),
+            "key_norm"_a.none());
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+    using namespace nb::literals;
+    bind_ops(module);
+    nb::class_<Program>(module, "Program")
+        .def(nb::init<std::shared_ptr<Device>>())
+        .def("add_slot", &Program::add_slot)
+        .def("add_lookup", &Program::add_lookup)
+        .def("add_linear", &Program::add_linear)
+        .def("add_mixture", &Program::add_mixture)
+        .def("add_attention", &Program::add_attention)
+        .def("add_supplied", &Program::add_supplied)
+        .def("add_copy", &Program::add_copy)
+        .def("add_retain", &Program::add_retain)
+        .def("set_attention", &Program::set_attention)
+        .def("set_head", &Program::set_head, "head"_a.none(), "input"_a, "norm"_a)
+        .def("add_adapter", add_adapter)
+        .def("remove_adapter", &Program::remove_adapter)
+        .def("forward", forward)
+        .def("logits", logits, nb::rv_policy::reference)
+        .def("hidden_states", final_states<&Program::hidden_states>)
+        .def("raw_states", final_states<&Program::raw_states>)
+        .def("retained", retained)
+        .def("copy_page", &Program::copy_page, Released())
+        .def("read_pages", read_pages)
+        .def("write_pages", write_pages)
+        .def("release", &Program::release, Released())
+        .def("take_timings", [](Program& program) { return program.stopwatch.take(); })
+        .def("stop_timings", [](Program& program) { program.stopwatch.stop(); });
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,35 @@
+// Rotary positions: the cosines and sines of a step's rows.
+#pragma once
+
+#include <numbers>
+#include <vector>
+
+namespace tokenloom {
+
+struct Rotary {
+    std::vector<float> frequencies;  // in radians a position; none for a layer that does not rotate
+    double scale = 1;
+
+    bool operator==(const Rotary&) const = default;
+    size_t row_floats() const { return 2 * frequencies.size(); }
+
+    // Taylor series, because the C library's sine differs between machines.
+    void write(int position, float* rotation) const {
+        constexpr double kTurn = 2 * std::numbers::pi, kRounder = 0x1.8p52;
+        const size_t half = frequencies.size();
+        for (size_t i = 0; i < half; ++i) {
+            const double angle = double(position) * frequencies[i];
+            const double x = angle - (angle / kTurn + kRounder - kRounder) * kTurn;
+            double cosine = 1, sine = 1;
+#pragma GCC unroll 16
+            for (int n = 22; n > 0; n -= 2) {
+                cosine = 1 - cosine * (x * x * (1.0 / (n * (n - 1))));
+                sine = 1 - sine * (x * x * (1.0 / (n * (n + 1))));
+            }
+            rotation[i] = float(cosine * scale);
+            rotation[half + i] = float(sine * x * scale);
+        }
+    }
+};
+
+}  // namespace tokenloom
