@@ -71,14 +71,13 @@ def test_packing_bfloat16_loses_nothing():
     matrix.pack([weights.view(torch.uint8).numpy()], _core.Dtype.bf16, ones)
     assert matrix.bytes.size == weights.numel() * 1.5
 
-    # Attention is required of a program, but here its output goes nowhere.
-    program = _core.Program(device)
-    x, qkv, attended = (program.add_slot(width) for width in (640, 6, 2))
-    program.add_embedding(matrix, ones, x)
-    program.add_attention(qkv, attended)
-    program.set_attention(1, 1, 2, [1.0], 20)
-    program.set_head(_core.Linear(matrix, ones, None, np.zeros(0, np.float32), False), x, ones, 0)
-    program.forward([Span([0] * 640, 0, list(range(20)), np.eye(640, dtype=np.float32))], list(range(640)))
+    program, norm = _core.Program(device), _core.RowNorm(ones)
+    x = program.add_slot(640)
+    program.add_lookup(_core.Lookup(matrix, ones, _core.LookupBy.token), x)
+    program.set_head(
+        _core.Linear(matrix, norm, np.zeros(0, np.float32), False, _core.Activation.none), x, norm
+    )
+    program.forward([Span([0] * 640, 0, [], np.eye(640, dtype=np.float32))], list(range(640)))
     columns = [program.logits(first, 160).copy() for first in range(0, 640, 160)]
     assert np.array_equal(np.concatenate(columns).T, weights.float().numpy())
 

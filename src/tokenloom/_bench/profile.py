@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.cpu.backend import CpuRunner
+from tokenloom._backends.cpu.runner import CpuRunner
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Span
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig

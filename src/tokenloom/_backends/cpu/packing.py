@@ -31,15 +31,30 @@ class Packed:
     output_sizes: Floats  # an estimate, up to a common factor; all ones unless quantized
 
 
-def packed_bytes(weight: Weight, quantization: Quantization | None) -> int:
+def packed_bytes(weight: Weight, quantization: Quantization | None, bfloat16: bool) -> int:
     outputs, width = weight.shape
-    return int(outputs * width * _BITS_PER_WEIGHT[quantization or weight.dtype] / 8)
+    return int(outputs * width * _BITS_PER_WEIGHT[quantization or ("bf16" if bfloat16 else weight.dtype)] / 8)
+
+
+def copied_bytes(weight: Weight) -> int:
+    outputs, width = weight.shape
+    return outputs * width * (4 if weight.dtype == "f32" else 2)
 
 
 class Packer:
-    def __init__(self, device: _core.Device, cache: WeightCache) -> None:
-        self._device = device
+    def __init__(self, device: _core.Device, cache: WeightCache, bfloat16: bool) -> None:
+        self.device = device
+        self.bytes_taken = 0
         self._cache = cache
+        self._bfloat16 = bfloat16
+
+    def copy(self, table: Weight) -> _core.Table:
+        self.bytes_taken += copied_bytes(table)
+        return _core.Table(self.device, table.read(), _core.Dtype[table.dtype])
+
+    def widen(self, weight: Weight) -> Packed:
+        """Pack as float32, whatever the checkpoint holds."""
+        return self._pack_plain([weight], _core.Format.f32, gated=False)
 
     def pack(
         self,
@@ -48,29 +63,41 @@ class Packer:
         input_sizes: Floats,
         gated: bool = False,
     ) -> Packed:
-        outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        dtype = _core.Dtype[parts[0].dtype]
-        format = _core.Format[quantization] if quantization else _EXACT_FORMATS[parts[0].dtype]
-        matrix = _core.Matrix(self._device, format, outputs, width, gated)
-        gains, output_sizes = np.ones(width, np.float32), np.ones(outputs, np.float32)
         if not quantization:
-            matrix.pack([part.read() for part in parts], dtype, gains)
-            return Packed(matrix, gains, output_sizes)
+            return self._pack_plain(
+                parts, _EXACT_FORMATS["bf16" if self._bfloat16 else parts[0].dtype], gated
+            )
 
+        packed = self._allocate(parts, _core.Format[quantization], gated)
+        matrix, gains, output_sizes = packed.matrix, packed.input_gains, packed.output_sizes
+        dtype = _core.Dtype[parts[0].dtype]
         key = repr([NUMERICS, quantization, gated, [part.identity for part in parts]]).encode()
         key += input_sizes.tobytes()
         entry = (gains, output_sizes, matrix.bytes)
         if not self._cache.read(key, entry):
             rows = [part.read() for part in parts]
             energies, shares = zip(
-                *(self._device.measure(part, dtype, input_sizes) for part in rows), strict=True
+                *(self.device.measure(part, dtype, input_sizes) for part in rows), strict=True
             )
             output_sizes[:] = np.sqrt(np.concatenate(energies))
             weight_sizes = np.sqrt(sum(shares[1:], shares[0]))
-            gains[:] = np.sqrt(_relative(input_sizes) / _relative(weight_sizes)) * _scattered_signs(width)
+            gains[:] = np.sqrt(_relative(input_sizes) / _relative(weight_sizes)) * _scattered_signs(
+                len(gains)
+            )
             matrix.pack(rows, dtype, gains)
             self._cache.write(key, entry)
         return Packed(matrix, np.reciprocal(gains), output_sizes)
+
+    def _pack_plain(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> Packed:
+        packed = self._allocate(parts, format, gated)
+        packed.matrix.pack([part.read() for part in parts], _core.Dtype[parts[0].dtype], packed.input_gains)
+        return packed
+
+    def _allocate(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> Packed:
+        outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        matrix = _core.Matrix(self.device, format, outputs, width, gated)
+        self.bytes_taken += matrix.bytes.size
+        return Packed(matrix, np.ones(width, np.float32), np.ones(outputs, np.float32))
 
 
 def _relative(sizes: Floats) -> Floats:
