@@ -5,10 +5,11 @@ import contextlib
 import os
 import time
 
+from msgspec.structs import replace
+
 from tokenloom._api.decoding import Body
 from tokenloom._api.service import PlainText, Service
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 
 _PROBE_SECONDS = 20
 _LOOK_SECONDS = 0.25
@@ -43,6 +44,5 @@ async def health_generate(service: Service, request: Body) -> PlainText:
 
 
 async def _generate_a_token(service: Service, rid: str) -> None:
-    sampling = SamplingParams(max_new_tokens=1, temperature=0)
     with contextlib.suppress(RequestError):  # an engine that refuses work, as with a full queue, is alive
-        await service.results([GenerationRequest(input_ids=[0], sampling=sampling, rid=rid)])
+        await service.results([replace(service.frontend.health_probe(), rid=rid)])
