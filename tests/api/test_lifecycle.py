@@ -146,18 +146,14 @@ def test_a_named_logit_processor_gets_its_params(http):
 
 
 def is_refusing(url):
-    try:
-        httpx.get(f"{url}/health")
-    except httpx.TransportError:
-        return True
-    return False
+    return httpx.post(f"{url}/generate", json={"text": COUNT, "rid": "long"}).status_code == 503
 
 
 def test_sigterm_lets_streams_finish_and_a_second_signal_ends_them(start_server):
     with (
         start_server() as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
-        endless_stream(http) as long,
+        endless_stream(http, rid="long") as long,
         endless_stream(http, tokens=60) as short,
     ):
         server.process.send_signal(signal.SIGTERM)

@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.native import adapters, control, encode, generate, info, tokens
+from tokenloom._api.native import (
+    adapters,
+    control,
+    encode,
+    generate,
+    health,
+    info,
+    metrics,
+    profiling,
+    tokens,
+)
 from tokenloom._api.native.request import GenerateRequest
 from tokenloom._api.openai import chat, completions, embeddings, models, scoring
 from tokenloom._api.service import Service
@@ -38,8 +48,18 @@ ROUTES = (
     Route(("/v1/score",), _POST, scoring.score, scoring.ScoreRequest, "Get label tokens' probabilities"),
     Route(("/v1/models",), _GET, models.list_models, Body, "List the served model"),
     Route(("/v1/models/{model:path}",), _GET, models.retrieve_model, models.ModelRequest, "Describe a model"),
-    Route(("/health", "/ready"), _GET, control.health, Body, "Check that the engine is up", needs_key=False),
-    Route(("/health_generate",), _GET, control.health_generate, Body, "Generate one token", needs_key=False),
+    Route(("/health", "/ready"), _GET, health.health, Body, "Check that the engine is up", needs_key=False),
+    Route(("/health_generate",), _GET, health.health_generate, Body, "Generate one token", needs_key=False),
+    Route(("/metrics",), _GET, metrics.metrics, Body, "Report to Prometheus", needs_key=False),
+    Route(
+        ("/start_profile",),
+        _EITHER,
+        profiling.start_profile,
+        profiling.StartProfileRequest,
+        "Record steps",
+        admin=True,
+    ),
+    Route(("/stop_profile",), _EITHER, profiling.stop_profile, Body, "Finish the profile", admin=True),
     Route(("/tokenize", "/v1/tokenize"), _POST, tokens.tokenize, tokens.TokenizeRequest, "Text to token ids"),
     Route(
         ("/detokenize", "/v1/detokenize"), _POST, tokens.detokenize, tokens.DetokenizeRequest, "Ids to text"

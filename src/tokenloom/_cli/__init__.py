@@ -18,6 +18,10 @@ def main(argv: list[str] | None = None) -> int:
             from tokenloom._cli.serve import serve
 
             serve(arguments)
+        elif arguments.command == "replay":
+            from tokenloom._cli.replay import replay
+
+            return replay(arguments)
         else:
             from tokenloom._bench.profile import run
             from tokenloom._launch import resolve_config

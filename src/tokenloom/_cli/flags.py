@@ -26,6 +26,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     _add_profile(
         commands.add_parser("profile", help="show where a step's time goes", usage="%(prog)s MODEL [flags]")
     )
+    _add_replay(commands.add_parser("replay", help="run a crash dump's requests again"))
     arguments = parser.parse_args(argv)
     if "version" in arguments:
         import tokenloom
@@ -36,6 +37,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.print_help(sys.stderr)
         parser.exit(2)
 
+    if arguments.command == "replay":
+        return arguments
     if ("model" in arguments) == ("model_path" in arguments):
         parser.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:
@@ -83,6 +86,17 @@ def _add_model(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
+def _add_replay(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a file from --crash-dump-folder")
+    add("--parallel", type=_count, default=512, metavar="N", help="requests at once (default: 512)")
+    add("--model-path", "--model", metavar="MODEL", help="the model, if it is not where the dump says")
+    add("--threads", type=_count, metavar="N", help="compute threads (default: the CPUs that are allowed)")
+    add("--logit-processors", action="extend", nargs="+", metavar="NAME=MODULE:ATTRIBUTE", help="as in serve")
+    add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="as in serve")
+    add("--allowed-local-media-path", metavar="FOLDER", help="as in serve")
+
+
 def _add_profile(parser: argparse.ArgumentParser) -> None:
     _add_model(parser)
     add = parser.add_argument_group("workload").add_argument
@@ -124,6 +138,10 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("operations").add_argument
     add("--watchdog-timeout", type=float, metavar="SECONDS", help="stuck after no step for (default: 300)")
     add("--slow-reader-timeout", type=float, metavar="SECONDS", help="abort an unread reply (default: 300)")
+    add("--log-interval", type=float, metavar="SECONDS", help="between throughput lines (default: 10)")
+    add("--enable-trace", action="store_true", help="send OpenTelemetry spans")
+    add("--otlp-traces-endpoint", metavar="ADDRESS", help="their collector (default: localhost:4317)")
+    add("--crash-dump-folder", metavar="FOLDER", help="save recent and running requests here after a crash")
 
     add = parser.add_argument_group("GPU").add_argument
     add("--device", choices=["cpu", "cuda", "auto"], help="auto takes a GPU if there is one (default: cpu)")
@@ -209,4 +227,5 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--enable-lora", action="store_true")
     add("--enable-mixed-chunk", action="store_true")
     add("--enable-cache-report", action="store_true")
+    add("--enable-metrics", action="store_true")
     add("--enable-return-hidden-states", action="store_true")

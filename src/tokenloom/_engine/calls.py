@@ -1,6 +1,6 @@
 """One call to generate or chat, as it runs on the frontend's thread."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self
 
 from tokenloom._engine.completion import Completion, to_completion
@@ -32,11 +32,11 @@ class Call:
         generation, parsers = await self._start()
         return [to_completion(delta, parsers[delta.index]) for delta in await generation.results()]
 
-    async def stream(self, emit: Callable[[Completion], None]) -> None:
+    async def stream(self, emit: Callable[[Completion], Awaitable[None]]) -> None:
         generation, parsers = await self._start()
         try:
             async for delta in generation:
-                emit(to_completion(delta, parsers[delta.index]))
+                await emit(to_completion(delta, parsers[delta.index]))
         finally:
             generation.close()
 

@@ -12,6 +12,7 @@ from tokenloom._engine.completion import Completion
 from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
 from tokenloom._engine.runtime import Runtime
 from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
+from tokenloom._frontend import profiling
 
 
 class Engine:
@@ -160,6 +161,15 @@ class Engine:
 
     def close_session(self, session_id: str) -> None:
         self._runtime.call(lambda: self._runtime.frontend.close_session(session_id))
+
+    def start_profile(self, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        """Records the steps from now on. `options` are the fields of /start_profile."""
+        control, folder = self._runtime.frontend.control, output_dir and os.fspath(output_dir)
+        self._runtime.run(lambda: profiling.start_profile(control, output_dir=folder, **options))
+
+    def stop_profile(self) -> list[str]:
+        """Returns the paths of the profile's files, also if `num_steps` has ended it."""
+        return self._runtime.run(lambda: profiling.stop_profile(self._runtime.frontend.control))
 
     def abort(self, rid: str | None = None, *, abort_all: bool = False) -> None:
         """The replies end with what they have, and `finish_reason` "abort". An unknown rid is ignored."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from tokenloom._cluster.process import WorkerProcess
+from tokenloom._engine.pacer import Pacer
 from tokenloom._frontend.chat import Chat
 from tokenloom._hub import resolve_adapter
 from tokenloom._launch import Launch, resolve_config
@@ -20,7 +21,7 @@ from tokenloom._protocol.errors import RequestError
 _T = TypeVar("_T")
 _SHUT_DOWN = "The engine has been shut down."
 
-Producer = Callable[[Callable[[_T], None]], Awaitable[None]]
+Producer = Callable[[Callable[[_T], Awaitable[None]]], Awaitable[None]]
 """Runs on the frontend's thread, and hands each item to the function that it is given."""
 
 
@@ -32,6 +33,7 @@ class Runtime:
         self._lock = threading.RLock()
         self._closed = False
         self._stop = asyncio.Event()
+        self._pacers: set[Pacer[Any]] = set()
         with ExitStack() as resources:
             process = resources.enter_context(WorkerProcess())
             launch = resources.enter_context(closing(Launch(process, resolve_config(settings))))
@@ -71,10 +73,12 @@ class Runtime:
 
     def iterate(self, producer: Producer[_T]) -> Generator[_T, None, None]:
         items: queue.SimpleQueue[_T | None] = queue.SimpleQueue()
-        future = self._submit(lambda: producer(items.put))
+        pacer: Pacer[_T] = Pacer(self._loop, items.put)
+        future = self._submit(lambda: self._produce(producer, pacer))
         future.add_done_callback(lambda _: items.put(None))
         try:
             while (item := items.get()) is not None:
+                pacer.took_one()
                 yield item
             future.result()
         finally:
@@ -88,10 +92,12 @@ class Runtime:
             if not callers_loop.is_closed():
                 callers_loop.call_soon_threadsafe(items.put_nowait, item)
 
-        future = self._submit(lambda: producer(put))
+        pacer: Pacer[_T] = Pacer(self._loop, put)
+        future = self._submit(lambda: self._produce(producer, pacer))
         future.add_done_callback(lambda _: put(None))
         try:
             while (item := await items.get()) is not None:
+                pacer.took_one()
                 yield item
             future.result()
         finally:
@@ -118,6 +124,13 @@ class Runtime:
                 raise RequestError(_SHUT_DOWN, status=503)
             return asyncio.run_coroutine_threadsafe(on_loop(), self._loop)
 
+    async def _produce(self, producer: Producer[_T], pacer: Pacer[_T]) -> None:
+        self._pacers.add(pacer)
+        try:
+            await producer(pacer.emit)
+        finally:
+            self._pacers.remove(pacer)
+
     def _run_loop(self, resources: ExitStack) -> None:
         with closing(self._loop), resources:
             self._loop.run_until_complete(self._serve_until_stopped())
@@ -126,5 +139,8 @@ class Runtime:
         await self._stop.wait()
         if hasattr(self, "frontend"):
             self.frontend.shut_down(_SHUT_DOWN)
+            self.frontend.monitor.close()
+        for pacer in self._pacers:
+            pacer.release()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others)

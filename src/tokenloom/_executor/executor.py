@@ -38,6 +38,10 @@ class Executor:
         self._processors = processors
         self._jobs: dict[int, Job] = {}
 
+    @property
+    def runner(self) -> Runner:
+        return self._runner
+
     def check(self, request: Submit) -> None:
         """Raise `RequestError` unless the request is safe to run."""
         check_request(request, self._limits)

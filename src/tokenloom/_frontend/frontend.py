@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
+from time import monotonic
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from tokenloom._frontend.draft_totals import DraftTotals
 from tokenloom._frontend.generation import Generation, join_deltas
 from tokenloom._frontend.health import Health
 from tokenloom._frontend.images.intake import ImageIntake
+from tokenloom._frontend.monitor import Arrival, Monitor
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -82,6 +84,7 @@ class Frontend:
         self.adapters = Adapters(config, self.control)
         if info.pooler and info.pooler.lower_case:
             tokenizer.ignore_case()
+        self.monitor = Monitor(config, info, self.control, self.health)
         worker.listen(self._on_message)
 
     @property
@@ -115,10 +118,11 @@ class Frontend:
         """Starts every request, or raises `RequestError` and starts none."""
         if requests and requests[0].pooling is None:
             self.require_generation()
+        arrivals = [Arrival(request, monotonic()) for request in requests]
         async with self._images.prepared(requests, partial(self._own_tokens, continues=False)) as ready:
-            return await self._start(ready)
+            return await self._start(ready, arrivals)
 
-    async def _start(self, requests: list[GenerationRequest]) -> Generation:
+    async def _start(self, requests: list[GenerationRequest], arrivals: list[Arrival]) -> Generation:
         choice_count = sum(max(request.sampling.n, 1) for request in requests)
         if not requests:
             raise RequestError("The batch holds no prompt.", param="prompt")
@@ -143,7 +147,7 @@ class Frontend:
         self._next_id = ids.stop
         generation = Generation(choice_count, partial(self._abandon, ids), self.config.slow_reader_timeout)
         submits: list[ToWorker] = []
-        for rid, (plan, on_success) in zip(rids, plans, strict=True):
+        for rid, (plan, on_success), arrival in zip(rids, plans, arrivals, strict=True):
             readout = None
             if plan.request.sampling.n > 1 and SharedReadout.applies_to(plan.submit):
                 readout = SharedReadout(plan.submit, ids[len(submits)], self.info.hidden_size)
@@ -153,6 +157,7 @@ class Frontend:
                 if on_success:
                     choice.on_success = partial(on_success, rid)
                 self._running[ids[index]] = choice, generation, readout
+                self.monitor.on_start(ids[index], rid, plan, choice.tokens, arrival)
                 self._ids_by_rid.setdefault(rid, set()).add(ids[index])
                 sampling = replace(plan.submit.sampling, sample_index=sample_index)
                 submit = readout.later_sample() if readout and sample_index else plan.submit
@@ -249,15 +254,24 @@ class Frontend:
     def _on_message(self, message: FromWorker) -> None:
         if isinstance(message, StepOutputs):
             self._output_version = message.weight_version
-            for output in message.outputs:
-                self._on_output(output)
+            try:
+                self.monitor.on_step(message.outputs)
+                for output in message.outputs:
+                    self._on_output(output)
+            except Exception as error:  # the rest of the step is lost, so its streams would have holes
+                _log.exception("A step's outputs could not be delivered.")
+                self._crash(f"The frontend failed with {type(error).__name__}: {error}.")
         elif isinstance(message, CallResult):
             self._calls.deliver(message)
         elif isinstance(message, Failed) and self.healthy:
-            _log.error("%s", message.message)
-            self.shut_down(message.message)
+            self._crash(message.message)
         if self.healthy:
             self.health.watchdog.heard(has_work=bool(self._running))
+
+    def _crash(self, reason: str) -> None:
+        _log.error("%s", reason)
+        self.monitor.save_crash_dump(reason)
+        self.shut_down(reason)
 
     def _on_output(self, output: Output) -> None:
         entry = self._running.get(output.id)
@@ -284,7 +298,9 @@ class Frontend:
             siblings.remove(output.id)
             if not siblings:
                 del self._ids_by_rid[choice.rid]
-            generation.deliver(choice.advance(output, self._output_version))
+            delta = choice.advance(output, self._output_version)
+            generation.deliver(delta)
+            self.monitor.on_finish(output.id, delta)
         elif choice.stopped is None:
             generation.deliver(choice.advance(output, self._output_version))
             if choice.stopped is not None:

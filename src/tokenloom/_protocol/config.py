@@ -48,6 +48,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
 
     watchdog_timeout: Seconds = 300.0
     slow_reader_timeout: Seconds = 300.0
+    log_interval: Seconds = 10.0
+    enable_trace: bool = False
+    otlp_traces_endpoint: str | None = None
+    crash_dump_folder: str | None = None
 
     allowed_media_domains: tuple[str, ...] = ()  # HOST or HOST:PORT
     allowed_local_media_path: str | None = None

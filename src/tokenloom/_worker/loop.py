@@ -8,6 +8,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Abort, StepOutputs, Submit, ToWorker
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
+from tokenloom._worker.profiling import Profiler
 from tokenloom._worker.stepper import Stepper
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
@@ -18,6 +19,7 @@ class _SubmitHeader(msgspec.Struct):
 
 
 def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
+    profiler = Profiler(stepper, commands)
     while True:
         while (frame := link.receive()) is not None:
             _handle(frame, link, stepper, commands)
@@ -28,9 +30,8 @@ def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
         if not stepper.has_work:
             link.wait()
         else:
-            link.send(
-                StepOutputs(stepper.step(), stepper.weight_version)
-            )  # even with no outputs, it shows progress
+            # Even with no outputs, it shows progress.
+            link.send(StepOutputs(profiler.step(), stepper.weight_version))
 
 
 def _send_ended(link: Link, stepper: Stepper) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
+from tokenloom._executor.drafting.speculator import Chunk
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.grammar_mask import GrammarMask
@@ -28,6 +29,7 @@ class Stepper:
     ) -> None:
         self.scheduler = scheduler
         self.meter = Meter()
+        self.last_chunks: list[Chunk] = []  # for a profile
         self.weight_version = "default"
         self.held: dict[int, tuple[Submit, float]] = {}  # came while none is admitted, and when
         self._executor: Executor | None = executor
@@ -140,7 +142,8 @@ class Stepper:
 
     def step(self) -> list[Output]:
         scheduler, executor = self.scheduler, self.executor
-        outputs = executor.run(*scheduler.plan(monotonic()), scheduler)
+        copies, self.last_chunks = scheduler.plan(monotonic())
+        outputs = executor.run(copies, self.last_chunks, scheduler)
         now = monotonic()
         scheduler.commit(outputs, now)
         self.meter.add(outputs, now)
