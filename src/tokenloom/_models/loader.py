@@ -18,6 +18,7 @@ from tokenloom._models.pooled import LoadedPooler, PooledModel, gives_vectors, p
 from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.images import Tiling
 
 # The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
@@ -58,6 +59,10 @@ class LoadedModel:
     eagle_head: LoadedHead | None = None
     pooler: LoadedPooler | None = None
     vision: TileEncoder | None = None
+
+    @property
+    def image_tiling(self) -> Tiling | None:
+        return self.vision.tiling if self.vision else None
 
 
 def load_model(

@@ -35,6 +35,11 @@ class GrammarQueue:
         finally:
             threading.stack_size(usual)
 
+    @property
+    def has_compiled(self) -> bool:
+        """Aborted requests count too: until they are taken, they keep their images' memory."""
+        return bool(self._done)
+
     def take_compiled(self) -> Iterator[tuple[Submit, float, GrammarMask | RequestError]]:
         while self._done:
             request, result = self._done.popleft()

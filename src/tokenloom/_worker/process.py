@@ -114,7 +114,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             weights_identity=revision.identity(),
             logit_processors=list(processors),
             pooler=model.pooler.info if model.pooler else None,
-            image_tiling=model.vision.tiling if model.vision else None,
+            image_tiling=model.image_tiling,
         )
     )
     return stepper

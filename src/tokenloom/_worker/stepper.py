@@ -131,7 +131,7 @@ class Stepper:
 
     def settle(self) -> list[Output]:
         """Queue the requests whose grammars are ready, and return those that ended outside a step."""
-        if self._grammars.held and self._executor is not None:
+        if self._grammars.has_compiled and self._executor is not None:
             for request, submitted_at, result in self._grammars.take_compiled():
                 if isinstance(result, RequestError):
                     self.refuse(request.id, result)

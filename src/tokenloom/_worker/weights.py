@@ -21,7 +21,7 @@ from tokenloom._worker.stepper import Stepper
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
 
 # What the frontend, the scheduler and the grammars were told at the start.
-_FIXED = ("architectures", "vocab_size", "hidden_size", "page_bytes")
+_FIXED = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
 
 
 class _Candidate(NamedTuple):
