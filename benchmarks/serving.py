@@ -46,7 +46,7 @@ def running(command: Sequence[str]) -> Iterator[tuple[psutil.Process, int]]:
         server.wait()
 
 
-async def complete(port: int, prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+async def complete(port: int, prompt_tokens: int, new_tokens: int, **more: object) -> tuple[float, float]:
     """When the first and the last token came. A bare socket, since the client shares the server's cores."""
     prompt = [_RANDOM.randrange(100, 30_000) for _ in range(prompt_tokens)]
     fields = {
@@ -56,7 +56,7 @@ async def complete(port: int, prompt_tokens: int, new_tokens: int) -> tuple[floa
         "ignore_eos": True,
         "stream": True,
     }
-    body = json.dumps(fields).encode()
+    body = json.dumps(fields | more).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
     writer.write(f"{head}Content-Type: application/json\r\nConnection: close\r\n\r\n".encode() + body)
