@@ -47,7 +47,7 @@ class Calls:
         return [msgspec.convert(each, answer) for each in result.answers]
 
     async def run(self, operation: Operation[_T], seconds: float = QUICK_SECONDS, alone: bool = False) -> _T:
-        """Once begun, the operation ends even if its caller leaves, so what it records is what workers did."""
+        """Once begun, the operation ends even if its caller leaves, so its records stay true."""
         async with time_limit(seconds):
             if alone:
                 await self.turn.acquire()

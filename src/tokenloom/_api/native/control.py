@@ -3,7 +3,26 @@
 from typing import ClassVar
 
 from tokenloom._api.decoding import Body
+from tokenloom._api.query import Query
 from tokenloom._api.service import PlainText, Service
+from tokenloom._protocol.control import PauseMode
+
+
+class PauseRequest(Body):
+    mode: PauseMode = "abort"
+    timeout: float | None = None
+
+
+class ContinueRequest(Body):
+    ignored: ClassVar[frozenset[str]] = Body.ignored | {"torch_empty_cache"}
+
+
+class MemoryRequest(Body):
+    tags: list[str] | None = None
+
+
+class FlushRequest(Query):
+    timeout: float = 0.0
 
 
 class AbortRequest(Body):
@@ -23,8 +42,34 @@ class CloseSessionRequest(Body):
     session_id: str
 
 
-async def flush_cache(service: Service, request: Body) -> PlainText:
-    await service.frontend.control.flush_cache()
+async def pause_generation(service: Service, request: PauseRequest) -> dict[str, str]:
+    await service.frontend.control.pause(request.mode, request.timeout)
+    return {"message": "Generation is paused.", "status": "ok"}
+
+
+async def continue_generation(service: Service, request: ContinueRequest) -> dict[str, str]:
+    await service.frontend.control.continue_generation()
+    return {"message": "Generation continues.", "status": "ok"}
+
+
+async def is_paused(service: Service, request: Body) -> dict[str, bool]:
+    return {"is_paused": service.frontend.control.paused is not None}
+
+
+async def release_memory(service: Service, request: MemoryRequest) -> None:
+    await service.frontend.control.release_memory(request.tags)
+
+
+async def resume_memory(service: Service, request: MemoryRequest) -> None:
+    await service.frontend.control.resume_memory(request.tags)
+
+
+async def is_sleeping(service: Service, request: Body) -> dict[str, bool]:
+    return {"is_sleeping": bool(service.frontend.control.released)}
+
+
+async def flush_cache(service: Service, request: FlushRequest) -> PlainText:
+    await service.frontend.control.flush_cache(request.timeout)
     return PlainText("Cache flushed.\n")
 
 
