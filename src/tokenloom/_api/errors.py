@@ -8,6 +8,10 @@ _LONGEST_MESSAGE = 2000  # a message may quote the caller's input
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
+class Unsuccessful(RequestError):
+    """From a route whose callers read `success` and `message`."""
+
+
 class ErrorDetail(msgspec.Struct):
     message: str
     type: str
@@ -15,14 +19,19 @@ class ErrorDetail(msgspec.Struct):
     code: int
 
 
-class ErrorReply(msgspec.Struct):
+class ErrorReply(msgspec.Struct, omit_defaults=True):
     error: ErrorDetail
+    success: bool | None = None
+    message: str | None = None
 
 
 def error_reply(error: RequestError) -> ErrorReply:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     param = None if error.param is None else _printable(error.param)
-    return ErrorReply(ErrorDetail(_printable(str(error)), kind, param, error.status))
+    detail = ErrorDetail(_printable(str(error)), kind, param, error.status)
+    return (
+        ErrorReply(detail, False, detail.message) if isinstance(error, Unsuccessful) else ErrorReply(detail)
+    )
 
 
 def _printable(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 import msgspec
 from starlette import routing
@@ -12,6 +12,7 @@ from tokenloom._api.access import Access
 from tokenloom._api.decoding import Body, convert, decode
 from tokenloom._api.errors import error_reply
 from tokenloom._api.openapi import openapi
+from tokenloom._api.query import MAX_UPLOAD_BYTES, Query, Upload, with_query
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Events, PlainText, Service
 from tokenloom._frontend.trace_headers import continue_trace
@@ -61,11 +62,7 @@ class _Endpoint:
             headers = dict(scope["headers"])
             if self._route.needs_key:
                 self._access.check(headers.get(b"authorization", b""), self._route.admin)
-            data = await _read_body(receive, int(headers.get(b"content-length", 0)))
-            if parameters := scope["path_params"]:
-                request = convert(parameters, self._route.body_type)
-            else:
-                request = decode(data, self._route.body_type)
+            request = await self._read_request(scope, receive, int(headers.get(b"content-length", 0)))
             # Also when there are none: a connection's next request may inherit this one's context.
             continue_trace({name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers})
             await self._answer_while_connected(request, receive, send)
@@ -73,6 +70,18 @@ class _Endpoint:
             pass
         except Exception as error:
             await _send_error(send, _as_request_error(error))
+
+    async def _read_request(self, scope: Scope, receive: Receive, declared_bytes: int) -> Body:
+        body_type = self._route.body_type
+        if issubclass(body_type, Upload):
+            upload = with_query(body_type(), scope["query_string"])
+            await upload.receive(_body_pieces(receive, declared_bytes, MAX_UPLOAD_BYTES))
+            return upload
+        data = b"".join([piece async for piece in _body_pieces(receive, declared_bytes, MAX_BODY_BYTES)])
+        if parameters := scope["path_params"]:
+            return convert(parameters, body_type)
+        request = decode(data, body_type)
+        return with_query(request, scope["query_string"]) if isinstance(request, Query) else request
 
     async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:
         """A client that leaves cancels its handler, wherever that is waiting, which aborts the work."""
@@ -100,18 +109,17 @@ class _ClientLeft(Exception):
     pass
 
 
-async def _read_body(receive: Receive, declared_bytes: int) -> bytes:
-    pieces: list[bytes] = []
+async def _body_pieces(receive: Receive, declared_bytes: int, limit: int) -> AsyncIterator[bytes]:
     size = 0
-    while max(size, declared_bytes) <= MAX_BODY_BYTES:
+    while max(size, declared_bytes) <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise _ClientLeft
-        pieces.append(message["body"])
-        size += len(pieces[-1])
-        if not message["more_body"] and size <= MAX_BODY_BYTES:
-            return b"".join(pieces)
-    raise RequestError(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
+        yield message["body"]
+        size += len(message["body"])
+        if not message["more_body"] and size <= limit:
+            return
+    raise RequestError(f"The request body is larger than {limit >> 20} MiB.", 413)
 
 
 async def _send_events(send: Send, events: Events[object]) -> None:

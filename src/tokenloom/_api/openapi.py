@@ -10,9 +10,10 @@ import msgspec
 
 from tokenloom._api.decoding import Body
 from tokenloom._api.errors import ErrorReply
-from tokenloom._api.native.info import package_version
+from tokenloom._api.query import Query, Upload
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import PlainText, Service
+from tokenloom._frontend.info import package_version
 from tokenloom._protocol.generation import SamplingParams
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -48,10 +49,17 @@ def _describe() -> dict[str, Any]:
             parameters = [
                 {"name": name, "in": "path", "required": True, "schema": schema(str)} for name in names
             ]
+            if issubclass(route.body_type, Query):
+                fields = msgspec.structs.fields(route.body_type)
+                parameters += [
+                    {"name": one.name, "in": "query", "schema": schema(one.type)} for one in fields
+                ]
             paths[path] = {"parameters": parameters} if parameters else {}
             for method in route.methods:
                 has_body = method != "GET" and route.body_type is not Body
                 body = {"requestBody": {"content": _json(schema(route.body_type))}} if has_body else {}
+                if issubclass(route.body_type, Upload):
+                    body = {"requestBody": {"content": {"application/octet-stream": {}}}}
                 paths[path][method.lower()] = operation | body
 
     # The handler converts this field itself, because routers fill it with nulls.

@@ -55,10 +55,11 @@ class InputInfo(msgspec.Struct):
     id: str
     prompt_tokens: int
     cached_tokens: int
+    weight_version: str
 
     @classmethod
     def of(cls, result: Delta) -> "InputInfo":
-        return cls(result.rid, len(result.prompt_ids), result.cached_tokens)
+        return cls(result.rid, len(result.prompt_ids), result.cached_tokens, result.weight_version)
 
 
 def unfold(given: str | list[Any], param: str) -> tuple[list[str | list[int]], bool]:

@@ -12,9 +12,11 @@ from tokenloom._api.native import (
     generate,
     health,
     info,
+    loads,
     metrics,
     profiling,
     tokens,
+    weights,
 )
 from tokenloom._api.native.request import GenerateRequest
 from tokenloom._api.openai import chat, completions, embeddings, models, scoring
@@ -32,6 +34,16 @@ class Route:
     summary: str
     needs_key: bool = True
     admin: bool = False  # it reads or writes the server's files, or changes its weights
+
+
+def _admin(
+    path: str,
+    handler: Callable[[Service, Any], Awaitable[object]],
+    body_type: type[Body],
+    summary: str,
+    methods: tuple[str, ...] = _POST,
+) -> Route:
+    return Route((path,), methods, handler, body_type, summary, admin=True)
 
 
 ROUTES = (
@@ -64,7 +76,30 @@ ROUTES = (
     Route(
         ("/detokenize", "/v1/detokenize"), _POST, tokens.detokenize, tokens.DetokenizeRequest, "Ids to text"
     ),
-    Route(("/flush_cache",), _EITHER, control.flush_cache, Body, "Empty the prefix cache"),
+    Route(("/v1/loads",), _GET, loads.loads, loads.LoadsRequest, "Report each rank's load"),
+    Route(("/get_load",), _GET, loads.get_load, Body, "Report the load, for older routers"),
+    _admin("/pause_generation", control.pause_generation, control.PauseRequest, "Make requests wait"),
+    _admin("/continue_generation", control.continue_generation, control.ContinueRequest, "End a pause"),
+    Route(("/is_paused",), _GET, control.is_paused, Body, "Tell whether generation is paused"),
+    _admin("/release_memory_occupation", control.release_memory, control.MemoryRequest, "Sleep", _EITHER),
+    _admin("/resume_memory_occupation", control.resume_memory, control.MemoryRequest, "Wake", _EITHER),
+    Route(("/is_sleeping",), _GET, control.is_sleeping, Body, "Tell whether memory is released"),
+    _admin("/update_weights_from_disk", weights.update_from_disk, weights.DiskUpdateRequest, "Load weights"),
+    _admin(
+        "/update_weights_from_tensor", weights.update_from_tensor, weights.TensorUpdateRequest, "Take tensors"
+    ),
+    _admin("/begin_weight_update", weights.begin_update, weights.BeginRequest, "Start to collect tensors"),
+    _admin("/end_weight_update", weights.end_update, Body, "Apply the collected tensors"),
+    _admin("/update_weight_version", weights.update_version, weights.VersionRequest, "Rename the weights"),
+    Route(("/get_internal_state",), _GET, info.get_internal_state, Body, "List the live settings"),
+    _admin(
+        "/set_internal_state",
+        info.set_internal_state,
+        info.InternalStateRequest,
+        "Change live settings",
+        ("POST", "PUT"),
+    ),
+    Route(("/flush_cache",), _EITHER, control.flush_cache, control.FlushRequest, "Empty the prefix cache"),
     Route(("/abort_request",), _POST, control.abort_request, control.AbortRequest, "End one request or all"),
     Route(("/open_session",), _EITHER, control.open_session, control.OpenSessionRequest, "Open a session"),
     Route(

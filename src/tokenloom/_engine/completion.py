@@ -5,7 +5,7 @@ from typing import Literal
 
 from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
 from tokenloom._frontend.generation import raise_if_failed
-from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.generation import Delta, VersionSpan
 from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
 
 
@@ -26,6 +26,9 @@ class Completion:
     seed: int
     """Passing it as `seed` repeats the reply."""
     cached_tokens: int
+    weight_version: str = "default"
+    """That of the weights which picked the latest token."""
+    weight_versions: list[VersionSpan] | None = field(default=None, repr=False)
     prompt_ids: list[int] = field(repr=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
     prompt_logprobs: list[TokenLogprob] | None = field(repr=False)
@@ -51,6 +54,8 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         rid=delta.rid,
         seed=delta.seed,
         cached_tokens=delta.cached_tokens,
+        weight_version=delta.weight_version,
+        weight_versions=delta.weight_versions,
         prompt_ids=delta.prompt_ids,
         logprobs=delta.logprobs,
         prompt_logprobs=delta.prompt_logprobs,

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self, Unpack
 
 from tokenloom._engine import vectors
@@ -11,8 +12,12 @@ from tokenloom._engine.calls import Call
 from tokenloom._engine.completion import Completion
 from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
 from tokenloom._engine.runtime import Runtime
+from tokenloom._engine.tensors import NamedTensors, raw_tensors
 from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
-from tokenloom._frontend import profiling
+from tokenloom._frontend import info, profiling
+from tokenloom._frontend.control import Control
+from tokenloom._hub import resolve_model
+from tokenloom._protocol.control import PauseMode
 
 
 class Engine:
@@ -175,6 +180,82 @@ class Engine:
         """The replies end with what they have, and `finish_reason` "abort". An unknown rid is ignored."""
         self._runtime.call(lambda: self._runtime.frontend.abort(rid, abort_all))
 
-    def flush_cache(self) -> None:
-        """Empties the prefix cache. Refused while requests run."""
-        self._runtime.run(self._runtime.frontend.control.flush_cache)
+    def flush_cache(self, timeout: float = 0.0) -> None:
+        """Empties the prefix cache. Refused if requests run for all of `timeout` seconds."""
+        self._runtime.run(partial(self._control.flush_cache, timeout))
+
+    def pause_generation(self, mode: PauseMode = "abort", *, timeout: float | None = None) -> None:
+        """New requests wait. Those under way are aborted, waited for, retracted, or frozen in place."""
+        self._runtime.run(partial(self._control.pause, mode, timeout))
+
+    def continue_generation(self) -> None:
+        self._runtime.run(self._control.continue_generation)
+
+    def is_paused(self) -> bool:
+        return self._control.paused is not None
+
+    def release_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        """Gives "weights", "kv_cache" or both back to the system. Requests wait until all is resumed."""
+        self._runtime.run(partial(self._control.release_memory, tags))
+
+    def resume_memory_occupation(self, tags: Sequence[str] | None = None) -> None:
+        self._runtime.run(partial(self._control.resume_memory, tags))
+
+    def is_sleeping(self) -> bool:
+        return bool(self._control.released)
+
+    def update_weights_from_disk(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:
+        """Serves another checkpoint of the same model. After a refusal the old weights go on serving."""
+        locate = partial(resolve_model, os.fspath(model_path))
+        self._runtime.run(
+            partial(self._control.weights.from_disk, locate, weight_version, abort_all_requests)
+        )
+
+    def update_weights_from_tensor(
+        self,
+        named_tensors: NamedTensors,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:
+        """Replaces some or all tensors with torch tensors or numpy arrays, such as a `state_dict()`."""
+        update = self._control.weights.from_tensors
+        self._runtime.run(partial(update, raw_tensors(named_tensors), weight_version, abort_all_requests))
+
+    def begin_weight_update(self) -> None:
+        """Tensors are only collected until `end_weight_update`, which applies them all at once."""
+        self._runtime.run(self._control.weights.begin)
+
+    def end_weight_update(self) -> None:
+        self._runtime.run(self._control.weights.end)
+
+    def update_weight_version(self, new_version: str, *, abort_all_requests: bool = True) -> None:
+        self._runtime.run(partial(self._control.weights.rename, new_version, abort_all_requests))
+
+    def get_model_info(self) -> dict[str, Any]:
+        return self._runtime.call(partial(info.model_info, self._runtime.frontend))
+
+    def get_server_info(self) -> dict[str, Any]:
+        return self._runtime.run(partial(info.server_info, self._runtime.frontend))
+
+    def get_loads(self, include: Sequence[str] = ("all",)) -> list[dict[str, Any]]:
+        """For each rank, the requests and tokens in hand."""
+        return self._runtime.run(partial(info.rank_loads, self._runtime.frontend, include))
+
+    def get_internal_state(self) -> list[dict[str, Any]]:
+        """For each rank, the settings that `set_internal_state` takes, and its speed and memory."""
+        return self._runtime.run(partial(info.internal_states, self._runtime.frontend))
+
+    def set_internal_state(self, **settings: Any) -> None:
+        """Changes the scheduler's settings while it runs: all that are given, or none."""
+        self._runtime.run(partial(self._control.set_settings, settings))
+
+    @property
+    def _control(self) -> Control:
+        return self._runtime.frontend.control

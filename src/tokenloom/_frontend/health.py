@@ -20,6 +20,7 @@ class Health:
 
     def __init__(self, watchdog_timeout: float, control: Control) -> None:
         self._control = control
+        control.watchers.append(self._announce)
         self.failure: str | None = None
         self.draining = False
         self.watchdog = Watchdog(watchdog_timeout, lambda: self.is_resting, self._on_watchdog)

@@ -9,10 +9,8 @@ from tokenloom._api.native.request import GenerateRequest
 from tokenloom._api.service import Events, Service
 from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
-from tokenloom._protocol.generation import Delta, GenerationRequest
+from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
-
-WEIGHT_VERSION = "default"
 
 Triple = tuple[float | None, int, str | None]
 """A logprob, its token and, on request, the token's text."""
@@ -27,6 +25,7 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     num_retractions: int
     weight_version: str
     seed: int
+    weight_versions: list[VersionSpan] | None = None
     e2e_latency: float | None = None
     timings: Timings | None = None
     spec_verify_ct: int | None = None
@@ -93,13 +92,14 @@ class _ResultWriter:
             completion_tokens=count,
             cached_tokens=delta.cached_tokens,
             num_retractions=delta.retractions,
-            weight_version=WEIGHT_VERSION,
+            weight_version=delta.weight_version,
             seed=delta.seed,
         )
         if delta.finish is not None:
             meta.finish_reason = _finish_reason(delta.finish, count)
             meta.e2e_latency = time.perf_counter() - self._started
             meta.timings = delta.timings
+            meta.weight_versions = delta.weight_versions
             if drafts := delta.drafts:
                 meta.spec_verify_ct = drafts.steps
                 meta.spec_num_correct_drafts = drafts.accepted

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenloom._api.openai.logprobs import ChatLogprobs, chat_logprobs
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
-from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
+from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service
 from tokenloom._frontend.chat import Conversation, ReplyParser, ToolCallPiece, Turn
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
@@ -95,6 +95,7 @@ class ChatCompletion(msgspec.Struct):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    metadata: Metadata
 
 
 class ChatChunk(msgspec.Struct, omit_defaults=True):
@@ -115,11 +116,12 @@ async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Event
     if request.stream:
         head = ChatChunk(reply_id, "chat.completion.chunk", created, model, [])
         return _stream(service, turn, head, usage)
-    choices = []
-    for result in await service.results([turn.request]):
+    choices, results = [], await service.results([turn.request])
+    for result in results:
         usage.add(result)
         choices.append(_whole_choice(result, turn.new_parser(), frontend.tokenizer))
-    return ChatCompletion(reply_id, "chat.completion", created, model, choices, usage.total())
+    metadata = Metadata(results[0].weight_version)
+    return ChatCompletion(reply_id, "chat.completion", created, model, choices, usage.total(), metadata)
 
 
 def _prepare(service: Service, request: ChatRequest, reply_id: str) -> Turn:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenloom._api.openai.logprobs import CompletionLogprobs, CompletionLogprobWriter
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
-from tokenloom._api.openai.outcome import Outcome, Usage, UsageCounter
+from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service, check_batch_size
 from tokenloom._frontend.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -44,6 +44,7 @@ class Completion(msgspec.Struct, omit_defaults=True):
     model: str
     choices: list[CompletionChoice]
     usage: Usage | None = None
+    metadata: Metadata | None = None
 
 
 async def complete(service: Service, request: CompletionRequest) -> Completion | Events[Completion]:
@@ -59,6 +60,7 @@ async def complete(service: Service, request: CompletionRequest) -> Completion |
     for result in await service.results(requests):
         usage.add(result)
         reply.choices.append(writer.write(result))
+        reply.metadata = reply.metadata or Metadata(result.weight_version)
     reply.usage = usage.total()
     return reply
 

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from tokenloom._api.openai.models import choose_model
+from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling import Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service
 from tokenloom._frontend.pooling import floats, pool
@@ -29,6 +30,7 @@ class EmbeddingList(msgspec.Struct, kw_only=True):
     data: list[Embedding]
     model: str
     usage: InputUsage
+    metadata: Metadata
 
 
 async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingList:
@@ -41,4 +43,5 @@ async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingLi
         Embedding(index, b64encode(result.embedding or b"").decode() if as_text else floats(result))
         for index, result in enumerate(results)
     ]
-    return EmbeddingList(data=data, model=model, usage=InputUsage.of(results))
+    metadata = Metadata(results[0].weight_version)
+    return EmbeddingList(data=data, model=model, usage=InputUsage.of(results), metadata=metadata)

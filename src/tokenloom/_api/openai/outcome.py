@@ -14,6 +14,7 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
     finish_reason: str | None
     matched_stop: int | str | None = None
     seed: int | None = None
+    weight_version: str | None = None
     timings: Timings | None = None
     hidden_states: list[float] | None = None
 
@@ -22,8 +23,13 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.finish_reason = delta.finish.type
             self.matched_stop = delta.finish.matched
             self.seed = delta.seed
+            self.weight_version = delta.weight_version
             self.timings = delta.timings
             self.hidden_states = delta.hidden_states[-1] if delta.hidden_states else None
+
+
+class Metadata(msgspec.Struct):
+    weight_version: str  # of the first choice or input
 
 
 class PromptTokensDetails(msgspec.Struct):

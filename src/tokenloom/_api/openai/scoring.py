@@ -9,6 +9,7 @@ import msgspec
 
 from tokenloom._api.decoding import Body
 from tokenloom._api.openai.models import choose_model
+from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling import InputInfo, Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service, check_batch_size
 from tokenloom._frontend.pooling import pool, require_pooler
@@ -35,6 +36,7 @@ class ClassificationList(msgspec.Struct, kw_only=True):
     created: int
     model: str
     data: list[Classification]
+    metadata: Metadata
     usage: InputUsage
 
 
@@ -71,6 +73,7 @@ class ScoreRequest(Body, kw_only=True):
 class Scores(msgspec.Struct, kw_only=True):
     object: Literal["scoring"] = "scoring"
     scores: list[list[float]]  # by item, then by label
+    metadata: Metadata
     model: str
     usage: InputUsage
 
@@ -90,6 +93,7 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
             for index, row in enumerate(rows)
         ],
         usage=InputUsage.of(results),
+        metadata=Metadata(results[0].weight_version),
     )
 
 
@@ -126,6 +130,7 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
     scored = await label_scores(service.frontend, query)
     return Scores(
         scores=[scores for scores, _ in scored],
+        metadata=Metadata(scored[0][1].weight_version),
         model=model,
         usage=InputUsage.of([result for _, result in scored]),
     )
