@@ -172,7 +172,10 @@ def _page_count(config: EngineConfig, backends: list[Backend], context_length: i
     page = sum(backend.page_bytes() for backend in backends) or 1  # an encoder's pages hold nothing
     if config.max_total_tokens is None:
         one_context = -(-context_length // PAGE_TOKENS)
-        share = max(int(spare * _KV_SHARE_OF_FREE_MEMORY) // page, min(one_context, spare // page))
+        # A GPU's memory is the server's own, up to `mem_fraction_static`, unless a draft model is to come.
+        takes_all = config.device == "cuda" and config.speculative_algorithm != "STANDALONE"
+        budget = spare if takes_all else int(spare * _KV_SHARE_OF_FREE_MEMORY)
+        share = max(budget // page, min(one_context, spare // page))
         return min(share, one_context * max(config.max_running_requests, 16))
     pages = -(-config.max_total_tokens // PAGE_TOKENS)
     if pages * page > spare:

@@ -163,6 +163,7 @@ class Ready(_Message, kw_only=True):
     threads: int
     isa: str
     numerics: str
+    device: str = "cpu"
     weights_identity: str = ""  # changes with any file that the weights are read from
     logit_processors: list[str] = []
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
+from tokenloom._backends.registry import settle_device
 from tokenloom._executor.drafting.factory import check_speculation, load_drafter
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -68,6 +69,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
         raise StartupError(f"The engine's configuration is not valid: {error}.") from error
     settings = Settings.from_config(config)
     check_speculation(config)
+    config = settle_device(config)
     processors = load_processors(config.logit_processors)
     revision = Revision(Path(config.model_path))
     model = load_model(config, lambda done, total: link.send(Loading(done, total)), revision)
@@ -109,6 +111,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
             max_total_tokens=pool_tokens,
             max_sequence_tokens=limits.max_sequence_tokens,
             threads=model.threads,
+            device=config.device,
             isa=model.isa,
             numerics=model.numerics,
             weights_identity=revision.identity(),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenloom._backends.cpu.machine import available_bytes
+from tokenloom._backends.registry import available_bytes
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.standalone import StandaloneDrafter
@@ -76,7 +76,9 @@ def _chain_depth(config: EngineConfig, default: int) -> int:
 
 
 def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
-    precision = config.speculative_draft_model_quantization or "int8"
+    precision = config.speculative_draft_model_quantization or (
+        "int8" if config.device == "cpu" else "unquant"
+    )
     draft_config = replace(
         config,
         model_path=config.speculative_draft_model_path,
@@ -89,7 +91,7 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     except StartupError as error:
         raise StartupError(f"The draft model {draft_config.model_path} cannot be loaded: {error}") from error
     # Each pool has been checked alone, and neither takes memory until it is used.
-    needed, available = target.page_count * (target.page_bytes + draft.page_bytes), available_bytes()
+    needed, available = target.page_count * (target.page_bytes + draft.page_bytes), available_bytes(config)
     if needed > available:
         raise StartupError(
             f"Not enough memory: the target's and the draft model's KV pools need {needed / 2**30:.2f} GiB "
