@@ -114,6 +114,7 @@ class Speculator:
             runs.append(Run(job_id, known[start:end], start, pages, first_rows[job_id], following))
         if self._decoding:
             self._record_costs(checks, token_count, only_decoded=len(self._decoding) == len(chunks))
+        self._decoding.clear()  # or an idle worker would keep its last requests' images
         self._drafter.observe(runs)
 
     def _requests(self, page_lists: list[list[int]], lender: PageLender) -> list[DraftRequest]:
