@@ -1,6 +1,6 @@
 """Embedding models and classifiers: a body, a way to pool its states, and a few layers after that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -94,7 +94,7 @@ class PooledModel:
             graph = backend.companion(None)
             x = graph.supplied(self._pooled_width)
             for projection, activation in self._stages:
-                x = graph.linear("pooled", x, [projection], activation=activation)
+                x = graph.linear("pooled", x, [replace(projection, name="")], activation=activation)
             graph.head(x, None, None)
             layers = graph.load(0, lambda done, total: None)
         encoder = self._body if isinstance(self._body, Encoder) else None
