@@ -71,7 +71,15 @@ def open_backend(config: EngineConfig) -> Backend:
 
     from tokenloom._backends.cpu.backend import CpuBackend, open_device
 
-    return CpuBackend(open_device(config.threads), config.quantization)
+    return CpuBackend(open_device(config.threads), config.quantization, bfloat16=config.dtype == "bfloat16")
+
+
+def available_bytes(config: EngineConfig) -> int:
+    if config.device == "cuda":
+        return open_backend(config).available_bytes()
+    from tokenloom._backends.cpu import machine
+
+    return machine.available_bytes()
 
 
 def return_device_memory() -> None:

@@ -81,6 +81,7 @@ def _add_model(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     add("model", nargs="?", metavar="MODEL", help="a hub id or a checkpoint's folder")
     add("--model-path", "--model", metavar="MODEL", help="the same as MODEL")
     add("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
+    add("--dtype", choices=["auto", "bfloat16"], help="round the weights while loading (default: auto)")
     add("--quantization", choices=["int8", "int4"], help="convert the weights while loading")
     add("--threads", type=_count, metavar="N", help="compute threads (default: the CPUs that are allowed)")
     return group

@@ -19,6 +19,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     weight_version: str = "default"
     context_length: int | None = None
     is_embedding: bool = False  # for a checkpoint that could also generate; other kinds are recognised
+    dtype: Literal["auto", "bfloat16"] = "auto"  # of the matrices that are not quantized
     quantization: Quantization | None = None
     threads: int | None = None
 
