@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import socket
 import time
@@ -51,7 +52,13 @@ async def serve(
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    await _Server(config, frontend, others, early_connections, on_ready).serve([sock])
+    try:
+        await _Server(config, frontend, others, early_connections, on_ready).serve([sock])
+    except Exception as error:
+        frontend.monitor.save_crash_dump(f"The server failed with {type(error).__name__}: {error}.")
+        raise
+    finally:
+        frontend.monitor.close()
     frontend.draft_totals.log()
 
 
@@ -78,6 +85,8 @@ class _Server(uvicorn.Server):
         """Unlike uvicorn's, these do not raise the signal again, so an orderly stop exits with 0."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        if self._frontend.config.crash_dump_folder is not None:
+            signal.signal(signal.SIGQUIT, self._on_quit)  # not through the loop, which may be what hangs
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -117,6 +126,10 @@ class _Server(uvicorn.Server):
     def _new_protocol(self) -> asyncio.Protocol:
         make: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
         return make(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
+
+    def _on_quit(self, *_: object) -> None:
+        self._frontend.monitor.save_crash_dump("The server was sent SIGQUIT.")
+        os._exit(128 + signal.SIGQUIT)
 
     def _on_signal(self) -> None:
         if self._signalled.is_set():

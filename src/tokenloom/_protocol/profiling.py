@@ -9,7 +9,7 @@ from tokenloom._protocol.control import Command
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.-]{0,79}\Z")]  # part of a file's name
 
 
-class StartProfile(Command, frozen=True):
+class StartProfile(Command, frozen=True, forbid_unknown_fields=True):
     output_dir: str
     profile_id: _Name
     profile_prefix: _Name | None = None
