@@ -1,6 +1,7 @@
 """A tiny random Idefics3 through `Engine`."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.chat.checkpoints import conversation, open_chat
 from tests.images.pictures import TILE_TOKENS, data_url, noise, reference_inputs, saved, user
+from tests.support import copy_model
 from tokenloom import Engine, RequestError, StartupError
+from tokenloom._protocol.generation import GenerationRequest
 
 PARTS = (noise(100, 60, 1), "What differs between this and ", noise(40, 90, 2), noise(9, 9, 3), "?")
 LONG = "The quick brown fox jumps over the lazy dog. " * 10
@@ -77,6 +81,25 @@ def test_same_bits_batched_chunked_retracted_and_drafted(tiny, engine):
     draft = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny.folder}
     with Engine(tiny.folder, threads=1, chunked_prefill_size=7, max_total_tokens=448, **draft) as cramped:
         assert list(map(bits, asyncio.run(together(cramped)))) == alone
+
+
+def test_images_stand_in_any_turn_and_in_any_template(tiny, tmp_path):
+    turns = [user(RED, "Hi"), {"role": "assistant", "content": "Red."}, user("And ", BLUE)]
+    parts_only = (
+        "{% for m in messages %}{% for p in m.content %}"
+        "{% if p.type == 'image' %}<image>{% elif p.type == 'text' %}[{{ p.text }}]{% endif %}"
+        "{% endfor %}{% endfor %}"
+    )
+    strings_only = "{% for m in messages %}{{ m.content + '|' }}{% endfor %}"
+    for index, (template, expected) in enumerate(
+        [(parts_only, "<image>[Hi][Red.][And ]<image>"), (strings_only, "<image>\nHi|Red.|And \n<image>|")]
+    ):
+        older = json.dumps({"chat_template": template}).encode()
+        files = {"chat_template.jinja": None, "chat_template.json": older}
+        chat = open_chat(copy_model(tiny.folder, tmp_path / str(index), files), image_tiling=object())
+        request = chat.prepare(conversation(*turns), GenerationRequest()).request
+        assert request.text == expected
+        assert [image.source for image in request.images] == [data_url(RED), data_url(BLUE)]
 
 
 def test_samples_share_the_prompts_logprobs(engine):

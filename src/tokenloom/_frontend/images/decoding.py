@@ -58,8 +58,7 @@ def _open_heic(data: bytes) -> Image.Image:
         from pillow_heif import HeifImageFile
     except ImportError:
         raise BadImage("is HEIC; send it as JPEG, or install tokenloom[heic] on the server") from None
-    image: Image.Image = HeifImageFile(io.BytesIO(data))
-    return image
+    return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager
