@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.fidelity import mean_kl
+from tests.models.checker import divergence
 from tests.models.tiny import TOKENS, load, logits_of, save_llama
 
 LLAMA3_ROPE = {
@@ -15,6 +15,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
 VARIANTS = {
     "bf16": {},
     "fp16": {"dtype": torch.float16},
@@ -30,12 +31,13 @@ VARIANTS = {
     },
     "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "gelu": {"hidden_act": "gelu"},
+    "yarn": {"rope_parameters": YARN},
+    "tuned yarn": {
+        "rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 0.9}
+    },
+    "yarn with mscale": {"rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 0.5}},
 }
-
-
-def divergence(reference, folder, **settings):
-    found = torch.tensor(logits_of(load(folder, **settings)))
-    return mean_kl(reference(torch.tensor([TOKENS])).logits[0], found)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

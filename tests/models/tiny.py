@@ -1,8 +1,11 @@
 """Tiny random checkpoints that transformers writes, and short ways to run one."""
 
+import json
+
 import numpy as np
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Span
 from tokenloom._models.loader import load_model
@@ -12,7 +15,9 @@ TOKENS = np.random.default_rng(0).integers(301, size=600).tolist()
 PAGES = list(range(19))
 
 
-def save_llama(folder, dtype=torch.bfloat16, shard_size="1GB", edit=lambda model: None, **overrides):
+def save_model(
+    folder, model_type, dtype=torch.bfloat16, shard_size="1GB", edit=lambda model: None, **overrides
+):
     """Returns the saved model in float32. The weights are large enough for a wrong rope or norm to show."""
     settings = {
         "vocab_size": 301,
@@ -23,15 +28,37 @@ def save_llama(folder, dtype=torch.bfloat16, shard_size="1GB", edit=lambda model
         "num_key_value_heads": 2,
         "max_position_embeddings": 1024,
         "initializer_range": 0.1,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).requires_grad_(False)
+    config = AutoConfig.for_model(model_type, **settings | overrides)
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter += torch.randn_like(parameter) * 0.2
     edit(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return reference_of(folder)
+
+
+def save_llama(folder, **settings):
+    return save_model(folder, "llama", **settings)
+
+
+def reference_of(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def edit_config(folder, *dropped, file="config.json", **changes):
+    path = folder / file
+    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in dropped}
+    path.write_text(json.dumps(kept | changes))
+
+
+def edit_tensors(path, edit):
+    save_file(edit(load_file(path)), path, {"format": "pt"})
 
 
 def load(folder, **settings):
@@ -39,10 +66,10 @@ def load(folder, **settings):
     return load_model(config, lambda done, total: None).runner
 
 
-def logits_of(runner, tokens=TOKENS, chunk=MAX_LOGIT_ROWS):
+def logits_of(runner, tokens=TOKENS, chunk=MAX_LOGIT_ROWS, adapter=0):
     blocks = []
     for start in range(0, len(tokens), chunk):
         piece = tokens[start : start + chunk]
-        runner.forward([Span(piece, start, PAGES)], list(range(len(piece))))
+        runner.forward([Span(piece, start, PAGES, adapter=adapter)], list(range(len(piece))))
         blocks.append(runner.logits(0, len(piece)).copy())
     return np.concatenate(blocks)

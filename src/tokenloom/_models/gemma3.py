@@ -86,6 +86,7 @@ class Gemma3WithoutVision(Gemma3):
     def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
         text = msgspec.convert(settings.get("text_config") or {}, dict[str, Any])
         outer = {name: value for name, value in settings.items() if value is not None}
-        checkpoint = checkpoint.holding("model.embed_tokens.weight", "language_model", "")
-        prefix = "model" if "model.embed_tokens.weight" in checkpoint else "model.language_model"
-        super().__init__(text | outer, checkpoint, prefix)
+        if "model.language_model.embed_tokens.weight" in checkpoint:
+            super().__init__(text | outer, checkpoint, "model.language_model")
+        else:
+            super().__init__(text | outer, checkpoint.under("language_model"))

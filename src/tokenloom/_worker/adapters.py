@@ -1,12 +1,13 @@
 """The worker's LoRA adapters. They outlive a runner, since new weights come with a new one."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from weakref import WeakSet
 
 from tokenloom._backends.runner import LowRank, Runner
 from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.errors import RequestError
+from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.commands import Commands, Later
 
 
@@ -36,6 +37,14 @@ class Adapters:
         for digest, number in self.numbers.items():
             runner.add_adapter(number, self._deltas(runner, self._files[digest]))
         self._runners.add(runner)
+
+    def usage(self, users: Iterable[Sequence], limit: int | None) -> dict[str, float] | None:
+        """`Load.lora`. Without a limit, there is a slot for each adapter that is held."""
+        if not self.numbers:
+            return None
+        total = limit or len(self.numbers)
+        used = min(len({user.adapter for user in users} - {None}), total)
+        return {"slots_used": used, "slots_total": total, "utilization": used / total}
 
     def _load(self, command: LoadAdapter) -> None:
         self._leaving.discard(command.digest)

@@ -1,0 +1,59 @@
+"""Each family's kind of tokenizer streams exactly what the library's `decode` adds to the prompt."""
+
+import random
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from tokenloom._frontend.detokenizer import Detokenizer
+from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._hub import resolve_tokenizer
+
+WORDS = ["the", "cat", "sat", " ", "  ", "\n", "\t", "🦉", "żółw", "語", " .", "n't", "42", "▁", "\ufffd"]
+SPACES = decoders.Replace("▁", " ")
+
+
+def with_byte_fallback(folder, kind):
+    """The pipelines of Llama 2 and Phi-3, of Mistral, and of Gemma, which puts no space before a text."""
+    pieces = [
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        *"thecas.",
+        "▁▁",
+        "▁t",
+        "he",
+        "▁the",
+    ]
+    merges = [("▁", "▁"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
+    built = tokenizers.Tokenizer(
+        models.BPE({piece: id for id, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    built.add_special_tokens(["<s>", "</s>"])
+    built.add_tokens(["<think>"])
+    steps = [SPACES, decoders.ByteFallback(), decoders.Fuse()]
+    if kind == "mistral":
+        built.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        prepending = [normalizers.Prepend("▁")] if kind == "phi3" else []
+        built.normalizer = normalizers.Sequence([*prepending, normalizers.Replace(" ", "▁")])
+    built.decoder = decoders.Sequence(steps if kind == "gemma" else [*steps, decoders.Strip(" ", 1, 0)])
+    built.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "kind", ["phi3", "mistral", "gemma", "openai-community/gpt2", "FacebookAI/xlm-roberta-base"]
+)
+def test_a_reply_streams_as_decode_continues_its_prompt(tmp_path, kind):
+    folder = resolve_tokenizer(kind) if "/" in kind else with_byte_fallback(tmp_path, kind)
+    tokenizer, rng = Tokenizer(folder), random.Random(0)
+    markers = [*map(tokenizer.token_text, tokenizer.special_ids), "<think>"]
+    prompt = tokenizer.encode("the cat")
+    for _ in range(300):
+        reply = tokenizer.encode("".join(rng.choices(WORDS + markers, k=rng.randrange(15))), False)
+        for skip in (True, False):
+            streamed = "".join(map(Detokenizer(tokenizer, skip).add, reply))
+            assert tokenizer.decode(prompt, skip) + streamed == tokenizer.decode(prompt + reply, skip)
