@@ -12,6 +12,14 @@ class Unsuccessful(RequestError):
     """From a route whose callers read `success` and `message`."""
 
 
+class AdapterRefusal(RequestError):
+    """From a route whose callers read `success`, `error_message` and `loaded_adapters`."""
+
+    def __init__(self, cause: RequestError, loaded: dict[str, str]) -> None:
+        super().__init__(str(cause), cause.status, cause.param)
+        self.loaded = loaded
+
+
 class ErrorDetail(msgspec.Struct):
     message: str
     type: str
@@ -23,12 +31,16 @@ class ErrorReply(msgspec.Struct, omit_defaults=True):
     error: ErrorDetail
     success: bool | None = None
     message: str | None = None
+    error_message: str | None = None
+    loaded_adapters: dict[str, str] | None = None
 
 
 def error_reply(error: RequestError) -> ErrorReply:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     param = None if error.param is None else _printable(error.param)
     detail = ErrorDetail(_printable(str(error)), kind, param, error.status)
+    if isinstance(error, AdapterRefusal):
+        return ErrorReply(detail, False, error_message=detail.message, loaded_adapters=error.loaded)
     return (
         ErrorReply(detail, False, detail.message) if isinstance(error, Unsuccessful) else ErrorReply(detail)
     )

@@ -98,6 +98,9 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     control = Control(config, stepper, Weights(config, revision, model, stepper, build_executor))
     control.register(commands)
     adapters.register(commands, stepper.may_use_adapter)
+    control.load_sections["lora"] = lambda: adapters.usage(
+        stepper.scheduler.sequences.values(), config.max_loras_per_batch
+    )
     # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
     gc.freeze()
     gc.set_threshold(50_000)
