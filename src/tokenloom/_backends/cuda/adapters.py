@@ -13,7 +13,6 @@ from tokenloom._backends.cuda.kernels.product import Groups, product
 from tokenloom._backends.cuda.weights import Matrix, padded
 from tokenloom._backends.graph import Dtype, Projection
 from tokenloom._backends.runner import Floats, LowRank
-from tokenloom._protocol.errors import RequestError
 
 Adapter = dict[Matrix, tuple[Matrix, Matrix]]
 """The down and up matrices for each of the model's that it changes."""
@@ -41,7 +40,7 @@ class _ArrayWeight:
 def load_adapter(device: Device, matrices: Sequence[Matrix], deltas: Mapping[str, LowRank]) -> Adapter:
     """The parts of a matrix share one pair: their downs are stacked, and their ups lie on a diagonal."""
     if unknown := set(deltas).difference(*(matrix.names for matrix in matrices)):
-        raise RequestError(f"An adapter cannot change {min(unknown)} with --device cuda.")
+        raise ValueError(f"{min(unknown)!r} is not a projection that takes an adapter.")
     adapter = {}
     for matrix in matrices:
         parts = {index: deltas[name] for index, name in enumerate(matrix.names) if name in deltas}

@@ -1,6 +1,7 @@
 """Records a model's ops as kernel launches, then moves its weights to the device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -22,6 +23,8 @@ _Constant = TypeVar("_Constant", bound=Constant)
 
 
 class CudaBackend:
+    saves_packed_weights = False  # nothing is worth saving: loading only copies
+
     def __init__(self, device: Device, config: EngineConfig, lender: "CudaBackend | None" = None) -> None:
         self.threads, self.isa, self.numerics = torch.get_num_threads(), device.isa, device.numerics
         self._device, self._config = device, config
@@ -89,7 +92,7 @@ class CudaBackend:
             name,
             ops.add_experts,
             x,
-            self.linear(name, x, [mixture.router]),
+            self.linear(name, x, [replace(mixture.router, name="")]),  # so that no adapter finds it
             _wide(total),
             gated=self._keep(Matrix([[expert.gate, expert.up] for expert in mixture.experts], gated=True)),
             down=self._keep(Matrix([[expert.down] for expert in mixture.experts])),

@@ -125,6 +125,14 @@ class CudaRunner:
         self._outputs = self._picks = device.integers(0)
         device.trim()
 
+    def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
+        return {
+            name: (size, matrix.inputs)
+            for matrix in self._program.adaptable
+            for name, size in zip(matrix.names, matrix.sizes, strict=True)
+            if name
+        }
+
     def add_adapter(self, number: int, deltas: Mapping[str, LowRank]) -> None:
         self._adapters[number] = load_adapter(self.device, self._program.adaptable, deltas)
 

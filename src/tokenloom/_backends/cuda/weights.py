@@ -32,19 +32,19 @@ class Matrix:
         self.group_count = len(groups)
         self.names = [part.name for part in groups[0]]
         self.bias: Tensor | None = None
-        self._sizes = [part.weight.shape[0] for part in groups[0]]
+        self.sizes = [part.weight.shape[0] for part in groups[0]]
         self.inputs = groups[0][0].weight.shape[1]
-        self.width = self._sizes[0] if gated else sum(self._sizes)
+        self.width = self.sizes[0] if gated else sum(self.sizes)
         self.padded_inputs = padded(self.inputs)
         self.padded_outputs = padded(2 * self.width if gated else self.width)
         self.bytes = self.group_count * self.padded_outputs * self.padded_inputs * 2
 
     def outputs_of(self, part: int) -> NDArray[np.int64]:
         """Where a projection's outputs lie among the padded ones."""
-        outputs = np.arange(self._sizes[part], dtype=np.int64)
+        outputs = np.arange(self.sizes[part], dtype=np.int64)
         if self.gated:
             return (outputs // GATE_RUN * 2 + part) * GATE_RUN + outputs % GATE_RUN
-        return outputs + sum(self._sizes[:part])
+        return outputs + sum(self.sizes[:part])
 
     def load(self, device: Device) -> None:
         shape = (self.group_count, self.padded_outputs // PANEL, self.padded_inputs // PANEL, PANEL, PANEL)

@@ -18,7 +18,6 @@ from tokenloom._backends.graph import Heads
 from tokenloom._protocol.config import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
-_PIECE = tl.constexpr(PIECE_KEYS)
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them can be subtracted
 
@@ -46,6 +45,7 @@ def _attend(
     DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
+    PIECE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -93,7 +93,7 @@ def _attend(
             piece_peak = top
             piece_mass = piece_mass * decay + tl.sum(weights, 1)
             piece_total = tl.dot(weights.to(tl.bfloat16), values, piece_total * decay[:, None])
-            if (first + STEP) % _PIECE == 0:
+            if (first + STEP) % PIECE == 0:
                 peak, mass, total = _fold(peak, mass, total, piece_peak, piece_mass, piece_total)
                 piece_peak = tl.full((TILE,), _NO_PEAK, tl.float32)
                 piece_mass = tl.full((TILE,), 0, tl.float32)
@@ -163,6 +163,7 @@ def attend(device: Device, table: StepTable, heads: Heads, queries: Tensor, kv: 
         KEYS=heads.keys,
         CAUSAL=heads.causal,
         WINDOW=heads.window if heads.causal else None,
+        PIECE=PIECE_KEYS,
         TILE=tile_rows(heads),
         # Two sets of sums must fit in the registers, and two programs in a multiprocessor's shared memory.
         STEP=64 if block <= 128 else 32,

@@ -153,7 +153,7 @@ def product(
     groups: Groups | None = None,
     tile: Tile | None = None,
 ) -> None:
-    """`x` is bfloat16. `deltas` are added before the activation, and lie as the matrix's padded outputs do."""
+    """`x` is bfloat16. `deltas` are added before the activation, and lie as the padded outputs do."""
     capacity = groups.members.shape[1] if groups else x.shape[0]
     tile = tile or choose_tile(groups.typical if groups else capacity, matrix.padded_outputs)
     device.launch(

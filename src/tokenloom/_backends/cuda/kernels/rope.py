@@ -65,9 +65,10 @@ def _rotate_and_store(
 
     rounded = x.to(tl.bfloat16)
     tl.store(queries + (row * QUERIES + heads) * DIM + dims, rounded, live & is_query)
-    slot = tl.load(slots + row).to(tl.int64)  # negative for a row that only pads the step
-    places = ((slot // _PAGE * (2 * KEYS) + heads - QUERIES) * _PAGE + slot % _PAGE) * DIM
-    tl.store(kv + places + dims, rounded, live & (heads >= QUERIES) & (slot >= 0))
+    slot = tl.load(slots + row).to(tl.int64)
+    if slot >= 0:  # or the row only pads the step
+        places = ((slot // _PAGE * (2 * KEYS) + heads - QUERIES) * _PAGE + slot % _PAGE) * DIM
+        tl.store(kv + places + dims, rounded, live & (heads >= QUERIES))
 
 
 def rotate_and_store(

@@ -54,8 +54,10 @@ def _copy_rows(
         source = tl.load(sources + source)
     if targets is not None:
         target = tl.load(targets + target)
+        if target < 0:
+            return
     columns = tl.arange(0, BLOCK)
-    live = (columns < WIDTH) & (target >= 0)
+    live = columns < WIDTH
     row = tl.load(x + source.to(tl.int64) * WIDTH + columns, live, 0.0).to(tl.float32)
     if gains is not None:
         if CENTERED:
