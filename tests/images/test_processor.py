@@ -80,8 +80,12 @@ def test_the_real_checkpoints_settings(tiny):
         ("size", {"shortest_edge": 64}),
         ("max_image_size", {"longest_edge": 64}),
         ("resample", 9),
+        ("image_mean", float("nan")),
+        ("image_std", [1, 0, 1]),
     ],
 )
 def test_other_settings_are_refused_by_name(tmp_path, name, value):
     with pytest.raises(StartupError, match=name):
-        read_image_settings(write_settings(tmp_path, **{name: value})).tiling(0, 32, 16)
+        settings = read_image_settings(write_settings(tmp_path, **{name: value}))
+        settings.tiling(0, 32, 16)
+        settings.levels()

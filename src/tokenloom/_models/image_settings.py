@@ -82,9 +82,12 @@ class ImageSettings(msgspec.Struct, forbid_unknown_fields=True):
         levels = np.tile(np.arange(256) * scale, (3, 1)).astype(np.float32)
         if self.do_normalize:
             mean, std = (np.array(x, np.float32).reshape(-1, 1) for x in (self.image_mean, self.image_std))
-            if not std.all():
-                raise StartupError("The processor's image_std has a zero.")
-            levels = (levels - mean) / std
+            with np.errstate(all="ignore"):
+                levels = (levels - mean) / std
+        if not np.isfinite(levels).all():
+            raise StartupError(
+                "The processor's rescale_factor, image_mean and image_std give no finite values."
+            )
         return levels
 
 
