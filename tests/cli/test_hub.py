@@ -93,6 +93,24 @@ def test_a_mirror_that_answers_a_plain_404_works_and_so_does_its_cache_offline(h
     assert "the hub has no config.json" in hub.resolve("owner/other")
 
 
+def test_a_sentence_model_brings_its_modules_and_a_mirror_is_asked_only_once(hub, monkeypatch):
+    hub.explains_errors = False
+    modules = [{"path": "", "type": "a.Transformer"}, {"path": "2_Dense", "type": "a.Dense"}]
+    monkeypatch.delitem(FILES, "tokenizer.json")
+    monkeypatch.setitem(FILES, "modules.json", json.dumps(modules).encode())
+    for name in "vocab.txt", "sentence_bert_config.json", "2_Dense/config.json", "2_Dense/model.safetensors":
+        monkeypatch.setitem(FILES, name, name.encode())
+    folder = Path(hub.resolve("owner/model"))
+    assert {name: (folder / name).read_bytes() for name in FILES} == FILES
+    hub.requests.clear()
+    assert hub.resolve("owner/model") == str(folder)
+    assert hub.requests == []
+
+    (folder / "modules.json").unlink()  # as in a cache that transformers filled
+    hub.resolve("owner/model")
+    assert (folder / "modules.json").exists()
+
+
 def test_a_revision_picks_its_commit(hub):
     assert Path(hub.resolve("owner/model", "old")).name == COMMITS["old"]
     assert "at revision 'new': the hub has no such revision" in hub.resolve("owner/model", "new")

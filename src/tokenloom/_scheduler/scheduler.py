@@ -41,7 +41,7 @@ class Scheduler:
 
     def configure(self, settings: Settings) -> None:
         """Sequences that run go on, even past a lower limit."""
-        self._settings = settings
+        self._settings = settings.for_encoder() if self._settings.whole_prompts else settings
         self._queue.policy = settings.policy
         self._is_stalled = False
 
