@@ -54,12 +54,13 @@ class Harness:
         compiler: GrammarCompiler | None = None,
         processors: dict[str, Any] | None = None,
         speculator: Speculator | None = None,
+        stepper: type[Stepper] = Stepper,
         **config: Any,
     ) -> None:
         self._scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
         limits = ModelLimits(vocab_size, hidden_size, page_count * PAGE_TOKENS)
         self._compiled = threading.Semaphore(0)
-        self.stepper = Stepper(
+        self.stepper = stepper(
             self._scheduler,
             Executor(runner, limits, processors or {}, speculator),
             compiler or GrammarCompiler("", vocab_size, []),

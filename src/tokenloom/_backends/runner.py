@@ -1,6 +1,6 @@
 """A loaded model as the executor sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -52,7 +52,10 @@ class Runner(Protocol):
         """
 
     def logits(self, first: int, count: int) -> Floats:
-        """Logits of the last step's `outputs[first : first + count]`: writable, valid until the next call."""
+        """Logits of the last step's `outputs[first : first + count]`: writable, valid until the next call.
+
+        They may stay on a device until a row is indexed, so take only the rows that the host needs.
+        """
 
     def hidden_states(self, first: int, count: int) -> Floats:
         """A copy of the final, normalised states of the last step's `outputs[first : first + count]`."""
@@ -93,3 +96,15 @@ class Runner(Protocol):
         """Seconds spent in each kind of op since the last call. The first call turns the timing on."""
 
     def stop_timings(self) -> None: ...
+
+
+class QueueingRunner(Runner, Protocol):
+    """Its work runs on a device, in the order of the calls, while the host goes on."""
+
+    def launch(
+        self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
+    ) -> Callable[[], list[int]]:
+        """Queue `forward`, and `sample` with a draw for each output. The result waits for the tokens.
+
+        In `spans`, the token `~i` stands for pick i of the launch before.
+        """

@@ -42,6 +42,14 @@ class Executor:
     def runner(self) -> Runner:
         return self._runner
 
+    @property
+    def jobs(self) -> Mapping[int, Job]:
+        return self._jobs
+
+    @property
+    def speculator(self) -> Speculator | None:
+        return self._speculator
+
     def check(self, request: Submit) -> None:
         """Raise `RequestError` unless the request is safe to run."""
         check_request(request, self._limits)

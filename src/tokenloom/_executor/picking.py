@@ -52,7 +52,7 @@ def pick_rows(
             if job.wants_states and output.tokens:
                 output.hidden_states = runner.hidden_states(first + row, 1).tobytes()
         elif token < 0:
-            output = failure(job.id, _no_token(job))
+            output = failure(job.id, no_token(job))
         elif token in job.stop_tokens:
             output = Output(job.id, [token], finish=Finish("stop", matched=token))
         else:
@@ -99,7 +99,7 @@ class _FeaturedPick:
     def conclude(self, token: int) -> Output:
         job = self._job
         if self._error is not None or token < 0:
-            return failure(job.id, self._error or _no_token(job))
+            return failure(job.id, self._error or no_token(job))
         output = Output(job.id, [token])
         try:
             if job.logprobs is not None:
@@ -122,7 +122,7 @@ def _prepare(runner: Runner, jobs: dict[int, Job], logits: Floats) -> dict[int, 
         return {row: _FeaturedPick(jobs[row], logits[row], normalizers.get(row, 0.0)) for row in jobs}
 
 
-def _no_token(job: Job) -> RequestError:
+def no_token(job: Job) -> RequestError:
     if job.edits or job.grammar is not None:
         return RequestError(
             "No token can be picked: the request's penalties, bias, processor and constraints "

@@ -51,6 +51,9 @@ def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> N
         stepper.submit(message)
     elif isinstance(message, Abort):
         stepper.abort(message.ids)
-    elif result := commands.run(message):
-        _send_ended(link, stepper)  # whoever hears the answer has heard of the requests that it ended
-        link.send(result)
+    else:
+        stepper.catch_up()
+        _send_ended(link, stepper)  # under the weight version that they were made with
+        if result := commands.run(message):
+            _send_ended(link, stepper)  # whoever hears the answer has heard of the requests that it ended
+            link.send(result)

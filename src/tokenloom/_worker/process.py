@@ -32,6 +32,7 @@ from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
+from tokenloom._worker.overlap import OverlappingStepper, may_overlap
 from tokenloom._worker.stepper import Stepper
 from tokenloom._worker.weights import Weights
 
@@ -89,7 +90,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
         pooler = Pooler(model.pooler) if model.pooler else None
         return Executor(model.runner, limits, processors, speculator, images, adapters.numbers, pooler=pooler)
 
-    stepper = Stepper(
+    stepper = (OverlappingStepper if may_overlap(config) else Stepper)(
         Scheduler(settings, model.page_count),
         build_executor(model, drafter),
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),

@@ -140,6 +140,9 @@ class Stepper:
         ended, self._ended = self._ended, []
         return ended
 
+    def catch_up(self) -> None:
+        """Wait for a step that still runs on a device. Its outputs come from `settle`."""
+
     def step(self) -> list[Output]:
         scheduler, executor = self.scheduler, self.executor
         copies, self.last_chunks = scheduler.plan(monotonic())

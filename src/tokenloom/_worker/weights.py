@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tokenloom._backends.registry import return_device_memory
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.executor import Executor
@@ -121,5 +122,6 @@ def return_memory() -> None:
     gc.unfreeze()
     gc.collect()
     gc.freeze()
+    return_device_memory()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

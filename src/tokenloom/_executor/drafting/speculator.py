@@ -63,6 +63,13 @@ class Speculator:
         if counts is not None:
             stream.drafted, stream.histogram = counts.drafted, counts.histogram
 
+    def follow(self, request_id: int, token: int) -> None:
+        """Take a token from a step with no `propose` or `observe`, which only an n-gram drafter can miss."""
+        stream = self._streams[request_id]
+        if len(stream.tokens) > stream.prompt_length:
+            self._count(stream, None, 0)
+        stream.tokens.append(token)
+
     def release_kv(self) -> None:
         self._drafter.release_kv()
 
