@@ -1,4 +1,4 @@
-"""Compiles, for a GPU that is not here, all that the back end launches. Prints a line of JSON for each kernel."""
+"""Compiles all that the back end launches, for a GPU that is not here. Prints JSON for each kernel."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""These checks need a GPU or TRITON_INTERPRET=1, so benchmarks/cuda.py runs them in a process of their own."""
+"""These checks need a GPU or TRITON_INTERPRET=1, so benchmarks/cuda.py gives them their own process."""
 
 import functools
 

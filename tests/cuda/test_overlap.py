@@ -1,0 +1,158 @@
+"""Overlapped steps against synchronous ones, on a model whose logits are a hash of its KV."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.executor.fake_runner import HIDDEN_SIZE, VOCAB_SIZE, FakeRunner, fake_harness
+from tests.executor.harness import Harness
+from tokenloom._executor.drafting.ngram import NgramDrafter
+from tokenloom._executor.drafting.speculator import Speculator
+from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._protocol.worker import Grammar, LogprobOptions
+from tokenloom._worker.overlap import OverlappingStepper
+
+
+class QueueingRunner(FakeRunner):
+    """Notes the order of launches and waits."""
+
+    def __init__(self, page_count, vocab_size=VOCAB_SIZE):
+        super().__init__(page_count, vocab_size)
+        self.events = []
+        self._picks = []
+
+    def forward(self, spans, outputs):
+        self.events.append("forward")
+        super().forward(spans, outputs)
+
+    def launch(self, spans, outputs, draws):
+        self.events.append("launch")
+        fed = [([max(self._picks[~t], 0) if t < 0 else t for t in tokens], *rest) for tokens, *rest in spans]
+        super().forward(fed, outputs)
+        self._picks = picks = self.sample(self.logits(0, len(draws)), draws) if draws else []
+        return lambda: self.events.append("wait") or picks
+
+
+def overlapped(runner, page_count, vocab_size=VOCAB_SIZE, **options):
+    return Harness(runner, vocab_size, HIDDEN_SIZE, page_count, stepper=OverlappingStepper, **options)
+
+
+FEATURES = [{}] * 8 + [{"logprobs": LogprobOptions(top=1)}, {"frequency_penalty": 0.5}]
+requests = st.builds(
+    lambda stem, length, reply, stops, feature, **options: (
+        [(stem + position) % VOCAB_SIZE for position in range(length)],
+        reply,
+        {"stop_token_ids": list(range(stops)), **feature, **options},
+    ),
+    stem=st.integers(0, 1),
+    length=st.sampled_from([1, 5, 30, 31, 32, 33, 62]),
+    reply=st.sampled_from([0, 1, 2, 3, 9, 40, 40, 66]),
+    stops=st.sampled_from([0, 3, 30]),
+    feature=st.sampled_from(FEATURES),
+    temperature=st.sampled_from([0.0, 1.0]),
+    seed=st.integers(0, 2),
+    priority=st.integers(0, 1),
+)
+events = requests | requests | st.integers(1, 30) | st.sampled_from(["abort", "pause", "retract", "swap"])
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    events=st.lists(events, min_size=4, max_size=20),
+    page_count=st.sampled_from([4, 6, 64]),
+    chunk=st.sampled_from([7, 512]),
+    policy=st.sampled_from(["fcfs", "priority"]),
+    drafts=st.booleans(),
+)
+def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, policy, drafts):
+    speculator = Speculator(NgramDrafter(4)) if drafts else None
+    options = {"chunked_prefill_size": chunk, "schedule_policy": policy, "speculator": speculator}
+    harness = overlapped(QueueingRunner(page_count), page_count, **options)
+    stepper, submitted = harness.stepper, []
+    for event in events:
+        if isinstance(event, tuple):
+            submitted.append((event, harness.submit(event[0], event[1], **event[2])))
+        elif isinstance(event, int):
+            for _ in range(event):
+                if stepper.has_work:
+                    harness.step()
+                    stepper.scheduler.audit()
+        elif event == "abort":
+            stepper.abort([reply.id for _, reply in submitted if reply.finish is None][:1])
+        else:
+            stepper.catch_up()  # as the loop does before any command
+            if event == "retract":
+                stepper.scheduler.retract_all()
+            elif event == "swap":
+                executor = stepper.executor
+                stepper.detach()
+                stepper.attach(executor)
+    harness.drain()
+
+    reference = fake_harness()
+    for (prompt, length, extra), reply in submitted:
+        expected = reference.run(prompt, length, **extra)
+        if reply.finish.type == "abort":
+            assert reply.tokens == expected.tokens[: len(reply.tokens)]
+        else:
+            assert reply == expected
+        # What the steps left in the cache, the rows that ran for nothing included, is sound.
+        again = (prompt + reply.tokens + [1])[:120]
+        assert harness.run(again, 2) == reference.run(again, 2)
+
+
+def test_a_step_is_launched_before_the_last_is_waited_for():
+    runner = QueueingRunner(8)
+    harness = overlapped(runner, 8)
+    assert len(harness.run([1, 2, 3], 4).tokens) == 4
+    assert runner.events == ["launch", *["launch", "wait"] * 3, "wait"]
+    assert not harness.stepper.has_work and not harness.stepper.executor.jobs
+
+
+def test_streams_that_fill_the_pool_are_retracted_in_flight():
+    harness = overlapped(QueueingRunner(5), 5)
+    replies = [harness.submit([index] * 20, 90) for index in range(3)]
+    harness.drain()
+    assert any(reply.retractions for reply in replies)
+    assert replies == [fake_harness().run([index] * 20, 90) for index in range(3)]
+
+
+def test_a_failed_pick_ends_only_its_request():
+    class Overflowing(QueueingRunner):
+        def sample(self, logits, draws):
+            tokens = super().sample(logits, draws)
+            return [-1 if draw[-1] == 12 else token for draw, token in zip(draws, tokens, strict=True)]
+
+    harness = overlapped(Overflowing(8), 8)
+    failing, other = harness.submit([1] * 10, 9), harness.submit([2] * 20, 9)
+    harness.drain()
+    assert (len(failing.tokens), failing.finish.status) == (2, 500)
+    assert other == fake_harness().run([2] * 20, 9)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_drafts_take_over_only_while_they_pay(repeats):
+    class Counting(QueueingRunner):
+        def sample(self, logits, draws):
+            return [draw[-1] % (3 if repeats else VOCAB_SIZE) for draw in draws]
+
+    runner = Counting(8)
+    reply = overlapped(runner, 8, speculator=Speculator(NgramDrafter(4))).run([0], 90)
+    assert reply.tokens == [position % (3 if repeats else VOCAB_SIZE) for position in range(1, 91)]
+    assert reply.drafts.steps + reply.drafts.accepted == 89
+    assert runner.events.count("launch") == (16 if repeats else 85)
+
+
+def test_a_grammar_makes_steps_synchronous_while_it_runs(model_dir):
+    vocab = 49152
+    compiler = GrammarCompiler(str(model_dir), vocab, [2])
+    runner, grammar = QueueingRunner(8, vocab), Grammar("regex", "[a-f]{6}")
+    harness = overlapped(runner, 8, vocab, compiler=compiler)
+    reference = fake_harness(vocab_size=vocab, compiler=compiler)
+    expected = reference.run([5], 20, grammar=grammar)  # which also compiles it
+    plain = harness.submit([7], 20)
+    harness.step()
+    constrained = harness.submit([5], 20, grammar=grammar)
+    harness.drain()
+    assert (plain, constrained) == (reference.run([7], 20), expected)
+    assert "forward" in runner.events and runner.events[-2:] == ["wait", "wait"]
