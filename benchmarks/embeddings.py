@@ -3,7 +3,7 @@
     python benchmarks/embeddings.py FILE... [--model MODEL] [--threads N] [--variant "dtype=bfloat16"]
 
 A file has a text on each line, or is JSON Lines, where each string field of a line is a text. Long texts are
-truncated on both sides. Rounds alternate, so a machine whose speed drifts treats all alike. Needs the `test` extra.
+truncated for all. Rounds alternate, in case the machine's speed drifts. Needs the `test` extra.
 """
 
 import argparse
@@ -73,9 +73,7 @@ def best_baseline(folder: Path, threads: int, texts: list[str], batch_sizes: lis
     torch.set_num_threads(threads)
     model = SentenceTransformer(str(folder), device="cpu")
     lengths = [len(ids) for ids in model.tokenizer(texts, truncation=True).input_ids]
-    print(
-        f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all; {threads} threads"
-    )
+    print(f"{len(texts)} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all")
     model.encode(texts[:32])
     times = {size: seconds(partial(model.encode, batch_size=size), texts) for size in batch_sizes}
     best = min(times, key=times.__getitem__)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 from transformers import AutoModelForSequenceClassification as AutoClassifier
 
-from tests.encoders.samples import LONG, TEXTS, assert_same_vectors, save_tiny, states_of, unit
+from tests.encoders.samples import LONG, SST2, TEXTS, assert_same_vectors, save_tiny, states_of, unit
 from tests.models.tiny import edit_config, edit_tensors
+from tests.support import download_model, wait_until
 from tokenloom import Engine, RequestError, StartupError
+from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 
@@ -199,3 +202,40 @@ def test_what_is_not_implemented_is_refused_by_name(dense_folder, tmp_path, file
     config = EngineConfig(model_path=str(folder), threads=1, **({} if file else changes))
     with pytest.raises(StartupError, match=words):
         load_model(config, lambda done, total: None)
+
+
+def test_an_encoder_can_be_probed_retuned_paused_and_put_to_sleep(dense_folder):
+    with start(dense_folder) as engine, ThreadPoolExecutor(1) as thread:
+        frontend = engine._runtime.frontend
+        probe = engine._runtime.run(lambda: frontend.generate([frontend.health_probe()]))
+        assert engine._runtime.run(probe.results)[0].embedding
+
+        before = engine.embed(TEXTS)
+        engine.set_internal_state(chunked_prefill_size=4)  # which must not start to split inputs
+        assert np.array_equal(engine.embed(TEXTS), before)
+        engine.pause_generation("retract")
+        call = thread.submit(engine.embed, TEXTS * 50)
+        wait_until(lambda: engine.get_loads()[0]["num_waiting_reqs"], "the inputs wait")
+        engine.update_weights_from_disk(dense_folder)
+        engine.continue_generation()
+        assert np.array_equal(call.result(), np.tile(before, (50, 1)))
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation()
+        assert np.array_equal(engine.embed(TEXTS), before)
+
+
+def test_a_word_list_tokenizes_as_in_transformers_with_case_and_added_tokens(tmp_path):
+    shutil.copy(download_model(SST2) / "vocab.txt", tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<ent>": 30523, "tokenloom": 30522}')
+    texts = [*TEXTS, "see <ent> in tokenloom, or Tokenloom [MASK]"]
+    for settings in {"do_lower_case": False}, {"strip_accents": False, "tokenize_chinese_chars": False}:
+        (tmp_path / "tokenizer_config.json").write_text(
+            json.dumps({"tokenizer_class": "BertTokenizer"} | settings)
+        )
+        ours = Tokenizer(tmp_path)
+        assert [ours.encode(text) for text in texts] == AutoTokenizer.from_pretrained(tmp_path)(
+            texts
+        ).input_ids
+    edit_config(tmp_path, file="tokenizer_config.json", tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(StartupError, match="BertJapaneseTokenizer"):
+        Tokenizer(tmp_path)
