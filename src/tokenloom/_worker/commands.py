@@ -22,7 +22,7 @@ class Commands:
     """A handler runs between steps. It returns the answer, or raises a `TokenloomError` to refuse."""
 
     def __init__(self) -> None:
-        self.open: list[tuple[int, Callable[[], bool], object]] = []  # calls that are not yet answered
+        self.open: dict[int, Later] = {}  # calls that are not yet answered
         self._handlers: dict[str, tuple[type[Command], Callable[[Any], object]]] = {}
 
     def on(self, kind: type[_Command], handler: Callable[[_Command], object]) -> None:
@@ -39,21 +39,20 @@ class Commands:
         except (TokenloomError, msgspec.ValidationError) as error:
             return _refusal(call.call_id, error)
         if isinstance(answer, Later):
-            self.open.append((call.call_id, answer.is_done, None))
+            self.open[call.call_id] = answer
             return None
         return CallResult(call.call_id, [answer])
 
     def finished(self) -> list[CallResult]:
         results = []
-        for entry in list(self.open):
-            call_id, is_done, answer = entry
+        for call_id, later in list(self.open.items()):
             try:
-                if not is_done():
+                if not later.is_done():
                     continue
-                results.append(CallResult(call_id, [answer]))
+                results.append(CallResult(call_id, [None]))
             except TokenloomError as error:
                 results.append(_refusal(call_id, error))
-            self.open.remove(entry)
+            del self.open[call_id]
         return results
 
 
