@@ -87,6 +87,9 @@ class Runner(Protocol):
         The weights go back when the last reference to the runner and its back end does.
         """
 
+    def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
+        """The outputs and inputs of each projection that an adapter may change, by `Projection.name`."""
+
     def add_adapter(self, number: int, deltas: Mapping[str, LowRank]) -> None:
         """`deltas` are keyed by `Projection.name`, and the caller has checked them against the model."""
 
