@@ -41,7 +41,7 @@ FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": 50, "head_dim": 48}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 50}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 50, "attention_bias": True}),
     "qwen2 with a window": ("qwen2", QWEN_WINDOW),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "qwen3 with biases": ("qwen3", QWEN_WINDOW | {"attention_bias": True, "layer_types": [SLIDING, FULL]}),

@@ -49,7 +49,8 @@ def llama(tmp_path_factory):
             {"rank_pattern": {"k_proj": 7, r"1\.mlp\..*": 2}, "alpha_pattern": {r"^model\.layers\.0.*": 2}},
         ),
         ("qwen2", {}),
-        ("qwen3_moe", {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
+        # Its only mixture comes last, so a near tie between experts cannot spread to later tokens.
+        ("qwen3_moe, partly dense", {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
         ("gemma3", {}),
         ("phi3", {}),
         ("gpt2", {"fan_in_fan_out": True}),

@@ -43,8 +43,8 @@ def save_model(
     return reference_of(folder)
 
 
-def save_llama(folder, **settings):
-    return save_model(folder, "llama", **settings)
+def save_llama(folder, dtype=torch.bfloat16, **settings):
+    return save_model(folder, "llama", dtype, **settings)
 
 
 def reference_of(folder):

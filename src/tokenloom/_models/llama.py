@@ -34,7 +34,7 @@ class Llama(Decoder):
         "max_position_embeddings": 2048,
         "tie_word_embeddings": False,
     }
-    always_biases_qkv = False  # whatever attention_bias says
+    biases_only_qkv = False  # whatever attention_bias says
     normalises_heads = False  # with q_norm and k_norm
     allows_partial_rope = False
 
@@ -115,7 +115,7 @@ class Llama(Decoder):
         return Norm(weight, self.config.rms_norm_eps)
 
     def qkv(self, layer: str, width: int) -> list[Projection]:
-        heads, biased = self.head_sizes, self.always_biases_qkv or self.config.attention_bias
+        heads, biased = self.head_sizes, self.biases_only_qkv or self.config.attention_bias
         return [
             self.checkpoint.projection(f"{layer}.self_attn.{name}_proj", count * heads.dim, width, biased)
             for name, count in (("q", heads.queries), ("k", heads.keys), ("v", heads.keys))
@@ -123,9 +123,8 @@ class Llama(Decoder):
 
     def out(self, layer: str) -> Projection:
         hidden, width = self.config.hidden_size, self.head_sizes.queries * self.head_sizes.dim
-        return self.checkpoint.projection(
-            f"{layer}.self_attn.o_proj", hidden, width, self.config.attention_bias
-        )
+        biased = self.config.attention_bias and not self.biases_only_qkv
+        return self.checkpoint.projection(f"{layer}.self_attn.o_proj", hidden, width, biased)
 
     def gate_and_up(self, layer: str) -> tuple[Projection, Projection]:
         shape = self.config.intermediate_size, self.config.hidden_size

@@ -14,7 +14,7 @@ class Qwen2(Mistral):
         "max_window_layers": 28,
     }
     unsupported = ("dual_chunk_attention_config", "use_mrope")
-    always_biases_qkv = True
+    biases_only_qkv = True
 
     def window(self, index: int) -> int | None:
         return super().window(index) if self.settings["use_sliding_window"] else None

@@ -5,5 +5,5 @@ from tokenloom._models.qwen2 import Qwen2
 
 class Qwen3(Qwen2):
     defaults = Qwen2.defaults | {"head_dim": 128}
-    always_biases_qkv = False
+    biases_only_qkv = False
     normalises_heads = True

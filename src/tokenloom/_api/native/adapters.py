@@ -1,11 +1,14 @@
 """Loading and unloading LoRA adapters."""
 
+from collections.abc import Awaitable
 from typing import ClassVar
 
 import msgspec
 
 from tokenloom._api.decoding import Body
+from tokenloom._api.errors import AdapterRefusal
 from tokenloom._api.service import Service
+from tokenloom._protocol.errors import RequestError
 
 
 class LoadRequest(Body):
@@ -27,16 +30,20 @@ class Adapters(msgspec.Struct, kw_only=True):
 
 
 async def load(service: Service, request: LoadRequest) -> Adapters:
-    await service.frontend.adapters.load(request.lora_name, request.lora_path)
-    return _loaded(service)
+    return await _outcome(service, service.frontend.adapters.load(request.lora_name, request.lora_path))
 
 
 async def unload(service: Service, request: UnloadRequest) -> Adapters:
-    await service.frontend.adapters.unload(request.lora_name)
-    return _loaded(service)
+    return await _outcome(service, service.frontend.adapters.unload(request.lora_name))
 
 
-def _loaded(service: Service) -> Adapters:
-    return Adapters(
-        loaded_adapters={name: one.path for name, one in service.frontend.adapters.loaded.items()}
-    )
+async def _outcome(service: Service, change: Awaitable[None]) -> Adapters:
+    try:
+        await change
+    except RequestError as error:
+        raise AdapterRefusal(error, _paths(service)) from None
+    return Adapters(loaded_adapters=_paths(service))
+
+
+def _paths(service: Service) -> dict[str, str]:
+    return {name: adapter.path for name, adapter in service.frontend.adapters.loaded.items()}
