@@ -70,7 +70,7 @@ class Generation:
             self._abandon()
 
     def deliver(self, delta: Delta) -> None:
-        """For the frontend."""
+        """For the frontend, which gives up the delta and its lists: merging changes them."""
         self._deltas.append(delta)
         if delta.finish is not None:
             self._unfinished -= 1

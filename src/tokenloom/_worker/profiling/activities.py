@@ -88,7 +88,7 @@ class _Stacks(Activity):
 class _VizTracer(Activity):
     def __init__(self) -> None:
         try:
-            from viztracer import VizTracer
+            from viztracer import VizTracer  # type: ignore[import-untyped]
         except ImportError:
             raise RequestError("The activity VIZTRACER needs its package: pip install viztracer.") from None
         self._tracer = VizTracer(verbose=0, register_global=False, tracer_entries=1 << 18)
