@@ -207,7 +207,7 @@ def test_a_tree_keeps_its_likeliest_tokens():
     [
         ("EAGLE", {"vocab_size": 300}, "vocab_size 300, but the model needs 301"),
         ("EAGLE", {"hidden_size": 64}, "hidden_size 64, but the model needs 128"),
-        ("EAGLE", {"hidden_act": "gelu"}, "hidden_act"),
+        ("EAGLE", {"hidden_act": "mish"}, "hidden_act"),
         ("EAGLE3", {"target_hidden_size": 64}, "target_hidden_size 64"),
         ("EAGLE3", {"draft_vocab_size": DRAFT_VOCAB + 1}, "d2t"),
         ("EAGLE3", {"norm_before_residual": True}, "norm_before_residual"),
