@@ -102,8 +102,7 @@ def _on_ready(frontend: Frontend, url: str, seconds: float) -> None:
     facts = (
         f"{info.threads} thread{'' if info.threads == 1 else 's'}",
         info.isa,
-        frontend.config.quantization
-        or ("checkpoint precision" if info.device == "cpu" else "cuda, bfloat16"),
+        frontend.config.precision if info.device == "cpu" else "cuda, bfloat16",
         f"context {info.context_length}",
         f"KV pool {info.max_total_tokens} tokens",
     )

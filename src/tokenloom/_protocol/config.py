@@ -66,3 +66,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     reasoning_parser: str | None = None
     sampling_defaults: Literal["model", "openai"] = "model"
     logit_processors: tuple[str, ...] = ()  # NAME=module:attribute, or an entry point's name
+
+    @property
+    def precision(self) -> str:
+        return self.quantization or ("checkpoint precision" if self.dtype == "auto" else self.dtype)
