@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -38,13 +39,17 @@ def loading(serving, tmp_path, monkeypatch):
 
 
 def test_while_the_model_loads_probes_say_starting_and_requests_wait(loading):
-    _, http, finish_loading = loading
+    server, http, finish_loading = loading
     with socket.create_connection((http.base_url.host, http.base_url.port)) as early:
         early.sendall(b"GET /v1/models HTTP/1.1\r\nHost: x\r\n\r\n")
-        assert all_say(http, "starting") and http.head("/health").status_code == 503
+        with socket.create_connection(early.getpeername()) as impatient:
+            impatient.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # a reset
+            impatient.sendall(b"GET /v1/models HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert all_say(http, "starting")
+        assert http.head("/health").status_code == 503
         finish_loading()
         assert early.recv(100).startswith(b"HTTP/1.1 200")
-    assert statuses(http) == {200}
+    assert statuses(http) == {200} and "Traceback" not in server.log()
 
 
 def test_sigterm_during_the_load_exits_0(loading):

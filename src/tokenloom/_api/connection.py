@@ -13,7 +13,7 @@ def connection_type(reader_timeout: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._deadline = self.loop.call_later(reader_timeout, self.transport.abort)
+            self._set_deadline()
 
         def resume_writing(self) -> None:
             self._cancel_deadline()
@@ -22,6 +22,16 @@ def connection_type(reader_timeout: float) -> type[asyncio.Protocol]:
         def connection_lost(self, exc: Exception | None) -> None:
             self._cancel_deadline()
             super().connection_lost(exc)
+
+        def _set_deadline(self) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            self._deadline = self.loop.call_later(reader_timeout, self._drop_unless_read, unsent)
+
+        def _drop_unless_read(self, unsent: int) -> None:
+            if self.transport.get_write_buffer_size() < unsent:
+                self._set_deadline()
+            else:
+                self.transport.abort()
 
         def _cancel_deadline(self) -> None:
             if self._deadline is not None:

@@ -95,7 +95,8 @@ class _Server(uvicorn.Server):
         waiting = self._early_connections()
         await super().startup(sockets)
         for connection in waiting:
-            await asyncio.get_running_loop().connect_accepted_socket(self._new_protocol, connection)
+            with contextlib.suppress(OSError):  # its client has left
+                await asyncio.get_running_loop().connect_accepted_socket(self._new_protocol, connection)
 
     async def main_loop(self) -> None:
         """Sleeps, where uvicorn's wakes ten times a second. The ports stay open to report the drain."""
@@ -116,7 +117,9 @@ class _Server(uvicorn.Server):
     def _has_moving_requests(self) -> bool:
         """Those that a pause or a sleep holds would never finish."""
         control = self._frontend.control
-        return not (self._frontend.is_idle or control.released) and control.paused in (None, "wait")
+        if control.released or control.paused not in (None, "wait"):
+            return False
+        return not self._frontend.is_idle or bool(self.server_state.tasks)  # a handler may be between batches
 
     async def _stop_others_if_hurried(self) -> None:
         await self._hurried.wait()
