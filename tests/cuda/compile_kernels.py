@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from tests.cuda import graphs
 from tokenloom._backends.cuda.backend import CudaBackend
 from tokenloom._backends.cuda.interpreter import InterpretedDevice
+from tokenloom._backends.cuda.runner import CudaRunner
 from tokenloom._backends.graph import Expert, Heads, Mixture, Rope
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._protocol.config import EngineConfig
@@ -28,10 +30,10 @@ class AbsentDriver:
 class CompilingDevice(InterpretedDevice):
     """Its tensors have no memory, so the shapes can be a real model's."""
 
-    def __init__(self):
+    def __init__(self, model):
         super().__init__()
         self.place = torch.device("meta")
-        self._seen = set()
+        self._model, self._seen = model, set()
 
     def launch(self, kernel, grid, *arguments, **constants):
         compiled = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **constants)
@@ -40,6 +42,7 @@ class CompilingDevice(InterpretedDevice):
             ptx = compiled.asm["ptx"]
             instructions = re.findall(r"\b(wgmma|mma)\.\S*?\.(m\d+)n\d+(k\d+)\S*bf16", ptx)
             facts = {
+                "model": self._model,
                 "name": kernel.__name__,
                 "shared": compiled.metadata.shared,
                 "instructions": sorted({" ".join(each) for each in instructions}),
@@ -92,17 +95,17 @@ def every_option(graph):
     graph.head(x, None, None)
 
 
+def load(describe):
+    backend = CudaBackend(CompilingDevice(describe.__name__), EngineConfig(model_path=""))
+    describe(backend)
+    return backend.load(1, lambda done, total: None)
+
+
 def main(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    device = CompilingDevice()
-    backend = CudaBackend(device, EngineConfig(model_path=""))
-    llama_8b_layer(backend)
-    backend.load(1, lambda done, total: None)
-
-    backend = CudaBackend(device, EngineConfig(model_path=""))
-    every_option(backend)
-    sys.modules["tokenloom._backends.cuda.runner"].CudaRunner.compile = lambda self: None  # one tile will do
-    runner = backend.load(1, lambda done, total: None)
+    load(llama_8b_layer)
+    with mock.patch.object(CudaRunner, "compile"):  # one tile will do
+        runner = load(every_option)
     runner.add_adapter(1, {"qkv": LowRank(np.zeros((8, 1024), np.float32), np.zeros((2048, 8), np.float32))})
     runner.forward([Span([0], 0, [0], adapter=1)], [])
 
