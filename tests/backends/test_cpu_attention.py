@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.backends.oracle import Parts, error, expected, in_chunks, load, states
+from tokenloom._backends.cpu.backend import CpuBackend, open_device
+from tokenloom._backends.graph import Heads, Rope
+from tokenloom._backends.runner import Span
+
+PLAIN = Heads(4, 2, 18)
+ROPE = Rope(tuple(0.5 ** np.arange(9)))
+CASES = {
+    "no rope": PLAIN,
+    "partial scaled rope": replace(PLAIN, rope=Rope((1.0, 0.3, 0.01), 1.2)),
+    "score scale": replace(PLAIN, rope=ROPE, scale=0.1),
+    "norms": replace(PLAIN, rope=ROPE, query_norm=Parts(2).norm(18), key_norm=Parts(3).norm(18)),
+    "many heads of odd size": Heads(50, 1, 5, window=40),
+    **{f"window {size}": replace(PLAIN, window=size) for size in (1, 2, 32, 100, 256, 257, 300)},
+}
+ENCODER = replace(PLAIN, causal=False)
+BFLOAT16_ERROR = 0.03
+
+
+def attending(*layers):
+    def describe(graph):
+        qkv = graph.supplied((layers[0].queries + 2 * layers[0].keys) * layers[0].dim)
+        total, *others = [graph.attention(qkv, heads) for heads in layers]
+        for other in others:
+            graph.add(total, other, Parts().norm(layers[0].queries * layers[0].dim))
+        graph.head(total, None, None)
+
+    return describe
+
+
+def sequence(heads, length, seed=0):
+    rows = Parts(seed).floats(length, (heads.queries + 2 * heads.keys) * heads.dim)
+    return Span([0] * length, 0, list(range(30, 0, -1)) if heads.causal else [], supplied=rows)
+
+
+@pytest.mark.parametrize("heads", CASES.values(), ids=CASES)
+def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads):
+    describe, span = attending(heads), sequence(heads, 300 if heads.queries > 4 else 800)
+    found, wanted = states(load(describe), span), expected(describe, span)
+    assert (np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max() < BFLOAT16_ERROR
+    for size, threads in [(1, 1), (7, 2), (61, 3)]:
+        assert in_chunks(load(describe, threads=threads), span, size).tobytes() == found.tobytes()
+
+
+def test_each_layer_has_its_own_window_and_rope():
+    describe = attending(CASES["window 100"], CASES["norms"], CASES["partial scaled rope"], CASES["window 2"])
+    span = sequence(PLAIN, 600)
+    found = states(load(describe), span)
+    assert error(found, expected(describe, span)) < BFLOAT16_ERROR
+    assert in_chunks(load(describe), span, 3).tobytes() == found.tobytes()
+
+
+def test_sequences_with_different_windows_on_a_shared_prefix_get_the_bits_they_get_alone():
+    runner, span = load(attending(CASES["window 300"])), sequence(PLAIN, 800)
+    whole, starts = states(runner, span), [512, 544, 608, 736, 768]
+    tails = [
+        Span([0, 0], start, [*span.pages[: start // 32], 40 + index], supplied=span.supplied[start:][:2])
+        for index, start in enumerate(starts)
+    ]
+    assert states(runner, *tails).tobytes() == whole[np.add.outer(starts, [0, 1])].tobytes()
+
+
+def test_keys_out_of_the_window_may_hold_anything():
+    runner, span = load(attending(CASES["window 100"])), sequence(PLAIN, 500)
+    clean = states(runner, span)
+    span.supplied[:301] = np.nan
+    assert states(runner, span)[400:].tobytes() == clean[400:].tobytes()
+
+
+def test_an_encoder_sees_its_whole_span_and_nothing_else():
+    describe = attending(ENCODER, replace(ENCODER, rope=ROPE))
+    spans = [sequence(ENCODER, length, seed=length) for length in (1, 33, 600, 10, 256)]
+    runner = load(describe, pages=0)
+    alone = [states(runner, span) for span in spans]
+    for found, span in zip(alone, spans, strict=True):
+        assert error(found, expected(describe, span)) < BFLOAT16_ERROR
+    runner = load(describe, threads=3, pages=0)
+    states(runner, sequence(ENCODER, 1000)._replace(supplied=np.full((1000, 144), np.nan, np.float32)))
+    assert states(runner, *spans).tobytes() == np.concatenate(alone).tobytes()
+
+
+def test_an_encoder_keeps_no_pages_and_cannot_go_on():
+    backend = CpuBackend(open_device(1), None)
+    attending(ENCODER)(backend)
+    assert backend.page_bytes() == 0
+    with pytest.raises(IndexError, match="start at 0"):
+        load(attending(ENCODER)).forward([sequence(ENCODER, 3)._replace(start=1)], [0])
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        replace(PLAIN, rope=Rope((1.0,) * 10)),
+        replace(PLAIN, window=0),
+        replace(ENCODER, window=8),
+        replace(PLAIN, key_norm=Parts().norm(17)),
+    ],
+)
+def test_impossible_heads_are_refused(heads):
+    with pytest.raises(ValueError, match=r"fit|window|broadcast"):
+        load(attending(heads))

@@ -1,0 +1,150 @@
+"""Norms, activations, lookups and mixtures, each against the oracle."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.oracle import (
+    ACTIVATIONS,
+    ArrayWeight,
+    Parts,
+    error,
+    expected,
+    in_chunks,
+    load,
+    states,
+)
+from tokenloom._backends.graph import Expert, Mixture, Projection
+from tokenloom._backends.runner import Span
+
+# The error that each precision's rounding explains, in one or two products.
+TOLERANCES = {("f32", None): 3e-6, ("bf16", None): 0.008, ("f32", "int8"): 0.04, ("bf16", "int4"): 0.35}
+
+
+def supplying(rows):
+    return Span([0] * len(rows), 0, [], supplied=rows)
+
+
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
+def test_an_activation_is_exact_to_a_millionth(activation):
+    def describe(graph):
+        identity = Projection(ArrayWeight(np.ones((1, 1), np.float32)))
+        graph.head(graph.linear("f", graph.supplied(1), [identity], None, activation), None, None)
+
+    inputs = np.float32([*np.linspace(-12, 12, 4801), -1e30, -200, 200, 1e30, np.nan])[:, None]
+    found, wanted = states(load(describe), supplying(inputs)), ACTIVATIONS[activation](inputs.astype(float))
+    np.testing.assert_allclose(found, wanted, rtol=5e-7, atol=5e-7)
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), TOLERANCES)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_layer_norm_and_an_activation_around_a_product(dtype, quantization, activation, gated):
+    def describe(graph):
+        parts, x = Parts(dtype=dtype), graph.supplied(70)
+        norm, first, second = parts.norm(70, layer=True), parts.projection(41, 70), parts.projection(41, 70)
+        if gated:
+            graph.head(graph.gated("up", x, first, second, norm, activation), None, None)
+        else:
+            graph.head(graph.linear("up", x, [first, second], norm, activation), None, None)
+
+    span = supplying(Parts(1).floats(30, 70) + 3)
+    found = states(load(describe, quantization), span)
+    assert error(found, expected(describe, span)) < TOLERANCES[dtype, quantization]
+
+
+def embedder(dtype="f32", segments=2):
+    def describe(graph):
+        parts = Parts(dtype=dtype)
+        x = graph.embed(parts.weight(50, 70), scale=1.5)
+        graph.add_lookup(x, parts.weight(40, 70), "position")
+        graph.add_lookup(x, parts.weight(segments, 70), "segment")
+        graph.add(x, graph.copy(x, parts.norm(70, layer=True)), parts.norm(70))
+        graph.head(x, None, parts.norm(70, layer=True))
+
+    return describe
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("second_segment", [None, 0, 17])
+def test_lookups_and_norms(dtype, second_segment):
+    span = Span(list(range(10, 50)), 0, [], Parts(1).floats(3, 70), second_segment=second_segment)
+    assert error(states(load(embedder(dtype)), span), expected(embedder(dtype), span)) < 1e-6
+
+
+def test_a_lookup_counts_positions_from_the_start_of_the_sequence():
+    runner, span = load(embedder()), Span(list(range(40)), 0, [], second_segment=17)
+    whole = states(runner, span)
+    assert in_chunks(runner, span, 7).tobytes() == whole.tobytes()
+    runner.forward([span], [5, 30])
+    assert runner.hidden_states(0, 2).tobytes() == whole[[5, 30]].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("span", "cause"),
+    [
+        (Span([50], 0, []), "token"),
+        (Span([1] * 41, 0, []), "position"),
+        (Span([1], 40, []), "position"),
+        (Span([1, 1], 2**31 - 1, []), "position"),
+        (Span([1, 1], 0, [], second_segment=1), "segment"),
+        (Span([1], 0, [], np.zeros((1, 71), np.float32)), "embeddings"),
+        (Span([1], 0, [], adapter=3), "adapter"),
+    ],
+)
+def test_a_lookup_beyond_its_table_is_refused(span, cause):
+    with pytest.raises((IndexError, ValueError), match=cause):
+        load(embedder(segments=1)).forward([span], [0])
+
+
+def test_a_graph_without_output_weights_or_pages_says_so():
+    runner = load(embedder())
+    runner.forward([Span([1], 0, [])], [0])
+    with pytest.raises(ValueError, match="no logits"):
+        runner.logits(0, 1)
+    with pytest.raises(IndexError, match="no KV pages"):
+        runner.copy_page(0, 1)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_bfloat16_rounds_matrices_as_torch_does(dtype):
+    weight = Parts(dtype=dtype).weight(45, 70)
+
+    def describe(graph):
+        graph.head(graph.linear("f", graph.supplied(70), [Projection(weight)]), None, None)
+
+    found = states(load(describe, bfloat16=True), supplying(np.eye(70, dtype=np.float32)))
+    assert np.array_equal(found.T, torch.tensor(weight.values).bfloat16().float().numpy())
+
+
+def mixer(dtype="f32", count=19, chosen=3, renormalize=True, tied=False):
+    def describe(graph):
+        parts, x = Parts(dtype=dtype), graph.supplied(70)
+        shapes = [(41, 70), (41, 70), (70, 41)]
+        experts = [Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(count)]
+        router = Projection(parts.weight(count, 70, 0 if tied else 0.2))
+        graph.add_mixture("experts", x, Mixture(router, experts, chosen, renormalize), parts.norm(70))
+        graph.head(x, None, None)
+
+    return describe
+
+
+@pytest.mark.parametrize(("dtype", "quantization"), TOLERANCES)
+@pytest.mark.parametrize(
+    "options", [{}, {"renormalize": False}, {"tied": True}, {"count": 2, "chosen": 2}], ids=str
+)
+def test_a_mixture(dtype, quantization, options):
+    describe, span = mixer(dtype, **options), supplying(Parts(1).floats(60, 70))
+    found, wanted = states(load(describe, quantization), span), expected(describe, span)
+    assert error(found - span.supplied, wanted - span.supplied) < TOLERANCES[dtype, quantization] * 1.5
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_mixture_gives_a_row_the_same_bits_among_any_others(quantization):
+    describe, span = mixer("bf16", count=128, chosen=8), supplying(Parts(1).floats(1100, 70))
+    span.supplied[[5, 700]] = [[np.nan], [np.inf]]
+    sound = np.isfinite(span.supplied[:, 0])
+    together = states(load(describe, quantization, threads=3), span)[sound]
+    assert np.isfinite(together).all()
+    for size in (1, 50):
+        assert in_chunks(load(describe, quantization), span, size)[sound].tobytes() == together.tobytes()
