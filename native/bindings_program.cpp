@@ -57,7 +57,10 @@ NumpyFloats logits(Program& program, int first, int count) {
 template <void (Program::*read)(int, int, float*)>
 NumpyFloats final_states(Program& program, int first, int count) {
     std::vector<float> states(size_t(std::max(count, 0)) * program.hidden_size());
-    (program.*read)(first, count, states.data());
+    {
+        const nb::gil_scoped_release released;
+        (program.*read)(first, count, states.data());
+    }
     return to_numpy(std::move(states), {size_t(count), size_t(program.hidden_size())});
 }
 

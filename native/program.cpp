@@ -6,13 +6,52 @@ namespace tokenloom {
 void Program::forward(const Batch& batch) {
     stopwatch.lap("");
     const int rows = int(batch.tokens.size());
-    rows_ = 0;
+    result_count_ = 0;
     for (size_t index = 0; index < batch.outputs.size(); ++index) {
         if (batch.outputs[index] <= (index ? batch.outputs[index - 1] : -1) || batch.outputs[index] >= rows) {
             throw std::out_of_range("output rows must ascend within the step");
         }
     }
     check_complete();
+    if (keeps_pages()) {
+        run_ops(batch);
+        results_ = slots_[head_->input].rows();
+    } else {
+        run_in_groups(batch);
+    }
+    result_count_ = int(batch.outputs.size());
+}
+
+// An encoder's steps are long and its layers thin, so a whole step's rows would leave the caches between
+// ops. A few spans at a time go through all the layers instead.
+void Program::run_in_groups(const Batch& batch) {
+    const size_t least_rows = 128 * std::max(2, device_->pool.threads()), width = hidden_size();
+    gathered_.reserve(batch.outputs.size() * width * 4);
+    results_ = {gathered_.data<float>(), width};
+    size_t span = 0, output = 0;
+    while (span < batch.spans.size()) {
+        Batch group;
+        const int first_row = batch.spans[span].first_row;
+        for (; span < batch.spans.size() && group.tokens.size() < least_rows; ++span) {
+            Span& added = group.spans.emplace_back(batch.spans[span]);
+            const auto tokens =
+                batch.tokens.begin() + std::exchange(added.first_row, int(group.tokens.size()));
+            group.tokens.insert(group.tokens.end(), tokens, tokens + added.rows);
+        }
+        const FloatRows results = results_.from(output);
+        for (; output < batch.outputs.size() && batch.outputs[output] - first_row < int(group.tokens.size());
+             ++output)
+            group.outputs.push_back(batch.outputs[output] - first_row);
+        run_ops(group);
+        const FloatRows finished = slots_[head_->input].rows();
+        device_->pool.run(rows_,
+                          [&](int row, int) { std::copy_n(finished.row(row), width, results.row(row)); });
+        stopwatch.lap("copy");
+    }
+}
+
+void Program::run_ops(const Batch& batch) {
+    const int rows = int(batch.tokens.size());
     adapters_.plan(batch);
     if (attention_) attention_->plan(batch);
     for (Slot& slot : slots_) slot.memory.reserve(round_up(rows, 64) * row_stride(slot.width) * 4);
@@ -102,9 +141,9 @@ Upcoming Program::weights_from(size_t op) const {
 
 FloatRows Program::final_rows(int first, int count) {
     check_complete();
-    if (first < 0 || count < 1 || count > rows_ - first)
+    if (first < 0 || count < 1 || count > result_count_ - first)
         throw std::out_of_range("the rows are not among the last step's outputs");
-    return slots_[head_->input].rows().from(first);
+    return results_.from(first);
 }
 
 FloatRows Program::logits(int first, int count) {
@@ -180,13 +219,14 @@ void Program::write_pages(std::span<const int> pages, const uint8_t* rows) {
 }
 
 void Program::release() {
-    rows_ = 0;
+    result_count_ = 0;
     for (Slot& slot : slots_) slot.memory.release();
     if (attention_) attention_->release();
     if (retained_) retained_->release();
     adapters_.release();
     prepared_.release();
     mixture_workspace_.release();
+    gathered_.release();
     logits_.release();
     device_->release_scratch();
 }

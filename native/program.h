@@ -106,6 +106,8 @@ class Program {
     void add(Op op, bool on_all_rows);
     void check_complete() const;
     KvCache& checked_cache(std::span<const int> pages);
+    void run_in_groups(const Batch& batch);
+    void run_ops(const Batch& batch);
     void run(const LookupOp& op, const Turn& turn);
     void run(const LinearOp& op, const Turn& turn);
     void run(const MixtureOp& op, const Turn& turn);
@@ -127,10 +129,12 @@ class Program {
     std::optional<RetainedRows> retained_;
     Adapters adapters_;
 
-    int rows_ = 0;
+    int rows_ = 0;         // that the ops are running on
+    FloatRows results_{};  // the last step's outputs
+    int result_count_ = 0;
     PreparedRows prepared_;
     MixtureWorkspace mixture_workspace_;
-    Buffer logits_;
+    Buffer gathered_, logits_;
 };
 
 }  // namespace tokenloom

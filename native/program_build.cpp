@@ -68,6 +68,7 @@ void Program::set_attention(int heads, int kv_heads, int dim, bool causal, std::
 
 void Program::set_head(std::optional<Linear> head, int input, RowNorm norm) {
     if (head_) throw std::logic_error("a program has one head");
+    if (ops_.empty()) throw std::logic_error("a program needs an op");
     check_slot(input, norm.width());
     if (head) check_slot(input, head->input_width());
     const RetainOp* retain = nullptr;

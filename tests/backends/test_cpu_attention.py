@@ -82,6 +82,8 @@ def test_an_encoder_sees_its_whole_span_and_nothing_else():
     runner = load(describe, threads=3, pages=0)
     states(runner, sequence(ENCODER, 1000)._replace(supplied=np.full((1000, 144), np.nan, np.float32)))
     assert states(runner, *spans).tobytes() == np.concatenate(alone).tobytes()
+    runner.forward(spans, [0, 40, 899])
+    assert runner.hidden_states(0, 3).tobytes() == np.concatenate(alone)[[0, 40, 899]].tobytes()
 
 
 def test_an_encoder_keeps_no_pages_and_cannot_go_on():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.backends.oracle import Parts, load, states
+from tests.support import wait_until
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
 from tokenloom._backends.graph import Heads, Projection
 from tokenloom._backends.runner import LowRank, Span
@@ -97,7 +98,7 @@ def test_the_last_reference_takes_the_weights_and_the_threads_with_it():
     finally:
         gc.enable()
     assert len(started) == 2
-    wait_until(lambda: not started & set(os.listdir("/proc/self/task")))
+    wait_until(lambda: not started & set(os.listdir("/proc/self/task")), "the threads to end")
 
 
 def test_timings_run_from_the_first_call_until_they_are_stopped():

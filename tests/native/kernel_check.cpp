@@ -1,10 +1,8 @@
 // Runs seeded, oddly shaped models through every usable instruction set and prints a digest of the bits
 // of each. It needs no Python, so it also runs under sanitizers and in an emulator.
-#include <bit>
 #include <cstdio>
-#include <cstring>
 
-#include "program.h"
+#include "medley.h"
 
 using namespace tokenloom;
 
@@ -14,68 +12,20 @@ struct Shape {
     int vocab, hidden, inner, heads, kv_heads, dim;
 };
 
-class Random {
-  public:
-    uint32_t bits() { return uint32_t((state_ = state_ * 6364136223846793005 + 1442695040888963407) >> 32); }
-    float uniform() { return float(int32_t(bits())) * 0x1p-31f; }
-    std::vector<float> around(float centre, int count) {
-        std::vector<float> values(count);
-        for (float& value : values) value = centre + uniform() / 4;
-        return values;
-    }
-
-  private:
-    uint64_t state_ = 1;
-};
-
-struct Digest {
-    uint64_t value = 0;
-    void add(uint32_t bits) { value = (value ^ bits) * 0x100000001b3 + (value >> 40); }
-    void add(const float* values, int count) {
-        for (int i = 0; i < count; ++i) {
-            if (!(values[i] - values[i] == 0)) throw std::runtime_error("a result is not finite");
-            add(std::bit_cast<uint32_t>(values[i]));
-        }
-    }
-};
-
-// One weight in 200 is tiny, which makes bf12 patches and f16 denormals.
-std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& device, Format format, int outputs,
-                                      int width, bool gated, Random& random, Digest& digest) {
-    const Dtype dtype = format == Format::f32 ? Dtype::f32 : format == Format::f16 ? Dtype::f16 : Dtype::bf16;
-    const size_t size = dtype == Dtype::f32 ? 4 : 2;
-    std::vector<uint8_t> raw(size_t(outputs) * width * size);
-    for (size_t at = 0; at < raw.size(); at += size) {
-        const bool tiny = random.bits() % 200 == 0;
-        uint32_t bits = std::bit_cast<uint32_t>(random.uniform() * (tiny ? 1e-7f : 0.2f));
-        if (dtype == Dtype::bf16) bits >>= 16;
-        if (dtype == Dtype::f16) bits = (random.bits() & 0x8fff) >> (tiny ? 8 : 0) | (tiny ? 0 : 0x2000);
-        std::memcpy(&raw[at], &bits, size);
-    }
-    const Rows rows{raw.data(), dtype, outputs, width};
-    const std::vector<float> gains = random.around(1, width);
-    const Energies energies = measure(*device, rows, gains);
-    digest.add(energies.rows.data(), outputs);
-    digest.add(energies.columns.data(), width);
-    auto matrix = std::make_shared<Matrix>(device, format, outputs, width, gated);
-    matrix->pack({rows}, gains);
-    for (const uint8_t byte : matrix->bytes()) digest.add(byte);
-    return matrix;
-}
-
 void build(Program& program, const std::shared_ptr<Device>& device, Format format, const Shape& shape,
            Random& random, Digest& digest) {
     const auto linear = [&](int outputs, int width, bool gated, bool adds) {
         const auto matrix = random_matrix(device, format, outputs, width, gated, random, digest);
         const auto gains = random.around(1, width), bias = random.around(0, adds ? 0 : outputs);
-        return Linear(matrix, gains, adds ? std::nullopt : std::optional(1e-5f), bias, adds);
+        return Linear(matrix, RowNorm(gains, adds ? std::nullopt : std::optional(1e-5f)), bias, adds,
+                      gated ? Activation::silu : Activation::none);
     };
     const int qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.dim,
               heads_width = shape.heads * shape.dim;
     const int x = program.add_slot(shape.hidden), qkv = program.add_slot(qkv_width);
     const int attended = program.add_slot(heads_width), inner = program.add_slot(shape.inner);
     const auto table = random_matrix(device, format, shape.vocab, shape.hidden, false, random, digest);
-    program.add_embedding(table, random.around(1, shape.hidden), x);
+    program.add_lookup(Lookup(table, random.around(1, shape.hidden), LookupBy::token), x);
     for (int layer = 0; layer < 2; ++layer) {
         program.add_linear("qkv", linear(qkv_width, shape.hidden, false, false), x, qkv);
         program.add_attention(qkv, attended);
@@ -83,9 +33,10 @@ void build(Program& program, const std::shared_ptr<Device>& device, Format forma
         program.add_linear("gate/up", linear(2 * shape.inner, shape.hidden, true, false), x, inner);
         program.add_linear("down", linear(shape.hidden, shape.inner, false, true), inner, x);
     }
-    program.set_attention(shape.heads, shape.kv_heads, shape.dim, random.around(0.3f, shape.dim / 2), 16);
+    const LayerHeads heads{{random.around(0.3f, shape.dim / 2)}};
+    program.set_attention(shape.heads, shape.kv_heads, shape.dim, true, {heads, heads}, 16);
     const Linear head = linear(shape.vocab, shape.hidden, false, false);
-    program.set_head(head, x, random.around(1, shape.hidden), 1e-5f);
+    program.set_head(head, x, RowNorm(random.around(1, shape.hidden), 1e-5f));
 }
 
 void step(Program& program, Device& device, const std::vector<std::vector<int>>& tables, int start, int rows,
@@ -138,6 +89,8 @@ uint64_t run(const char* isa, int threads, Format format, const Shape& shape) {
     return digest.value;
 }
 
+void print(uint64_t digest) { std::printf(" %016llx", static_cast<unsigned long long>(digest)); }
+
 }  // namespace
 
 int main() {
@@ -147,10 +100,13 @@ int main() {
             std::printf("%s %d", kernels->isa, threads);
             for (const Format format :
                  {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
-                for (const Shape& shape : shapes)
-                    std::printf(" %016llx",
-                                static_cast<unsigned long long>(run(kernels->isa, threads, format, shape)));
+                for (const Shape& shape : shapes) print(run(kernels->isa, threads, format, shape));
             }
+            for (const auto& [format, causal] : {std::pair(Format::f32, false),
+                                                 {Format::int8, false},
+                                                 {Format::bf12, true},
+                                                 {Format::int4, true}})
+                print(Medley(kernels->isa, threads, format, causal).run());
             std::printf("\n");
         }
     }

@@ -20,12 +20,13 @@ RECORDED_BITS = {
     "3da174ef633f961b 746fcb3bfdf3ae9d 3da174ef633f961b 587772a34851abda fc9a97b08c53ba23 "
     "6ee90fe4ec7f3890 3f10a1daf51e991f",
 }
+RECORDED_MEDLEY_BITS = {"cpu-1": "f1516d56d9bccadf db3bff11ffd48810 3be9ebff24566165 e7732a2f4a638cdd"}
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 
 
 def digests(folder, settings, emulator=()):
-    """{(instruction set, threads): one digest for each format and shape}"""
+    """{(instruction set, threads): one digest for each format and model}"""
     options = [f"-D{name}={value}" for name, value in (settings | {"TOKENLOOM_KERNEL_CHECK": "ON"}).items()]
     subprocess.run(["cmake", "-S", PROJECT, "-B", folder, *options], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
@@ -41,7 +42,7 @@ def sanitized(tmp_path_factory):
 def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
     assert {isa for isa, _ in sanitized} == set(_core.usable_isas())
     scalar = sanitized["scalar", 1]
-    assert scalar == RECORDED_BITS[NUMERICS].split()
+    assert scalar == RECORDED_BITS[NUMERICS].split() + RECORDED_MEDLEY_BITS[NUMERICS].split()
     assert sanitized == dict.fromkeys(sanitized, scalar)
 
 

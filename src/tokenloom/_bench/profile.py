@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.runner import CpuRunner
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Span
-from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 
@@ -77,10 +77,11 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
         f"{streams} streams at {context} tokens": decodes,
         f"a prompt of {prompt_tokens} tokens": [Span(tokens[:prompt_tokens], 0, tables[0])],
     }
-    print(f"{config.quantization or 'checkpoint precision'}, {model.threads} threads, {model.isa}")
+    precision = config.quantization or ("checkpoint precision" if config.dtype == "auto" else config.dtype)
+    print(f"{precision}, {model.threads} threads, {model.isa}")
     memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
     for title, spans in cases.items():
-        work = _work(model, runner, spans)
+        work = _work(runner, spans)
         limits = _Limits(runner.device, memory, {op.format for op in work.values()})
         steps = []
         for _ in range(_ROUNDS):
@@ -106,23 +107,28 @@ def _time_step(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, float]:
     return runner.take_timings() | {"sample": sampling}
 
 
-def _work(model: LoadedModel, runner: CpuRunner, spans: Sequence[Span]) -> dict[str, _Work]:
+def _work(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, _Work]:
     """The least that each op must read from memory and compute; a multiply-add is two operations."""
-    rows = sum(len(span.tokens) for span in spans)
-    work = {}
-    for name, matrices in runner.matrices.items():
-        # After the last layer's attention only each span's last row goes on.
-        counts = [rows] * (len(matrices) - 1) + [rows if name == "qkv" else len(spans)]
-        operations = sum(
-            2 * n * matrix.outputs * matrix.width for n, matrix in zip(counts, matrices, strict=True)
-        )
-        work[name] = _Work(sum(matrix.bytes.size for matrix in matrices), operations, matrices[0].format)
-    keys = sum(span.start + len(span.tokens) for span in spans)
-    pairs = sum(span.start + index + 1 for span in spans for index in range(len(span.tokens)))
-    head_channels = sum(matrix.width for matrix in runner.matrices["out"])
-    work["attention"] = _Work(
-        keys * model.page_bytes / PAGE_TOKENS, 4 * pairs * head_channels, _core.Format.bf16
-    )
+    all_rows = sum(len(span.tokens) for span in spans)
+    work: dict[str, _Work] = {}
+
+    def add(name: str, size: float, operations: float, format: _core.Format) -> None:
+        before = work.get(name, _Work(0, 0, format))
+        work[name] = _Work(before.bytes + size, before.operations + operations, before.format)
+
+    for product in runner.products:
+        rows, matrices = all_rows if product.on_all_rows else len(spans), product.matrices
+        used = 1 - (1 - product.share) ** rows  # of a mixture's experts, if rows choose them evenly
+        size = used * sum(matrix.bytes.size for matrix in matrices)
+        weights = product.share * sum(matrix.outputs * matrix.width for matrix in matrices)
+        add(product.name, size, 2 * rows * weights, matrices[0].format)
+    for heads in runner.layers:
+        token_bytes = heads.keys * _core.head_page_bytes(heads.dim) / PAGE_TOKENS
+        for span in spans:
+            ends = np.arange(len(span.tokens)) + span.start + 1
+            seen = np.minimum(ends, heads.window or ends[-1])
+            keys, pairs = int(seen[0]) + len(seen) - 1, int(seen.sum())
+            add("attention", keys * token_bytes, 4 * pairs * heads.queries * heads.dim, _core.Format.bf16)
     return work
 
 
