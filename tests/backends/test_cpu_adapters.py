@@ -7,7 +7,12 @@ from tokenloom._backends.runner import LowRank, Span
 
 SHAPES = {"q": (72, 70), "k": (36, 70), "v": (36, 70), "o": (70, 72)}
 SHAPES |= {"gate": (41, 70), "up": (41, 70), "down": (70, 41)}
-RANKS = {1: dict.fromkeys(SHAPES, 16), 2: {"q": 3, "v": 256}, 3: {"k": 9, "up": 1}, 4: {"gate": 20, "down": 8}}
+RANKS = {
+    1: dict.fromkeys(SHAPES, 16),
+    2: {"q": 3, "v": 256},
+    3: {"k": 9, "up": 1},
+    4: {"gate": 20, "down": 8},
+}
 
 
 def describe(graph):
@@ -24,7 +29,10 @@ def describe(graph):
 def adapter(number):
     parts = Parts(number)
     return {
-        name: LowRank(parts.floats(rank, SHAPES[name][1], scale=0.08), parts.floats(SHAPES[name][0], rank, scale=rank**-0.5))
+        name: LowRank(
+            parts.floats(rank, SHAPES[name][1], scale=0.08),
+            parts.floats(SHAPES[name][0], rank, scale=rank**-0.5),
+        )
         for name, rank in RANKS[number].items()
     }
 

@@ -62,6 +62,20 @@ def test_what_a_page_held_before_changes_nothing(folder):
         assert logits_of(runner, TOKENS[:5]).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_dtype_bfloat16_gives_the_bits_of_a_checkpoint_saved_that_way(tmp_path, dtype):
+    def round_norms(model):
+        for parameter in model.parameters():
+            parameter.copy_(parameter.bfloat16() if parameter.dim() == 1 else parameter)
+
+    save_llama(tmp_path / "wide", dtype=dtype, edit=round_norms).bfloat16().save_pretrained(
+        tmp_path / "narrow"
+    )
+    expected = logits_of(load(tmp_path / "narrow"), TOKENS[:40]).tobytes()
+    assert logits_of(load(tmp_path / "wide", dtype="bfloat16"), TOKENS[:40]).tobytes() == expected
+    assert logits_of(load(tmp_path / "wide"), TOKENS[:40]).tobytes() != expected
+
+
 def test_packing_bfloat16_loses_nothing():
     weights = torch.randn(96, 640, generator=torch.Generator().manual_seed(0)).bfloat16()
     weights[::9, ::11] *= 1e-9

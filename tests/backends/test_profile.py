@@ -1,8 +1,14 @@
 import re
 import subprocess
 
-from tests.models.tiny import save_llama
+import pytest
+
+from tests.models.tiny import load, save_llama, save_model
 from tests.support import TOKENLOOM
+from tokenloom._backends.runner import Span
+from tokenloom._bench import profile
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
 
 
 def test_profile_reports_every_op_against_the_limits(tmp_path):
@@ -14,3 +20,24 @@ def test_profile_reports_every_op_against_the_limits(tmp_path):
         assert (
             len(re.findall(rf"^  {op} +[\d.]+ +[\d.]+% +[\d.]+ +\d+% +\d+ +\d+%$", report, re.MULTILINE)) == 3
         )
+
+
+def test_only_chosen_experts_and_keys_in_the_window_count(tmp_path, monkeypatch, capsys):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    save_model(tmp_path, "qwen3_moe", **experts, use_sliding_window=True, sliding_window=50, head_dim=32)
+    work = profile._work(load(tmp_path), [Span([1], 300, [])])
+    layers, weights = 2, 2 * 3 * 48 * 128
+    assert work["experts"].operations == layers * 2 * weights
+    assert work["attention"].operations == layers * 4 * 50 * 128
+    assert work["attention"].bytes == layers * 50 * 2 * 2 * 32 * 2
+
+    monkeypatch.setattr(profile, "_ROUNDS", 1)
+    monkeypatch.setattr(profile, "_SECONDS_PER_CASE", 0.2)
+    profile.run(EngineConfig(model_path=str(tmp_path), threads=1), streams=2, context=64, prompt_tokens=8)
+    assert len(re.findall(r"^  experts( +[\d.]+%?){6}$", capsys.readouterr().out, re.MULTILINE)) == 3
+
+
+def test_a_model_that_does_not_generate_is_refused(tmp_path):
+    save_llama(tmp_path)
+    with pytest.raises(StartupError, match="measures generation"):
+        profile.run(EngineConfig(model_path=str(tmp_path), is_embedding=True))

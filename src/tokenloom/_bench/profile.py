@@ -77,8 +77,7 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
         f"{streams} streams at {context} tokens": decodes,
         f"a prompt of {prompt_tokens} tokens": [Span(tokens[:prompt_tokens], 0, tables[0])],
     }
-    precision = config.quantization or ("checkpoint precision" if config.dtype == "auto" else config.dtype)
-    print(f"{precision}, {model.threads} threads, {model.isa}")
+    print(f"{config.precision}, {model.threads} threads, {model.isa}")
     memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
     for title, spans in cases.items():
         work = _work(runner, spans)
