@@ -104,7 +104,7 @@ def _on_ready(frontend: Frontend, url: str, seconds: float) -> None:
         info.isa,
         frontend.config.precision if info.device == "cpu" else "cuda, bfloat16",
         f"context {info.context_length}",
-        f"KV pool {info.max_total_tokens} tokens",
+        f"vectors of {info.pooler.size}" if info.pooler else f"KV pool {info.max_total_tokens} tokens",
     )
     print(
         f"tokenloom is ready in {seconds:.1f} s: {frontend.model_name} at {url} ({', '.join(facts)})",
