@@ -58,6 +58,16 @@ def test_a_plain_encoder_gives_its_normalised_mean_up_to_its_last_position(
     assert_same_vectors(ours, [unit(states_of(model, ids).mean(0)) for ids in inputs])
 
 
+def test_a_large_key_bias_costs_no_precision(tmp_path):
+    model, tokenizer = save_tiny(tmp_path, AutoModel, "bert")
+    for layer in model.encoder.layer:
+        layer.attention.self.key.bias += 300
+    model.save_pretrained(tmp_path)
+    with start(tmp_path) as engine:
+        ours = engine.embed(TEXTS)
+    assert_same_vectors(ours, [unit(states_of(model, ids).mean(0)) for ids in tokenizer(TEXTS).input_ids])
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

@@ -1,5 +1,6 @@
 """The encoders: BERT, RoBERTa, XLM-R and DistilBERT, which differ in names and in little else."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -136,7 +137,9 @@ class Encoder:
             layer = self._body.under(f"{names.prefix}.{index}")
             # Each sum is normalised in place of its input, so the next block adds onto the normalised rows.
             x = graph.copy(x, norm)
-            qkv = graph.linear("qkv", x, [layer.projection(name, hidden, hidden, True) for name in names.qkv])
+            query, key, value = (layer.projection(name, hidden, hidden, True) for name in names.qkv)
+            # Softmax cancels the key's bias. Left in, a large one (e5) swamps the 16 bits that a key keeps.
+            qkv = graph.linear("qkv", x, [query, replace(key, bias=None), value])
             out = layer.projection(names.out, hidden, hidden, True)
             graph.add_linear("out", x, graph.attention(qkv, self._heads), out)
             x = graph.copy(x, self._norm(layer, names.attention_norm))
