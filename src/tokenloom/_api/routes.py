@@ -46,7 +46,7 @@ def _admin(
     return Route((path,), methods, handler, body_type, summary, admin=True)
 
 
-ROUTES = (
+ROUTES: tuple[Route, ...] = (
     Route(
         ("/v1/completions",), _POST, completions.complete, completions.CompletionRequest, "Continue prompts"
     ),

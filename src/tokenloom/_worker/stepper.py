@@ -59,8 +59,9 @@ class Stepper:
         return bool(self.scheduler.sequences or self._grammars.held)
 
     def may_use_adapter(self, digest: str) -> bool:
-        users = [*self.scheduler.sequences.values(), *(request for request, _ in self.held.values())]
-        return bool(self._grammars.held) or any(user.adapter == digest for user in users)
+        used = {sequence.adapter for sequence in self.scheduler.sequences.values()}
+        used |= {request.adapter for request, _ in self.held.values()}
+        return bool(self._grammars.held) or digest in used
 
     def set_gates(self, admits: bool, steps: bool) -> None:
         """Both must be false while there is no executor."""
