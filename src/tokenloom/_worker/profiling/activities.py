@@ -33,7 +33,7 @@ def make_activities(options: StartProfile) -> list[Activity]:
 
 
 def span(name: str, track: int, start: float, duration: float) -> Event:
-    return {"ph": "X", "name": name, "tid": track, "ts": start, "dur": duration}
+    return {"ph": "X", "cat": "tokenloom", "name": name, "tid": track, "ts": start, "dur": duration}
 
 
 def microseconds() -> float:
