@@ -1,6 +1,6 @@
 """Trains a model by policy gradient in torch, on rollouts from tokenloom.
 
-The reward is the share of a reply's characters that are digits, which a small model learns in minutes.
+Each token that is a digit earns a reward, which a small model learns in minutes.
 After each update the engine's answers are checked, bit for bit, against a fresh engine on the same weights.
 
     pip install torch transformers
@@ -22,19 +22,19 @@ from tokenloom import Completion, Engine
 PROMPTS = ["The answer is", "It happened in", "The price was", "Turn to page"]
 
 
-def reward(reply: Completion) -> float:
-    return sum(character.isdigit() for character in reply.text) / max(len(reply.text), 1)
+def reward(engine: Engine, replies: list[Completion]) -> torch.Tensor:
+    """A row for each reply, with a score for each of its tokens."""
+    texts = [[engine.detokenize([token]) for token in reply.token_ids] for reply in replies]
+    return torch.tensor([[float(text.isdigit()) for text in row] for row in texts])
 
 
-def learn_from(policy: torch.nn.Module, group: list[Completion]) -> None:
-    """Adds the gradient that favours the better replies to one prompt."""
-    rewards = torch.tensor([reward(reply) for reply in group])
-    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+def learn_from(policy: torch.nn.Module, group: list[Completion], advantages: torch.Tensor) -> None:
+    """Adds the policy gradient of the replies to one prompt."""
     tokens = torch.tensor([reply.prompt_ids + reply.token_ids for reply in group])
     length = len(group[0].token_ids)
     logits = policy(tokens[:, :-1], logits_to_keep=length).logits
     logprobs = logits.log_softmax(-1).gather(-1, tokens[:, -length:, None]).squeeze(-1)
-    (-advantages[:, None] * logprobs).mean().backward()
+    (-advantages * logprobs).mean().backward()
 
 
 def answers(engine: Engine) -> list[tuple[list[int], list[float | None]]]:
@@ -62,11 +62,14 @@ def train(model: str, steps: int, samples: int, tokens: int, learning_rate: floa
         started, before = time.monotonic(), answers(engine)
         for step in range(1, steps + 1):
             rollouts = engine.generate(PROMPTS, n=samples, max_new_tokens=tokens, ignore_eos=True, seed=step)
-            history.append(sum(map(reward, rollouts)) / len(rollouts))
+            rewards = reward(engine, rollouts)
+            advantages = rewards - rewards.mean()
+            history.append(rewards.mean().item())
 
             engine.release_memory_occupation(["kv_cache"])
             for first in range(0, len(rollouts), samples):
-                learn_from(policy, rollouts[first : first + samples])
+                group = slice(first, first + samples)
+                learn_from(policy, rollouts[group], advantages[group])
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -86,10 +89,11 @@ def train(model: str, steps: int, samples: int, tokens: int, learning_rate: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--samples", type=int, default=6, help="replies to each prompt in a step")
     parser.add_argument("--tokens", type=int, default=8, help="the length of a reply")
-    parser.add_argument("--learning-rate", type=float, default=3e-5)
+    # Much smaller steps would vanish when the weights are rounded to bfloat16.
+    parser.add_argument("--learning-rate", type=float, default=5e-4)
     history = train(**vars(parser.parse_args()))
     print(f"The mean reward went from {history[0]:.2f} to {history[-1]:.2f}.")
 

@@ -37,7 +37,7 @@ def tensors_of(folder):
 
 def save_like(original, folder, tensors):
     folder.mkdir(exist_ok=True)
-    for file in original.glob("*.json"):
+    for file in original.glob("*.j*"):
         (folder / file.name).write_bytes(file.read_bytes())
     save_file(tensors, folder / "model.safetensors")
     return folder

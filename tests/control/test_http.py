@@ -13,19 +13,29 @@ from tests.control.helpers import LONG, NORM, answer
 from tests.support import start_server, wait_until
 
 SAMPLING = {"max_new_tokens": 12, "sampling_seed": 1, "ignore_eos": True}
-ADMIN_ROUTES = """pause_generation continue_generation release_memory_occupation resume_memory_occupation
-update_weights_from_disk update_weights_from_tensor begin_weight_update end_weight_update update_weight_version
-set_internal_state""".split()
+ADMIN_ROUTES = [
+    "pause_generation",
+    "continue_generation",
+    "release_memory_occupation",
+    "resume_memory_occupation",
+    "update_weights_from_disk",
+    "update_weights_from_tensor",
+    "begin_weight_update",
+    "end_weight_update",
+    "update_weight_version",
+    "set_internal_state",
+]
 
 
 @pytest.fixture(scope="module")
 def http(old):
     flags = ("--threads", 1, "--api-key", "user-secret", "--admin-api-key", "admin-secret")
-    with start_server(*flags, "--weight-version", "v0", model=old) as server:
-        with httpx.Client(
-            base_url=server.url, timeout=120, headers={"authorization": "Bearer admin-secret"}
-        ) as client:
-            yield client
+    admin = {"authorization": "Bearer admin-secret"}
+    with (
+        start_server(*flags, "--weight-version", "v0", model=old) as server,
+        httpx.Client(base_url=server.url, timeout=120, headers=admin) as client,
+    ):
+        yield client
 
 
 def post(http, path, **body):
@@ -112,9 +122,7 @@ def test_loads_and_settings(http):
     assert http.get("/get_internal_state").json()[0]["max_running_requests"] == 5
     [whole] = http.get("/v1/loads").json()["loads"]
     [part] = http.get("/v1/loads?include=core,disagg,queues&dp_rank=0").json()["loads"]
-    assert (
-        whole.keys() - part.keys() == {"memory", "speculative", "lora"} and part["max_running_requests"] == 5
-    )
+    assert whole.keys() - part.keys() == {"memory", "speculative"} and part["max_running_requests"] == 5
     assert [http.get(f"/v1/loads?{query}").status_code for query in ("include=gpu", "dp_rank=1")] == [
         400,
         400,

@@ -8,7 +8,7 @@ from tokenloom import RequestError
 CALLERS, CALLS = 4, 250
 CLIENTS = 4
 OPTIONS = {"seed": 1, "ignore_eos": True, "return_logprob": True}
-PROMPTS = [LONG[: 20 + 23 * index] + [index + 3] for index in range(6)]
+PROMPTS = [[*LONG[: 20 + 23 * index], index + 3] for index in range(6)]
 
 
 def test_a_thousand_overlapping_calls_under_load(old, new, on_old, on_new, threads):

@@ -10,12 +10,16 @@ from tests.control.helpers import (
     NORM,
     answer,
     bits,
+    load,
     open_engine,
+    perturbed,
     save_like,
     save_tiny,
     tensors_of,
     wait_for,
 )
+from tests.images import pictures
+from tests.speculation.eagle_heads import TorchHead
 from tokenloom import RequestError
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -146,7 +150,7 @@ def test_some_tensors_are_never_laid_over_changed_files(engine, on_new, old, new
     engine.update_weights_from_tensor(trained)
     engine.release_memory_occupation()
     (folder / "model.safetensors").unlink()
-    with pytest.raises(RequestError, match="model.safetensors"):
+    with pytest.raises(RequestError, match="has neither"):
         engine.resume_memory_occupation()
     assert engine.is_sleeping()
     engine.update_weights_from_disk(new)
@@ -195,3 +199,34 @@ def test_replay_brings_a_fresh_worker_to_the_same_state(engine, old, on_new, tra
         fresh.resume_memory_occupation()
         fresh.continue_generation()
         assert (answer(fresh), version(fresh)) == (answer(on_new), "7")
+
+
+def test_an_eagle_head_follows_the_weights_in_mid_reply(old, new, on_new, tmp_path):
+    with open_engine(old, **TorchHead(None, "EAGLE").save(tmp_path)) as engine:
+        engine.update_weights_from_disk(new)
+        stream = engine.stream(LONG, seed=1, return_logprob=True, **ENDLESS)
+        found = bits(next(stream))
+        for tags in (["kv_cache"], ["weights"]):
+            engine.release_memory_occupation(tags)
+            reached = load(engine)["num_total_tokens"] - len(LONG)
+            engine.resume_memory_occupation()
+            while len(found) < reached + 20:
+                found += bits(next(stream))
+    assert found == answer(on_new, max_new_tokens=len(found))
+
+
+def test_an_update_reaches_the_vision_tower(tmp_path):
+    old = tmp_path / "old"
+    pictures.save_tiny(old)
+    tensors = tensors_of(old)
+    tower = perturbed({name: each for name, each in tensors.items() if "vision_model" in name})
+    new = save_like(old, tmp_path / "new", tensors | {name: tower[name].to(tensors[name]) for name in tower})
+
+    def describe(engine):
+        messages = pictures.user(pictures.noise(60, 60, 1), "What is it?")
+        return bits(engine.chat(messages, max_new_tokens=4, seed=1, return_logprob=True)[0])
+
+    with open_engine(old) as engine, open_engine(new, tokenizer_path=old) as fresh:
+        before = describe(engine)
+        engine.update_weights_from_tensor(tower)
+        assert before != describe(engine) == describe(fresh)

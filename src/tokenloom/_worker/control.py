@@ -1,6 +1,6 @@
 """The worker's side of the control operations."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -135,8 +135,3 @@ class Control:
             queues=queues,
             **{name: section() for name, section in self.load_sections.items()},
         )
-
-
-def adapter_load(loaded: Collection[str], stepper: Stepper) -> dict[str, float]:
-    used = len({sequence.adapter for sequence in stepper.scheduler.sequences.values()} - {None})
-    return {"slots_used": used, "slots_total": len(loaded), "utilization": used / max(len(loaded), 1)}

@@ -21,9 +21,6 @@ from tokenloom._worker.stepper import Stepper
 
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
 
-# What the frontend, the scheduler and the grammars were told at the start.
-_FIXED = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
-
 
 class _Candidate(NamedTuple):
     revision: Revision
@@ -45,7 +42,7 @@ class Weights:
         self.page_bytes = model.page_bytes
         self._config = replace(config, context_length=model.context_length)
         self._page_count = model.page_count
-        self._fixed = {name: getattr(model, name) for name in _FIXED}
+        self._fixed = _fixed_facts(model)
         self._stepper = stepper
         self._build = build
         self._revision = revision
@@ -106,8 +103,8 @@ class Weights:
             revision = Revision(folder, overlays)
             config = replace(self._config, model_path=str(folder))
             model = load_model(config, lambda done, total: None, revision, self._page_count)
-            for name, old in self._fixed.items():
-                if (new := getattr(model, name)) != old:
+            for name, new in _fixed_facts(model).items():
+                if new != (old := self._fixed[name]):
                     raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")
             revision.check_replaces(self._revision, changed)
             return _Candidate(revision, model, load_drafter(config, model))
@@ -115,6 +112,12 @@ class Weights:
             raise
         except Exception as error:  # whatever is wrong with the files, the old weights go on serving
             raise StartupError(f"The weights cannot be loaded: {type(error).__name__}: {error}.") from error
+
+
+def _fixed_facts(model: LoadedModel) -> dict[str, object]:
+    """What the frontend, the scheduler and the grammars were told at the start."""
+    names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
+    return {name: getattr(model, name) for name in names} | {"pooling": model.pooler and model.pooler.info}
 
 
 def return_memory() -> None:

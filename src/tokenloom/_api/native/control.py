@@ -1,4 +1,4 @@
-"""The prefix cache, aborts and sessions."""
+"""Pauses, memory, the prefix cache, aborts and sessions."""
 
 from typing import ClassVar
 
