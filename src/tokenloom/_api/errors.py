@@ -1,5 +1,7 @@
 """The one shape that every error takes: OpenAI's."""
 
+import logging
+
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
@@ -44,6 +46,13 @@ def error_reply(error: RequestError) -> ErrorReply:
     return (
         ErrorReply(detail, False, detail.message) if isinstance(error, Unsuccessful) else ErrorReply(detail)
     )
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    logging.getLogger("tokenloom").error("A request failed unexpectedly.", exc_info=error)
+    return RequestError("The server failed on this request: its log has the cause.", 500)
 
 
 def _printable(text: str) -> str:

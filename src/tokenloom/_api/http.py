@@ -1,7 +1,6 @@
 """Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would tax each token."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 
 import msgspec
@@ -10,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom._api.access import Access
 from tokenloom._api.decoding import Body, convert, decode
-from tokenloom._api.errors import error_reply
+from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.openapi import openapi
 from tokenloom._api.query import MAX_UPLOAD_BYTES, Query, Upload, with_query
 from tokenloom._api.routes import ROUTES, Route
@@ -20,7 +19,6 @@ from tokenloom._protocol.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
 
-_log = logging.getLogger("tokenloom")
 _encode = msgspec.json.Encoder().encode
 
 _Headers = Iterable[tuple[bytes, bytes]]
@@ -69,7 +67,7 @@ class _Endpoint:
         except _ClientLeft:
             pass
         except Exception as error:
-            await _send_error(send, _as_request_error(error))
+            await _send_error(send, as_request_error(error))
 
     async def _read_request(self, scope: Scope, receive: Receive, declared_bytes: int) -> Body:
         body_type = self._route.body_type
@@ -135,7 +133,7 @@ async def _send_events(send: Send, events: Events[object]) -> None:
                 message["body"] = b"data: %b\n\n" % _encode(event)
                 await send(message)
         except Exception as error:
-            ending = b"data: %b\n\n%b" % (_encode(error_reply(_as_request_error(error))), ending)
+            ending = b"data: %b\n\n%b" % (_encode(error_reply(as_request_error(error))), ending)
     finally:
         await events.aclose()
     await send({"type": "http.response.body", "body": ending})
@@ -154,10 +152,3 @@ async def _send_error(send: Send, error: RequestError, extra: _Headers = ()) -> 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     await _send_error(send, RequestError(f"There is no route {scope['path']!r}: see /openapi.json.", 404))
-
-
-def _as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    _log.error("A request failed unexpectedly.", exc_info=error)
-    return RequestError("The server failed on this request: its log has the cause.", 500)
