@@ -1,0 +1,11 @@
+"""What a worker is told about its place among the others."""
+
+import msgspec
+
+
+class Seat(msgspec.Struct, frozen=True, kw_only=True):
+    rank: int = 0
+    ranks_here: int = 1  # that divide this machine's cores and GPUs, each taking the part at its rank
+    memory_share: float = 1.0  # of the free memory, for weights and the KV pool
+    most_threads: int | None = None  # unless `threads` is set
+    is_restart: bool = False

@@ -1,0 +1,41 @@
+"""Divides a machine's physical cores between ranks. Each rank works out the same division."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+Core = list[int]
+"""Its logical CPUs."""
+
+
+def numa_nodes(cpus: Iterable[int], root: Path = Path("/")) -> list[list[Core]]:
+    nodes: dict[str, dict[str, Core]] = {}
+    for cpu in sorted(cpus):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((link.name for link in folder.glob("node[0-9]*")), "")
+        try:
+            siblings = (folder / "topology/thread_siblings_list").read_text()
+        except OSError:
+            siblings = str(cpu)
+        nodes.setdefault(node, {}).setdefault(siblings, []).append(cpu)
+    return [list(cores.values()) for cores in nodes.values()]
+
+
+def divide(nodes: list[list[Core]], count: int, least: int) -> list[list[Core]] | None:
+    """`count` disjoint parts of at least `least` cores, if there are so many.
+
+    No part spans two nodes, unless that would leave a node idle or a part too small.
+    """
+    ranks = [0] * len(nodes)
+    for _ in range(count if nodes else 0):
+        roomiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (ranks[node] + 1))
+        ranks[roomiest] += 1
+    by_node = [part for cores, share in zip(nodes, ranks, strict=True) for part in _split(cores, share)]
+    across = _split([core for cores in nodes for core in cores], count)
+    for parts in (by_node, across) if count >= len(nodes) else (across,):
+        if parts and min(map(len, parts)) >= least:
+            return parts
+    return None
+
+
+def _split(cores: list[Core], count: int) -> list[list[Core]]:
+    return [cores[len(cores) * index // count : len(cores) * (index + 1) // count] for index in range(count)]

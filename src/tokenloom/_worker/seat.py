@@ -1,0 +1,80 @@
+"""Takes this worker's part of the machine, before any compute thread starts."""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenloom._backends.cpu import machine
+from tokenloom._protocol.cluster import Seat
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+
+def take_seat(line: bytes) -> tuple[EngineConfig, Seat]:
+    """`line` is the settings as JSON, and then perhaps a tab and a `Seat`."""
+    config_json, _, seat_json = line.partition(b"\t")
+    try:
+        config = msgspec.json.decode(config_json, type=EngineConfig)
+        seat = msgspec.json.decode(seat_json or b"{}", type=Seat)
+    except msgspec.DecodeError as error:
+        raise StartupError(f"The engine's configuration is not valid: {error}.") from error
+    if seat.most_threads and not config.threads:
+        config = replace(config, threads=min(seat.most_threads, machine.usable_threads()))
+    if seat.ranks_here > 1:
+        config = replace(config, threads=_take_cores(seat, config.threads))
+        if config.device != "cpu":
+            _take_gpu(seat.rank)
+    if config.ray_address is not None:
+        config = _with_own_files(config)
+    return config, seat
+
+
+def own_folder(config: EngineConfig, folder: str) -> Path:
+    """Where this machine has a checkpoint that the serving process has in `folder`."""
+    if config.ray_address is None:
+        return Path(folder)
+    from tokenloom._hub import resolve_copy
+
+    return resolve_copy(folder, config.is_embedding)
+
+
+def _with_own_files(config: EngineConfig) -> EngineConfig:
+    from tokenloom._hub import resolve_copy
+
+    model, tokenizer = own_folder(config, config.model_path), config.tokenizer_path
+    draft = config.speculative_draft_model_path
+    is_apart = tokenizer is not None and tokenizer != config.model_path
+    return replace(
+        config,
+        model_path=str(model),
+        tokenizer_path=str(resolve_copy(str(tokenizer), tokenizer_only=True) if is_apart else model),
+        speculative_draft_model_path=draft and str(own_folder(config, draft)),
+    )
+
+
+def _take_cores(seat: Seat, threads: int | None) -> int:
+    """Returns the number of threads."""
+    from tokenloom._worker.cores import divide, numa_nodes
+
+    usable = machine.usable_threads()
+    nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_setaffinity") else []
+    parts = divide(nodes, seat.ranks_here, threads or 1)
+    if threads is None:
+        threads = max(usable // seat.ranks_here, 1)
+        threads = min(threads, len(parts[seat.rank])) if parts else threads
+    if parts:
+        os.sched_setaffinity(0, {cpu for core in parts[seat.rank] for cpu in core})
+    if threads * seat.ranks_here > usable and seat.rank == 0 and not seat.is_restart:
+        message = f"{seat.ranks_here} ranks with {threads * seat.ranks_here} threads share {usable} cores."
+        print(message, file=sys.stderr, flush=True)
+    return threads
+
+
+def _take_gpu(rank: int) -> None:
+    """A rank past the last GPU sees none, and says so."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    own = [str(rank)] if visible is None else visible.split(",")[rank : rank + 1]
+    os.environ["CUDA_VISIBLE_DEVICES"] = "".join(own)
