@@ -14,6 +14,7 @@ from tests.executor.harness import Harness
 from tests.models.tiny import TOKENS, save_llama
 from tests.speculation.eagle_heads import HIDDEN, VOCAB, TorchHead
 from tokenloom import Engine
+from tokenloom._backends.cuda.startup import open_gpu
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._models.loader import load_model
@@ -100,6 +101,15 @@ def test_weights_are_released_and_replaced(engine, reference, replies):
     assert first_token() == replies[1][0]
     engine.update_weights_from_tensor({"lm_head.weight": reference.lm_head.weight.roll(1, 0)})
     assert first_token() == (replies[1][0] + 1) % VOCAB
+
+
+def test_the_pool_fills_the_static_share_of_memory(folder, reference, monkeypatch):
+    monkeypatch.setattr(type(open_gpu(1)), "memory", lambda self: (900 << 20, 1000 << 20))
+    config = EngineConfig(model_path=str(folder), device="cuda", mem_fraction_static=0.25)
+    model = load_model(config, lambda done, total: None)
+    used_by_others, kept_for_steps = 100 << 20, 128 << 20
+    used = used_by_others + kept_for_steps + model.weight_bytes + model.page_count * model.page_bytes
+    assert 0 <= (250 << 20) - used < model.page_bytes
 
 
 @pytest.mark.parametrize("algorithm", ["STANDALONE", "EAGLE"])

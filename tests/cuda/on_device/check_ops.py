@@ -1,5 +1,7 @@
 """Every op against the CPU's scalar kernels, and against itself in other batches."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -118,6 +120,15 @@ def test_a_stray_token_or_page_never_reaches_the_device(runner, span):
         runner.forward([span], [0])
 
 
+def test_a_pool_takes_memory_only_when_it_is_needed(on_cuda):
+    runner = on_cuda(graphs.decoder)
+    assert "kv" not in vars(runner._pool)
+    runner.take_kv()
+    pool = weakref.ref(vars(runner._pool)["kv"])
+    runner.release_kv()
+    assert pool() is None
+
+
 def test_timings_name_the_ops(runner):
     runner.take_timings()
     states(runner, [Span(TOKENS[:1], 0, [1])])
@@ -153,7 +164,9 @@ def test_every_tile_gives_the_same_product(gated):
     projections = [parts.projection(70, 200, biased=True) for _ in range(2)]
     matrix = Matrix([projections], gated)
     matrix.load(device)
-    x = torch.randn(150, 200, generator=torch.Generator().manual_seed(0)).bfloat16()  # over a band of tiles
+    x = torch.randn(
+        150, 200, generator=torch.Generator().manual_seed(0)
+    ).bfloat16()  # the narrowest tile has two bands
     results = [device.floats(len(x), matrix.width) for _ in TILES]
     for tile, out in zip(TILES, results, strict=True):
         product(device, x.to(device.place), matrix, out, "silu" if gated else None, tile=tile)

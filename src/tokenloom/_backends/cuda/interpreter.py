@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -23,6 +24,8 @@ class InterpretedDevice(Device):
         self._recording: list[Replay] | None = None
         builder = interpreter.interpreter_builder
         builder.cast_impl, builder.create_dot = _cast, _dot
+        # A quarter of the time would go into checks that only a debug build reads.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if self._recording is not None:

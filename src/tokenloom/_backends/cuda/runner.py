@@ -115,9 +115,14 @@ class CudaRunner:
         normalizers = sampling.log_normalizers(self.device, self._on_device(logits, rows), rows)
         return cast(list[float], self.device.download(normalizers)().tolist())
 
+    def take_kv(self) -> None:
+        _ = self._pool.kv, self._pool.retained
+
     def release_kv(self) -> None:
         device, program = self.device, self._program
-        self._pool = pool = Pool(device, program, self._page_count, program.layer_count)
+        self._pool = pool = Pool(
+            device, program, self._page_count, program.layer_count if program.keeps_kv else 0
+        )
         self.copy_page, self.retained = pool.copy_page, pool.read_retained
         self.read_pages, self.write_pages = pool.read_pages, pool.write_pages
         self._graphs = StepGraphs(device, self._graph_rows)

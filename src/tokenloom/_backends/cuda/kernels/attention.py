@@ -73,6 +73,10 @@ def _attend(
         total = tl.full((TILE, BLOCK), 0, tl.float32)
         piece_peak, piece_mass, piece_total = peak, mass, total
         for first in range(first_key, end_key, STEP):
+            if first % PIECE == 0:
+                peak, mass, total = _fold(peak, mass, total, piece_peak, piece_mass, piece_total)
+                # With no peak, the piece's sums count for nothing. Zeroing them would stall the tensor cores.
+                piece_peak = tl.full((TILE,), _NO_PEAK, tl.float32)
             keys = first + tl.arange(0, STEP)
             written = keys < end_key  # the rest of a page may hold anything, even NaN
             page = tl.load(pages + keys // _PAGE, written, 0).to(tl.int64)
@@ -93,11 +97,6 @@ def _attend(
             piece_peak = top
             piece_mass = piece_mass * decay + tl.sum(weights, 1)
             piece_total = tl.dot(weights.to(tl.bfloat16), values, piece_total * decay[:, None])
-            if (first + STEP) % PIECE == 0:
-                peak, mass, total = _fold(peak, mass, total, piece_peak, piece_mass, piece_total)
-                piece_peak = tl.full((TILE,), _NO_PEAK, tl.float32)
-                piece_mass = tl.full((TILE,), 0, tl.float32)
-                piece_total = tl.full((TILE, BLOCK), 0, tl.float32)
         peak, mass, total = _fold(peak, mass, total, piece_peak, piece_mass, piece_total)
 
         partial = tl.load(task + 6)
