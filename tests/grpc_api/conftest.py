@@ -9,6 +9,7 @@ def worker():
     keys = ("--api-key", KEY, "--admin-api-key", ADMIN_KEY)
     with start_server("--grpc-port", 0, "--threads", 1, "--slow-reader-timeout", 1, *keys) as running:
         yield running
+        assert "Traceback" not in running.log()
 
 
 @pytest.fixture(scope="package")

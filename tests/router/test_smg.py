@@ -10,8 +10,9 @@ import openai
 import psutil
 import pytest
 
+from tests.encoders.samples import MINILM
 from tests.router.launcher import grpc_url, start_router
-from tests.support import MODEL_ID, start_server, wait_until
+from tests.support import MODEL_ID, download_model, start_server, wait_until
 
 ASK = [{"role": "user", "content": "Why is the sky blue?"}]
 COUNT = "1, 2, 3, 4, 5,"
@@ -153,6 +154,36 @@ def test_a_json_schema_is_enforced(routed, direct, stream):
     choices, _ = expected = chat(direct, stream, **options)
     assert json.loads(choices[0]["text"]).keys() == {"colour"} and choices[0]["finish"] == "stop"
     assert chat(routed, stream, **options) == expected
+
+
+@both_ways
+def test_a_forced_tool_is_called(routed, stream):
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    function = {"name": "weather", "parameters": parameters | {"additionalProperties": False}}
+    options = GREEDY | {"messages": ASK, "max_tokens": 40, "stream": stream}
+    options["tools"] = [{"type": "function", "function": function}]
+    options["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
+    reply = routed.chat.completions.create(**options)
+    parts = [event.choices[0].delta for event in reply] if stream else [reply.choices[0].message]
+    pieces = [call.function for part in parts for call in part.tool_calls or ()]
+    assert pieces[0].name == "weather"
+    assert json.loads("".join(piece.arguments or "" for piece in pieces)) == {"city": "Oslo"}
+
+
+def test_embeddings_have_the_bits_of_a_direct_request(mode):
+    flags = ("--grpc-port", 0, "--threads", 1, "--served-model-name", MINILM)
+    with (
+        start_server(*flags, model=download_model(MINILM)) as worker,
+        start_router(
+            "--worker-urls", worker.url if mode == "http" else grpc_url(worker), workers=1
+        ) as router,
+    ):
+        vectors = []
+        for server in (router, worker):
+            with sdk(server) as client:
+                reply = client.embeddings.create(model=MINILM, input="A blue sky", encoding_format="float")
+            vectors.append(np.float32(reply.data[0].embedding).tolist())
+    assert vectors[0] == vectors[1] and len(vectors[0]) == 384
 
 
 def test_native_generate_passes_with_the_keys_that_the_router_adds(router, workers):

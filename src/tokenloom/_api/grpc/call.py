@@ -1,6 +1,5 @@
 """One gRPC call: its keys, its way to the handlers, and how it ends."""
 
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -13,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tokenloom._api.access import Access
 from tokenloom._api.decoding import convert, supported_fields
-from tokenloom._api.errors import error_reply
+from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Service
 from tokenloom._frontend.trace_headers import continue_trace
@@ -40,8 +39,6 @@ _CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-
-_log = logging.getLogger("tokenloom")
 
 
 class Call:
@@ -84,13 +81,6 @@ class Call:
 def message_of(answer: Mapping[str, Any]) -> str:
     """What a control route says, in JSON or as plain text."""
     return str(answer.get("message") or answer.get("text") or "").strip()
-
-
-def as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    _log.error("A request failed unexpectedly.", exc_info=error)
-    return RequestError("The server failed on this request: its log has the cause.", 500)
 
 
 def service_handler(

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from tokenloom._api.decoding import decode
-from tokenloom._api.errors import error_reply
-from tokenloom._api.grpc.call import Call, Reply, as_request_error
+from tokenloom._api.errors import as_request_error, error_reply
+from tokenloom._api.grpc.call import Call, Reply
 
 _encode = msgspec.json.Encoder().encode
 

@@ -15,6 +15,7 @@ from tokenloom._api.grpc.call import Call, Method, Reply
 from tokenloom._api.grpc.fields import refuse, rename, set_fields
 from tokenloom._api.grpc.scheduler_adapters import AdapterIds
 from tokenloom._api.grpc.tokenizer_bundle import bundle
+from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 
 SCHEMA: ServiceDescriptor = sglang_scheduler_pb2.DESCRIPTOR.services_by_name["SglangScheduler"]
@@ -51,12 +52,21 @@ async def _embed(call: Call, message: Any) -> Reply:
     if not any(message.token_type_ids):
         fields.pop("token_type_ids", None)
     refuse(fields, "token_type_ids", "is_cross_encoder", "texts")
+    _strip_padding(fields["input_ids"], call.service.frontend.tokenizer)
     embedding = (await call.answer("/encode", **fields)).embedding
     return {
         "embedding": embedding,
         "embedding_dim": len(embedding),
         "prompt_tokens": len(fields["input_ids"]),
     }
+
+
+def _strip_padding(ids: list[int], tokenizer: Tokenizer) -> None:
+    """The router pads if tokenizer.json says so, and sends no mask. A pad that also ends texts must stay."""
+    pad = scheduler_info.special_id(tokenizer, "pad_token")
+    if pad not in (scheduler_info.special_id(tokenizer, "eos_token"), *tokenizer.encode("")):
+        while ids and ids[-1] == pad:
+            ids.pop()
 
 
 async def _health_check(call: Call, message: Any) -> Reply:

@@ -10,39 +10,42 @@ class AdapterIds:
     """An adapter that was loaded without an id, or in another way, has its name as its id."""
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}  # by id
+        self._requests: dict[str, Any] = {}  # the message that loaded each name
 
     def name_of(self, id: str) -> str:
-        return self._names.get(id, id)
+        return next((name for name, request in self._requests.items() if request.lora_id == id), id)
 
     async def load(self, call: Call, message: Any) -> Reply:
         call.route("/load_lora_adapter")  # the key comes before any other refusal
-        if message.lora_id in await self._ids(call):
-            reply = {"success": False, "message": f"Another adapter has the id {message.lora_id[:80]!r}."}
+        if (id := message.lora_id or message.lora_name) in self._ids(call):
+            reply = {"success": False, "message": f"An adapter with the id {id[:80]!r} is already loaded."}
         else:
             reply = await call.outcome("/load_lora_adapter", **set_fields(message, "lora_id"))
-        if reply["success"] and message.lora_id:
-            self._names[message.lora_id] = message.lora_name
-        return reply | {"loaded_lora_ids": await self._ids(call)}
+        if reply["success"]:
+            message.lora_id = id
+            self._requests[message.lora_name] = message
+        return reply | {"loaded_lora_ids": self._ids(call)}
 
     async def unload(self, call: Call, message: Any) -> Reply:
-        name = message.lora_name or self.name_of(message.lora_id)
-        reply = await call.outcome("/unload_lora_adapter", lora_name=name)
-        return reply | {"loaded_lora_ids": await self._ids(call)}
+        call.route("/unload_lora_adapter")
+        name = self.name_of(message.lora_id) or message.lora_name
+        if message.lora_name in ("", name):
+            reply = await call.outcome("/unload_lora_adapter", lora_name=name)
+        else:
+            reply = {"success": False, "message": "lora_id and lora_name do not name the same adapter."}
+        return reply | {"loaded_lora_ids": self._ids(call)}
 
     async def describe(self, call: Call, message: Any) -> Reply:
-        return {"loaded_adapters": await self._loaded(call)}
+        return {"loaded_adapters": self._loaded(call)}
 
-    async def _ids(self, call: Call) -> list[str]:
-        return [adapter["lora_id"] for adapter in await self._loaded(call)]
+    def _ids(self, call: Call) -> list[str]:
+        return [adapter["lora_id"] for adapter in self._loaded(call)]
 
-    async def _loaded(self, call: Call) -> list[Reply]:
-        paths = {
-            card["id"]: card["root"] for card in (await call.json("/v1/models"))["data"] if card.get("parent")
-        }
-        self._names = {id: name for id, name in self._names.items() if name in paths}
-        ids = {name: id for id, name in self._names.items()}
+    def _loaded(self, call: Call) -> list[Reply]:
+        loaded = call.service.frontend.adapters.loaded
+        self._requests = {name: request for name, request in self._requests.items() if name in loaded}
         return [
-            {"lora_id": ids.get(name, name), "lora_name": name, "lora_path": path}
-            for name, path in paths.items()
+            {"lora_id": name, "lora_name": name, "lora_path": adapter.path}
+            | (set_fields(self._requests[name]) if name in self._requests else {})
+            for name, adapter in loaded.items()
         ]

@@ -28,8 +28,8 @@ async def model_info(call: Call, message: Any) -> Reply:
         "vocab_size": frontend.info.vocab_size,
         "supports_vision": info["has_image_understanding"],
         "eos_token_ids": end_tokens,
-        "bos_token_id": _special_id(frontend.tokenizer, "bos_token"),
-        "pad_token_id": _special_id(frontend.tokenizer, "pad_token"),
+        "bos_token_id": special_id(frontend.tokenizer, "bos_token"),
+        "pad_token_id": special_id(frontend.tokenizer, "pad_token"),
         "id2label_json": msgspec.json.encode(labels) if labels else "",
         "num_labels": len(labels),
         # The router fills these in, because the wire cannot say that a field was left out.
@@ -96,6 +96,6 @@ def _known(schema: Descriptor, values: Mapping[str, Any]) -> Reply:
     return reply
 
 
-def _special_id(tokenizer: Tokenizer, name: str) -> int | None:
+def special_id(tokenizer: Tokenizer, name: str) -> int | None:
     token = tokenizer.config.get(name)
     return tokenizer.token_id(token) if isinstance(token, str) else None
