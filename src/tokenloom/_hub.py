@@ -50,6 +50,18 @@ def resolve_model(name: str, revision: str | None = None, is_embedding: bool = F
     return cached
 
 
+def resolve_copy(folder: str, is_embedding: bool = False, tokenizer_only: bool = False) -> Path:
+    """This machine's copy of another's folder: the same path, or else the same commit from the hub."""
+    if os.path.isdir(folder):
+        return Path(folder)
+    if not (cached := re.search(r"/models--([^/]+)/snapshots/(\w+)$", folder)):
+        raise StartupError(f"The folder {folder!r} does not exist on the worker's machine.")
+    hub_id, commit = cached[1].replace("--", "/"), cached[2]
+    if tokenizer_only:
+        return resolve_tokenizer(hub_id, commit)
+    return resolve_model(hub_id, commit, is_embedding)
+
+
 def resolve_adapter(name: str) -> Path:
     """The folder of a PEFT adapter."""
     if folder := _local_folder(name, None, "adapter"):
@@ -76,10 +88,10 @@ def _download_model(repository: "_Repository") -> Path:
     return folder
 
 
-def resolve_tokenizer(name: str) -> Path:
+def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
     if folder := _local_folder(name, None, "tokenizer"):
         return folder
-    repository = _Repository(name, None, "tokenizer")
+    repository = _Repository(name, revision, "tokenizer")
     if (folder := repository.cached_folder()) and _has_tokenizer(folder):
         return folder
     found = repository.fetch(_TOKENIZER) or repository.fetch(_WORD_LIST)

@@ -42,6 +42,19 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """Options that we lack, each with the values that ask for nothing and so are accepted."""
 
 
+class Routed(Body, kw_only=True):
+    """The body of a request that one rank runs."""
+
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None  # its older name
+
+    ignored: ClassVar[frozenset[str]] = ROUTER_KEYS - {"routed_dp_rank", "data_parallel_rank"}
+
+    @property
+    def rank(self) -> int | None:
+        return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+
+
 _Body = TypeVar("_Body", bound=Body)
 _Value = TypeVar("_Value")
 

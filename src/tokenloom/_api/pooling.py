@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.decoding import Routed
 from tokenloom._api.service import check_batch_size
 from tokenloom._frontend.pooling import PoolingCall
 from tokenloom._frontend.pooling_inputs import Input
@@ -17,14 +17,14 @@ Inputs = str | list[str | int | list[int]]
 """A text, token ids, or a batch of either."""
 
 
-class PoolingOptions(Body, kw_only=True):
+class PoolingOptions(Routed, kw_only=True):
     truncate: bool = False
     prompt_name: str | None = None
     rid: str | list[str] | None = None
     priority: int = 0
     lora_path: str | None = None
 
-    ignored: ClassVar[frozenset[str]] = Body.ignored | {"user"}
+    ignored: ClassVar[frozenset[str]] = Routed.ignored | {"user"}
 
     def to_call(
         self, inputs: Sequence[Input], task: Task | None, dimensions: int | None = None
@@ -38,6 +38,7 @@ class PoolingOptions(Body, kw_only=True):
             rids=None if self.rid is None else batch_rids(self.rid, len(inputs)),
             priority=self.priority,
             lora_path=self.lora_path,
+            routed_dp_rank=self.rank,
         )
 
 
@@ -51,15 +52,18 @@ class InputUsage(msgspec.Struct):
         return cls(count, count)
 
 
-class InputInfo(msgspec.Struct):
+class InputInfo(msgspec.Struct, omit_defaults=True):
     id: str
     prompt_tokens: int
     cached_tokens: int
     weight_version: str
+    dp_rank: int | None = None
 
     @classmethod
     def of(cls, result: Delta) -> "InputInfo":
-        return cls(result.rid, len(result.prompt_ids), result.cached_tokens, result.weight_version)
+        return cls(
+            result.rid, len(result.prompt_ids), result.cached_tokens, result.weight_version, result.dp_rank
+        )
 
 
 def unfold(given: str | list[Any], param: str) -> tuple[list[str | list[int]], bool]:

@@ -151,6 +151,18 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--disable-cuda-graph", action="store_true", help="launch every step's kernels one by one")
     add("--disable-overlap-schedule", action="store_true", help="finish each step before planning the next")
 
+    add = parser.add_argument_group("cluster").add_argument
+    add(
+        "--dp-size", "--data-parallel-size", type=_count, metavar="N", help="copies of the model (default: 1)"
+    )
+    add(
+        "--load-balance-method",
+        choices=["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"],
+        help="which copy gets a request (default: auto, which is cache_aware)",
+    )
+    add("--ray-address", metavar="ADDRESS", help="run the workers on this Ray cluster: HOST:PORT or auto")
+    add("--cluster-secret", type=_key, metavar="KEY", help="for links between machines")
+
     add = parser.add_argument_group("scheduling").add_argument
     add("--max-running-requests", type=_count, metavar="N", help="sequences in a step (default: 256)")
     add("--max-total-tokens", type=_count, metavar="N", help="the KV pool's size (default: from free memory)")

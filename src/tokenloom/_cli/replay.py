@@ -31,6 +31,9 @@ _NOT_REPLAYED = (
     "max_queued_requests",
     "queue_timeout",
     "threads",
+    "dp_size",
+    "ray_address",
+    "cluster_secret",
 )
 
 

@@ -29,6 +29,8 @@ class Completion:
     weight_version: str = "default"
     """That of the weights which picked the latest token."""
     weight_versions: list[VersionSpan] | None = field(default=None, repr=False)
+    dp_rank: int | None = field(default=None, repr=False, compare=False)
+    """The rank that picked the latest token, if there are several."""
     prompt_ids: list[int] = field(repr=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
     prompt_logprobs: list[TokenLogprob] | None = field(repr=False)
@@ -56,6 +58,7 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         cached_tokens=delta.cached_tokens,
         weight_version=delta.weight_version,
         weight_versions=delta.weight_versions,
+        dp_rank=delta.dp_rank,
         prompt_ids=delta.prompt_ids,
         logprobs=delta.logprobs,
         prompt_logprobs=delta.prompt_logprobs,

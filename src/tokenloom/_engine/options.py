@@ -54,6 +54,8 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     lora_path: str | None
     session_params: Mapping[str, Any] | None
+    routed_dp_rank: int | None
+    data_parallel_rank: int | None
     image_data: object
 
 
@@ -85,6 +87,8 @@ class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"})
     cache_salt: str | None = None
     lora_path: str | None = None
     session_params: SessionParams | None = None
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None  # its older name
 
 
 _PROMPT_KEYS = ("text", "input_ids", "input_embeds")
@@ -163,4 +167,5 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
         cache_salt=given.cache_salt,
         lora_path=given.lora_path,
         session=given.session_params,
+        routed_dp_rank=given.data_parallel_rank if given.routed_dp_rank is None else given.routed_dp_rank,
     )

@@ -33,6 +33,7 @@ class InputOptions(TypedDict, total=False):
     rid: str | None
     priority: int
     lora_path: str | None
+    routed_dp_rank: int | None
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -41,6 +42,7 @@ class ScoreOptions(TypedDict, total=False):
     temperature: float
     priority: int
     lora_path: str | None
+    routed_dp_rank: int | None
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -49,6 +51,7 @@ class _Options(msgspec.Struct, forbid_unknown_fields=True):
     rid: str | None = None
     priority: int = 0
     lora_path: str | None = None
+    routed_dp_rank: int | None = None
 
 
 def embed(frontend: Frontend, texts: Texts, dimensions: int | None, options: Mapping[str, Any]) -> Work:
@@ -115,6 +118,7 @@ def _call(inputs: Sequence[Input], task: Task, options: Mapping[str, Any]) -> Po
         rids=None if given.rid is None else batch_rids(given.rid, len(inputs)),
         priority=given.priority,
         lora_path=given.lora_path,
+        routed_dp_rank=given.routed_dp_rank,
     )
 
 

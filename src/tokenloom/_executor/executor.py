@@ -95,6 +95,16 @@ class Executor:
             if self._speculator is not None:
                 self._speculator.resume(job.id, reply, suspended.drafts)
 
+    def replay(self, request_id: int, reply: list[int]) -> None:
+        """Follows `add`, for a reply that another worker began. Its grammar has taken the tokens."""
+        job = self._jobs[request_id]
+        for edit in job.edits:
+            for token in reply:
+                edit.accept(token)
+        job.length, job.readout = job.length + len(reply), None
+        if self._speculator is not None:
+            self._speculator.resume(request_id, reply, None)
+
     def release_kv(self) -> None:
         """No page may be in use or cached."""
         self._runner.release_kv()

@@ -37,7 +37,7 @@ class Choice:
         wanted = plan.request.hidden_states
         self._states = _HiddenStates(hidden_size, last_only=wanted == "last") if wanted else None
 
-    def advance(self, output: Output, weight_version: str) -> Delta:
+    def advance(self, output: Output, weight_version: str, dp_rank: int | None = None) -> Delta:
         if weight_version != self._version and output.tokens and self.stopped is None:
             self._end_span()
             self._version = weight_version
@@ -50,6 +50,7 @@ class Choice:
             prompt_ids=self._prompt,
             cached_tokens=self._cached_tokens,
             weight_version=self._version or weight_version,
+            dp_rank=dp_rank,
             tokens=output.tokens if self.stopped is None else [],
         )
         if self.stopped is None:

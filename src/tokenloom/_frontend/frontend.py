@@ -38,6 +38,7 @@ from tokenloom._protocol.worker import (
     Output,
     Ready,
     StepOutputs,
+    Submit,
     ToWorker,
 )
 
@@ -80,6 +81,7 @@ class Frontend:
         self._calls = Calls(worker.send)
         self.control = Control(self._calls, config, info)
         self._output_version = config.weight_version  # of the weights behind the outputs in hand
+        self._output_rank: int | None = None
         self.health = Health(config.watchdog_timeout, self.control)
         self.adapters = Adapters(config, self.control)
         if info.pooler and info.pooler.lower_case:
@@ -135,6 +137,7 @@ class Frontend:
             if plans:
                 await asyncio.sleep(0)  # a long batch must not stall the streams
             plans.append(await self._plan(request))
+            self._note_route(request, plans[-1][0].submit)
         check_readout_size([plan for plan, _ in plans], self.info)
 
         # Nothing below waits, so what is checked here still holds when the requests are sent.
@@ -211,6 +214,13 @@ class Frontend:
         plan = plan_request(request, prompt, self.info, self._defaults)
         return plan, lambda rid, reply: session.record(rid, parent, params.replace, prompt, reply)
 
+    def _note_route(self, request: GenerationRequest, submit: Submit) -> None:
+        rank, count = request.routed_dp_rank, self.config.dp_size
+        if rank is not None and not 0 <= rank < count:
+            message = f"routed_dp_rank must be from 0 to {count - 1}, since dp_size is {count}."
+            raise RequestError(message, param="routed_dp_rank")
+        submit.rank, submit.session = rank, request.session.id if request.session else None
+
     async def _own_tokens(self, request: GenerationRequest, continues: bool) -> list[int]:
         match request.text, request.input_ids, request.input_embeds:
             case str(text), None, None:
@@ -247,13 +257,14 @@ class Frontend:
         running = [id for id in ids if id in self._running]
         for id in running:
             self._running[id][0].on_success = None
+        self._output_rank = None
         for id in running:
             self._on_output(Output(id, finish=Finish("abort", message="The caller closed the stream.")))
         self._worker.send([Abort(running)])
 
     def _on_message(self, message: FromWorker) -> None:
         if isinstance(message, StepOutputs):
-            self._output_version = message.weight_version
+            self._output_version, self._output_rank = message.weight_version, message.dp_rank
             try:
                 self.monitor.on_step(message.outputs)
                 for output in message.outputs:
@@ -298,10 +309,10 @@ class Frontend:
             siblings.remove(output.id)
             if not siblings:
                 del self._ids_by_rid[choice.rid]
-            delta = choice.advance(output, self._output_version)
+            delta = choice.advance(output, self._output_version, self._output_rank)
             generation.deliver(delta)
             self.monitor.on_finish(output.id, delta)
         elif choice.stopped is None:
-            generation.deliver(choice.advance(output, self._output_version))
+            generation.deliver(choice.advance(output, self._output_version, self._output_rank))
             if choice.stopped is not None:
                 self._worker.send([Abort([output.id])])  # its answer brings the timings

@@ -77,6 +77,8 @@ async def rank_loads(
                 f"There is no section {name!r}; choose from {', '.join(known)}.", param="include"
             )
     loads = [load for load in await frontend.control.loads() if dp_rank in (None, load.dp_rank)]
+    if not loads and dp_rank in range(frontend.config.dp_size):
+        raise RequestError(f"Rank {dp_rank} is restarting.", 503)
     if not loads:
         raise RequestError(f"There is no rank {dp_rank}.", param="dp_rank")
     wanted = _SECTIONS if not include or "all" in include else include
@@ -94,7 +96,7 @@ async def rank_loads(
 def _settings(frontend: Frontend) -> dict[str, Any]:
     control = frontend.control
     settings = {
-        **msgspec.structs.asdict(frontend.config),
+        **frontend.config.public_settings(),
         **msgspec.to_builtins(msgspec.structs.asdict(frontend.info)),  # chosen where it was left open
         **control.settings,
         "model_path": control.weights.folder,
@@ -104,7 +106,6 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
         "weight_version": control.weights.version,
         "weights_identity": control.weights.identity,
         "tp_size": 1,
-        "dp_size": 1,
     }
     if frontend.config.speculative_algorithm != "NONE":
         totals = frontend.draft_totals.counts
@@ -119,6 +120,7 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
 
 def _rank_state(load: Load) -> dict[str, Any]:
     return {
+        "dp_rank": load.dp_rank,
         "last_gen_throughput": load.gen_throughput,
         "effective_max_running_requests_per_dp": load.max_running_requests,
         "memory_usage": {

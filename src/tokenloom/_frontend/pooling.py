@@ -30,6 +30,7 @@ class PoolingCall(msgspec.Struct, kw_only=True):
     rids: list[str] | None = None
     priority: int = 0
     lora_path: str | None = None
+    routed_dp_rank: int | None = None
 
 
 def require_pooler(frontend: Frontend, task: Task | None) -> PoolerInfo:
@@ -126,6 +127,7 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
                     rid=call.rids[index] if call.rids else None,
                     priority=call.priority,
                     lora_path=call.lora_path,
+                    routed_dp_rank=call.routed_dp_rank,
                 )
                 for index, (ids, pooling) in enumerate(read, first)
             ]

@@ -30,6 +30,7 @@ class LabelQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     temperature: float = 1.0
     priority: int = 0
     lora_path: str | None = None
+    routed_dp_rank: int | None = None
 
 
 def probabilities(frontend: Frontend, result: Delta) -> list[float]:
@@ -82,6 +83,7 @@ def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationReques
         logprobs=LogprobOptions(token_ids=given.label_token_ids),
         priority=given.priority,
         lora_path=given.lora_path,
+        routed_dp_rank=given.routed_dp_rank,
     )
     first, second = (item, given.query) if given.item_first else (given.query, item)
     if isinstance(first, str) and isinstance(second, str):

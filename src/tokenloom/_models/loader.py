@@ -70,6 +70,7 @@ def load_model(
     on_progress: Callable[[int, int], None],
     checkpoint: Checkpoint | None = None,
     page_count: int | None = None,
+    memory_share: float = 1.0,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
@@ -103,7 +104,7 @@ def load_model(
     )
     decoder.check_context(context_length)
     if page_count is None:
-        page_count = _page_count(config, backends, context_length)
+        page_count = _page_count(config, backends, context_length, memory_share)
     else:
         _spare_bytes(backends)
         for each in backends:
@@ -153,9 +154,9 @@ def _architecture(config: EngineConfig, settings: dict[str, Any]) -> str:
     return name
 
 
-def _spare_bytes(backends: list[Backend]) -> int:
+def _spare_bytes(backends: list[Backend], memory_share: float = 1.0) -> int:
     """The memory beside the weights. Refuses if it would not hold one page."""
-    available = backends[0].available_bytes()
+    available = int(backends[0].available_bytes() * memory_share)
     weights = sum(backend.weight_bytes() for backend in backends)
     page = sum(backend.page_bytes() for backend in backends)
     spare = available - weights - _WORKING_BYTES
@@ -167,8 +168,10 @@ def _spare_bytes(backends: list[Backend]) -> int:
     return spare
 
 
-def _page_count(config: EngineConfig, backends: list[Backend], context_length: int) -> int:
-    spare = _spare_bytes(backends)
+def _page_count(
+    config: EngineConfig, backends: list[Backend], context_length: int, memory_share: float
+) -> int:
+    spare = _spare_bytes(backends, memory_share)
     page = sum(backend.page_bytes() for backend in backends) or 1  # an encoder's pages hold nothing
     if config.max_total_tokens is None:
         one_context = -(-context_length // PAGE_TOKENS)

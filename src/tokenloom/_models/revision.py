@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,9 @@ class _Converted(Tensor):
 class Revision(Checkpoint):
     """Notes the tensors that a model takes. Those of overlays are converted to the folder's types."""
 
-    def __init__(self, folder: Path, overlays: Sequence[Path] = ()) -> None:
+    def __init__(self, folder: Path, overlays: Sequence[Path] = (), by_content: bool = False) -> None:
+        """`by_content` gives an identity that machines agree on, for the price of reading every tensor."""
+        self.by_content = by_content
         self._settings = json.dumps(read_json(folder / "config.json"), sort_keys=True)
         super().__init__(folder, overlays)
         self.folder = folder
@@ -61,6 +64,17 @@ class Revision(Checkpoint):
 
     def identity(self) -> str:
         """Names the files' contents, once the model has been described."""
+        return self.content_digest if self.by_content else self._stamp()
+
+    @cached_property
+    def content_digest(self) -> str:
+        digest = xxhash.xxh3_128(self._settings.encode())
+        for name, tensor in sorted(self._used.items()):
+            digest.update(f"\n{name} {tensor.dtype} {tensor.shape}\n".encode())
+            digest.update(tensor.read().data)
+        return digest.hexdigest()
+
+    def _stamp(self) -> str:
         stamps = [self._settings, *sorted(tensor.identity for tensor in self._used.values())]
         return xxhash.xxh3_128_hexdigest("\n".join(stamps).encode(errors="surrogateescape"))
 
@@ -109,7 +123,7 @@ class Revision(Checkpoint):
         again = Revision(self.folder, self.overlays)
         for name, tensor in self._used.items():
             again.tensor(name, *tensor.shape)
-        if again.identity() != self.identity():
+        if again._stamp() != self._stamp():
             raise StartupError(f"The files in {self.folder} changed while they were read.")
 
 

@@ -1,6 +1,6 @@
 """The engine's settings. Each field is an `Engine` argument and a `serve` flag."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -28,6 +28,13 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     cuda_graph_max_bs_decode: Annotated[int, msgspec.Meta(gt=0, le=4096)] | None = None
     disable_cuda_graph: bool = False
     disable_overlap_schedule: bool = False
+
+    dp_size: Annotated[int, msgspec.Meta(gt=0, le=1024)] = 1
+    load_balance_method: Literal["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"] = (
+        "auto"
+    )
+    ray_address: str | None = None
+    cluster_secret: str | None = None  # left out of `public_settings`
 
     max_running_requests: int = 256
     max_total_tokens: int | None = None
@@ -66,6 +73,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     reasoning_parser: str | None = None
     sampling_defaults: Literal["model", "openai"] = "model"
     logit_processors: tuple[str, ...] = ()  # NAME=module:attribute, or an entry point's name
+
+    def public_settings(self) -> dict[str, Any]:
+        """For whatever is shown or saved."""
+        return {name: getattr(self, name) for name in self.__struct_fields__ if name != "cluster_secret"}
 
     @property
     def precision(self) -> str:

@@ -64,6 +64,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     cache_salt: str | None = None
     lora_path: str | None = None  # an adapter's name
     session: SessionParams | None = None
+    routed_dp_rank: int | None = None
 
 
 class VersionSpan(msgspec.Struct):
@@ -92,6 +93,7 @@ class Delta(msgspec.Struct, kw_only=True):
     timings: Timings | None = None
     weight_version: str = "default"  # that picked the latest token
     weight_versions: list[VersionSpan] | None = None  # with `finish`
+    dp_rank: int | None = None  # that sent the latest output, if there are several
     retractions: int = 0
     drafts: DraftCounts | None = None
 

@@ -58,6 +58,9 @@ class Submit(_Message, kw_only=True):
     cache_salt: str | None = None
     adapter: str | None = None  # the digest of a loaded adapter
     priority: int = 0  # higher runs first
+    reply: list[int] | None = None  # of a sequence that another worker had: the tokens that it delivered
+    rank: int | None = None  # the one that the caller asks for
+    session: str | None = None  # its sequences stay on one rank
 
 
 class Abort(_Message):
@@ -143,6 +146,7 @@ class Output(msgspec.Struct, omit_defaults=True):
 class StepOutputs(_Message):
     outputs: list[Output]
     weight_version: str = "default"
+    dp_rank: int | None = None  # filled in on arrival, if there are several
 
 
 class Loading(_Message):
@@ -183,4 +187,11 @@ class CallResult(_Message):
     status: int = 400  # with `error`
 
 
-FromWorker = StepOutputs | Loading | Ready | Failed | CallResult
+class RankStates(_Message):
+    """From the cluster itself, when a worker is lost or back."""
+
+    outages: list[str | None]  # for each rank, why it does not serve
+    lost: str | None = None  # why a worker has just ended
+
+
+FromWorker = StepOutputs | Loading | Ready | Failed | CallResult | RankStates

@@ -54,7 +54,8 @@ class Scheduler:
 
     def add(self, request: Submit, submitted_at: float) -> None:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
-        self.check_room()
+        if request.reply is None:  # otherwise another worker has already accepted it
+            self.check_room()
         sequence = Sequence(request, next(self._arrivals), request.priority, submitted_at)
         self.sequences[request.id] = sequence
         self._queue.add(sequence)

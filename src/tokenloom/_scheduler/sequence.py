@@ -54,6 +54,9 @@ class Sequence:
         self.submitted_at = submitted_at
         self.started_at: float | None = None
         self.first_output_at: float | None = None
+        if request.reply:
+            self.tokens += request.reply
+            self.started_at = self.first_output_at = submitted_at
 
     @property
     def pending(self) -> int:

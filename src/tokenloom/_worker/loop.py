@@ -18,8 +18,8 @@ class _SubmitHeader(msgspec.Struct):
     id: int
 
 
-def serve(link: Link, stepper: Stepper, commands: Commands) -> NoReturn:
-    profiler = Profiler(stepper, commands)
+def serve(link: Link, stepper: Stepper, commands: Commands, rank: int = 0) -> NoReturn:
+    profiler = Profiler(stepper, commands, rank)
     while True:
         while (frame := link.receive()) is not None:
             _handle(frame, link, stepper, commands)

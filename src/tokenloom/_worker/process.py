@@ -8,8 +8,6 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-import msgspec
-
 from tokenloom._backends.registry import settle_device
 from tokenloom._executor.drafting.factory import check_speculation, load_drafter
 from tokenloom._executor.drafting.interface import Drafter
@@ -22,6 +20,7 @@ from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.validation import ModelLimits
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._models.revision import Revision
+from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Failed, Loading, Ready
@@ -33,6 +32,7 @@ from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
 from tokenloom._worker.overlap import OverlappingStepper, may_overlap
+from tokenloom._worker.seat import take_seat
 from tokenloom._worker.stepper import Stepper
 from tokenloom._worker.weights import Weights
 
@@ -45,7 +45,8 @@ def main(address: str) -> NoReturn:
     threading.Thread(target=_exit_with_parent, name="parent-watch", daemon=True).start()
     try:
         commands = Commands()
-        serve(link, _start(config_line, link, commands), commands)
+        config, seat = take_seat(config_line)
+        serve(link, _start(config, seat, link, commands), commands, seat.rank)
     except StartupError as error:
         message = str(error)
     except Exception as error:
@@ -63,17 +64,15 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
-    try:
-        config = msgspec.json.decode(config_line, type=EngineConfig)
-    except msgspec.DecodeError as error:
-        raise StartupError(f"The engine's configuration is not valid: {error}.") from error
+def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> Stepper:
     settings = Settings.from_config(config)
     check_speculation(config)
     config = settle_device(config)
     processors = load_processors(config.logit_processors)
-    revision = Revision(Path(config.model_path))
-    model = load_model(config, lambda done, total: link.send(Loading(done, total)), revision)
+    revision = Revision(Path(config.model_path), by_content=config.ray_address is not None)
+    model = load_model(
+        config, lambda done, total: link.send(Loading(done, total)), revision, memory_share=seat.memory_share
+    )
     drafter = load_drafter(config, model)
     if model.pooler and not model.pooler.is_causal:
         settings = settings.for_encoder()
@@ -98,6 +97,7 @@ def _start(config_line: bytes, link: Link, commands: Commands) -> Stepper:
     )
     control = Control(config, stepper, Weights(config, revision, model, stepper, build_executor))
     control.register(commands)
+    control.load_sections["dp_rank"] = lambda: seat.rank
     adapters.register(commands, stepper.may_use_adapter)
     control.load_sections["lora"] = lambda: adapters.usage(
         stepper.scheduler.sequences.values(), config.max_loras_per_batch

@@ -90,8 +90,10 @@ class Stepper:
     def submit(self, request: Submit, submitted_at: float | None = None) -> None:
         submitted_at = submitted_at or monotonic()
         try:
-            if not self._admits:
-                self.scheduler.check_room(len(self.held))
+            is_under_way = request.reply and self._executor is not None
+            if not (self._admits or is_under_way):
+                if request.reply is None:
+                    self.scheduler.check_room(len(self.held))
                 self.held[request.id] = request, submitted_at
                 return
             self.executor.check(request)
@@ -120,7 +122,8 @@ class Stepper:
                 self._end_unscheduled(request_id, _ABORTED, now - self.held.pop(request_id)[1])
 
     def abort_under_way(self) -> None:
-        self.abort([*self.scheduler.sequences, *self._grammars.held])
+        begun = [id for id, (request, _) in self.held.items() if request.reply]
+        self.abort([*self.scheduler.sequences, *self._grammars.held, *begun])
 
     def flush(self) -> bool:
         """Requests that wait stand in the way only while others are admitted."""
@@ -158,11 +161,16 @@ class Stepper:
 
     def _enqueue(self, request: Submit, submitted_at: float, grammar: GrammarMask | None) -> None:
         try:
+            if grammar is not None:
+                for token in request.reply or ():
+                    grammar.advance(token)
             self.scheduler.add(request, submitted_at)
         except RequestError as error:
             self.refuse(request.id, error)
         else:
             self.executor.add(request, grammar)
+            if request.reply:
+                self.executor.replay(request.id, request.reply)
 
     def _end_unscheduled(self, request_id: int, finish: Finish, queued: float) -> None:
         self._ended.append(

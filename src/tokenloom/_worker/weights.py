@@ -17,6 +17,7 @@ from tokenloom._models.revision import Revision
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import StartupError, TokenloomError
+from tokenloom._worker.seat import own_folder
 from tokenloom._worker.stepper import Stepper
 
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
@@ -61,7 +62,7 @@ class Weights:
     def prepare(self, command: PrepareWeights) -> str:
         self._prepared = None
         overlays = [Path(overlay) for overlay in command.overlays]
-        self._prepared = self._load(Path(command.folder), overlays, command.changed)
+        self._prepared = self._load(own_folder(self._config, command.folder), overlays, command.changed)
         return self._prepared.revision.identity()
 
     def discard(self, command: DiscardWeights) -> None:
@@ -100,7 +101,7 @@ class Weights:
 
     def _load(self, folder: Path, overlays: list[Path], changed: tuple[str, ...] | None) -> _Candidate:
         try:
-            revision = Revision(folder, overlays)
+            revision = Revision(folder, overlays, self._revision.by_content)
             config = replace(self._config, model_path=str(folder))
             model = load_model(config, lambda done, total: None, revision, self._page_count)
             for name, new in _fixed_facts(model).items():

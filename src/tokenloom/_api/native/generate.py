@@ -25,6 +25,7 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     num_retractions: int
     weight_version: str
     seed: int
+    dp_rank: int | None = None
     weight_versions: list[VersionSpan] | None = None
     e2e_latency: float | None = None
     timings: Timings | None = None
@@ -94,6 +95,7 @@ class _ResultWriter:
             num_retractions=delta.retractions,
             weight_version=delta.weight_version,
             seed=delta.seed,
+            dp_rank=delta.dp_rank,
         )
         if delta.finish is not None:
             meta.finish_reason = _finish_reason(delta.finish, count)

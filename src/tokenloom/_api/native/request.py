@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
-from tokenloom._api.decoding import Body, convert, supported_fields
+from tokenloom._api.decoding import Routed, convert, supported_fields
 from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
@@ -22,7 +22,7 @@ _UNSUPPORTED_SAMPLING: dict[str, tuple[object, ...]] = {
 }
 
 
-class GenerateRequest(Body, kw_only=True):
+class GenerateRequest(Routed, kw_only=True):
     """With a batch of prompts, a field that is a list gives each prompt its own value."""
 
     text: str | list[str] | None = None
@@ -101,6 +101,7 @@ class GenerateRequest(Body, kw_only=True):
                 cache_salt=joined_salt(salts[i], keys[i]),
                 lora_path=adapters[i],
                 session=sessions[i],
+                routed_dp_rank=self.rank,
             )
             for i in range(count)
         ]

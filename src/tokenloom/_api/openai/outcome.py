@@ -15,6 +15,7 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
     matched_stop: int | str | None = None
     seed: int | None = None
     weight_version: str | None = None
+    dp_rank: int | None = None
     timings: Timings | None = None
     hidden_states: list[float] | None = None
 
@@ -24,6 +25,7 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.matched_stop = delta.finish.matched
             self.seed = delta.seed
             self.weight_version = delta.weight_version
+            self.dp_rank = delta.dp_rank
             self.timings = delta.timings
             self.hidden_states = delta.hidden_states[-1] if delta.hidden_states else None
 

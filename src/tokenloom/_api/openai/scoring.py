@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.decoding import Routed
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling import InputInfo, Inputs, InputUsage, PoolingOptions, unfold
@@ -58,7 +58,7 @@ class RankedDocument(msgspec.Struct, omit_defaults=True):
     document: str | None = None
 
 
-class ScoreRequest(Body, kw_only=True):
+class ScoreRequest(Routed, kw_only=True):
     query: str | list[int]
     items: Inputs
     label_token_ids: list[int]
@@ -126,6 +126,7 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
         temperature=request.temperature,
         priority=request.priority,
         lora_path=request.lora_path,
+        routed_dp_rank=request.rank,
     )
     scored = await label_scores(service.frontend, query)
     return Scores(

@@ -54,7 +54,7 @@ class SavedRequest(msgspec.Struct):
 class CrashDump:
     def __init__(self, folder: str, config: EngineConfig, numerics: str, weight_version: str) -> None:
         self._folder = Path(folder).absolute()
-        self._header = Header(FORMAT, VERSION, "", numerics, weight_version, msgspec.structs.asdict(config))
+        self._header = Header(FORMAT, VERSION, "", numerics, weight_version, config.public_settings())
         self._recent: deque[bytes] = deque()
         self._recent_bytes = 0
         try:
@@ -90,7 +90,7 @@ class CrashDump:
 def _line(record: Record) -> bytes:
     plan = record.plan
     sampling = replace(record.request.sampling, sampling_seed=plan.seed)
-    request = replace(record.request, rid=record.rid, sampling=sampling)
+    request = replace(record.request, rid=record.rid, sampling=sampling, routed_dp_rank=None)
     if request.session is not None:  # its history will be gone
         request = replace(request, session=None, text=None, input_ids=plan.submit.prompt)
     saved = SavedRequest(

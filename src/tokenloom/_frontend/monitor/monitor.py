@@ -93,8 +93,13 @@ class Monitor:
         stats.request_seconds.add(reply.ended_at - record.arrived_at)
         if delta.timings is not None:
             stats.queue_seconds.add(delta.timings.queued)
+        where = "" if delta.dp_rank is None else f" on rank {delta.dp_rank}"
         _log.debug(
-            "Request %r ended by %s after %d tokens.", record.rid, delta.finish.type, len(reply.tokens)
+            "Request %r ended by %s after %d tokens%s.",
+            record.rid,
+            delta.finish.type,
+            len(reply.tokens),
+            where,
         )
         record.unfinished -= 1
         if not record.unfinished:

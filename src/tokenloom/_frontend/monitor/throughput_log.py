@@ -63,4 +63,13 @@ class ThroughputLog:
                     (prompt - cached) / max(seconds, 1e-6),
                     100 * cached / max(prompt, 1),
                 )
+                for load in loads if len(loads) > 1 else ():
+                    _log.info(
+                        "Rank %d: %d running, %d waiting, KV %.0f%% used; %.1f tokens/s written",
+                        load.dp_rank,
+                        load.num_running_reqs,
+                        load.num_waiting_reqs,
+                        100 * load.token_usage,
+                        load.gen_throughput,
+                    )
         self._task = None
