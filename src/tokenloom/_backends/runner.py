@@ -104,6 +104,9 @@ class Runner(Protocol):
 class QueueingRunner(Runner, Protocol):
     """Its work runs on a device, in the order of the calls, while the host goes on."""
 
+    def take_kv(self) -> None:
+        """Take the pages' memory now. Otherwise the next step does, and cannot go on if it is gone."""
+
     def launch(
         self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
     ) -> Callable[[], list[int]]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
+from tokenloom._backends.runner import QueueingRunner
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import (
     AwaitDrain,
@@ -51,7 +52,7 @@ class Control:
         commands.on(FlushCache, self._flush)
         commands.on(Configure, self._configure)
         commands.on(GetLoad, self._load)
-        commands.on(PrepareWeights, self._weights.prepare)
+        commands.on(PrepareWeights, self._prepare)
         commands.on(CommitWeights, self._weights.commit)
         commands.on(DiscardWeights, self._weights.discard)
 
@@ -94,6 +95,11 @@ class Control:
         self._released = command.parts
         self._set_gates()
         return weights.info()
+
+    def _prepare(self, command: PrepareWeights) -> str:
+        if self._config.device == "cuda" and not self._released:
+            cast(QueueingRunner, self._stepper.executor.runner).take_kv()  # steps may run before the commit
+        return self._weights.prepare(command)
 
     def _flush(self, command: FlushCache) -> None:
         if not self._stepper.flush():

@@ -22,6 +22,9 @@ from tokenloom._worker.stepper import Stepper
 
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
 
+# The pool fills the static share, so new weights borrow from what is kept for steps.
+_GPU_SHARE_WHILE_REPLACING = 0.95
+
 
 class _Candidate(NamedTuple):
     revision: Revision
@@ -41,7 +44,8 @@ class Weights:
         self.is_loaded = True
         self.size = model.weight_bytes
         self.page_bytes = model.page_bytes
-        self._config = replace(config, context_length=model.context_length)
+        fraction = max(config.mem_fraction_static or 0, _GPU_SHARE_WHILE_REPLACING)
+        self._config = replace(config, context_length=model.context_length, mem_fraction_static=fraction)
         self._page_count = model.page_count
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
