@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tests.grpc_api.clients import COUNT, connect, failure
-from tests.support import MODEL_ID, wait_until
+from tests.operations.test_tracing import CALLER, TRACE, grpc_collector
+from tests.support import MODEL_ID, start_server, wait_until
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "max_new_tokens": 6}
 SAMPLING |= {"frequency_penalty": 0.123456789, "presence_penalty": -0.3, "n": 2}
@@ -112,10 +113,14 @@ def test_a_cancelled_openai_stream_aborts_its_request(rpc):
     wait_until(lambda: rpc.running() == 0, "it is aborted", seconds=10)
 
 
-def test_a_reader_that_stops_is_aborted_and_delays_nobody(worker, rpc):
+def test_a_reader_that_stops_is_aborted_and_delays_nobody():
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     fields = {"sampling_params": {"ignore_eos": True, "max_new_tokens": 8000}, "stream": True}
-    with connect(worker, options=small_window) as slow:
+    with (
+        start_server("--grpc-port", 0, "--threads", 1, "--slow-reader-timeout", 1) as worker,
+        connect(worker, options=small_window) as slow,
+        connect(worker) as rpc,
+    ):
         stream = slow.runtime.TextGenerate(text=COUNT, return_logprob=True, top_logprobs_num=20, **fields)
         next(stream)
         (other,) = rpc.runtime.TextGenerate(text=COUNT, sampling_params={"max_new_tokens": 2})
@@ -165,3 +170,19 @@ def test_both_services_start_and_stop_a_profile(rpc, admin, tmp_path):
         assert stub.StopProfile().message
         assert any((tmp_path / name).iterdir())
     assert not admin.scheduler.StopProfile().success
+
+
+def test_trace_headers_continue_the_callers_trace():
+    spans, headers = [], {"Traceparent": f"00-{TRACE}-{CALLER}-01"}
+    body = json.dumps({"prompt": COUNT, "max_tokens": 1, "stream": True}).encode()
+    with grpc_collector(spans) as endpoint:
+        flags = ("--grpc-port", 0, "--threads", 1, "--enable-trace", "--otlp-traces-endpoint", endpoint)
+        with start_server(*flags) as worker, connect(worker) as rpc:
+            list(rpc.runtime.Complete(json_body=body, trace_headers=headers))
+            list(
+                rpc.runtime.Generate(
+                    input_ids=[1], sampling_params={"max_new_tokens": 1}, trace_headers=headers
+                )
+            )
+            list(rpc.runtime.Complete(json_body=body))
+    assert [span.parent_span_id.hex() for span in spans if span.name == "request"] == [CALLER, CALLER, ""]
