@@ -143,7 +143,8 @@ def sizes_after(norm: Norm | None, width: int) -> Floats:
         return np.ones(width, np.float32)
     if norm.bias is None:
         return np.abs(norm.weight)
-    return np.sqrt(np.square(norm.weight) + np.square(norm.bias))
+    sizes: Floats = np.sqrt(np.square(norm.weight) + np.square(norm.bias))
+    return sizes
 
 
 def _native_norm(norm: Norm | None, width: int, then_gains: Floats | None = None) -> _core.RowNorm:
