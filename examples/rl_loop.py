@@ -20,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tokenloom import Completion, Engine
 
 PROMPTS = ["The answer is", "It happened in", "The price was", "Turn to page"]
+DISCOUNT = 0.7
 
 
 def reward(engine: Engine, replies: list[Completion]) -> torch.Tensor:
@@ -28,8 +29,12 @@ def reward(engine: Engine, replies: list[Completion]) -> torch.Tensor:
     return torch.tensor([[float(text.isdigit()) for text in row] for row in texts])
 
 
-def learn_from(policy: torch.nn.Module, group: list[Completion], advantages: torch.Tensor) -> None:
+def learn_from(policy: torch.nn.Module, group: list[Completion], rewards: torch.Tensor) -> None:
     """Adds the policy gradient of the replies to one prompt."""
+    returns = rewards.clone()  # a token shares in the rewards that follow it
+    for position in reversed(range(rewards.shape[1] - 1)):
+        returns[:, position] += DISCOUNT * returns[:, position + 1]
+    advantages = returns - returns.mean(0)
     tokens = torch.tensor([reply.prompt_ids + reply.token_ids for reply in group])
     length = len(group[0].token_ids)
     logits = policy(tokens[:, :-1], logits_to_keep=length).logits
@@ -63,13 +68,12 @@ def train(model: str, steps: int, samples: int, tokens: int, learning_rate: floa
         for step in range(1, steps + 1):
             rollouts = engine.generate(PROMPTS, n=samples, max_new_tokens=tokens, ignore_eos=True, seed=step)
             rewards = reward(engine, rollouts)
-            advantages = rewards - rewards.mean()
             history.append(rewards.mean().item())
 
             engine.release_memory_occupation(["kv_cache"])
             for first in range(0, len(rollouts), samples):
                 group = slice(first, first + samples)
-                learn_from(policy, rollouts[group], advantages[group])
+                learn_from(policy, rollouts[group], rewards[group])
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -89,7 +93,7 @@ def train(model: str, steps: int, samples: int, tokens: int, learning_rate: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--samples", type=int, default=6, help="replies to each prompt in a step")
     parser.add_argument("--tokens", type=int, default=8, help="the length of a reply")
     # Much smaller steps would vanish when the weights are rounded to bfloat16.

@@ -223,7 +223,7 @@ def test_an_update_reaches_the_vision_tower(tmp_path):
     new = save_like(old, tmp_path / "new", tensors | {name: tower[name].to(tensors[name]) for name in tower})
 
     def describe(engine):
-        messages = pictures.user(pictures.noise(60, 60, 1), "What is it?")
+        messages = [pictures.user(pictures.noise(60, 60, 1), "What is it?")]
         return bits(engine.chat(messages, max_new_tokens=4, seed=1, return_logprob=True)[0])
 
     with open_engine(old) as engine, open_engine(new, tokenizer_path=old) as fresh:
