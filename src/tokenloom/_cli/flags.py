@@ -43,6 +43,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:
         arguments.model_path = arguments.model
+    if getattr(arguments, "disaggregation_mode", None) == "prefill":
+        vars(arguments).setdefault("disaggregation_bootstrap_host", arguments.host)
     if "enable_priority_scheduling" in arguments:
         policy = getattr(arguments, "schedule_policy", "fcfs")
         if policy == "lpm":
@@ -177,6 +179,19 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--long-prefill-token-threshold", type=int, metavar="N", help="what counts as long (default: 512)")
     add("--max-queued-requests", type=int, metavar="N", help="refuse a request when this many are waiting")
     add("--queue-timeout", type=float, metavar="SECONDS", help="fail a request that waits this long to start")
+
+    add = parser.add_argument_group("split prefill and decode").add_argument
+    add("--disaggregation-mode", choices=["null", "prefill", "decode", "both"], help="(default: null)")
+    add("--disaggregation-bootstrap-host", metavar="HOST", help="where prefill listens (default: --host)")
+    add("--disaggregation-bootstrap-port", type=_port, metavar="PORT", help="its port (default: 8998)")
+    add("--disaggregation-timeout", type=float, metavar="SECONDS", help="the wait for a peer (default: 60)")
+
+    add = parser.add_argument_group("second cache tier").add_argument
+    add("--enable-hierarchical-cache", action="store_true", help="keep prefixes that the KV pool evicts")
+    add("--hicache-size", type=float, metavar="GB", help="host memory for them; overrides the ratio")
+    add("--hicache-ratio", type=float, metavar="F", help="the same, in KV pools (default: 2, if it fits)")
+    add("--hicache-storage-dir", metavar="FOLDER", help="also keep prefixes on disk, across restarts")
+    add("--hicache-storage-size", type=float, metavar="GB", help="the folder's limit (default: 16)")
 
     add = parser.add_argument_group("speculative decoding").add_argument
     add(

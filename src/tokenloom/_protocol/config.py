@@ -54,6 +54,17 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     speculative_eagle_topk: int | None = None  # the most children of a token in a draft; 1 is a chain
     speculative_num_draft_tokens: int | None = None  # the most tokens in a draft, plus one
 
+    disaggregation_mode: Literal["null", "prefill", "decode", "both"] = "null"
+    disaggregation_bootstrap_host: str | None = None
+    disaggregation_bootstrap_port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8998
+    disaggregation_timeout: Seconds | None = None
+
+    enable_hierarchical_cache: bool = False
+    hicache_size: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # GB of host memory
+    hicache_ratio: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # to the KV pool's size
+    hicache_storage_dir: str | None = None
+    hicache_storage_size: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None  # GB
+
     watchdog_timeout: Seconds = 300.0
     slow_reader_timeout: Seconds = 300.0
     log_interval: Seconds = 10.0

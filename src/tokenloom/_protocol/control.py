@@ -82,6 +82,14 @@ class WeightsInfo(msgspec.Struct):
     retracted: int = 0  # requests that the command interrupted
 
 
+class RefuseRooms(Command, frozen=True):
+    """The prefill legs of these rooms were refused before they reached a worker."""
+
+    rooms: list[int]
+    message: str
+    status: int
+
+
 class GetLoad(Command, frozen=True):
     """Answered with a `Load`."""
 
@@ -107,3 +115,4 @@ class Load(msgspec.Struct, kw_only=True):
     speculative: dict[str, float] | None = None  # accept_length, accept_rate
     lora: dict[str, int | float] | None = None  # slots_used, slots_total, utilization
     disaggregation: dict[str, Any] | None = None
+    hicache: dict[str, int | float] | None = None

@@ -6,6 +6,7 @@ import msgspec
 
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import ImageInput, Tiles
+from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
@@ -63,6 +64,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     lora_path: str | None = None  # an adapter's name
+    pairing: Pairing | None = None  # as a router wrote it, the same for both legs
     session: SessionParams | None = None
     routed_dp_rank: int | None = None
 
@@ -83,6 +85,7 @@ class Delta(msgspec.Struct, kw_only=True):
     seed: int
     prompt_ids: list[int]  # the same list in every delta of the choice
     cached_tokens: int
+    fetched: Fetched | None = None
     text: str = ""  # whole characters, and no part of a stop string
     tokens: list[int] = []
     logprobs: list[TokenLogprob] | None = None

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenloom._protocol.images import Tiles, Tiling
+from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
 
 
@@ -58,6 +59,7 @@ class Submit(_Message, kw_only=True):
     cache_salt: str | None = None
     adapter: str | None = None  # the digest of a loaded adapter
     priority: int = 0  # higher runs first
+    pairing: Pairing | None = None  # if this is one leg of a split request
     reply: list[int] | None = None  # of a sequence that another worker had: the tokens that it delivered
     rank: int | None = None  # the one that the caller asks for
     session: str | None = None  # its sequences stay on one rank
@@ -137,6 +139,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     hidden_states: bytes | None = None  # float32 rows: the prompt's first, then one a step
     embedding: bytes | None = None  # little-endian float32, with `finish`: what `Submit.pooling` asked for
     cached_tokens: int | None = None  # in the first output
+    fetched: Fetched | None = None  # with `cached_tokens`, if pages came from outside
     finish: Finish | None = None
     timings: Timings | None = None  # with `finish`
     retractions: int = 0  # with `finish`
@@ -172,6 +175,7 @@ class Ready(_Message, kw_only=True):
     logit_processors: list[str] = []
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text
     image_tiling: Tiling | None = None  # if the model takes images
+    bootstrap_port: int | None = None  # where a prefill worker listens
 
 
 class Failed(_Message):
