@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._scheduler.page_pool import PagePool
-from tokenloom._scheduler.prefix_cache import MISS, Hit, PrefixCache
+from tokenloom._scheduler.prefix_cache import MISS, Hit, PrefixCache, Watcher
 from tokenloom._scheduler.sequence import Sequence
 
 # While memory is plentiful a sequence takes its pages in runs, so that streams which decode side by
@@ -29,6 +29,9 @@ class KVManager:
     def available(self) -> int:
         """Pages that are free or evictable."""
         return self._pool.free_count + self._cache.evictable_count
+
+    def watch(self, watcher: Watcher) -> None:
+        self._cache.watcher = watcher
 
     def page_counts(self) -> tuple[int, int, int]:
         """All pages, those that sequences use, and those that only the cache holds."""
@@ -89,7 +92,7 @@ class KVManager:
         sequence.path, sequence.pages, sequence.computed = [], [], 0
 
     def flush(self) -> None:
-        self._cache.evict(self._cache.evictable_count)
+        self._cache.clear()
 
     def audit_idle(self) -> None:
         """With no sequence running every page is available. Takes constant time."""

@@ -3,18 +3,21 @@
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._scheduler.digests import next_digest, root_digest
 from tokenloom._scheduler.page_pool import PagePool
 
 Key = tuple[int, ...]
 
 
 class _Branch:
-    __slots__ = ("children", "sorted_keys")
+    __slots__ = ("children", "digest", "sorted_keys")
 
     def __init__(self) -> None:
+        self.digest = b""  # of the salt and the whole prefix; only for a watcher, and for whole pages
         self.children: dict[Key, Node] = {}
         self.sorted_keys: list[Key] = []
 
@@ -68,10 +71,27 @@ class Hit(NamedTuple):
 MISS = Hit(0, [], None)
 
 
+class Watcher(Protocol):
+    """Follows the cache's whole pages. It may read them during a call, and must not call back."""
+
+    def cached(self, node: Node) -> None:
+        """The node is new, and keeps its contents until it is evicted."""
+
+    def released(self, path: list[Node]) -> None:
+        """A sequence has stopped using these."""
+
+    def evicting(self, nodes: list[Node]) -> None:
+        """Their pages are about to be reused. Children come before their parents."""
+
+    def cleared(self) -> None:
+        """Every node is gone, and is not to be brought back."""
+
+
 class PrefixCache:
     """A sequence uses a path from a root; nodes that no path includes are evicted, least recent first."""
 
     def __init__(self, pool: PagePool) -> None:
+        self.watcher: Watcher | None = None
         self._pool = pool
         self._roots: dict[str | None, _Root] = {}
         # Paths are released from the leaf up, so the first entry never has children.
@@ -130,6 +150,9 @@ class PrefixCache:
             node = parent.children[key] = Node(parent, key, pages[index])
             insort(parent.sorted_keys, key)
             path.append(node)
+            if self.watcher is not None and len(key) == PAGE_TOKENS:
+                node.digest = next_digest(parent.digest or root_digest(salt), key)
+                self.watcher.cached(node)
             if closest is not None and length == len(closest.key) and not closest.users:
                 self._drop(closest)  # the new page holds all that this one did
 
@@ -138,11 +161,23 @@ class PrefixCache:
             node.users -= 1
             if not node.users:
                 self._unused[node] = None
+        if self.watcher is not None:
+            self.watcher.released([node for node in path if node.digest])
 
     def evict(self, count: int) -> None:
         """Free `count` pages, at most `evictable_count`."""
-        for _ in range(count):
-            self._drop(next(iter(self._unused)))
+        nodes = list(islice(self._unused, count))
+        if self.watcher is not None and nodes:
+            self.watcher.evicting([node for node in nodes if node.digest])
+        for node in nodes:
+            self._drop(node)
+
+    def clear(self) -> None:
+        """No node may be in use."""
+        for node in list(self._unused):
+            self._drop(node)
+        if self.watcher is not None:
+            self.watcher.cleared()
 
     def nodes(self) -> Iterator[Node]:
         branches: list[_Branch] = list(self._roots.values())

@@ -4,9 +4,11 @@ from itertools import count
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Finish, Output, Submit
+from tokenloom._scheduler.exchange import Exchange
 from tokenloom._scheduler.kv_manager import KVManager, pages_for
-from tokenloom._scheduler.prefix_cache import Hit
+from tokenloom._scheduler.prefix_cache import Hit, Watcher
 from tokenloom._scheduler.prompt_budget import PromptBudget
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
@@ -28,6 +30,7 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self._settings = settings
         self._kv = KVManager(page_count, settings.cache_prefixes)
+        self.exchange = Exchange(self._kv)
         self._queue = WaitingQueue(settings.policy, lambda sequence: self._kv.match(sequence).token_count)
         self._reading: list[Sequence] = []  # have pages, and tokens to catch up on
         self._decoding: list[Sequence] = []  # have pages, and one token pending
@@ -38,6 +41,14 @@ class Scheduler:
         self._prompt_tokens = self._cached_tokens = 0  # of all that have started
         self._has_backlog = False  # the last plan left sequences waiting
         self._is_stalled = False  # none of them can start until a sequence comes or goes
+
+    @property
+    def has_work(self) -> bool:
+        """False while every sequence waits for pages from outside, or for room that such pages take."""
+        return bool(self._decoding or (self.sequences and not self._is_stalled))
+
+    def watch(self, watcher: Watcher) -> None:
+        self._kv.watch(watcher)
 
     def configure(self, settings: Settings) -> None:
         """Sequences that run go on, even past a lower limit."""
@@ -65,7 +76,7 @@ class Scheduler:
         sequence = self.sequences[sequence_id]
         output = Output(sequence_id, finish=finish)
         if sequence.first_output_at is None:
-            output.cached_tokens = sequence.cached_tokens
+            output.cached_tokens, output.fetched = sequence.cached_tokens, sequence.fetched
         self._end(sequence, output, now)
         return output
 
@@ -79,11 +90,40 @@ class Scheduler:
             for sequence in self._queue.unstarted_since(now - timeout)
         ]
 
+    def fill(self, sequence_id: int, page_count: int, is_cached: bool) -> None:
+        """That many of `exchange.vacant_pages` have been written, from the second tier or else by a peer."""
+        gained = self.exchange.fill(sequence_id, page_count)
+        self._is_stalled = False
+        sequence = self.sequences[sequence_id]
+        if sequence.retractions:
+            return  # a request reports what it found when it first started
+        sequence.fetched = fetched = sequence.fetched or Fetched()
+        if is_cached:
+            fetched.host += gained
+            sequence.cached_tokens += gained
+            self._cached_tokens += gained
+        else:
+            fetched.transferred += gained
+
+    def stop_receiving(self, sequence_id: int) -> None:
+        """No more pages will come, so the rest is computed."""
+        self.exchange.received.append(self.exchange.receiving.pop(sequence_id))
+        self._is_stalled = False
+
+    def let_go(self, sequence_id: int) -> None:
+        """Nobody needs an offered sequence's pages any longer, whether or not it has ended."""
+        if sequence := self.sequences.get(sequence_id):
+            sequence.is_offered = False
+        self.exchange.let_go(sequence_id)
+        self._is_stalled = False
+
     def retract_all(self) -> int:
         """Send the running sequences back to the queue, and return how many there were."""
         running = self._running()
         for sequence in running:
             self._retract(sequence)
+        self.exchange.let_all_go()
+        self._is_stalled = False
         self._kv.audit_idle()
         return len(running)
 
@@ -106,17 +146,22 @@ class Scheduler:
         """Empty the prefix cache, unless a sequence is waiting or running."""
         if self._running_count() or (self.sequences and not despite_waiting):
             return False
+        self.exchange.let_all_go()
+        self._is_stalled = False
         self._kv.flush()
         return True
 
     def plan(self, now: float) -> tuple[list[PageCopy], list[Chunk]]:
-        """The copies to make, in order, and then the chunks to run. There is a chunk unless idle."""
+        """The copies to make, in order, and then the chunks to run. There is a chunk unless idle.
+
+        Only where pages come from outside or are kept for it may `has_work` lead to copies and no chunk.
+        """
         for sequence in self._decoding:
             if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
                 self._grow_decoding()
                 break
         copies: list[PageCopy] = []
-        if self._reading or (self._queue.sequences and not self._is_stalled):
+        if self._reading or (len(self.sequences) > len(self._decoding) and not self._is_stalled):
             settings = self._settings
             budget = (
                 WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, self._reading)
@@ -124,7 +169,7 @@ class Scheduler:
             self._admit(budget, copies, now)
             self._read_in_step = budget.close()
             self._has_backlog = bool(self._queue.sequences)
-            self._is_stalled = self._has_backlog and not self._reading
+            self._is_stalled = not self._reading and (self._has_backlog or bool(self.exchange.receiving))
 
         chunks = []
         for sequence in self._decoding:
@@ -172,7 +217,7 @@ class Scheduler:
                 sequence.computed = len(sequence.tokens) - 1
             if sequence.first_output_at is None:
                 sequence.first_output_at = now
-                output.cached_tokens = sequence.cached_tokens
+                output.cached_tokens, output.fetched = sequence.cached_tokens, sequence.fetched
             if output.finish is not None:
                 self._end(sequence, output, now)
         while self._stretched:
@@ -183,7 +228,7 @@ class Scheduler:
 
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
-        self._kv.audit(self._running())
+        self._kv.audit([*self._running(), *self.exchange.kept.values()])
 
     def _can_spare(self, page_count: int) -> bool:
         """Drafts never take the page that is kept back for each running sequence."""
@@ -202,32 +247,45 @@ class Scheduler:
         for sequence in list(self._decoding):
             if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
                 while sequence.pages and not self._kv.available:
-                    self._retract(min(self._running(), key=_claim_to_memory))
+                    if not self.exchange.make_room():
+                        self._retract(min(self._running(), key=_claim_to_memory))
                 if sequence.pages:
                     self._kv.grow(sequence)
 
     def _admit(self, budget: PromptBudget | WholeBudget, copies: list[PageCopy], now: float) -> None:
+        exchange, supplier = self.exchange, self.exchange.supplier
+        for sequence in sorted(exchange.received, key=_claim_to_memory, reverse=True):
+            sequence.is_long = sequence.pending > self._settings.long_threshold
+            if budget.room and budget.allows(sequence.pending, sequence.is_long):
+                exchange.received.remove(sequence)
+                self._reading.append(sequence)
+                budget.add(sequence)
         if not budget.room:
             return
         for sequence in self._queue.ranked():
             hit = self._kv.match(sequence)
             pending = len(sequence.tokens) - hit.token_count
             sequence.is_long = pending > self._settings.long_threshold
-            if not budget.allows(pending, sequence.is_long) or self._is_worth_waiting(sequence, hit):
+            is_supplied = supplier is not None and supplier.may_supply(sequence, len(hit.shared))
+            may_start = is_supplied or budget.allows(pending, sequence.is_long)
+            if not may_start or self._is_worth_waiting(sequence, hit):
                 if not budget.room:
                     return
                 continue
             if sequence.adapter and not self._has_room_for(sequence.adapter):
                 return  # nor may anybody pass this one, or the adapters in use might never give way
             while not self._fits(sequence, hit):
-                victim = self._preemption_victim(sequence, hit)
-                if victim is None:
-                    return  # nobody passes a sequence that waits for memory, or a large one might starve
-                budget.discard(victim)
-                self._retract(victim)
+                if self._running_count() >= self._settings.max_running or not exchange.make_room():
+                    victim = self._preemption_victim(sequence, hit)
+                    if victim is None:
+                        return  # nobody passes a sequence that waits for memory, or a large one might starve
+                    budget.discard(victim)
+                    self._retract(victim)
                 hit = self._kv.match(sequence)
 
             self._queue.admit(sequence)
+            if supplier is not None and is_supplied:
+                supplier.start(sequence, len(hit.shared))  # before evictions can push out what it has
             if copy := self._kv.attach(sequence, hit):
                 copies.append(copy)
             if sequence.started_at is None:
@@ -235,6 +293,9 @@ class Scheduler:
                 sequence.cached_tokens = hit.token_count
                 self._prompt_tokens += len(sequence.tokens)
                 self._cached_tokens += hit.token_count
+            if is_supplied:
+                exchange.receiving[sequence.id] = sequence
+                continue
             self._reading.append(sequence)
             budget.add(sequence)
             if not budget.room:
@@ -249,11 +310,13 @@ class Scheduler:
         if goal < start + PAGE_TOKENS:
             goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
         next_tokens = sequence.tokens[start:goal]
+        # Another room's pages may never come.
+        ahead = self._reading + [other for other in self.exchange.running() if other.room == sequence.room]
         return any(
             other.tokens[start:goal] == next_tokens
             and other.salt == sequence.salt
             and other.tokens[:start] == sequence.tokens[:start]
-            for other in self._reading
+            for other in ahead
         )
 
     def _has_room_for(self, adapter: str) -> bool:
@@ -289,25 +352,32 @@ class Scheduler:
         output.timings = sequence.timings(now)
         output.retractions = sequence.retractions
         del self.sequences[sequence.id]
+        finish = output.finish or Finish("abort")
         if sequence.pages:
-            self._stop_running(sequence)
+            self._stop_running(sequence, keeps_pages=sequence.is_offered and finish.type != "abort")
         else:
             self._queue.remove(sequence)
             self._is_stalled = False
             self._has_backlog = self._has_backlog and bool(self._queue.sequences)
-        if not self.sequences:
+        if self.exchange.supplier is not None:
+            self.exchange.supplier.ended(sequence.id, finish)
+        if not self.sequences and not self.exchange.kept:
             self._kv.audit_idle()
 
-    def _stop_running(self, sequence: Sequence) -> None:
-        (self._reading if sequence in self._reading else self._decoding).remove(sequence)
-        self._kv.release(sequence)
+    def _stop_running(self, sequence: Sequence, keeps_pages: bool = False) -> None:
+        if not self.exchange.remove(sequence):
+            (self._reading if sequence in self._reading else self._decoding).remove(sequence)
+        if keeps_pages:
+            self.exchange.kept[sequence.id] = sequence
+        else:
+            self._kv.release(sequence)
         self._is_stalled = False
 
     def _running(self) -> list[Sequence]:
-        return self._decoding + self._reading
+        return self._decoding + self._reading + self.exchange.running()
 
     def _running_count(self) -> int:
-        return len(self._decoding) + len(self._reading)
+        return len(self.sequences) - len(self._queue.sequences)
 
 
 def _claim_to_memory(sequence: Sequence) -> tuple[bool, int, int]:

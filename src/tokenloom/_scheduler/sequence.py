@@ -2,7 +2,10 @@
 
 from hashlib import blake2b
 
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
+from tokenloom._scheduler.digests import next_digest, root_digest
 from tokenloom._scheduler.prefix_cache import Node
 from tokenloom._scheduler.tiles import TileRuns, keys_with_tiles
 
@@ -15,15 +18,20 @@ class Sequence:
         "arrival",
         "cached_tokens",
         "computed",
+        "digests",
+        "fetched",
         "first_output_at",
         "id",
+        "is_claimed",
         "is_long",
+        "is_offered",
         "max_length",
         "pages",
         "path",
         "priority",
         "prompt_reuse_limit",
         "retractions",
+        "room",
         "salt",
         "started_at",
         "submitted_at",
@@ -47,6 +55,14 @@ class Sequence:
         self.pages: list[int] = []
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
+
+        pairing = request.pairing
+        self.room = pairing and pairing.room
+        # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
+        self.is_offered = pairing is not None and pairing.host is None and not request.sampling.sample_index
+        self.is_claimed = False
+        self.digests: list[bytes] = []
+        self.fetched: Fetched | None = None
 
         self.times_passed = 0
         self.retractions = 0
@@ -73,6 +89,14 @@ class Sequence:
     def reuse_limit(self) -> int:
         """How many tokens may come from the cache. The last is always run, for its logits."""
         return self.prompt_reuse_limit if self.first_output_at is None else len(self.tokens) - 1
+
+    def digest(self, page_index: int) -> bytes:
+        """Names a whole page by the salt and all tokens up to its end."""
+        digests = self.digests
+        for start in range(len(digests) * PAGE_TOKENS, (page_index + 1) * PAGE_TOKENS, PAGE_TOKENS):
+            before = digests[-1] if digests else root_digest(self.salt)
+            digests.append(next_digest(before, self.tokens[start : start + PAGE_TOKENS]))
+        return digests[page_index]
 
     def timings(self, now: float) -> Timings:
         started = now if self.started_at is None else self.started_at

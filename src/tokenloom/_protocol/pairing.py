@@ -1,0 +1,32 @@
+"""The two legs of a request whose prompt is read by one worker and answered by another."""
+
+import ipaddress
+
+import msgspec
+
+DEFAULT_BOOTSTRAP_PORT = 8998
+
+
+class Pairing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Both legs name the same room. A worker is told a host only for a decode leg."""
+
+    room: int
+    host: str | None = None
+    port: int = DEFAULT_BOOTSTRAP_PORT  # of the prefill server's rank 0
+    rank: int | None = None  # of the prefill leg; by default the room modulo the number of ranks
+
+
+class Fetched(msgspec.Struct, omit_defaults=True):
+    """Prompt tokens whose KV came from outside the worker's pool."""
+
+    host: int = 0  # from the second cache tier; these count as cached too
+    transferred: int = 0  # from a prefill worker
+
+
+def loopback_address(host: str) -> str | None:
+    """The address, if `host` is this machine without asking a resolver."""
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))
+    except ValueError:
+        return None
+    return str(address) if address.is_loopback else None

@@ -1,0 +1,76 @@
+"""Sequences whose pages come from outside, or go there. They hold pages and take no part in steps."""
+
+from typing import Protocol
+
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.worker import Finish
+from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.sequence import Sequence
+
+
+class Supplier(Protocol):
+    """Brings whole pages. Its methods are called from within the scheduler, and must not call back."""
+
+    def may_supply(self, sequence: Sequence, first_page: int) -> bool:
+        """Whether the sequence should wait for its pages from `first_page` on. It may not be admitted yet."""
+
+    def start(self, sequence: Sequence, first_page: int) -> None:
+        """Follows `may_supply`. The sequence then waits until `Scheduler.stop_receiving`."""
+
+    def cancel(self, sequence: Sequence) -> None:
+        """The sequence has lost its pages while it waited."""
+
+    def ended(self, sequence_id: int, finish: Finish) -> None:
+        """Is told of every sequence."""
+
+
+class Exchange:
+    def __init__(self, kv: KVManager) -> None:
+        self.supplier: Supplier | None = None
+        self.receiving: dict[int, Sequence] = {}
+        self.received: list[Sequence] = []  # wait for a share of a step's prompt tokens
+        self.kept: dict[int, Sequence] = {}  # have ended, and their pages are yet to be sent; oldest first
+        self._kv = kv
+
+    def running(self) -> list[Sequence]:
+        return [*self.receiving.values(), *self.received]
+
+    def vacant_pages(self, sequence_id: int, count: int) -> list[int]:
+        """Where the next `count` pages go. The first may replace one that was only partly cached."""
+        sequence = self.receiving[sequence_id]
+        first = sequence.computed // PAGE_TOKENS
+        return sequence.pages[first : min(first + count, sequence.reuse_limit // PAGE_TOKENS)]
+
+    def fill(self, sequence_id: int, count: int) -> int:
+        """That many vacant pages have been written. Returns the number of tokens gained."""
+        sequence = self.receiving[sequence_id]
+        before = sequence.computed
+        sequence.computed = (before // PAGE_TOKENS + count) * PAGE_TOKENS
+        self._kv.publish(sequence)
+        return sequence.computed - before
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Whether the sequence was here. The caller takes its pages."""
+        if self.supplier is not None and self.receiving.pop(sequence.id, None):
+            self.supplier.cancel(sequence)
+        elif sequence in self.received:
+            self.received.remove(sequence)
+        else:
+            return False
+        return True
+
+    def let_go(self, sequence_id: int) -> None:
+        if sequence := self.kept.pop(sequence_id, None):
+            self._kv.release(sequence)
+
+    def let_all_go(self) -> None:
+        for sequence_id in list(self.kept):
+            self.let_go(sequence_id)
+
+    def make_room(self) -> bool:
+        """Give up the oldest kept pages that nobody is fetching: their taker may be waiting for this room."""
+        for sequence in self.kept.values():
+            if not sequence.is_claimed:
+                self.let_go(sequence.id)
+                return True
+        return False
