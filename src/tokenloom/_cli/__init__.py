@@ -1,5 +1,6 @@
 """The `tokenloom` command. A subcommand imports what it needs when it runs, because start-up time counts."""
 
+import argparse
 import os
 import signal
 import sys
@@ -10,32 +11,41 @@ from tokenloom._protocol.errors import TokenloomError
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    # Exiting unwinds, so the worker is stopped.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Exiting unwinds, so the worker is stopped. Only a server has succeeded when it is told to stop.
+    terminated = 0 if arguments.command == "serve" else 128 + signal.SIGTERM
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(terminated))
     signal.signal(signal.SIGINT, lambda *_: sys.exit(128 + signal.SIGINT))
     try:
-        if arguments.command == "serve":
-            from tokenloom._cli.serve import serve
-
-            serve(arguments)
-        elif arguments.command == "replay":
-            from tokenloom._cli.replay import replay
-
-            return replay(arguments)
-        else:
-            from tokenloom._bench.profile import run
-            from tokenloom._launch import resolve_config
-
-            run(
-                resolve_config(engine_settings(arguments)),
-                streams=arguments.streams,
-                context=arguments.context,
-                prompt_tokens=arguments.prompt_tokens,
-            )
+        return _run(arguments)
     except TokenloomError as error:
-        print(f"tokenloom: {error}", file=sys.stderr)
+        from tokenloom._cli.terminal import printable
+
+        print(f"tokenloom: {printable(str(error))}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 128 + signal.SIGPIPE
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "serve":
+        from tokenloom._cli.serve import serve
+
+        serve(arguments)
+    elif arguments.command == "replay":
+        from tokenloom._cli.replay import replay
+
+        return replay(arguments)
+    elif arguments.command == "profile":
+        from tokenloom._bench.profile import run
+        from tokenloom._launch import resolve_config
+
+        run(
+            resolve_config(engine_settings(arguments)),
+            streams=arguments.streams,
+            context=arguments.context,
+            prompt_tokens=arguments.prompt_tokens,
+        )
+    else:
+        return int(arguments.run(arguments))
     return 0

@@ -1,0 +1,75 @@
+"""The page at `/`, and the numbers that it polls. Imported by the first visit."""
+
+from base64 import b64encode
+from dataclasses import asdict
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from time import monotonic
+from typing import Any
+
+from tokenloom._api.service import Document, Service
+from tokenloom._frontend.chat import Conversation
+from tokenloom._frontend.chat.conversation import Message
+from tokenloom._protocol.errors import RequestError
+
+_SCRIPTS = ("server.js", "plots.js", "chat.js", "main.js")
+
+
+@cache
+def document() -> Document:
+    """One reply holds everything, so the policy can allow this script and this style and nothing else."""
+    folder = files(__name__)
+    style = folder.joinpath("page.css").read_text("utf-8")
+    script = "".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
+    html = folder.joinpath("page.html").read_text("utf-8")
+    html = html.replace("<style></style>", f"<style>{style}</style>")
+    html = html.replace("</script>", f"{script}</script>")
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    )
+    headers = [
+        (b"content-security-policy", policy.encode()),
+        (b"x-content-type-options", b"nosniff"),
+        (b"cache-control", b"no-cache"),
+    ]
+    return Document(html.encode(), b"text/html; charset=utf-8", headers)
+
+
+async def state(service: Service) -> dict[str, Any]:
+    """Private to the page. Totals only grow, and the page plots their differences."""
+    frontend, info = service.frontend, service.frontend.info
+    stats = frontend.monitor.stats
+    loads = await stats.loads()
+    return {
+        "model": frontend.model_name,
+        "facts": [info.device, frontend.config.precision, f"context {info.context_length}"],
+        "status": frontend.health.state,
+        "cannot_chat": _why_not_chat(service),
+        "seconds": monotonic(),
+        "ranks": [
+            {
+                "rank": load.dp_rank,
+                "running": load.num_running_reqs,
+                "waiting": load.num_waiting_reqs,
+                "kv_use": load.token_usage,
+                **asdict(stats.by_rank[load.dp_rank]),
+            }
+            for load in loads
+        ],
+    }
+
+
+def _why_not_chat(service: Service) -> str | None:
+    try:
+        service.frontend.require_generation()
+        service.chat.render(Conversation(messages=[Message(role="user", content="Hi")]))
+    except RequestError as error:
+        return str(error)
+    return None
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

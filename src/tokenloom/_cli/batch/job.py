@@ -1,0 +1,143 @@
+"""Runs a batch's lines through the HTTP API's handlers."""
+
+import argparse
+import asyncio
+import sys
+import time
+from collections import deque
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from tokenloom._api.errors import as_request_error
+from tokenloom._api.service import Service
+from tokenloom._cli.batch.files import Input, Output
+from tokenloom._cli.batch.lines import Refusal, parse_line
+from tokenloom._cli.progress import ProgressBar
+from tokenloom._cli.terminal import printable
+from tokenloom._cli.tool_flags import local_settings
+from tokenloom._engine.runtime import Runtime
+from tokenloom._files import read_text
+from tokenloom._frontend.frontend import Frontend
+from tokenloom._protocol.errors import RequestError, StartupError
+
+# Answers wait in memory for the lines before them. These bound how far the rest runs ahead of a slow line.
+_WINDOW_ROUNDS = 4
+_WINDOW_CHARACTERS = 64 << 20
+_ERRORS_SHOWN = 20
+_NOT_THE_LINES_FAULT = (429, 503)
+
+_Answer = tuple[str | int | None, object]
+
+
+def run_job(arguments: argparse.Namespace) -> int:
+    """Returns 0 if every line has a reply, and 3 if some have errors instead."""
+    source = Input(Path(arguments.input))
+    with (
+        closing(Output(Path(arguments.output), source)) as output,
+        closing(Runtime(local_settings(arguments))) as runtime,
+    ):
+        output.begin(runtime.call(lambda: _model_digest(runtime.frontend, arguments.max_tokens)))
+        if output.done:
+            print(f"{output.done:,} of {source.count:,} lines are already answered.", file=sys.stderr)
+        service = Service(runtime.frontend, runtime.chat)
+        runtime.run(_Job(service, source, output, arguments.parallel, arguments.max_tokens).run)
+    source.check_unchanged()
+    summary = f"{output.path} answers all {output.done:,} lines, {output.failed:,} of them with an error."
+    print(summary, file=sys.stderr)
+    return 3 if output.failed else 0
+
+
+def _model_digest(frontend: Frontend, max_tokens: int | None) -> str:
+    """Covers what can change an answer, and leaves out what only changes the speed."""
+    config, template = frontend.config, frontend.config.chat_template
+    facts = (
+        frontend.control.weights.identity,
+        frontend.info.numerics,
+        frontend.info.context_length,
+        config.precision,
+        config.is_embedding,
+        str(frontend.tokenizer.folder.resolve()),
+        read_text(Path(template)) if template and Path(template).is_file() else template,
+        {name: frontend.adapters.digest_of(name) for name in sorted(frontend.adapters.loaded)},
+        config.tool_call_parser,
+        config.reasoning_parser,
+        config.sampling_defaults,
+        config.logit_processors,
+        max_tokens,
+    )
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(facts))
+
+
+class _Job:
+    def __init__(
+        self, service: Service, source: Input, output: Output, parallel: int, max_tokens: int | None
+    ) -> None:
+        self._service = service
+        self._source = source
+        self._output = output
+        self._parallel = parallel
+        self._max_tokens = max_tokens
+        self._slots = asyncio.Semaphore(parallel)
+        self._window: deque[tuple[int, int, asyncio.Task[_Answer]]] = deque()  # number, length and answer
+        self._window_characters = 0
+        self._bar = ProgressBar(sys.stderr, "Answering")
+        self._errors_shown = 0
+        self._done_at_start, self._started_at = output.done, time.monotonic()
+
+    async def run(self) -> None:
+        try:
+            self._show_progress()
+            for number, line in islice(self._source.lines(), self._output.done, None):
+                self._window.append((number, len(line), asyncio.create_task(self._answer(line))))
+                self._window_characters += len(line)
+                while (
+                    len(self._window) >= _WINDOW_ROUNDS * self._parallel
+                    or self._window_characters > _WINDOW_CHARACTERS
+                ):
+                    await self._write_oldest()
+            while self._window:
+                await self._write_oldest()
+        finally:
+            self._bar.close()
+            for *_, task in self._window:
+                task.cancel()
+
+    async def _answer(self, line: str) -> _Answer:
+        async with self._slots:
+            parsed = parse_line(line, self._max_tokens)
+            if isinstance(parsed, Refusal):
+                return parsed.custom_id, parsed.error
+            try:
+                return parsed.custom_id, await parsed.route.handler(self._service, parsed.body)
+            except Exception as error:
+                return parsed.custom_id, as_request_error(error)
+
+    async def _write_oldest(self) -> None:
+        number, length, task = self._window.popleft()
+        self._window_characters -= length
+        custom_id, answer = await task
+        if isinstance(answer, RequestError):
+            if answer.status in _NOT_THE_LINES_FAULT:  # written down, it would never be tried again
+                raise StartupError(f"Stopped at line {number}; run again to go on from there. {answer}")
+            self._show_error(number, answer)
+        self._output.write(number, custom_id, answer)
+        self._show_progress()
+
+    def _show_error(self, number: int, error: RequestError) -> None:
+        self._errors_shown += 1
+        if self._errors_shown <= _ERRORS_SHOWN:
+            self._bar.close()
+            more = " Later errors are only in the output." if self._errors_shown == _ERRORS_SHOWN else ""
+            print(f"Line {number}: {printable(str(error)[:300])}{more}", file=sys.stderr)
+
+    def _show_progress(self) -> None:
+        done, total = self._output.done, self._source.count
+        amount = f"{done:,} of {total:,} lines"
+        if answered := done - self._done_at_start:
+            minutes, seconds = divmod((total - done) * (time.monotonic() - self._started_at) / answered, 60)
+            amount += f", {minutes:.0f}:{int(seconds):02} left"
+        self._bar.draw(done / max(total, 1), amount)

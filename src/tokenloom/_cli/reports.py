@@ -1,0 +1,41 @@
+"""Writes the results of `bench` and `verify`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenloom._cli.terminal import printable
+from tokenloom._protocol.errors import StartupError
+
+_VERSION = 1
+
+
+def check_destinations(prompts: str | None, *paths: str | None) -> None:
+    """Before the run, so that a long one is not lost to a mistyped path."""
+    taken = {Path(prompts).resolve()} if prompts else set()
+    for path in (Path(name).resolve() for name in paths if name not in (None, "-") and name):
+        if path in taken:
+            raise StartupError(f"{path} is named twice, and would be overwritten.")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise StartupError(f"Cannot write {path}: it must be a file in a writable folder.")
+        taken.add(path)
+
+
+def report(command: str, table: str, figures: dict[str, Any], json_path: str | None) -> None:
+    """With a `json_path` of "-", the JSON is printed in place of the table."""
+    if json_path != "-":
+        print(printable(table))
+    if json_path is not None:
+        document = {"format": f"tokenloom-{command}", "version": _VERSION, **figures}
+        save(json_path, json.dumps(document, indent=2) + "\n")
+
+
+def save(path: str, text: str) -> None:
+    if path == "-":
+        print(text, end="")
+        return
+    try:
+        Path(path).write_text(text, "utf-8")
+    except OSError as error:
+        raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
