@@ -1,1 +1,1 @@
-"""Starts workers, talks to them and notices when they end."""
+"""Starts workers, divides requests between them, and carries on when one of them ends."""

@@ -1,92 +1,109 @@
-"""The frontend's end of its socket to a worker."""
+"""The frontend's end of its socket to one worker."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import msgspec
 import zmq
 
-from tokenloom._cluster.process import WorkerProcess
+from tokenloom._cluster.worker import Death, Worker
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.worker import Failed, FromWorker, Loading, Ready, ToWorker
+from tokenloom._protocol.worker import Failed, FromWorker, ToWorker
 
 # Plain integers: arithmetic on zmq's enums takes microseconds, and these are used in every step.
 _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
 _NO_WAIT = int(zmq.DONTWAIT)
-_LAST_WORDS_MILLISECONDS = 100  # a dead worker's last message may still be in ZMQ's own thread
+_LAST_WORDS_SECONDS = 0.1  # a dead worker's last message may still be in ZMQ's own thread
+
+encode: Callable[[ToWorker], bytes] = msgspec.msgpack.Encoder().encode
 
 
 class Link:
-    def __init__(self, process: WorkerProcess) -> None:
-        self._process = process
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.setsockopt(zmq.RCVHWM, 0)
-        self._socket.bind(process.address)
-        self._encode = msgspec.msgpack.Encoder().encode
+        self._parting = worker.attach(self._socket)
         self._decode: Callable[[bytes], FromWorker] = msgspec.msgpack.Decoder(FromWorker).decode
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def wait_until_ready(self, on_progress: Callable[[Loading], None] | None) -> Ready:
-        """Blocks. Raises `StartupError` if the worker fails or dies."""
-        poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._process.exit_fd, zmq.POLLIN)
-        while True:
-            poller.poll()
-            if not self._socket.poll(_LAST_WORDS_MILLISECONDS):
-                raise StartupError(self._process.describe_exit())
-            message = self._decode(self._socket.recv())
-            self._process.remove_address()
-            if isinstance(message, Ready):
-                return message
-            if isinstance(message, Failed):
-                raise StartupError(message.message)
-            if isinstance(message, Loading) and on_progress:
-                on_progress(message)
+    @property
+    def sources(self) -> list[zmq.Socket[bytes] | int]:
+        """One of these is readable when `take` has something to say."""
+        return [self._socket, self.worker.exit_fd, *([] if self._parting is None else [self._parting])]
 
-    def listen(self, on_message: Callable[[FromWorker], None]) -> None:
-        self._on_message = on_message
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._socket.fileno(), self._receive)
-        self._loop.add_reader(self._process.exit_fd, self._on_exit)
-        self._loop.call_soon(self._receive)
+    def take(self) -> FromWorker:
+        """For the time before there is a loop. Raises `StartupError` if the worker has failed or died."""
+        if not self._socket.poll(int(_LAST_WORDS_SECONDS * 1000)):
+            raise StartupError(self.worker.death().cause)
+        message = self._decode(self._socket.recv())
+        self.worker.remove_address()
+        if isinstance(message, Failed):
+            raise StartupError(message.message)
+        return message
 
-    def send(self, messages: Iterable[ToWorker]) -> None:
+    def listen(self, on_message: Callable[[FromWorker], None], on_death: Callable[[Death], None]) -> None:
+        """The link is closed before `on_death` is called. A later call changes the listeners."""
+        self._on_message, self._on_death = on_message, on_death
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self._loop.add_reader(self._socket.fileno(), self.receive)
+            self._loop.add_reader(self.worker.exit_fd, self._on_exit)
+            self._loop.call_soon(self.receive)
+            if self._parting is not None:
+                self._loop.add_reader(self._parting.fileno(), self._check_parting)
+                self._loop.call_soon(self._check_parting)
+
+    def send(self, frame: bytes) -> None:
         if self._loop is None:
             return
         try:
-            for message in messages:
-                self._socket.send(self._encode(message), _NO_WAIT)
+            self._socket.send(frame, _NO_WAIT)
         except zmq.Again:
-            return  # the queue has no limit, so the worker is gone, and `_on_exit` says so
+            return  # the queue has no limit, so the worker is gone, and `on_death` says so
         # ZMQ signals its descriptor once for each change, and a send can swallow that signal.
         if self._has_message():
-            self._loop.call_soon(self._receive)
+            self._loop.call_soon(self.receive)
+
+    def receive(self) -> None:
+        """Delivers the messages that have come."""
+        while self._loop is not None and self._has_message():
+            message = self._decode(self._socket.recv())
+            if isinstance(message, Failed):
+                self._end(Death(message.message, "refusal"))
+            else:
+                self._on_message(message)
 
     def close(self) -> None:
         """Call it on the loop's thread, if `listen` was called."""
-        self._stop_listening()
+        loop, self._loop = self._loop, None
+        if loop is not None and not loop.is_closed():
+            for source in self.sources:
+                loop.remove_reader(source if isinstance(source, int) else source.fileno())
         self._context.destroy(linger=0)
 
     def _has_message(self) -> bool:
         events: int = self._socket.get(_EVENTS)  # type: ignore[assignment]
         return bool(events & _READABLE)
 
-    def _receive(self) -> None:
-        while self._loop is not None and self._has_message():
-            self._on_message(self._decode(self._socket.recv()))
+    def _check_parting(self) -> None:
+        if self._loop is not None and self._parting is not None and self._parting.poll(0):
+            self._end(self.worker.death())
 
     def _on_exit(self) -> None:
-        while self._socket.poll(_LAST_WORDS_MILLISECONDS):
-            self._receive()
-        self._stop_listening()
-        self._on_message(Failed(self._process.describe_exit()))
+        assert self._loop is not None
+        self._loop.remove_reader(self.worker.exit_fd)
+        death = self.worker.death()
+        self._loop.call_later(0 if death.kind == "outside" else _LAST_WORDS_SECONDS, self._end_read, death)
 
-    def _stop_listening(self) -> None:
-        loop, self._loop = self._loop, None
-        if loop is not None and not loop.is_closed():
-            loop.remove_reader(self._socket.fileno())
-            loop.remove_reader(self._process.exit_fd)
+    def _end_read(self, death: Death) -> None:
+        self.receive()
+        self._end(death)
+
+    def _end(self, death: Death) -> None:
+        if self._loop is not None:
+            self.close()
+            self._on_death(death)

@@ -2,6 +2,8 @@
 
 import msgspec
 
+SECRET_VARIABLE = "TOKENLOOM_CLUSTER_SECRET"
+
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):
     rank: int = 0

@@ -1,0 +1,129 @@
+"""Takes each call to every rank that serves, and merges their answers."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from tokenloom._cluster.link import encode
+from tokenloom._cluster.rank import Rank
+from tokenloom._protocol.control import (
+    AwaitDrain,
+    Command,
+    CommitWeights,
+    DiscardWeights,
+    FlushCache,
+    GetLoad,
+    PrepareWeights,
+)
+from tokenloom._protocol.profiling import StartProfile, StopProfile
+from tokenloom._protocol.worker import Call, CallResult
+
+_PASSING = (AwaitDrain, FlushCache, GetLoad, StartProfile, StopProfile)  # a later worker need not hear these
+_MOST_DEATHS = 3  # of all the workers that had a call, since the call may be what ends them
+_DRAIN_RETRY_SECONDS = 0.05
+
+
+class OpenCall:
+    def __init__(self, call: Call) -> None:
+        self.id = call.call_id
+        self.command: Command = call.command
+        self.frame = encode(call)
+        self.is_lasting = not isinstance(call.command, _PASSING)
+        self.waiting: set[Rank] = set()
+        self.results: dict[Rank, CallResult] = {}
+        self.deaths = 0
+        self.succeeded: bool | None = None  # until it is answered
+
+
+class Broadcast:
+    """A call does not wait for a rank that is down, unless all are. Such a rank follows a `journal`."""
+
+    def __init__(
+        self,
+        ranks: list[Rank],
+        on_result: Callable[[Command, CallResult], None],
+        on_dissent: Callable[[Rank, str], None],
+        has_begun_replies: Callable[[], bool],
+    ) -> None:
+        self.answered = 0
+        self.prepared: PrepareWeights | None = None  # and not yet committed
+        self.journals: dict[Rank, deque[OpenCall]] = {}
+        self._ranks = ranks
+        self._on_result = on_result
+        self._on_dissent = on_dissent
+        self._has_begun_replies = has_begun_replies
+        self._open: dict[int, OpenCall] = {}
+
+    def send(self, message: Call) -> None:
+        call = self._open[message.call_id] = OpenCall(message)
+        if call.is_lasting:
+            for journal in self.journals.values():
+                journal.append(call)
+        self._ask_all(call)
+
+    def record(self, rank: Rank, result: CallResult) -> None:
+        call = self._open.get(result.call_id)
+        if call is not None and rank in call.waiting:
+            call.waiting.remove(rank)
+            call.results[rank] = result
+            self._conclude(call)
+
+    def drop(self, rank: Rank, cause: str) -> None:
+        """The rank no longer serves."""
+        for call in list(self._open.values()):
+            if rank in call.waiting:
+                call.waiting.remove(rank)
+                call.deaths += not (call.waiting or call.results)
+                if call.deaths < _MOST_DEATHS:
+                    self._conclude(call)
+                else:
+                    self._close(call, CallResult(call.id, error=cause, status=503))
+
+    def start_journal(self, rank: Rank) -> deque[OpenCall]:
+        """The lasting calls that have no answer yet, and from now on each new one."""
+        self.journals[rank] = deque(call for call in self._open.values() if call.is_lasting)
+        return self.journals[rank]
+
+    def admit(self, rank: Rank) -> None:
+        """The rank serves again, and has been told all but what is left in its journal."""
+        unheard = self.journals.pop(rank)
+        for call in self._open.values():
+            if call in unheard or not (call.waiting or call.results):
+                call.waiting.add(rank)
+                rank.send(call.frame)
+
+    def _ask_all(self, call: OpenCall) -> None:
+        for rank in self._ranks:
+            if rank.serves and rank not in call.waiting and call.succeeded is None:
+                call.waiting.add(rank)
+                rank.send(call.frame)
+
+    def _conclude(self, call: OpenCall) -> None:
+        if call.waiting or not call.results:
+            return
+        results = sorted(call.results.items(), key=lambda item: item[0].index)
+        answers = [answer for _, result in results for answer in result.answers]
+        refusals = [(rank, result) for rank, result in results if result.error is not None]
+        # A restarted rank has no profile, and weights that one rank has committed cannot be taken back.
+        if refusals and not (answers and isinstance(call.command, StopProfile | CommitWeights)):
+            rank, refusal = refusals[0]
+            error = f"Rank {rank.index}: {refusal.error}" if answers else refusal.error
+            self._close(call, CallResult(call.id, error=error, status=refusal.status))
+        elif isinstance(call.command, AwaitDrain) and self._has_begun_replies():
+            call.results = {}  # they have moved to a rank that had already answered
+            asyncio.get_running_loop().call_later(_DRAIN_RETRY_SECONDS, self._ask_all, call)
+        else:
+            self._close(call, CallResult(call.id, answers))
+            for rank, refusal in refusals if isinstance(call.command, CommitWeights) else ():
+                self._on_dissent(rank, f"The worker refused the new weights. {refusal.error}")
+
+    def _close(self, call: OpenCall, result: CallResult) -> None:
+        if self._open.pop(call.id, None) is None:
+            return
+        call.succeeded = result.error is None
+        self.answered += 1
+        if isinstance(call.command, PrepareWeights) and call.succeeded:
+            self.prepared = call.command
+        elif isinstance(call.command, PrepareWeights | CommitWeights | DiscardWeights):
+            self.prepared = None
+        self._on_result(call.command, result)

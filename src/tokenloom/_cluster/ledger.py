@@ -1,0 +1,163 @@
+"""Keeps each unfinished sequence on some worker, or waiting for one."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from msgspec.structs import replace
+
+from tokenloom._cluster.link import encode
+from tokenloom._cluster.prefill import PrefillRank
+from tokenloom._cluster.rank import Rank
+from tokenloom._cluster.routing import Router
+from tokenloom._cluster.stream import Stream
+from tokenloom._cluster.worker import Death
+from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
+from tokenloom._protocol.worker import Abort, Call, Finish, Output, Submit, ToWorker
+
+_ABORTED = Finish("abort", message="The request was aborted.")
+_UNHEEDED = -1  # nobody waits for the answer to a call with this id or a lower one
+
+
+class Ledger:
+    """Every sequence gets exactly one finish: from a worker, or else through `on_end`."""
+
+    def __init__(
+        self, ranks: list[Rank], router: Router, prefill: PrefillRank | None, on_end: Callable[[Output], None]
+    ) -> None:
+        self.adapters: dict[str, LoadAdapter] = {}  # that every serving rank has, by digest
+        self._ranks = ranks
+        self._router = router
+        self._prefill = prefill
+        self._on_end = on_end
+        self._streams: dict[int, Stream] = {}
+        self._parked: dict[int, Stream] = {}  # until any rank is open
+        self._suspects: dict[int, Stream] = {}  # until they can have a rank to themselves
+        self._court: Rank | None = None  # that rank
+
+    @property
+    def has_begun_replies(self) -> bool:
+        return any(stream.reply for stream in self._streams.values())
+
+    def submit(self, submit: Submit) -> None:
+        stream = self._streams[submit.id] = Stream(submit, self.adapters.get(submit.adapter or ""))
+        self._place(stream)
+
+    def abort(self, ids: list[int]) -> None:
+        if self._prefill is not None:
+            self._prefill.abort(ids)
+        by_rank: dict[int, list[int]] = {}
+        for stream in filter(None, map(self._streams.get, ids)):
+            stream.is_aborted = True
+            if stream.rank is None:
+                self._end(stream, _ABORTED)
+            else:
+                by_rank.setdefault(stream.rank, []).append(stream.id)
+        for index, own in by_rank.items():
+            self._ranks[index].send(encode(Abort(own)))
+        self.dispatch()
+
+    def abort_interrupted(self) -> None:
+        """For a command that aborts what is under way, and cannot reach what is between two workers."""
+        waiting = [*self._parked.values(), *self._suspects.values()]
+        self.abort([stream.id for stream in waiting if stream.moves])
+        if self._court is not None:  # a trial may have ended already, with its output on the way
+            for stream in self._court.streams.values():
+                stream.is_aborted |= stream.is_suspect
+
+    def record(self, rank: Rank, outputs: list[Output]) -> None:
+        """Takes a step's outputs before the frontend does, and may amend their finishes."""
+        streams = rank.streams
+        for output in outputs:
+            stream = streams[output.id]
+            stream.reply += output.tokens
+            if stream.unread_tokens:
+                rank.note_read(stream)
+            if stream.first_output_at is None:
+                stream.first_output_at = monotonic()
+            if output.finish is not None:
+                rank.remove(stream)
+                self._finish(stream, output)
+
+    def take_back(self, rank: Rank, death: Death) -> None:
+        """The rank no longer serves."""
+        streams = list(rank.streams.values())
+        if rank is self._court:
+            self._court = None
+        self._router.forget_cache(rank)
+        for stream in streams:
+            rank.remove(stream)
+            verdict = stream.judge(death, was_alone=len(streams) == 1)
+            if stream.is_aborted:
+                self._end(stream, _ABORTED)
+            elif verdict is not None:
+                self._end(stream, Finish("abort", message=verdict, status=500))
+            else:
+                (self._suspects if stream.is_suspect else self._parked)[stream.id] = stream
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Call it whenever a rank may have become able to take what waits."""
+        if self._suspects or self._court is not None:
+            self._hold_trials()
+        if self._parked and self._open_ranks():
+            parked, self._parked = self._parked, {}
+            for _, stream in sorted(parked.items()):
+                self._place(stream)
+
+    def _finish(self, stream: Stream, output: Output) -> None:
+        if stream.has_passed_trial(output):
+            stream.acquit()
+            output.finish = _ABORTED if stream.is_aborted else None
+            if output.finish is None:
+                self._parked[stream.id] = stream
+                return
+        del self._streams[stream.id]
+        if stream.moves:
+            output.timings = stream.timings()
+            output.retractions += stream.moves
+
+    def _hold_trials(self) -> None:
+        court = self._court
+        if not self._suspects:
+            if court is not None and not any(stream.is_suspect for stream in court.streams.values()):
+                self._court = None
+            return
+        court = self._court = court or self._choose_court()
+        if court is not None and not court.streams:
+            self._send(court, self._suspects.pop(min(self._suspects)))
+
+    def _choose_court(self) -> Rank | None:
+        """An idle rank, or the one that is restarting. If that fails, another is left to fall idle."""
+        quietest = min(self._open_ranks(), key=lambda rank: len(rank.streams), default=None)
+        is_one_coming = any(not (rank.serves or rank.failed_starts) for rank in self._ranks)
+        return None if quietest is None or (quietest.streams and is_one_coming) else quietest
+
+    def _open_ranks(self) -> list[Rank]:
+        return [rank for rank in self._ranks if rank.serves and rank is not self._court]
+
+    def _place(self, stream: Stream) -> None:
+        if ranks := self._open_ranks():
+            self._send(self._router.choose(stream, ranks), stream)
+        else:
+            self._parked[stream.id] = stream
+
+    def _send(self, rank: Rank, stream: Stream) -> None:
+        submit, adapter = stream.next_submit(), stream.adapter
+        if submit.tiles is not None and not rank.worker.shares_memory:
+            submit = replace(submit, tiles=submit.tiles.inline())
+        messages: list[ToWorker] = [submit]
+        if adapter is not None and adapter.digest not in self.adapters:  # it stays for as long as it is used
+            unload = Call(_UNHEEDED - 1 - stream.id, UnloadAdapter(adapter.digest))
+            messages = [Call(_UNHEEDED, adapter), submit, unload]
+        elif self._prefill is not None and not stream.moves:
+            messages = [self._prefill.share(submit)]
+        rank.add(stream)
+        for message in messages:
+            rank.send(encode(message))
+        rank.watchdog.expect()
+
+    def _end(self, stream: Stream, finish: Finish) -> None:
+        del self._streams[stream.id]
+        self._parked.pop(stream.id, None)
+        self._suspects.pop(stream.id, None)
+        self._on_end(Output(stream.id, finish=finish, timings=stream.timings(), retractions=stream.moves))

@@ -1,0 +1,50 @@
+"""Which ranks there are and where their workers run. Imports little, since it comes before they load."""
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenloom._cluster.process import WorkerProcess
+from tokenloom._cluster.worker import Host
+from tokenloom._protocol.cluster import Seat
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+
+class LocalHost:
+    def __init__(self, first: WorkerProcess) -> None:
+        self._first = first
+        self._unused: WorkerProcess | None = first
+
+    def start(self, config: EngineConfig, seat: Seat) -> WorkerProcess:
+        process, self._unused = self._unused or WorkerProcess(like=self._first), None
+        process.configure(msgspec.json.encode(config), msgspec.json.encode(seat))
+        return process
+
+    def close(self) -> None:
+        pass
+
+
+def plan_ranks(config: EngineConfig) -> list[tuple[EngineConfig, Seat]]:
+    """As if all were on one machine. Requests go to the first `dp_size`."""
+    configs = [config] * config.dp_size
+    if config.disaggregation_mode == "both":
+        if config.ray_address is not None:
+            raise StartupError("--disaggregation-mode both does not work with --ray-address.")
+        prefill = replace(config, disaggregation_mode="prefill", disaggregation_bootstrap_port=0, dp_size=1)
+        configs = [*[replace(config, disaggregation_mode="decode")] * config.dp_size, prefill]
+    count = len(configs)
+    memory_share = 1.0 if config.device == "cuda" else 1 / count  # each has a GPU to itself
+    return [
+        (own, Seat(rank=rank, ranks_here=count, memory_share=memory_share))
+        for rank, own in enumerate(configs)
+    ]
+
+
+def open_host(config: EngineConfig, first: WorkerProcess, rank_count: int) -> Host:
+    """`first` was started before the settings were known."""
+    if config.ray_address is None:
+        return LocalHost(first)
+    first.stop()
+    from tokenloom._cluster.ray_host import RayHost
+
+    return RayHost(config, rank_count)

@@ -1,0 +1,158 @@
+"""Has Ray place each worker, as an actor. A worker that is restarted is a new actor, on any node."""
+
+import logging
+import os
+import socket as sockets
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+import zmq
+from msgspec.structs import replace
+
+from tokenloom._cluster.secure import new_salt, secure_caller
+from tokenloom._cluster.worker import Death
+from tokenloom._protocol.cluster import Seat
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+try:
+    import ray
+    from ray.exceptions import GetTimeoutError, RayError
+except ImportError:
+    raise StartupError("--ray-address needs Ray: pip install 'tokenloom[ray]'.") from None
+
+from tokenloom._cluster.ray_actor import WorkerActor
+
+_PLACEMENT_SECONDS = 120.0  # an autoscaler may have to start a node
+_CONNECT_SECONDS = 10
+_HEARTBEAT_SECONDS = 2
+_END_SECONDS = 10
+_PARTINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+
+
+class RayHost:
+    def __init__(self, config: EngineConfig, rank_count: int) -> None:
+        self._owns_session = not ray.is_initialized()
+        if self._owns_session:
+            _join(str(config.ray_address))
+        try:
+            self._cpus = _cpus_for_each(config, rank_count)
+        except StartupError:
+            self.close()
+            raise
+        self._actors = ray.remote(WorkerActor).options(
+            num_cpus=self._cpus,
+            num_gpus=int(config.device == "cuda"),
+            scheduling_strategy="SPREAD",
+            max_concurrency=2,
+        )
+
+    def start(self, config: EngineConfig, seat: Seat) -> "RayWorker":
+        seat = replace(seat, ranks_here=1, memory_share=1.0, most_threads=self._cpus)
+        return RayWorker(self._actors, config, seat)
+
+    def close(self) -> None:
+        if self._owns_session:
+            self._owns_session = False
+            ray.shutdown()
+
+
+class RayWorker:
+    """A thread makes every call to Ray that may block."""
+
+    shares_memory = False
+
+    def __init__(self, actors: Any, config: EngineConfig, seat: Seat) -> None:
+        self.placement: Future[None] = Future()
+        self.placement.set_running_or_notify_cancel()
+        self.exit_fd, self._held = os.pipe()
+        self._secret, self._salt = str(config.cluster_secret), new_salt()
+        self._address = ""
+        self._death: Death | None = None
+        self._is_heard = self._is_killed = False
+        self._stopping = threading.Lock()
+        self._actor = actors.remote()
+        self._thread = threading.Thread(target=self._follow, args=(config, seat), name="ray", daemon=True)
+        self._thread.start()
+
+    def attach(self, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:
+        secure_caller(socket, self._secret, self._salt)
+        socket.setsockopt(zmq.IPV6, "[" in self._address)
+        socket.setsockopt(zmq.RECONNECT_IVL, -1)  # messages would be lost in between, and nobody would know
+        socket.setsockopt(zmq.CONNECT_TIMEOUT, 1000 * _CONNECT_SECONDS)
+        socket.setsockopt(zmq.HEARTBEAT_IVL, 1000 * _HEARTBEAT_SECONDS)
+        socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 1000 * _CONNECT_SECONDS)
+        parting = socket.get_monitor_socket(_PARTINGS)
+        socket.connect(self._address)
+        return parting
+
+    def remove_address(self) -> None:
+        self._is_heard = True
+
+    def death(self) -> Death:
+        if self._death is not None:
+            return self._death
+        if self._is_heard:
+            return Death(f"The connection to the worker at {self._address} was lost.", "outside")
+        return Death(
+            f"The worker at {self._address} cannot be reached, or has another cluster secret.", "refusal"
+        )
+
+    def kill(self) -> None:
+        self._is_killed = True
+
+    def stop(self) -> None:
+        with self._stopping:
+            actor, self._actor = self._actor, None
+            if actor is None:
+                return
+            if self._address:  # a worker that hangs would outlive its actor
+                ray.wait([actor.end.remote(self._is_killed)], timeout=_END_SECONDS)
+            ray.kill(actor)
+            self._thread.join(_END_SECONDS)
+            os.close(self.exit_fd)
+
+    def _follow(self, config: EngineConfig, seat: Seat) -> None:
+        actor = self._actor
+        try:
+            if ray.get(actor.has_secret.remote(), timeout=_PLACEMENT_SECONDS):
+                config = replace(config, cluster_secret=None)  # so that it stays off the network
+            starting = actor.start.remote(msgspec.json.encode(config), msgspec.json.encode(seat), self._salt)
+            self._address = ray.get(starting)
+            self.placement.set_result(None)
+            self._death = ray.get(actor.wait.remote())
+        except GetTimeoutError:
+            self._death = Death(
+                f"Ray found no room for a worker in {_PLACEMENT_SECONDS:g} seconds.", "refusal"
+            )
+        except (RayError, OSError) as error:
+            reason = str(error).strip().splitlines()[-1].rstrip(".")
+            self._death = Death(f"Ray lost the worker, with {type(error).__name__}: {reason}.", "outside")
+        finally:
+            if not self.placement.done():
+                self.placement.set_exception(StartupError(self.death().cause))
+            os.close(self._held)
+
+
+def _join(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if address != "auto":  # Ray itself would go on trying for many minutes
+            sockets.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError, RuntimeError, RayError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise StartupError(f"Cannot join the Ray cluster at {address!r}: {reason}.") from None
+
+
+def _cpus_for_each(config: EngineConfig, rank_count: int) -> int:
+    """`threads`, or else the most with which all ranks fit the cluster's nodes."""
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    if config.threads is not None:
+        return config.threads
+    for cpus in range(max(nodes, default=0), 0, -1):
+        if sum(node // cpus for node in nodes) >= rank_count:
+            return cpus
+    raise StartupError(f"The Ray cluster has {sum(nodes)} CPUs, which is too few for {rank_count} ranks.")

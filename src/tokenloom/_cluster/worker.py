@@ -1,0 +1,51 @@
+"""What the cluster needs of a worker and of whatever starts one, on this machine or another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    import zmq
+
+    from tokenloom._protocol.cluster import Seat
+    from tokenloom._protocol.config import EngineConfig
+
+
+class Death(NamedTuple):
+    cause: str
+    # No request caused one that is "outside". A "refusal" is one that the worker announced.
+    kind: Literal["outside", "crash", "refusal"]
+
+
+class Worker(Protocol):
+    exit_fd: int  # readable once the worker is gone
+    shares_memory: bool  # with this process
+
+    @property
+    def placement(self) -> Future[None] | None:
+        """If there is one, it must be done before `attach`. It may raise `StartupError`."""
+
+    def attach(self, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes] | None:
+        """Joins the socket to the worker. Any socket that it returns gets a message if the two are parted."""
+
+    def remove_address(self) -> None:
+        """The worker has been heard from."""
+
+    def death(self) -> Death:
+        """Once the worker is gone or parted from us."""
+
+    def kill(self) -> None:
+        """Never blocks."""
+
+    def stop(self) -> None:
+        """Ends the worker and frees what it held. Blocks, and is safe to repeat."""
+
+
+class Host(Protocol):
+    def start(self, config: EngineConfig, seat: Seat) -> Worker:
+        """Never blocks. May raise `StartupError`."""
+
+    def close(self) -> None:
+        """After its workers have been stopped."""
