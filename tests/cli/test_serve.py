@@ -122,9 +122,8 @@ def test_a_worker_that_dies_while_loading_ends_the_start():
         assert "worker process was killed" in server.log().splitlines()[-1]
 
 
-def test_a_worker_that_dies_later_turns_requests_and_health_to_503():
+def test_a_worker_that_dies_later_is_replaced():
     with start_server() as server:
         worker_of(server).kill()
-        reply = httpx.post(f"{server.url}/generate", json=COUNT)
-        assert (reply.status_code, httpx.get(f"{server.url}/health").status_code) == (503, 503)
-        assert "killed" in reply.json()["error"]["message"]
+        assert httpx.post(f"{server.url}/generate", json=COUNT, timeout=120).json()["text"] == " 6"
+        assert httpx.get(f"{server.url}/health").status_code == 200 and "killed" in server.log()

@@ -53,17 +53,18 @@ def test_an_engine_that_is_dropped_ends_its_worker(model_dir):
     assert children() == before
 
 
-def test_a_killed_worker_fails_requests_instead_of_hanging(model_dir):
+def test_an_engine_that_is_shut_down_during_a_restart_leaves_no_worker(model_dir):
     before = children()
     with Engine(model_dir) as engine:
         (worker,) = children() - before
         stream = engine.stream("Hi", **ENDLESS)
         next(stream)
         worker.kill()
-        for call in (lambda: list(stream), lambda: engine.generate("Hi"), engine.flush_cache):
-            with pytest.raises(RequestError, match="killed") as failure:
-                call()
-            assert failure.value.status == 503
+        while not children() - before - {worker}:
+            pass
+    assert children() == before
+    with pytest.raises(RequestError, match="shut down"):
+        list(stream)
 
 
 @pytest.mark.parametrize(

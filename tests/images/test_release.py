@@ -64,8 +64,8 @@ def test_pixels_are_released(served):
     stream = engine.stream("<image>", n=100, **ENDLESS)
     next(stream)
     worker.kill()
-    with pytest.raises(RequestError, match="killed"):
-        list(stream)
+    engine.abort(abort_all=True)
+    assert sum(piece.finish_reason == "abort" for piece in stream) == 100
     assert shared_pixels(os.getpid()) == 0
 
 

@@ -16,7 +16,7 @@ from tokenloom._frontend.monitor import crash_dump
 
 
 def read_dump(folder):
-    (path,) = folder.glob("crash-*.jsonl")
+    path = min(folder.glob("crash-*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
     header, *requests = map(json.loads, path.read_bytes().splitlines())
     return path, header, {saved["request"]["rid"]: saved for saved in requests}
 
@@ -40,7 +40,7 @@ def crashed(serving, tmp_path_factory):
             post(http, "/generate", **body(rid=rid, session_params=session))
         with stream(http, 8000, "dawdle", rid="left"):
             pass
-        assert "status 70" in refusal(http.post("/generate", json=body(hook="crash", rid="culprit")), 503)
+        assert "status 70" in refusal(http.post("/generate", json=body(hook="crash", rid="culprit")), 500)
     return *read_dump(folder), plain
 
 

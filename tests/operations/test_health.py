@@ -84,22 +84,25 @@ def test_a_resting_server_is_alive_and_sigterm_ends_what_waits(serving, rest):
         assert server.process.wait(60) == 0 and "stuck" not in server.log()
 
 
-def test_a_worker_that_takes_no_step_is_stuck_until_it_does(serving, tmp_path):
-    with serving("--watchdog-timeout", 0.2, "--crash-dump-folder", tmp_path) as (server, http):
+def test_a_worker_that_takes_no_step_is_replaced(serving, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOAD_GATE", str(may_load := tmp_path / "load"))
+    may_load.touch()
+    with serving("--watchdog-timeout", 1, "--crash-dump-folder", tmp_path) as (server, http):
+        may_load.unlink()
         with stream(http, gate=tmp_path / "gate"):
             wait_until((tmp_path / "gate.reached").exists, "the worker hangs")
         wait_until(lambda: http.get("/health").status_code == 503, "it is stuck, though the caller has left")
-        assert all_say(http, "stuck") and "stuck" in server.log() and list(tmp_path.glob("crash-*.jsonl"))
-        assert scrape(http)["num_aborted_requests_total"] == 1
-        (tmp_path / "gate").touch()
+        assert all_say(http, "restarting") and all_say(http, "stuck")
+        assert "stuck" in server.log() and list(tmp_path.glob("crash-*.jsonl"))
+        may_load.touch()
         wait_until(lambda: statuses(http) == {200}, "it recovers")
+        assert scrape(http)["num_aborted_requests_total"] == 1
 
+        may_load.unlink()
         (worker,) = psutil.Process(server.process.pid).children()
         worker.send_signal(signal.SIGSTOP)
-        try:
-            assert "stuck" in refusal(http.get("/health_generate"), 503)
-        finally:
-            worker.send_signal(signal.SIGCONT)
+        assert "stuck" in refusal(http.get("/health_generate"), 503)
+        wait_until(lambda: not worker.is_running(), "it is ended")
 
 
 def test_health_stays_200_through_prefills_that_outlast_the_watchdog(serving, monkeypatch):

@@ -36,6 +36,7 @@ from tokenloom._protocol.worker import (
     Finish,
     FromWorker,
     Output,
+    RankStates,
     Ready,
     StepOutputs,
     Submit,
@@ -54,7 +55,7 @@ _OnSuccess = Callable[[str, list[int]], None]  # is given the rid and the reply'
 
 class WorkerLink(Protocol):
     def listen(self, on_message: Callable[[FromWorker], None]) -> None:
-        """Delivers the worker's messages on the running loop. Its end, however caused, is a `Failed`."""
+        """Delivers the workers' messages on the running loop. `Failed` says that none is left."""
 
     def send(self, messages: Iterable[ToWorker]) -> None:
         """Never blocks."""
@@ -82,7 +83,7 @@ class Frontend:
         self.control = Control(self._calls, config, info)
         self._output_version = config.weight_version  # of the weights behind the outputs in hand
         self._output_rank: int | None = None
-        self.health = Health(config.watchdog_timeout, self.control)
+        self.health = Health(config.dp_size, self.control)
         self.adapters = Adapters(config, self.control)
         if info.pooler and info.pooler.lower_case:
             tokenizer.ignore_case()
@@ -167,7 +168,6 @@ class Frontend:
                 submits.append(replace(submit, id=ids[index], sampling=sampling))
         self._images.hold(submits)
         self._worker.send(submits)
-        self.health.watchdog.expect()
         return generation
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -276,8 +276,10 @@ class Frontend:
             self._calls.deliver(message)
         elif isinstance(message, Failed) and self.healthy:
             self._crash(message.message)
-        if self.healthy:
-            self.health.watchdog.heard(has_work=bool(self._running))
+        elif isinstance(message, RankStates):
+            if message.lost is not None:
+                self.monitor.save_crash_dump(message.lost)
+            self.health.note_outages(message.outages)
 
     def _crash(self, reason: str) -> None:
         _log.error("%s", reason)

@@ -1,31 +1,26 @@
 """Whether the engine can take work, for every transport's probes."""
 
-import logging
 from collections.abc import Callable
 from typing import Literal
 
 from tokenloom._frontend.control import Control
 from tokenloom._protocol.errors import RequestError
-from tokenloom._watchdog import Watchdog
 
-State = Literal["ready", "draining", "stuck", "stopped"]
+State = Literal["ready", "draining", "restarting", "stopped"]
 
 _DRAINING = "The server is draining: it finishes its requests and takes no more."
-
-_log = logging.getLogger("tokenloom")
 
 
 class Health:
     """A paused or sleeping engine is "ready". Before there is a frontend, the server is starting."""
 
-    def __init__(self, watchdog_timeout: float, control: Control) -> None:
+    def __init__(self, rank_count: int, control: Control) -> None:
         self._control = control
         control.watchers.append(self._announce)
         self.failure: str | None = None
         self.draining = False
-        self.watchdog = Watchdog(watchdog_timeout, lambda: self.is_resting, self._on_watchdog)
+        self.outages: list[str | None] = [None] * rank_count  # for each rank, why it does not serve
         self.watchers: list[Callable[[], None]] = []  # each is called when `state` may have changed
-        self._stuck_reason = f"The engine is stuck: it took no step in {watchdog_timeout:g} seconds."
 
     @property
     def state(self) -> State:
@@ -33,7 +28,7 @@ class Health:
             return "stopped"
         if self.draining:
             return "draining"
-        return "stuck" if self.watchdog.stuck else "ready"
+        return "ready" if None in self.outages else "restarting"
 
     @property
     def is_resting(self) -> bool:
@@ -44,11 +39,13 @@ class Health:
         """Raises a `RequestError` that names any other state."""
         if self.failure is not None:
             raise RequestError(f"The engine has stopped. {self.failure}", 503)
-        if self.draining or self.watchdog.stuck:
-            raise RequestError(_DRAINING if self.draining else self._stuck_reason, 503)
+        if self.draining:
+            raise RequestError(_DRAINING, 503)
+        if None not in self.outages:
+            raise RequestError(f"The engine is restarting. {self.outages[0]}", 503)
 
     def require_open(self) -> None:
-        """Raises `RequestError` if new requests are refused. A stuck worker may yet come back to them."""
+        """Raises `RequestError` if new requests are refused. They wait for a restart."""
         if self.failure is not None or self.draining:
             raise RequestError(self.failure or _DRAINING, 503)
 
@@ -58,14 +55,10 @@ class Health:
 
     def stop(self, reason: str) -> None:
         self.failure = self.failure or reason
-        self.watchdog.cancel()
         self._announce()
 
-    def _on_watchdog(self) -> None:
-        if self.watchdog.stuck:
-            _log.error("%s", self._stuck_reason)
-        else:
-            _log.warning("The engine takes steps again.")
+    def note_outages(self, outages: list[str | None]) -> None:
+        self.outages = outages
         self._announce()
 
     def _announce(self) -> None:

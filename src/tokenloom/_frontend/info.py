@@ -55,6 +55,7 @@ async def server_info(frontend: Frontend, **door_settings: object) -> dict[str, 
     return {
         **settings,
         "status": frontend.health.state,
+        "rank_outages": frontend.health.outages,
         "max_total_num_tokens": frontend.info.max_total_tokens,
         "max_req_input_len": frontend.info.max_sequence_tokens - 1,
         "version": package_version(),

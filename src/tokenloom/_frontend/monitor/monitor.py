@@ -31,7 +31,6 @@ class Monitor:
             from tokenloom._frontend.monitor.crash_dump import CrashDump
 
             self._dump = CrashDump(config.crash_dump_folder, config, info.numerics, control.weight_version)
-            health.watchers.append(lambda: self._dump_if_stuck(health))
         if config.enable_trace:
             from tokenloom._frontend.monitor.tracing import Tracer
 
@@ -124,7 +123,3 @@ class Monitor:
             self._dump.remember(record)
         if self._tracer is not None:
             self._tracer.export(record)
-
-    def _dump_if_stuck(self, health: Health) -> None:
-        if health.state == "stuck":
-            self.save_crash_dump("The engine is stuck.")
