@@ -95,6 +95,8 @@ class GrammarCompiler:
         except Exception as error:  # the GBNF converter raises bare `Exception`s
             raise _refusal(grammar, str(error)) from error
         matcher = LLMatcher(tokenizer, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # works out the forced text too, and does so without the GIL
         if matcher.is_error():
             raise _refusal(grammar, matcher.get_error())
         check_forced_text(matcher)

@@ -1,7 +1,11 @@
 """Tightens JSON schemas where a grammar would allow what the caller's validator refuses."""
 
 import json
+from functools import lru_cache
 from typing import Any
+
+from tokenloom._frontend.json_shape import load_shallow
+from tokenloom._protocol.errors import RequestError
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
@@ -14,14 +18,18 @@ _HOLD_VALUES = {"const", "enum", "default", "examples"}
 _HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 
 
-def with_real_dates(text: str) -> str:
-    """A schema that is not valid JSON is left for the grammar compiler to refuse."""
-    if '"date' not in text:
-        return text
+def parse_schema(text: str) -> Any:
     try:
-        return json.dumps(_tightened(json.loads(text)))
-    except (ValueError, RecursionError):
-        return text
+        return load_shallow(text)
+    except ValueError as error:
+        raise RequestError(f"json_schema is not valid JSON: {error}.", param="json_schema") from None
+
+
+@lru_cache(4)  # a batch often repeats one schema
+def with_real_dates(text: str) -> str:
+    """Raises `RequestError` for a schema that is not JSON, or is too deep."""
+    schema = parse_schema(text)
+    return json.dumps(_tightened(schema)) if '"date' in text else text
 
 
 def _tightened(schema: Any) -> Any:

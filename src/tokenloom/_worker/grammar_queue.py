@@ -1,18 +1,38 @@
 """Holds requests while background threads compile their grammars."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import TYPE_CHECKING
 
 from tokenloom._executor.grammar_compiler import GrammarCompiler, one_line
 from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar, Submit
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_COMPILE_SECONDS = 10.0
+
 _THREADS = 4  # so that a slow grammar does not hold up the quick ones
 # llguidance recurses along a chain of rules or references. This is address space, touched only as needed.
 _STACK_BYTES = 1 << 30
+_LOOK_SECONDS = 0.1  # between looks for overdue requests, while any wait
+
+
+@dataclass
+class _Compilation:
+    """One for each grammar, however many requests wait for it."""
+
+    grammar: Grammar
+    requests: dict[int, Submit] = field(default_factory=dict)
+    started_at: float = math.inf
+    result: "tuple[LLMatcher, LLTokenizer] | RequestError | None" = None  # stays None if nobody waited
 
 
 class GrammarQueue:
@@ -20,41 +40,100 @@ class GrammarQueue:
         self.held: dict[int, float] = {}  # id to time of submission; delete an entry to cancel it
         self._compiler = compiler
         self._on_compiled = on_compiled
-        self._done: deque[tuple[Submit, GrammarMask | RequestError]] = deque()
+        self._open: dict[Grammar, _Compilation] = {}
+        self._done: deque[_Compilation] = deque()
         self._threads = ThreadPoolExecutor(_THREADS, "grammars")
+        self._alarm: threading.Timer | None = None
+        self._has_rung = False
 
     def add(self, request: Submit, grammar: Grammar, submitted_at: float) -> None:
         self.held[request.id] = submitted_at
-        # Another thread would answer only during the next step, and take a core from it.
-        if cached := self._compiler.cached_matcher(grammar):
-            self._done.append((request, GrammarMask(*cached, request)))
+        if compilation := self._open.get(grammar):
+            compilation.requests[request.id] = request
+            if compilation.result is None:
+                self._set_alarm()
             return
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            self._threads.submit(self._compile_and_report, request, grammar)
-        finally:
-            threading.stack_size(usual)
+        compilation = self._open[grammar] = _Compilation(grammar, {request.id: request})
+        # Another thread would answer only during the next step, and take a core from it.
+        compilation.result = self._compiler.cached_matcher(grammar)
+        if compilation.result is None:
+            self._start(compilation)
+        else:
+            self._done.append(compilation)
 
     @property
     def has_compiled(self) -> bool:
-        """Aborted requests count too: until they are taken, they keep their images' memory."""
-        return bool(self._done)
+        """Whether `take_compiled` has anything to do. Aborted requests keep their images until then."""
+        return bool(self._done) or self._has_rung
 
-    def take_compiled(self) -> Iterator[tuple[Submit, float, GrammarMask | RequestError]]:
+    def take_compiled(
+        self, queue_timeout: float | None = None
+    ) -> Iterator[tuple[Submit, float, GrammarMask | RequestError]]:
+        """Also gives the refusals of requests that have waited too long."""
         while self._done:
-            request, result = self._done.popleft()
-            if request.id in self.held:
-                yield request, self.held.pop(request.id), result
+            compilation = self._done.popleft()
+            waiting, result = self._waiting_for(compilation), compilation.result
+            if result is None and waiting:
+                self._start(compilation)
+                continue
+            del self._open[compilation.grammar]
+            for request in waiting:
+                if isinstance(result, tuple):
+                    own = result[0] if request is waiting[-1] else result[0].deep_copy()
+                    yield request, self.held.pop(request.id), GrammarMask(own, result[1], request)
+                elif result is not None:
+                    yield request, self.held.pop(request.id), result
+        if self._has_rung:
+            self._has_rung, self._alarm = False, None
+            yield from self._take_overdue(math.inf if queue_timeout is None else queue_timeout)
+            if self.held:
+                self._set_alarm()
 
-    def _compile_and_report(self, request: Submit, grammar: Grammar) -> None:
-        if request.id in self.held:
-            self._done.append((request, self._compile(request, grammar)))
-            self._on_compiled()
+    def _waiting_for(self, compilation: _Compilation) -> list[Submit]:
+        return [request for request in list(compilation.requests.values()) if request.id in self.held]
 
-    def _compile(self, request: Submit, grammar: Grammar) -> GrammarMask | RequestError:
+    def _take_overdue(self, queue_timeout: float) -> Iterator[tuple[Submit, float, RequestError]]:
+        """A thread cannot be stopped, so it runs on until llguidance's own limits on work end it."""
+        now = monotonic()
+        for compilation in self._open.values():
+            for request in self._waiting_for(compilation):
+                if now - compilation.started_at > MAX_COMPILE_SECONDS:
+                    message = f"The grammar took longer than {MAX_COMPILE_SECONDS:g} seconds to compile."
+                    refusal = RequestError(message)
+                elif now - self.held[request.id] > queue_timeout and request.reply is None:
+                    limit = f"queue_timeout, {queue_timeout:g} seconds"
+                    refusal = RequestError(f"The request's grammar was not ready within {limit}.", 503)
+                else:
+                    continue
+                del compilation.requests[request.id]
+                yield request, self.held.pop(request.id), refusal
+
+    def _start(self, compilation: _Compilation) -> None:
+        usual = threading.stack_size(_STACK_BYTES)
         try:
-            return GrammarMask(*self._compiler.matcher(grammar), request)
-        except RequestError as error:
-            return error
-        except BaseException as error:  # a Rust panic is no `Exception`, and needs an answer too
-            return RequestError(f"The grammar cannot be compiled: {one_line(str(error))}.")
+            self._threads.submit(self._compile, compilation)
+        finally:
+            threading.stack_size(usual)
+        self._set_alarm()
+
+    def _compile(self, compilation: _Compilation) -> None:
+        if self._waiting_for(compilation):
+            compilation.started_at = monotonic()
+            try:
+                compilation.result = self._compiler.matcher(compilation.grammar)
+            except RequestError as error:
+                compilation.result = error
+            except BaseException as error:  # a Rust panic is no `Exception`, and needs an answer too
+                compilation.result = RequestError(f"The grammar cannot be compiled: {one_line(str(error))}.")
+        self._done.append(compilation)
+        self._on_compiled()
+
+    def _set_alarm(self) -> None:
+        if self._alarm is None:
+            self._alarm = threading.Timer(_LOOK_SECONDS, self._ring)
+            self._alarm.daemon = True
+            self._alarm.start()
+
+    def _ring(self) -> None:
+        self._has_rung = True
+        self._on_compiled()
