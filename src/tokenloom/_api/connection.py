@@ -2,11 +2,11 @@
 
 import asyncio
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from tokenloom._api.arrival import GuardedConnection
 
 
 def connection_type(reader_timeout: float) -> type[asyncio.Protocol]:
-    class Connection(HttpToolsProtocol):
+    class Connection(GuardedConnection):
         """Dropping the connection cancels its handler, even one that is blocked in `send`."""
 
         _deadline: asyncio.TimerHandle | None = None

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from tokenloom._frontend.json_shape import has_too_many_items, is_too_deep
+from tokenloom._frontend.limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS
 from tokenloom._protocol.errors import RequestError
-
-MAX_DEPTH = 64  # far beyond any real schema, and far below the recursion limit of whatever reads it later
 
 _FIELD_IN_ERROR = re.compile(r"at `\$\.(\w+)|field `(\w+)`")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -95,9 +95,11 @@ def convert(value: object, to: type[_Value], where: str = "request") -> _Value:
 
 
 def _parse(data: bytes) -> object:
+    if has_too_many_items(data):
+        raise RequestError(f"The request body has more than {MAX_JSON_ITEMS} strings, arrays and objects.")
     try:
         value = msgspec.json.decode(data)
-        too_deep = data.count(b"[") + data.count(b"{") > MAX_DEPTH and _is_too_deep(value)
+        too_deep = data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH and is_too_deep(value)
     except RecursionError:
         too_deep = True
     except UnicodeDecodeError:
@@ -108,18 +110,5 @@ def _parse(data: bytes) -> object:
             reason = "it holds half of a surrogate pair"
         raise RequestError(f"The request body is not valid JSON: {reason}.") from None
     if too_deep:
-        raise RequestError(f"The request body is nested more than {MAX_DEPTH} levels deep.")
+        raise RequestError(f"The request body is nested more than {MAX_JSON_DEPTH} levels deep.")
     return value
-
-
-def _is_too_deep(value: object) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for parent in level
-            if type(parent) in (dict, list)
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-    return bool(level)

@@ -14,6 +14,7 @@ from tokenloom._api.openapi import openapi
 from tokenloom._api.query import MAX_UPLOAD_BYTES, Query, Upload, with_query
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Events, PlainText, Service
+from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.trace_headers import continue_trace
 from tokenloom._protocol.errors import RequestError
 
@@ -78,7 +79,7 @@ class _Endpoint:
         data = b"".join([piece async for piece in _body_pieces(receive, declared_bytes, MAX_BODY_BYTES)])
         if parameters := scope["path_params"]:
             return convert(parameters, body_type)
-        request = decode(data, body_type)
+        request = await aside_if_large(data, lambda: decode(data, body_type))
         return with_query(request, scope["query_string"]) if isinstance(request, Query) else request
 
     async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:

@@ -1,11 +1,13 @@
 """One call to generate or chat, as it runs on the frontend's thread."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from tokenloom._engine.completion import Completion, to_completion
 from tokenloom._engine.options import Messages, Prompts, to_chat, to_requests
 from tokenloom._engine.runtime import Runtime
+from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.chat import Conversation, ReplyParser
 from tokenloom._frontend.generation import Generation
 from tokenloom._protocol.generation import GenerationRequest
@@ -44,6 +46,7 @@ class Call:
         if self._conversation is None:
             generation = await self._runtime.frontend.generate(self._requests)
             return generation, [None] * generation.choice_count
-        turn = self._runtime.chat.prepare(self._conversation, self._requests[0])
+        prepare = partial(self._runtime.chat.prepare, self._conversation, self._requests[0])
+        turn = await aside_if_large(self._conversation, prepare)
         generation = await self._runtime.frontend.generate([turn.request])
         return generation, [turn.new_parser() for _ in range(generation.choice_count)]

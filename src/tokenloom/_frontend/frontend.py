@@ -24,7 +24,13 @@ from tokenloom._frontend.monitor import Arrival, Monitor
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
-from tokenloom._frontend.validation import Plan, check_readout_size, plan_request, prompt_too_long
+from tokenloom._frontend.validation import (
+    Plan,
+    check_readout_size,
+    count_repeated_bytes,
+    plan_request,
+    prompt_too_long,
+)
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
@@ -134,10 +140,12 @@ class Frontend:
                 f"The batch asks for {choice_count} replies; the limit is {limits.MAX_CHOICES}."
             )
         plans: list[tuple[Plan, _OnSuccess | None]] = []
+        repeated_bytes = 0
         for request in requests:
             if plans:
                 await asyncio.sleep(0)  # a long batch must not stall the streams
             plans.append(await self._plan(request))
+            repeated_bytes = count_repeated_bytes(plans[-1][0], repeated_bytes)
             self._note_route(request, plans[-1][0].submit)
         check_readout_size([plan for plan, _ in plans], self.info)
 

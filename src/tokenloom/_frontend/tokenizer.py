@@ -97,7 +97,8 @@ class Tokenizer:
         if ids and (min(ids) < 0 or max(ids) >= _ID_LIMIT):
             wrong = next(id for id in ids if not 0 <= id < _ID_LIMIT)
             raise RequestError(f"Token id {wrong} is outside the vocabulary.")
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        # Unlike `decode`, this form releases the GIL.
+        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
         return text
 
     def token_id(self, token: str) -> int | None:

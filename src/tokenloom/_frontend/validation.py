@@ -92,6 +92,19 @@ def check_readout_size(plans: Iterable[Plan], info: Ready) -> None:
             raise RequestError(f"The call asks for {count} {name}, and the limit is {limit}.")
 
 
+def count_repeated_bytes(plan: Plan, earlier: int) -> int:
+    """Each reply gets its own copy of the options, so a small call could be a huge one for the worker."""
+    submit, samples = plan.submit, plan.request.sampling.n
+    options = msgspec.msgpack.encode((submit.sampling, plan.request.sampling.stop_token_ids))
+    count = earlier + samples * len(options) + (samples - 1) * len(submit.input_embeds or b"")
+    if count > limits.MAX_REPEATED_BYTES:
+        raise RequestError(
+            "The call's grammars, biases, stop ids, custom_params and input_embeds take more than "
+            f"{limits.MAX_REPEATED_BYTES >> 20} MiB, counted once for each reply."
+        )
+    return count
+
+
 def check_name(name: str | None, param: str) -> None:
     if name is not None:
         rule = f"1 to {limits.MAX_NAME_CHARACTERS} characters long"

@@ -47,6 +47,10 @@ class Scheduler:
         """False while every sequence waits for pages from outside, or for room that such pages take."""
         return bool(self._decoding or (self.sequences and not self._is_stalled))
 
+    @property
+    def queue_timeout(self) -> float | None:
+        return self._settings.queue_timeout
+
     def watch(self, watcher: Watcher) -> None:
         self._kv.watch(watcher)
 

@@ -96,6 +96,8 @@ class Stepper:
                     self.scheduler.check_room(len(self.held))
                 self.held[request.id] = request, submitted_at
                 return
+            if request.sampling.grammar is not None and request.reply is None:
+                self.scheduler.check_room(len(self._grammars.held))
             self.executor.check(request)
         except RequestError as error:
             self.refuse(request.id, error)
@@ -136,7 +138,8 @@ class Stepper:
     def settle(self) -> list[Output]:
         """Queue the requests whose grammars are ready, and return those that ended outside a step."""
         if self._grammars.has_compiled and self._executor is not None:
-            for request, submitted_at, result in self._grammars.take_compiled():
+            queue_timeout = self.scheduler.queue_timeout if self._steps else None
+            for request, submitted_at, result in self._grammars.take_compiled(queue_timeout):
                 if isinstance(result, RequestError):
                     self.refuse(request.id, result)
                 else:

@@ -9,6 +9,7 @@ import msgspec
 from tokenloom._api.decoding import decode
 from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.grpc.call import Call, Reply
+from tokenloom._frontend.aside import aside_if_large
 
 _encode = msgspec.json.Encoder().encode
 
@@ -37,8 +38,10 @@ async def streamed(path: str, call: Call, message: Any) -> AsyncGenerator[Reply,
 
 
 async def _answer(path: str, call: Call, message: Any) -> object:
-    route = call.route(path)
-    return await route.handler(call.service, decode(message.json_body, route.body_type))
+    route, data = call.route(path), message.json_body
+    return await route.handler(
+        call.service, await aside_if_large(data, lambda: decode(data, route.body_type))
+    )
 
 
 def _refusal(error: Exception) -> tuple[bytes, int]:

@@ -5,6 +5,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenloom._api.access import Access
+from tokenloom._api.arrival import connection_limit
 from tokenloom._api.grpc import runtime, scheduler
 from tokenloom._api.grpc.call import service_handler
 from tokenloom._api.grpc.health import StandardHealth
@@ -26,7 +27,8 @@ class GrpcServer:
     """Listens from construction on, and answers after `start`. `host` is a numeric address."""
 
     def __init__(self, service: Service, access: Access, host: str, port: int) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+        most_connections = ("grpc.max_allowed_incoming_connections", connection_limit())
+        self._server = grpc.aio.server(options=(*_OPTIONS, most_connections))
         services = {scheduler.SCHEMA: scheduler.methods(), runtime.SCHEMA: runtime.methods()}
         self._server.add_generic_rpc_handlers(
             [service_handler(schema, methods, service, access) for schema, methods in services.items()]

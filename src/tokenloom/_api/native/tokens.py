@@ -1,6 +1,7 @@
 """/tokenize and /detokenize."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from tokenloom._api.decoding import Body, convert
 from tokenloom._api.openai.models import check_model
 from tokenloom._api.service import Service, check_batch_size
+from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.chat import Conversation
 from tokenloom._frontend.chat.conversation import Message, Tool
 from tokenloom._protocol.errors import RequestError
@@ -61,7 +63,8 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
             )
-            ids = await frontend.encode(service.chat.render(conversation), add_special_tokens=False)
+            prompt = await aside_if_large(conversation, lambda: service.chat.render(conversation))
+            ids = await frontend.encode(prompt, add_special_tokens=False)
         case _:
             raise RequestError("Give exactly one of prompt and messages.", param="prompt")
     return Tokens(ids, len(ids), context_length)
@@ -80,6 +83,7 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Text:
             raise RequestError(
                 f"Token id {wrong} is outside the vocabulary of {size} tokens.", param="tokens"
             )
-        texts.append(service.frontend.tokenizer.decode(ids, request.skip_special_tokens))
+        decode = partial(service.frontend.tokenizer.decode, ids, request.skip_special_tokens)
+        texts.append(await aside_if_large(ids, decode))
         await asyncio.sleep(0)
     return Text(texts if is_batch else texts[0])

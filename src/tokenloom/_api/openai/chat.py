@@ -12,6 +12,7 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service
+from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.chat import Conversation, ReplyParser, ToolCallPiece, Turn
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
 from tokenloom._frontend.generation import raise_if_failed
@@ -111,7 +112,7 @@ async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Event
     frontend = service.frontend
     model = choose_model(frontend, request)
     reply_id, created = request.reply_id("chatcmpl-"), int(time.time())
-    turn = _prepare(service, request, reply_id)
+    turn = await aside_if_large(request, lambda: _prepare(service, request, reply_id))
     usage = UsageCounter(request)
     if request.stream:
         head = ChatChunk(reply_id, "chat.completion.chunk", created, model, [])

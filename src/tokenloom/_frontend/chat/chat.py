@@ -1,6 +1,5 @@
 """Joins a checkpoint's template and formats into one entry point for every front door."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +17,7 @@ from tokenloom._frontend.chat.reply import ReplyParser
 from tokenloom._frontend.chat.template import Template
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.schemas import parse_schema
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar
@@ -132,7 +132,7 @@ class Chat:
         elif sampling.json_schema is None:
             answer = writer.text_or_calls(self._tool_format, functions, parallel=parallel)
         else:
-            answer = writer.json(_parse_schema(sampling.json_schema))
+            answer = writer.json(parse_schema(sampling.json_schema))
             if functions:
                 answer = f"({answer} | {writer.calls(self._tool_format, functions, parallel=parallel)})"
         if thinking and self._reasoning_format:
@@ -158,10 +158,3 @@ class Chat:
             markers |= {self._reasoning_format.opener, self._reasoning_format.closer}
         special = {token.content for token in self._added_tokens if token.special}
         return Markers(special - markers) if special & markers else None
-
-
-def _parse_schema(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"json_schema is not valid JSON: {error}.", param="json_schema") from None

@@ -6,6 +6,7 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
 from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.chat.template import PlainMessage, Template
+from tokenloom._frontend.json_shape import load_shallow
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import IMAGE_TOKEN
 
@@ -120,8 +121,8 @@ def _arguments(call: ToolCall) -> Any:
     """OpenAI's clients send JSON text, and templates expect the object."""
     arguments = call.function.arguments or {}
     try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        return load_shallow(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
         return arguments  # what the model wrote, cut short or malformed
 
 
