@@ -1,7 +1,10 @@
 """Reads text files as people save them: with a byte-order mark, as UTF-16, with CRLF."""
 
 import codecs
+import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,28 @@ from tokenloom._protocol.errors import StartupError
 
 def read_text(path: Path, kind: str = "file") -> str:
     """`kind` is what an error calls the file."""
+    with _opened(path, kind, strict=True) as file:
+        return file.read()
+
+
+def read_lines(path: Path, longest: int, kind: str = "file") -> Iterator[str]:
+    """Holds one line at a time, cut just past `longest`. What is not text comes as lone surrogates."""
+    with _opened(path, kind, strict=False) as file:
+        while line := file.readline(longest + 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(longest)
+            yield line.removesuffix("\n")
+
+
+@contextmanager
+def _opened(path: Path, kind: str, strict: bool) -> Iterator[io.TextIOWrapper]:
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        with path.open("rb") as file:
+            utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            errors = "strict" if strict else "surrogatepass" if utf16 else "surrogateescape"
+            with io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors) as text:
+                yield text
     except OSError as error:
         raise StartupError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

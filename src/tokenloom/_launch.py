@@ -30,6 +30,11 @@ _MIN_SECRET_CHARACTERS = 16
 
 def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     """Checks the settings' names and types, and turns hub ids into local folders."""
+    known = EngineConfig.__struct_fields__
+    if unknown := [name for name in settings if name not in known]:
+        from tokenloom._protocol.spelling import suggestion
+
+        raise StartupError(f"There is no setting {unknown[0]!r}{suggestion(unknown[0], known) or '.'}")
     try:
         config = msgspec.convert(settings, EngineConfig)
         msgspec.json.encode(config)

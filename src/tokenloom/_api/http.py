@@ -13,7 +13,7 @@ from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.openapi import openapi
 from tokenloom._api.query import MAX_UPLOAD_BYTES, Query, Upload, with_query
 from tokenloom._api.routes import ROUTES, Route
-from tokenloom._api.service import Events, PlainText, Service
+from tokenloom._api.service import Document, Events, PlainText, Service
 from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.trace_headers import continue_trace
 from tokenloom._protocol.errors import RequestError
@@ -38,11 +38,28 @@ def make_app(service: Service, access: Access, probes_only: bool = False) -> ASG
     routes = (*ROUTES, Route(("/openapi.json",), ("GET",), openapi, Body, "Describe this API"))
     if probes_only:
         routes = tuple(route for route in routes if not route.needs_key)
+    else:
+        routes += (
+            Route(("/",), ("GET",), _page, Body, "Show the page, which holds no data", needs_key=False),
+            Route(("/page/state",), ("GET",), _page_state, Body, "Report to the page"),
+        )
     return routing.Router(
         [routing.Route(path, _Endpoint(service, route, access)) for route in routes for path in route.paths],
         redirect_slashes=False,
         default=_not_found,
     )
+
+
+async def _page(service: Service, request: Body) -> Document:
+    from tokenloom._api import page
+
+    return page.document()
+
+
+async def _page_state(service: Service, request: Body) -> object:
+    from tokenloom._api import page
+
+    return await page.state(service)
 
 
 class _Endpoint:
@@ -98,6 +115,8 @@ class _Endpoint:
         answer = await self._route.handler(self._service, request)
         if isinstance(answer, AsyncGenerator):
             await _send_events(send, answer)
+        elif isinstance(answer, Document):
+            await _send_whole(send, 200, answer.media_type, answer.body, answer.headers)
         elif isinstance(answer, PlainText):
             await _send_whole(send, 200, b"text/plain; charset=utf-8", answer.text.encode())
         else:

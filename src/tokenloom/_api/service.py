@@ -25,6 +25,14 @@ class PlainText(msgspec.Struct):
     text: str = ""
 
 
+class Document(msgspec.Struct):
+    """An answer for a browser."""
+
+    body: bytes
+    media_type: bytes
+    headers: list[tuple[bytes, bytes]]
+
+
 @dataclass(frozen=True)
 class Service:
     frontend: Frontend

@@ -7,7 +7,17 @@ import sys
 
 TYPE_CHECKING = False  # importing `typing` would delay the worker's start
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any, NoReturn
+
+
+# Each is a module with `add_arguments`, imported only when it is the command.
+_TOOLS = {
+    "chat": "talk with a model in the terminal",
+    "batch": "answer a file of requests",
+    "bench": "measure the speed of any OpenAI-compatible server",
+    "verify": "check that such a server always gives a request the same answer",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,11 +33,30 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     _add_serve(commands.add_parser("serve", help="serve a model over HTTP", usage="%(prog)s MODEL [flags]"))
+    words = sys.argv[1:] if argv is None else argv
+    for name, summary in _TOOLS.items():
+        tool = commands.add_parser(name, help=summary)
+        if words[:1] == [name]:
+            from importlib import import_module
+
+            import_module(f"tokenloom._cli.{name}").add_arguments(tool)
     _add_profile(
         commands.add_parser("profile", help="show where a step's time goes", usage="%(prog)s MODEL [flags]")
     )
     _add_replay(commands.add_parser("replay", help="run a crash dump's requests again"))
-    arguments = parser.parse_args(argv)
+    if words and not words[0].startswith("-") and words[0] not in commands.choices:
+        _refuse_unknown(parser, "command", words[0], commands.choices)
+    arguments, unknown = parser.parse_known_args(words)
+    command = commands.choices.get(getattr(arguments, "command", ""), parser)
+    if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+        _refuse_unknown(command, "flag", flags[0], command._option_string_actions)
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if "config" in arguments:
+        from tokenloom._cli.config_file import read_defaults
+
+        command.set_defaults(**read_defaults(command, arguments))
+        arguments = parser.parse_args(words)
     if "version" in arguments:
         import tokenloom
 
@@ -37,12 +66,14 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.print_help(sys.stderr)
         parser.exit(2)
 
-    if arguments.command == "replay":
+    if arguments.command in ("replay", "bench", "verify"):
         return arguments
     if ("model" in arguments) == ("model_path" in arguments):
         parser.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:
         arguments.model_path = arguments.model
+    if "disaggregation_mode" in arguments and arguments.command != "serve":
+        command.error("--disaggregation-mode is only for serve")
     if getattr(arguments, "disaggregation_mode", None) == "prefill":
         vars(arguments).setdefault("disaggregation_bootstrap_host", arguments.host)
     if "enable_priority_scheduling" in arguments:
@@ -57,6 +88,18 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     from tokenloom._protocol.config import EngineConfig
 
     return {name: value for name, value in vars(arguments).items() if name in EngineConfig.__struct_fields__}
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of `serve`, for a command that runs a model and listens on no port."""
+    _add_served_model(parser)
+    _add_engine(parser)
+
+
+def _refuse_unknown(parser: argparse.ArgumentParser, kind: str, word: str, known: Iterable[str]) -> NoReturn:
+    from tokenloom._protocol.spelling import suggestion
+
+    parser.error(f"there is no {kind} {word!r}{suggestion(word, known)}")
 
 
 def _count(text: str) -> int:
@@ -109,6 +152,13 @@ def _add_profile(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML, JSON or TOML; those given here win")
+    _add_served_model(parser)
+    _add_server(parser)
+    _add_engine(parser)
+
+
+def _add_served_model(parser: argparse.ArgumentParser) -> None:
     add = _add_model(parser).add_argument
     add("--tokenizer-path", metavar="PATH", help="a hub id or folder (default: the model's)")
     add("--served-model-name", metavar="NAME", help="the name that clients see (default: MODEL)")
@@ -116,6 +166,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--context-length", type=_count, metavar="N", help="tokens in a prompt and its reply together")
     add("--is-embedding", action="store_true", help="serve a generative checkpoint as an embedding model")
 
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=_port, default=30000, help="0 picks a free one (default: 30000)")
@@ -138,6 +190,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         help="/generate streams what is new instead of everything so far",
     )
 
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("operations").add_argument
     add("--watchdog-timeout", type=float, metavar="SECONDS", help="stuck after no step for (default: 300)")
     add("--slow-reader-timeout", type=float, metavar="SECONDS", help="abort an unread reply (default: 300)")

@@ -1,4 +1,4 @@
-"""Shows how far the weights have loaded."""
+"""Shows how far a long job has come."""
 
 import time
 from typing import TextIO
@@ -10,28 +10,38 @@ _TERMINAL_SECONDS = 0.05
 _LOG_SECONDS = 2.0
 
 
-class LoadProgress:
+class ProgressBar:
     """One line that is redrawn on a terminal; in a log, a line now and then."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, label: str) -> None:
         self._stream = stream
+        self._label = label
         self._redraws = stream.isatty()
         self._next_moment = 0.0
 
-    def show(self, loading: Loading) -> None:
+    def draw(self, share: float, amount: str) -> None:
         now = time.monotonic()
         if now < self._next_moment:
             return
         self._next_moment = now + (_TERMINAL_SECONDS if self._redraws else _LOG_SECONDS)
-        share = loading.done_bytes / max(loading.total_bytes, 1)
-        amount = f"{share:.0%} of {loading.total_bytes / 1e6:,.0f} MB"
         if self._redraws:
-            self._stream.write(f"\rLoading weights [{'#' * int(share * _BAR_WIDTH):{_BAR_WIDTH}}] {amount}")
+            self._stream.write(
+                f"\r{self._label} [{'#' * int(share * _BAR_WIDTH):{_BAR_WIDTH}}] {amount}\x1b[K"
+            )
         else:
-            self._stream.write(f"Loading weights: {amount}\n")
+            self._stream.write(f"{self._label}: {amount}\n")
         self._stream.flush()
 
     def close(self) -> None:
         if self._redraws:
             self._stream.write("\r\x1b[K")
             self._stream.flush()
+
+
+class LoadProgress(ProgressBar):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream, "Loading weights")
+
+    def show(self, loading: Loading) -> None:
+        share = loading.done_bytes / max(loading.total_bytes, 1)
+        self.draw(share, f"{share:.0%} of {loading.total_bytes / 1e6:,.0f} MB")

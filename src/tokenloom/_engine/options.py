@@ -1,6 +1,5 @@
 """Turns `Engine`'s arguments into the frontend's requests, checking names and types as HTTP does."""
 
-import difflib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar
@@ -11,6 +10,7 @@ from tokenloom._frontend.chat import Conversation
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
+from tokenloom._protocol.spelling import suggestion
 from tokenloom._protocol.worker import LogprobOptions
 
 _T = TypeVar("_T")
@@ -137,8 +137,7 @@ def _plain(value: Any) -> Any:
 def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.45)
-            hint = f"; did you mean {close[0]!r}?" if close else "."
+            hint = suggestion(str(name), known, likeness=0.45) or "."
             raise RequestError(f"There is no option {name!r}{hint}", param=name)
 
 

@@ -274,7 +274,7 @@ class Frontend:
         if isinstance(message, StepOutputs):
             self._output_version, self._output_rank = message.weight_version, message.dp_rank
             try:
-                self.monitor.on_step(message.outputs)
+                self.monitor.on_step(message.outputs, message.dp_rank or 0)
                 for output in message.outputs:
                     self._on_output(output)
             except Exception as error:  # the rest of the step is lost, so its streams would have holes

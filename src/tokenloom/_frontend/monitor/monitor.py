@@ -60,8 +60,8 @@ class Monitor:
         record.unfinished += 1
         self._replies[id] = record, record.replies[-1]
 
-    def on_step(self, outputs: list[Output]) -> None:
-        now, stats = monotonic(), self.stats
+    def on_step(self, outputs: list[Output], dp_rank: int) -> None:
+        now, stats, rank = monotonic(), self.stats, self.stats.by_rank[dp_rank]
         for output in outputs:
             entry = self._replies.get(output.id)
             if entry is None:
@@ -71,12 +71,19 @@ class Monitor:
             if reply.first_token_at is not None:
                 if count:
                     stats.inter_token_seconds.add(now - reply.last_token_at, count)
+                    rank.later_tokens += count
+                    rank.later_token_seconds += now - reply.last_token_at
             elif count or output.finish is None or output.finish.type != "abort":
                 reply.first_token_at = now
                 reply.cached_tokens = output.cached_tokens or 0
                 stats.first_token_seconds.add(now - record.arrived_at)
                 stats.prompt_tokens += len(record.plan.submit.prompt)
                 stats.cached_tokens += reply.cached_tokens
+                rank.replies += 1
+                rank.first_tokens += count
+                rank.first_token_seconds += now - record.arrived_at
+                rank.prompt_tokens += len(record.plan.submit.prompt)
+                rank.cached_tokens += reply.cached_tokens
             reply.last_token_at = now
             stats.generated_tokens += count
 

@@ -2,7 +2,9 @@
 
 import contextlib
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tokenloom._frontend.control import Control
 from tokenloom._protocol.control import GetLoad, Load
@@ -26,6 +28,19 @@ class Histogram:
         self.sum += total
 
 
+@dataclass(slots=True)
+class RankTotals:
+    """What one rank has sent. `first_tokens` came with the start of a reply, and `later_tokens` after it."""
+
+    replies: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+    later_tokens: int = 0
+    later_token_seconds: float = 0.0
+
+
 class Stats:
     """Totals since the start, over all ranks, where each of a request's `n` replies counts as a request."""
 
@@ -40,6 +55,7 @@ class Stats:
         self.inter_token_seconds = Histogram(_BOUNDS[:24])
         self.request_seconds = Histogram(_BOUNDS)
         self.queue_seconds = Histogram(_BOUNDS)
+        self.by_rank: defaultdict[int, RankTotals] = defaultdict(RankTotals)
         self._control = control
         self._loads: list[Load] = []
 
