@@ -126,6 +126,8 @@ class Executor:
             runner.copy_page(source, target)
             if speculator is not None:
                 speculator.copy_page(source, target)
+        if not chunks:
+            return []
         if self._pooler is not None:
             pooled = self._pooler.run(runner, chunks, jobs)
             for output in pooled:

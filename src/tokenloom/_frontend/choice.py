@@ -9,6 +9,7 @@ from tokenloom._frontend.stop_strings import StopStrings
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._frontend.validation import Plan
 from tokenloom._protocol.generation import Delta, VersionSpan
+from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Finish, Output
 
 
@@ -28,6 +29,7 @@ class Choice:
         self._seed = plan.seed
         self._prompt = plan.submit.prompt
         self._cached_tokens = 0
+        self._fetched: Fetched | None = None
         self._version: str | None = None
         self._spans: list[VersionSpan] = []
         self._min_new_tokens = params.min_new_tokens
@@ -42,13 +44,14 @@ class Choice:
             self._end_span()
             self._version = weight_version
         if output.cached_tokens is not None:
-            self._cached_tokens = output.cached_tokens
+            self._cached_tokens, self._fetched = output.cached_tokens, output.fetched
         delta = Delta(
             index=self._index,
             rid=self.rid,
             seed=self._seed,
             prompt_ids=self._prompt,
             cached_tokens=self._cached_tokens,
+            fetched=self._fetched,
             weight_version=self._version or weight_version,
             dp_rank=dp_rank,
             tokens=output.tokens if self.stopped is None else [],

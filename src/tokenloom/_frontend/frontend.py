@@ -21,6 +21,7 @@ from tokenloom._frontend.generation import Generation, join_deltas
 from tokenloom._frontend.health import Health
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Arrival, Monitor
+from tokenloom._frontend.pairs import Pairs
 from tokenloom._frontend.sessions import Sessions
 from tokenloom._frontend.shared_readout import SharedReadout
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -91,6 +92,7 @@ class Frontend:
         self._output_rank: int | None = None
         self.health = Health(config.dp_size, self.control)
         self.adapters = Adapters(config, self.control)
+        self._pairs = Pairs(config, self.control)
         if info.pooler and info.pooler.lower_case:
             tokenizer.ignore_case()
         self.monitor = Monitor(config, info, self.control, self.health)
@@ -128,8 +130,13 @@ class Frontend:
         if requests and requests[0].pooling is None:
             self.require_generation()
         arrivals = [Arrival(request, monotonic()) for request in requests]
-        async with self._images.prepared(requests, partial(self._own_tokens, continues=False)) as ready:
-            return await self._start(ready, arrivals)
+        legs = [self._pairs.leg(request) for request in requests]
+        try:
+            async with self._images.prepared(legs, partial(self._own_tokens, continues=False)) as ready:
+                return await self._start(ready, arrivals)
+        except RequestError as error:
+            self._pairs.refused(legs, error)
+            raise
 
     async def _start(self, requests: list[GenerationRequest], arrivals: list[Arrival]) -> Generation:
         choice_count = sum(max(request.sampling.n, 1) for request in requests)

@@ -14,6 +14,7 @@ _SECTIONS = {
     "spec": "speculative",
     "lora": "lora",
     "disagg": "disaggregation",
+    "hicache": "hicache",
     "queues": "queues",
 }
 _LOAD_SECONDS = 1.0  # a router that asks for the settings must not wait for a long step
@@ -37,6 +38,7 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
         "is_generation": info.pooler is None,
         **({"id2label": dict(enumerate(info.pooler.labels))} if info.pooler and info.pooler.labels else {}),
         "weight_version": weights.version,
+        "disaggregation_mode": config.disaggregation_mode,
         "tool_call_parser": config.tool_call_parser,
         "reasoning_parser": config.reasoning_parser,
         "has_image_understanding": info.image_tiling is not None,

@@ -71,6 +71,7 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
         tiles=request.tiles,
         cache_salt=request.cache_salt or None,
         priority=request.priority,
+        pairing=request.pairing,
     )
     return Plan(request=request, submit=submit, seed=seed, stop_strings=stop_strings)
 

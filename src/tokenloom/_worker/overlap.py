@@ -55,6 +55,9 @@ class OverlappingStepper(Stepper):
         if super().has_work and not drafts_now and can_fly(executor):
             self._flown += 1
             copies, self.last_chunks = self.scheduler.plan(monotonic())
+            if not self.last_chunks:  # every sequence waits for pages from outside
+                executor.run(copies, [], self.scheduler)
+                return self._advance(None)
             return self._advance(Flight(executor, copies, self.last_chunks))
         if self._flight is not None:
             self.last_chunks = []

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,9 +34,12 @@ from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
 from tokenloom._worker.overlap import OverlappingStepper, may_overlap
+from tokenloom._worker.pages.settings import moves_pages
 from tokenloom._worker.seat import take_seat
 from tokenloom._worker.stepper import Stepper
 from tokenloom._worker.weights import Weights
+
+_before_exit: list[Callable[[], None]] = []
 
 
 def main(address: str) -> NoReturn:
@@ -58,18 +63,25 @@ def main(address: str) -> NoReturn:
 
 
 def _exit_with_parent() -> NoReturn:
-    """The pipe closes however the parent ends, and the worker has nothing to save."""
+    """The pipe closes however the parent ends."""
     while os.read(sys.stdin.fileno(), 4096):
         pass
+    _exit_in_order()
+
+
+def _exit_in_order() -> NoReturn:
+    for finish in _before_exit:
+        finish()
     os._exit(0)
 
 
 def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> Stepper:
     settings = Settings.from_config(config)
+    has_traffic = moves_pages(config)
     check_speculation(config)
     config = settle_device(config)
     processors = load_processors(config.logit_processors)
-    revision = Revision(Path(config.model_path), by_content=config.ray_address is not None)
+    revision = Revision(Path(config.model_path), by_content=has_traffic or config.ray_address is not None)
     model = load_model(
         config, lambda done, total: link.send(Loading(done, total)), revision, memory_share=seat.memory_share
     )
@@ -95,8 +107,19 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
         GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
         link.wake,
     )
-    control = Control(config, stepper, Weights(config, revision, model, stepper, build_executor))
+    weights = Weights(config, revision, model, stepper, build_executor)
+    control = Control(config, stepper, weights)
     control.register(commands)
+    bootstrap_port = None
+    if has_traffic:
+        from tokenloom._worker.pages.traffic import PageTraffic
+
+        traffic = PageTraffic(config, seat.rank, model, stepper, weights, link.wake)
+        traffic.register(commands, control)
+        bootstrap_port = traffic.port
+        if config.hicache_storage_dir is not None:
+            _before_exit.append(traffic.finish)
+            signal.signal(signal.SIGTERM, lambda *_: _exit_in_order())
     control.load_sections["dp_rank"] = lambda: seat.rank
     adapters.register(commands, stepper.may_use_adapter)
     control.load_sections["lora"] = lambda: adapters.usage(
@@ -122,6 +145,7 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
             logit_processors=list(processors),
             pooler=model.pooler.info if model.pooler else None,
             image_tiling=model.image_tiling,
+            bootstrap_port=bootstrap_port,
         )
     )
     return stepper

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Protocol
 
 from tokenloom._executor.drafting.speculator import Chunk
 from tokenloom._executor.executor import Executor
@@ -17,6 +18,19 @@ from tokenloom._worker.meter import Meter
 _ABORTED = Finish("abort", message="The request was aborted.")
 
 
+class Traffic(Protocol):
+    """Moves KV pages into and out of the pool, between steps."""
+
+    def submitted(self, request: Submit) -> None: ...
+
+    def ended(self, sequence_id: int, finish: Finish) -> None:
+        """For requests that never reached the scheduler, which reports the others."""
+
+    def settle(self) -> None: ...
+
+    def flush(self) -> None: ...
+
+
 class Stepper:
     """Every submitted request gets exactly one output with a finish, from `settle` or from `step`."""
 
@@ -29,6 +43,7 @@ class Stepper:
     ) -> None:
         self.scheduler = scheduler
         self.meter = Meter()
+        self.traffic: Traffic | None = None
         self.last_chunks: list[Chunk] = []  # for a profile
         self.weight_version = "default"
         self.held: dict[int, tuple[Submit, float]] = {}  # came while none is admitted, and when
@@ -48,7 +63,7 @@ class Stepper:
     @property
     def has_work(self) -> bool:
         """Whether `step` may be called."""
-        return self._steps and bool(self.scheduler.sequences)
+        return self._steps and self.scheduler.has_work
 
     @property
     def compiling(self) -> int:
@@ -89,6 +104,8 @@ class Stepper:
 
     def submit(self, request: Submit, submitted_at: float | None = None) -> None:
         submitted_at = submitted_at or monotonic()
+        if self.traffic is not None:
+            self.traffic.submitted(request)
         try:
             is_under_way = request.reply and self._executor is not None
             if not (self._admits or is_under_way):
@@ -123,6 +140,11 @@ class Stepper:
             elif request_id in self.held:
                 self._end_unscheduled(request_id, _ABORTED, now - self.held.pop(request_id)[1])
 
+    def fail(self, request_id: int, finish: Finish) -> None:
+        """End a request that waits for pages from outside."""
+        self._ended.append(self.scheduler.abort(request_id, finish, monotonic()))
+        self.executor.remove(request_id)
+
     def abort_under_way(self) -> None:
         begun = [id for id, (request, _) in self.held.items() if request.reply]
         self.abort([*self.scheduler.sequences, *self._grammars.held, *begun])
@@ -133,6 +155,8 @@ class Stepper:
             return False
         if self._executor is not None:
             self._executor.flush()
+        if self.traffic is not None:
+            self.traffic.flush()
         return True
 
     def settle(self) -> list[Output]:
@@ -144,6 +168,8 @@ class Stepper:
                     self.refuse(request.id, result)
                 else:
                     self._enqueue(request, submitted_at, result)
+        if self.traffic is not None:
+            self.traffic.settle()
         ended, self._ended = self._ended, []
         return ended
 
@@ -176,6 +202,8 @@ class Stepper:
                 self.executor.replay(request.id, request.reply)
 
     def _end_unscheduled(self, request_id: int, finish: Finish, queued: float) -> None:
+        if self.traffic is not None:
+            self.traffic.ended(request_id, finish)
         self._ended.append(
             Output(request_id, cached_tokens=0, finish=finish, timings=Timings(queued, 0.0, 0.0))
         )

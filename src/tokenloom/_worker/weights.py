@@ -55,6 +55,10 @@ class Weights:
         self._name = CommitWeights(config.weight_version, revision.identity())
         self.info()
 
+    @property
+    def identity(self) -> str:
+        return self._revision.identity()
+
     def info(self, retracted: int = 0) -> WeightsInfo:
         """Also tells the stepper what to stamp on its outputs."""
         version, identity = self._name.version, self._revision.identity()

@@ -26,6 +26,8 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     weight_version: str
     seed: int
     dp_rank: int | None = None
+    cached_tokens_details: dict[str, int] | None = None
+    transferred_tokens: int | None = None
     weight_versions: list[VersionSpan] | None = None
     e2e_latency: float | None = None
     timings: Timings | None = None
@@ -60,7 +62,10 @@ async def generate(
     for one in requests:
         one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
     is_list = is_batch or requests[0].sampling.n > 1
-    writer = _ResultWriter(request, requests, service.frontend.tokenizer)
+    config = service.frontend.config
+    writer = _ResultWriter(request, requests, service.frontend.tokenizer, config.enable_hierarchical_cache)
+    if config.disaggregation_mode == "decode" and not (request.stream or is_list):
+        writer.leave_prompt_logprobs_to_prefill()
     if request.stream:
         return _stream(service, requests, writer, is_list)
     results = [writer.write(result) for result in await service.results(requests)]
@@ -71,14 +76,24 @@ class _ResultWriter:
     """Writes what each delta adds, with the running counts."""
 
     def __init__(
-        self, body: GenerateRequest, requests: list[GenerationRequest], tokenizer: Tokenizer
+        self, body: GenerateRequest, requests: list[GenerationRequest], tokenizer: Tokenizer, has_tier: bool
     ) -> None:
+        self._has_tier = has_tier
+        self._omits_prompt_logprobs = False
         self._body = body
         self._requests = requests
         self._tokenizer = tokenizer
         self._started = time.perf_counter()
         self._request_of_choice: list[GenerationRequest] = []
         self._token_counts: dict[int, int] = {}
+
+    def leave_prompt_logprobs_to_prefill(self) -> None:
+        """A router puts the prefill server's `input_token_logprobs` in front of ours, and merges no more."""
+        [request] = self._requests
+        if request.pairing is not None and (options := request.logprobs) is not None:
+            self._omits_prompt_logprobs = True
+            if not (options.top or options.token_ids):
+                options.prompt_start = None
 
     def write(self, delta: Delta) -> GenerateResult:
         if not self._request_of_choice:  # not earlier: only now is each `n` known to be sane
@@ -97,6 +112,11 @@ class _ResultWriter:
             seed=delta.seed,
             dp_rank=delta.dp_rank,
         )
+        if self._has_tier:
+            host = delta.fetched.host if delta.fetched else 0
+            meta.cached_tokens_details = {"device": delta.cached_tokens - host, "host": host}
+        if delta.fetched is not None:
+            meta.transferred_tokens = delta.fetched.transferred or None
         if delta.finish is not None:
             meta.finish_reason = _finish_reason(delta.finish, count)
             meta.e2e_latency = time.perf_counter() - self._started
@@ -122,7 +142,8 @@ class _ResultWriter:
 
     def _write_logprobs(self, meta: MetaInfo, delta: Delta, top: bool, chosen: bool) -> None:
         prompt, reply = delta.prompt_logprobs or [], delta.logprobs or []
-        meta.input_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in prompt]
+        scored = [] if self._omits_prompt_logprobs else prompt
+        meta.input_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in scored]
         meta.output_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in reply]
         meta.output_token_logprobs_length = meta.completion_tokens
         if top:

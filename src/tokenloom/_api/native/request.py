@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
-from tokenloom._api.decoding import Routed, convert, supported_fields
+from tokenloom._api.decoding import convert, supported_fields
+from tokenloom._api.paired import Paired
 from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
@@ -22,7 +23,7 @@ _UNSUPPORTED_SAMPLING: dict[str, tuple[object, ...]] = {
 }
 
 
-class GenerateRequest(Routed, kw_only=True):
+class GenerateRequest(Paired, kw_only=True):
     """With a batch of prompts, a field that is a list gives each prompt its own value."""
 
     text: str | list[str] | None = None
@@ -88,6 +89,7 @@ class GenerateRequest(Routed, kw_only=True):
         sessions, priorities = map(column, ("session_params", "priority"))
         salts, keys, adapters = map(column, ("cache_salt", "extra_key", "lora_path"))
         images = column("image_data") if is_batch and self.image_data else [self.image_data] * count
+        pairings = self.pairings(count, sampling[0].n if sampling else 1)
         requests = [
             GenerationRequest(
                 **{field: prompts[i]},
@@ -101,6 +103,7 @@ class GenerateRequest(Routed, kw_only=True):
                 cache_salt=joined_salt(salts[i], keys[i]),
                 lora_path=adapters[i],
                 session=sessions[i],
+                pairing=pairings[i],
                 routed_dp_rank=self.rank,
             )
             for i in range(count)

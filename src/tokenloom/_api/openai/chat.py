@@ -146,6 +146,7 @@ def _prepare(service: Service, request: ChatRequest, reply_id: str) -> Turn:
         LogprobOptions(top=request.top_logprobs) if request.logprobs else None,
     )
     (settings.rid,) = batch_rids(request.rid or reply_id, 1)
+    (settings.pairing,) = request.pairings(1, request.n)
     return service.chat.prepare(conversation, settings)
 
 

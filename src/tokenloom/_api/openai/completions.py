@@ -72,9 +72,12 @@ def _generation_requests(request: CompletionRequest, reply_id: str) -> list[Gene
     settings = request.settings(request.max_tokens, logprobs)
     prompts = _prompts(request.prompt)
     check_batch_size(len(prompts), "prompt")
+    rids = batch_rids(request.rid or reply_id, len(prompts))
     return [
-        replace(settings, rid=rid, **{"text" if isinstance(prompt, str) else "input_ids": prompt})
-        for prompt, rid in zip(prompts, batch_rids(request.rid or reply_id, len(prompts)), strict=True)
+        replace(
+            settings, rid=rid, pairing=pairing, **{"text" if isinstance(prompt, str) else "input_ids": prompt}
+        )
+        for prompt, rid, pairing in zip(prompts, rids, request.pairings(len(prompts), request.n), strict=True)
     ]
 
 

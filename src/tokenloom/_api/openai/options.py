@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenloom._api.decoding import Routed
+from tokenloom._api.paired import Paired
 from tokenloom._api.service import joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
 from tokenloom._protocol.worker import LogprobOptions
 
-IGNORED = Routed.ignored | {
+IGNORED = Paired.ignored | {
     "metadata",
     "prediction",  # a hint for speed
     "prompt_cache_key",
@@ -58,7 +58,7 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
         return '{"type": "object"}' if self.type == "json_object" else None
 
 
-class Options(Routed, kw_only=True):
+class Options(Paired, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
