@@ -1,0 +1,147 @@
+"""A decode worker's side of the split: a thread for each request fetches its pages."""
+
+import contextlib
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import Any
+
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.pairing import Pairing, loopback_address
+from tokenloom._protocol.worker import Finish, Submit
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._worker.pages.channel import Channel
+from tokenloom._worker.pages.frames import Cancel, End, FrameError, Want
+from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.pool import Pool
+from tokenloom._worker.pages.settings import peer_timeout
+
+_CONNECT_SECONDS = 5.0
+_SHORTFALLS = {
+    "absent": "its leg of the request did not come in time",
+    "aborted": "its leg of the request was aborted",
+    "expired": "it no longer holds the pages",
+    "other_model": "its weights, precision or numerics differ",
+    "other_prompt": "its prompt, adapter or cache salt differs",
+}
+
+
+class DecodeSide:
+    def __init__(self, config: EngineConfig, pool: Pool, buffer: Buffer) -> None:
+        self._secret = config.cluster_secret
+        self._timeout = peer_timeout(config)
+        self._pool = pool
+        self._buffer = buffer
+        self._legs: dict[int, Pairing] = {}  # that have not had their pages
+        self._started: dict[int, float] = {}
+        self._cancels = ThreadPoolExecutor(4, "page-cancels")
+        self._last_shortfall: str | None = None
+        self._page_count = self._transfers = self._shortfalls = 0
+        self._seconds = 0.0
+
+    def submitted(self, request: Submit) -> None:
+        if request.pairing is not None and request.pairing.host is not None:
+            self._legs[request.id] = request.pairing
+
+    def may_supply(self, sequence: Sequence) -> bool:
+        """Even with every page cached, since the prefill worker may refuse the request."""
+        return sequence.id in self._legs and sequence.started_at is None
+
+    def start(self, sequence: Sequence, first_page: int) -> Inflow:
+        pairing, end = self._legs[sequence.id], sequence.reuse_limit // PAGE_TOKENS
+        want = Want(
+            pairing.room, self._pool.identity(), sequence.digest(end - 1) if end else b"", first_page, end
+        )
+        inflow = Inflow(self._buffer, self._timeout, is_cached=False, at_hand=[])
+        self._started[sequence.id] = monotonic()
+        threading.Thread(
+            target=self._fetch, args=(pairing, want, inflow), name="page-fetch", daemon=True
+        ).start()
+        return inflow
+
+    def count(self, page_count: int) -> None:
+        self._page_count += page_count
+
+    def finished(self, sequence_id: int, shortfall: str | None) -> None:
+        pairing = self._legs.pop(sequence_id)
+        self._transfers += 1
+        self._seconds += monotonic() - self._started.pop(sequence_id)
+        self._shortfalls += shortfall is not None
+        if shortfall is not None and shortfall != self._last_shortfall:
+            peer = f"the prefill worker at {pairing.host!r}, port {pairing.port}"
+            print(
+                f"A prompt is computed here instead of by {peer}: {shortfall}.", file=sys.stderr, flush=True
+            )
+            self._last_shortfall = shortfall
+
+    def ended(self, sequence_id: int, finish: Finish) -> None:
+        self._started.pop(sequence_id, None)
+        pairing = self._legs.pop(sequence_id, None)
+        if pairing is not None and finish.type == "abort":
+            self._cancels.submit(self._cancel, pairing)
+
+    def load(self) -> dict[str, Any]:
+        return {
+            "mode": "decode",
+            "decode_prealloc_queue_reqs": len(self._legs) - len(self._started),
+            "decode_transfer_queue_reqs": len(self._started),
+            "kv_transfer_speed_gb_s": self._page_count * self._pool.page_bytes / 1e9 / (self._seconds or 1),
+            "kv_transfer_latency_ms": 1000 * self._seconds / max(self._transfers, 1),
+            "transferred_tokens": self._page_count * PAGE_TOKENS,
+            "recomputed_reqs": self._shortfalls,
+        }
+
+    def _fetch(self, pairing: Pairing, want: Want, inflow: Inflow) -> None:
+        try:
+            with contextlib.closing(self._connect(pairing)) as channel:
+                inflow.interrupt = channel.interrupt
+                if not inflow.is_cancelled:
+                    self._receive(channel, want, inflow)
+        except (OSError, FrameError) as error:
+            inflow.shortfall = str(error)
+        finally:
+            inflow.close()
+
+    def _receive(self, channel: Channel, want: Want, inflow: Inflow) -> None:
+        channel.timeout = self._timeout
+        channel.send(want)
+        missing = want.end_page - want.first_page
+        while isinstance(item := channel.receive(self._pool.page_bytes if missing else None), memoryview):
+            missing -= 1
+            if not inflow.put(item):
+                return
+        if not isinstance(item, End):
+            raise FrameError("it sent a message out of turn")
+        if item.refusal is not None:
+            message = f"The prefill worker refused the request: {item.refusal}"
+            inflow.refusal = Finish("abort", message=message, status=item.status)
+        elif missing:
+            inflow.shortfall = _SHORTFALLS[item.shortfall or "expired"]
+
+    def _cancel(self, pairing: Pairing) -> None:
+        with contextlib.suppress(OSError, FrameError), contextlib.closing(self._connect(pairing)) as channel:
+            channel.send(Cancel(pairing.room))
+
+    def _connect(self, pairing: Pairing) -> Channel:
+        channel, ranks = self._greet(pairing.host or "", pairing.port + (pairing.rank or 0))
+        if pairing.rank is None and (rank := pairing.room % ranks):
+            channel.close()
+            channel, _ = self._greet(pairing.host or "", pairing.port + rank)
+        return channel
+
+    def _greet(self, host: str, port: int) -> tuple[Channel, int]:
+        address = loopback_address(host) or (host.strip("[]") if self._secret else None)
+        if not address or port > 65535:
+            raise FrameError("its address is not allowed")
+        timeout = min(self._timeout, _CONNECT_SECONDS)
+        try:
+            channel = Channel(socket.create_connection((address, port), timeout), timeout)
+        except ValueError:  # which the resolver raises for some names
+            raise FrameError("its address is not valid") from None
+        try:
+            return channel, channel.greet_server(self._secret)
+        except BaseException:
+            channel.close()
+            raise

@@ -1,0 +1,113 @@
+"""The second cache tier: host memory for what the pool evicts, and a disk for all that it caches."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+
+from tokenloom._backends.cpu.machine import available_bytes
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.errors import StartupError
+from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._worker.pages.disk import Disk
+from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.pool import Pool
+from tokenloom._worker.pages.rates import Costs
+from tokenloom._worker.pages.storage import Storage
+
+_GB = 10**9
+_DEFAULT_RATIO = 2
+_DEFAULT_SHARE_OF_FREE_MEMORY = 0.25  # on a CPU, the pool has already been promised 0.4 of it
+_DEFAULT_STORAGE_GB = 16
+_DISK_PATIENCE_SECONDS = 5.0
+_PROBE_EVERY = 16  # one request in so many loads whatever the rates say, or they could never recover
+
+
+class Tier:
+    """A `Watcher` of the prefix cache. A page is in the pool or in host memory, not in both."""
+
+    def __init__(
+        self, config: EngineConfig, pool: Pool, page_count: int, buffer: Buffer, wake: Callable[[], None]
+    ) -> None:
+        self.costs = Costs()
+        self.storage: Storage | None = None
+        self._pool = pool
+        self._buffer = buffer
+        self._capacity = _host_pages(config, page_count, pool.page_bytes)
+        self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # by digest, least recently evicted first
+        if config.hicache_storage_dir is not None:
+            limit = int((config.hicache_storage_size or _DEFAULT_STORAGE_GB) * _GB)
+            disk = Disk(Path(config.hicache_storage_dir), limit, pool.page_bytes)
+            self.storage = Storage(disk, pool, self.costs.disk, wake)
+        elif not self._capacity:
+            raise StartupError(f"hicache_size or hicache_ratio is below one page, {pool.page_bytes} bytes.")
+
+    def may_supply(self, sequence: Sequence, first_page: int) -> bool:
+        if first_page >= sequence.reuse_limit // PAGE_TOKENS:
+            return False
+        is_in_memory = bool(self._pages) and sequence.digest(first_page) in self._pages
+        return (is_in_memory or self.storage is not None) and self._loads(
+            sequence, from_disk=not is_in_memory
+        )
+
+    def start(self, sequence: Sequence, first_page: int) -> Inflow:
+        """Only a thread can tell what the disk has, since other workers write to it too."""
+        digests = [sequence.digest(page) for page in range(first_page, sequence.reuse_limit // PAGE_TOKENS)]
+        at_hand = []
+        for digest in digests:
+            if digest not in self._pages:
+                break
+            at_hand.append(self._pages.pop(digest))
+        inflow = Inflow(self._buffer, _DISK_PATIENCE_SECONDS, is_cached=True, at_hand=at_hand)
+        if self.storage is not None and len(at_hand) < len(digests) and self._loads(sequence, from_disk=True):
+            self.storage.fetch(digests[len(at_hand) :], inflow)
+        else:
+            inflow.close()
+        return inflow
+
+    def cached(self, node: Node) -> None:
+        self._pages.pop(node.digest, None)
+        if self.storage is not None:
+            self.storage.add(node)
+
+    def released(self, path: list[Node]) -> None:
+        if self.storage is not None:
+            self.storage.touch(path)
+
+    def evicting(self, nodes: list[Node]) -> None:
+        if self.storage is not None:
+            self.storage.evicting(nodes)
+        nodes = nodes[max(len(nodes) - self._capacity, 0) :]
+        for node, page in zip(nodes, self._pool.read([node.page for node in nodes]), strict=True):
+            self._pages[node.digest] = page
+            if len(self._pages) > self._capacity:
+                self._pages.popitem(last=False)
+
+    def cleared(self) -> None:
+        """What is on disk stays, since it is filed under the weights that made it."""
+        self._pages.clear()
+        if self.storage is not None:
+            self.storage.forget_unsaved()
+
+    def load(self) -> dict[str, int | float]:
+        pages = {"host_used_tokens": len(self._pages), "host_total_tokens": self._capacity}
+        if storage := self.storage:
+            pages |= {
+                "storage_read_tokens": storage.read_count,
+                "storage_written_tokens": storage.written_count,
+                "storage_failed_tokens": storage.failed_count,
+                "storage_pending_tokens": storage.pending_count,
+            }
+        return {name: count * PAGE_TOKENS for name, count in pages.items()}
+
+    def _loads(self, sequence: Sequence, from_disk: bool) -> bool:
+        return sequence.arrival % _PROBE_EVERY == 0 or self.costs.is_worth_loading(from_disk)
+
+
+def _host_pages(config: EngineConfig, page_count: int, page_bytes: int) -> int:
+    if config.hicache_size:
+        return int(config.hicache_size * _GB) // page_bytes
+    if config.hicache_ratio is not None:
+        return int(config.hicache_ratio * page_count)
+    fitting = int(_DEFAULT_SHARE_OF_FREE_MEMORY * available_bytes() / config.dp_size) // page_bytes
+    return min(_DEFAULT_RATIO * page_count, fitting)

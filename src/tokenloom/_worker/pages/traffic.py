@@ -1,0 +1,155 @@
+"""Joins the sources and takers of pages to the scheduler. All of it runs on the step's thread."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from tokenloom._models.loader import LoadedModel
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.control import RefuseRooms
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.worker import Finish, Submit
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._worker.commands import Commands
+from tokenloom._worker.control import Control
+from tokenloom._worker.pages.alarm import Alarm
+from tokenloom._worker.pages.decode import DecodeSide
+from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.pool import Pool
+from tokenloom._worker.pages.prefill import PrefillSide
+from tokenloom._worker.pages.tier import Tier
+from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.weights import Weights
+
+_EXIT_SECONDS = 5.0
+
+
+class PageTraffic:
+    """The scheduler's `Supplier` and the stepper's `Traffic`."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        rank: int,
+        model: LoadedModel,
+        stepper: Stepper,
+        weights: Weights,
+        wake: Callable[[], None],
+    ) -> None:
+        mode = config.disaggregation_mode
+        if model.pooler and mode != "null":
+            raise StartupError("disaggregation_mode needs a model that generates text.")
+        if model.pooler and not model.pooler.is_causal:
+            raise StartupError(
+                "enable_hierarchical_cache needs a model that keeps KV, and an encoder does not."
+            )
+        self._stepper = stepper
+        self._scheduler = stepper.scheduler
+        self._wake = wake
+        self._alarm = Alarm(wake)
+        self._pool = pool = Pool(config, model.numerics, stepper, weights)
+        self._inflows: dict[int, Inflow] = {}
+        self._measured = stepper.last_chunks
+        self._settled_at = 0.0
+        buffer = Buffer(pool.batch_pages, wake)
+        self._prefill = PrefillSide(config, rank, pool, stepper, wake) if mode == "prefill" else None
+        self._decode = DecodeSide(config, pool, buffer) if mode == "decode" else None
+        self._side = self._prefill or self._decode
+        self._tier = (
+            Tier(config, pool, model.page_count, buffer, wake) if config.enable_hierarchical_cache else None
+        )
+        self._storage = self._tier.storage if self._tier else None
+
+    @property
+    def port(self) -> int | None:
+        return self._prefill.listener.port if self._prefill else None
+
+    def register(self, commands: Commands, control: Control) -> None:
+        self._stepper.traffic = self._scheduler.exchange.supplier = self
+        if self._prefill:
+            commands.on(RefuseRooms, self._prefill.refuse)
+        if self._side:
+            control.load_sections["disaggregation"] = self._side.load
+        if self._tier:
+            self._scheduler.watch(self._tier)
+            control.load_sections["hicache"] = self._tier.load
+
+    def submitted(self, request: Submit) -> None:
+        if self._side:
+            self._side.submitted(request)
+
+    def ended(self, sequence_id: int, finish: Finish) -> None:
+        if self._side:
+            self._side.ended(sequence_id, finish)
+
+    def may_supply(self, sequence: Sequence, first_page: int) -> bool:
+        if self._decode and self._decode.may_supply(sequence):
+            return True
+        return self._tier is not None and self._tier.may_supply(sequence, first_page)
+
+    def start(self, sequence: Sequence, first_page: int) -> None:
+        if self._decode and self._decode.may_supply(sequence):
+            self._inflows[sequence.id] = self._decode.start(sequence, first_page)
+        elif self._tier:
+            self._inflows[sequence.id] = self._tier.start(sequence, first_page)
+
+    def cancel(self, sequence: Sequence) -> None:
+        if (inflow := self._inflows.pop(sequence.id, None)) is not None:
+            inflow.cancel()
+
+    def flush(self) -> None:
+        if self._storage:
+            self._storage.clear()
+
+    def finish(self) -> None:
+        """The worker is about to exit. From any thread."""
+        if self._storage:
+            self._storage.drain(_EXIT_SECONDS)
+
+    def settle(self) -> None:
+        now = monotonic()
+        if self._tier and (chunks := self._stepper.last_chunks) is not self._measured:
+            self._measured = chunks
+            rows = [len(tokens) for _, tokens, _, _ in chunks]
+            if max(rows, default=0) >= PAGE_TOKENS:  # a step that read a prompt
+                self._tier.costs.compute.add(now - self._settled_at, sum(rows) / PAGE_TOKENS)
+        if self._inflows:
+            self._take_pages(now)
+        if self._prefill:
+            self._prefill.settle(now)
+        if self._storage:
+            self._storage.save()
+        self._settled_at = monotonic()
+
+    def _take_pages(self, now: float) -> None:
+        spare = self._pool.batch_pages
+        for sequence_id, inflow in list(self._inflows.items()):
+            is_closed = inflow.is_closed  # read first: its pages came before it
+            if spare and len(inflow):
+                spare -= self._write(sequence_id, inflow, spare)
+            if len(inflow):
+                self._wake()
+            elif is_closed or inflow.deadline <= now:
+                self._conclude(
+                    sequence_id, inflow, inflow.shortfall if is_closed else "it did not answer in time"
+                )
+        if self._inflows:
+            self._alarm.ring_by(min(inflow.deadline for inflow in self._inflows.values()))
+
+    def _write(self, sequence_id: int, inflow: Inflow, limit: int) -> int:
+        contents, started = inflow.take(limit), monotonic()
+        self._pool.write(self._scheduler.exchange.vacant_pages(sequence_id, len(contents)), contents)
+        if self._tier:
+            self._tier.costs.write.add(monotonic() - started, len(contents))
+        if self._decode and not inflow.is_cached:
+            self._decode.count(len(contents))
+        self._scheduler.fill(sequence_id, len(contents), inflow.is_cached)
+        return len(contents)
+
+    def _conclude(self, sequence_id: int, inflow: Inflow, shortfall: str | None) -> None:
+        self._inflows.pop(sequence_id).cancel()
+        if self._decode and not inflow.is_cached:
+            self._decode.finished(sequence_id, shortfall)
+        if inflow.refusal is not None:
+            self._stepper.fail(sequence_id, inflow.refusal)
+        else:
+            self._scheduler.stop_receiving(sequence_id)
