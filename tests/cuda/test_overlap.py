@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.executor.fake_runner import HIDDEN_SIZE, VOCAB_SIZE, FakeRunner, fake_harness
+from tests.executor.fake_runner import VOCAB_SIZE, FakeRunner, fake_harness
 from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -34,7 +34,7 @@ class QueueingRunner(FakeRunner):
 
 
 def overlapped(runner, page_count, vocab_size=VOCAB_SIZE, **options):
-    return Harness(runner, vocab_size, HIDDEN_SIZE, page_count, stepper=OverlappingStepper, **options)
+    return Harness(runner, vocab_size, page_count, stepper=OverlappingStepper, **options)
 
 
 FEATURES = [{}] * 8 + [{"logprobs": LogprobOptions(top=1)}, {"frequency_penalty": 0.5}]

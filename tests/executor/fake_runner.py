@@ -13,7 +13,7 @@ HIDDEN_SIZE = 4
 
 
 def fake_harness(page_count: int = 256, vocab_size: int = VOCAB_SIZE, **options: Any) -> Harness:
-    return Harness(FakeRunner(page_count, vocab_size), vocab_size, HIDDEN_SIZE, page_count, **options)
+    return Harness(FakeRunner(page_count, vocab_size), vocab_size, page_count, **options)
 
 
 class FakeRunner:

@@ -9,8 +9,7 @@ from tokenloom._backends.runner import Runner
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
-from tokenloom._executor.validation import ModelLimits
-from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import DraftCounts, Finish, Output, Sampling, Submit, TokenLogprob
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
@@ -49,7 +48,6 @@ class Harness:
         self,
         runner: Runner,
         vocab_size: int,
-        hidden_size: int,
         page_count: int,
         compiler: GrammarCompiler | None = None,
         processors: dict[str, Any] | None = None,
@@ -58,11 +56,10 @@ class Harness:
         **config: Any,
     ) -> None:
         self._scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
-        limits = ModelLimits(vocab_size, hidden_size, page_count * PAGE_TOKENS)
         self._compiled = threading.Semaphore(0)
         self.stepper = stepper(
             self._scheduler,
-            Executor(runner, limits, processors or {}, speculator),
+            Executor(runner, vocab_size, processors or {}, speculator),
             compiler or GrammarCompiler("", vocab_size, []),
             self._compiled.release,
         )

@@ -32,9 +32,7 @@ def load(model_dir, threads):
 
 def fresh(model, page_count=None, **options):
     """An empty cache over the model's pages, which still hold whatever earlier tests left there."""
-    return Harness(
-        model.runner, model.vocab_size, model.hidden_size, page_count or model.page_count, **options
-    )
+    return Harness(model.runner, model.vocab_size, page_count or model.page_count, **options)
 
 
 @pytest.fixture(scope="module")

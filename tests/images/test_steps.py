@@ -27,7 +27,7 @@ def start(model, pages=64, **settings):
         encoded.append(tile.tobytes())
         return model.vision.encode(tile)
 
-    harness = Harness(model.runner, model.vocab_size, model.hidden_size, pages, **settings)
+    harness = Harness(model.runner, model.vocab_size, pages, **settings)
     harness.stepper._executor._images = ImageReader(
         SimpleNamespace(tiling=model.vision.tiling, encode=encode)
     )

@@ -2,7 +2,6 @@
 
 import torch
 
-from benchmarks.fidelity import mean_kl
 from tests.executor.harness import Harness
 from tests.models.tiny import TOKENS, load, logits_of, reference_of
 from tokenloom._executor.drafting.factory import load_drafter
@@ -13,6 +12,7 @@ from tokenloom._protocol.worker import LogprobOptions
 
 MAX_DIVERGENCE = 3e-4  # keys, values and activations are rounded to bfloat16
 _NEAR_TIE = 0.05  # in a router's logits
+_OTHER_EXPERT = 0.03  # a token's divergence that rounding alone does not reach
 
 
 def check_family(folder):
@@ -23,19 +23,22 @@ def check_family(folder):
 
 def divergence(reference, folder, tokens=TOKENS, **settings):
     found = logits_of(load(folder, threads=1, **settings), tokens)
-    return divergence_of(found, reference, tokens)
+    return divergence_of(found, reference, tokens, 0.04 if settings.get("quantization") else 0.01)
 
 
-def divergence_of(logits, reference, tokens):
-    """Leaves out tokens at which experts nearly tie for the last place: rounding may choose either."""
+def divergence_of(logits, reference, tokens, most_rerouted=0.01):
+    """Mean KL. Where experts nearly tie, rounding may choose the other: a few such tokens are left out."""
     chosen = getattr(reference.config, "num_experts_per_tok", None)
     result = reference(torch.tensor([tokens]), **{"output_router_logits": True} if chosen else {})
-    clear = torch.ones(len(tokens), dtype=torch.bool)
+    theirs, ours = (each.double().log_softmax(-1) for each in (result.logits[0], torch.tensor(logits)))
+    each = (theirs.exp() * (theirs - ours)).sum(-1)
+    rerouted = torch.zeros(len(tokens), dtype=torch.bool)
     for scores in result.router_logits if chosen else ():
         best = scores.topk(chosen + 1).values
-        clear &= best[:, -2] - best[:, -1] > _NEAR_TIE
-    assert clear.float().mean() > 0.7
-    return mean_kl(result.logits[0][clear], torch.tensor(logits)[clear])
+        rerouted |= (best[:, -2] - best[:, -1] < _NEAR_TIE) & (each > _OTHER_EXPERT)
+    if rerouted.float().mean() > most_rerouted:
+        rerouted[:] = False
+    return each[~rerouted].mean().item()
 
 
 def check_same_bits(folder, **settings):
@@ -46,7 +49,7 @@ def check_same_bits(folder, **settings):
     prompts = [TOKENS[:290], TOKENS[300:370], TOKENS[400:403]]
 
     def harness(**options):
-        return Harness(model.runner, model.vocab_size, model.hidden_size, model.page_count, **options)
+        return Harness(model.runner, model.vocab_size, model.page_count, **options)
 
     def replies(harness, together):
         found = []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.executor.fake_runner import HIDDEN_SIZE, VOCAB_SIZE, FakeRunner
+from tests.executor.fake_runner import VOCAB_SIZE, FakeRunner
 from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -34,7 +34,7 @@ class ClockedRunner(FakeRunner):
 def seconds(make_drafter, clients, tokens, **options):
     clock = Clock()
     speculator = make_drafter and Speculator(make_drafter(clock), clock)
-    harness = Harness(ClockedRunner(clock, 1.0), VOCAB_SIZE, HIDDEN_SIZE, PAGES, speculator=speculator)
+    harness = Harness(ClockedRunner(clock, 1.0), VOCAB_SIZE, PAGES, speculator=speculator)
     for client in range(clients):
         harness.submit([client, 1, 2], tokens, **options)
     harness.drain()

@@ -60,7 +60,6 @@ class Session:
         self.harness = Harness(
             model.runner,
             VOCAB,
-            HIDDEN,
             model.page_count,
             speculator=speculator,
             chunked_prefill_size=config.chunked_prefill_size,

@@ -55,7 +55,7 @@ def run_cases(model, model_dir):
     def run(drafter):
         # With a clock that stands still, the prices are the first guesses on every machine.
         speculator = drafter and Speculator(drafter, lambda: 0.0)
-        sizes = model.vocab_size, model.hidden_size, model.page_count
+        sizes = model.vocab_size, model.page_count
         harness = Harness(model.runner, *sizes, compiler, speculator=speculator, max_running_requests=3)
         replies = [
             harness.submit(tokenizer.encode(text).ids, 30, logprobs=LogprobOptions(top=2), **options)

@@ -12,7 +12,6 @@ from tokenloom._executor.logit_processors import LogitProcessor
 from tokenloom._executor.picking import LENGTH, failure, pick_tokens
 from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.suspended import Suspended
-from tokenloom._executor.validation import ModelLimits, check_request
 from tokenloom._executor.verification import pick_accepted
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
@@ -22,7 +21,7 @@ class Executor:
     def __init__(
         self,
         runner: Runner,
-        limits: ModelLimits,
+        vocab_size: int,
         processors: Mapping[str, LogitProcessor],
         speculator: Speculator | None = None,
         images: ImageReader | None = None,
@@ -32,7 +31,7 @@ class Executor:
         self._speculator = speculator
         self._adapters = {} if adapters is None else adapters  # the runner's number for each digest
         self._runner = runner
-        self._limits = limits
+        self._vocab_size = vocab_size
         self._pooler = pooler
         self._images = images or ImageReader(None)
         self._processors = processors
@@ -51,20 +50,15 @@ class Executor:
         return self._speculator
 
     def check(self, request: Submit) -> None:
-        """Raise `RequestError` unless the request is safe to run."""
-        check_request(request, self._limits)
+        """Raise `RequestError` for what only a worker can know. The frontend has checked the rest."""
         if self._pooler is not None:
             self._pooler.check(request)
         self._images.receive(request)
         if request.adapter is not None and request.adapter not in self._adapters:
             raise RequestError("The request's adapter is not loaded.")
-        name = request.sampling.logit_processor
-        if name is not None and name not in self._processors:
-            known = ", ".join(self._processors) or "none"
-            raise RequestError(f"There is no logit processor named {name!r}; this server has {known}.")
 
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
-        job = self._jobs[request.id] = Job(request, self._limits.vocab_size, self._processors, grammar)
+        job = self._jobs[request.id] = Job(request, self._vocab_size, self._processors, grammar)
         if request.adapter is not None:
             job.adapter = self._adapters[request.adapter]
         if request.tiles is not None:

@@ -19,7 +19,6 @@ from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.logit_processors import load_processors
 from tokenloom._executor.pooling import Pooler
-from tokenloom._executor.validation import ModelLimits
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._models.revision import Revision
 from tokenloom._protocol.cluster import Seat
@@ -90,7 +89,6 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
         settings = settings.for_encoder()
 
     pool_tokens = model.page_count * PAGE_TOKENS
-    limits = ModelLimits(model.vocab_size, model.hidden_size, min(model.context_length, pool_tokens))
     adapters = Adapters(config.max_lora_rank)
 
     def build_executor(model: LoadedModel, drafter: Drafter | None) -> Executor:
@@ -99,7 +97,9 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
         speculator = Speculator(drafter) if drafter else None
         images = ImageReader(model.vision)
         pooler = Pooler(model.pooler) if model.pooler else None
-        return Executor(model.runner, limits, processors, speculator, images, adapters.numbers, pooler=pooler)
+        return Executor(
+            model.runner, model.vocab_size, processors, speculator, images, adapters.numbers, pooler=pooler
+        )
 
     stepper = (OverlappingStepper if may_overlap(config) else Stepper)(
         Scheduler(settings, model.page_count),
@@ -136,7 +136,7 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
             hidden_size=model.hidden_size,
             context_length=model.context_length,
             max_total_tokens=pool_tokens,
-            max_sequence_tokens=limits.max_sequence_tokens,
+            max_sequence_tokens=min(model.context_length, pool_tokens),
             threads=model.threads,
             device=config.device,
             isa=model.isa,

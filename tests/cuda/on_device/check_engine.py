@@ -12,7 +12,7 @@ import torch
 from benchmarks.gpu import write_tokenizer
 from tests.executor.harness import Harness
 from tests.models.tiny import TOKENS, save_llama
-from tests.speculation.eagle_heads import HIDDEN, VOCAB, TorchHead
+from tests.speculation.eagle_heads import VOCAB, TorchHead
 from tokenloom import Engine
 from tokenloom._backends.cuda.startup import open_gpu
 from tokenloom._executor.drafting.factory import load_drafter
@@ -122,5 +122,5 @@ def test_drafts_from_a_model_change_no_token(folder, reference, replies, algorit
     )
     model = load_model(config, lambda done, total: None)
     speculator = Speculator(load_drafter(config, model))
-    reply = Harness(model.runner, VOCAB, HIDDEN, model.page_count, speculator=speculator).run(PROMPTS[1], 4)
+    reply = Harness(model.runner, VOCAB, model.page_count, speculator=speculator).run(PROMPTS[1], 4)
     assert reply.tokens == replies[1][:4] and reply.drafts.drafted > 0
