@@ -117,14 +117,14 @@ def _compare_prompt(answers: list[Answer], has_logprobs: bool) -> dict[str, Any]
     for answer in answers:
         reply, where = answer.reply, {"circumstance": answer.circumstance}
         if reply.text != first.text:
-            at = len(os.path.commonprefix([reply.text, first.text]))
+            at = _first_difference(first.text, reply.text)
             was, now = (text[at : at + _SHOWN_CHARACTERS] for text in (first.text, reply.text))
             before = first.text[max(at - _SHOWN_CHARACTERS, 0) : at]
             texts.append({**where, "at": at, "after": before, "first": was, "then": now})
-        for at, (one, other) in enumerate(zip_longest(first.logprobs, reply.logprobs)):
-            if one != other:
-                logprobs.append({**where, "at": at, "first": one, "then": other})
-                break
+        if reply.logprobs != first.logprobs:
+            at = _first_difference(first.logprobs, reply.logprobs)
+            one, other = (next(iter(each.logprobs[at:]), None) for each in (first, reply))
+            logprobs.append({**where, "at": at, "first": one, "then": other})
     return {
         "prompt": answers[0].prompt + 1,
         "answers": len(answers),
@@ -133,6 +133,10 @@ def _compare_prompt(answers: list[Answer], has_logprobs: bool) -> dict[str, Any]
         "text_parts": min(texts, key=lambda parting: parting["at"], default=None),
         "logprobs_part": min(logprobs, key=lambda parting: parting["at"], default=None),
     }
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    return next(at for at, (left, right) in enumerate(zip_longest(one, other)) if left != right)
 
 
 def as_report(result: dict[str, Any]) -> str:
