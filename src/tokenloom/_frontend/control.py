@@ -89,6 +89,14 @@ class Control:
                 message = f"The engine is paused, but requests still run after {seconds:g} seconds."
                 raise RequestError(message, 504) from None
 
+    async def has_drained(self, seconds: float) -> bool:
+        """Whether a pause in the mode "wait" is left with only the requests that it holds, in that time."""
+        try:
+            await self.call(AwaitDrain(), seconds=seconds)
+        except RequestError:
+            return False
+        return True
+
     async def continue_generation(self) -> None:
         await self._calls.run(lambda: self._set_paused(None))
 

@@ -39,6 +39,8 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
         **({"id2label": dict(enumerate(info.pooler.labels))} if info.pooler and info.pooler.labels else {}),
         "weight_version": weights.version,
         "disaggregation_mode": config.disaggregation_mode,
+        "preferred_sampling_params": None,
+        "load_format": "safetensors",
         "tool_call_parser": config.tool_call_parser,
         "reasoning_parser": config.reasoning_parser,
         "has_image_understanding": info.image_tiling is not None,

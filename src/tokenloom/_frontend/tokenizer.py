@@ -66,7 +66,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         decoder = self._tokenizer.decoder
         self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.added_tokens = self._tokenizer.get_added_tokens_decoder()
         self.special_ids: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
         self._bytes_by_id: dict[int, bytes] = {}
 

@@ -30,7 +30,7 @@ class Weights:
 
     def __init__(self, calls: Calls, folder: str, info: WeightsInfo, on_change: Callable[[], None]) -> None:
         self.folder = folder
-        self.version = info.version
+        self.version = self.folder_version = info.version  # the latter is of the folder's own weights
         self.identity = info.identity
         self._calls = calls
         self._on_change = on_change
@@ -39,6 +39,10 @@ class Weights:
         self._overlays: dict[str, str] = {}
         self._staged: _Update | None = None
         self._numbers = itertools.count(1)
+
+    @property
+    def is_collecting(self) -> bool:
+        return self._staged is not None
 
     async def from_disk(
         self,
@@ -55,7 +59,11 @@ class Weights:
                 folder = str(await asyncio.to_thread(locate))
             except StartupError as error:
                 raise RequestError(str(error), param="model_path") from None
-            return await self._replace(PrepareWeights(folder), {}, version, abort, before_commit)
+            count = await self._replace(PrepareWeights(folder), {}, version, abort, before_commit)
+            self.folder_version = self.version
+            if self._staged is not None:  # or `end` would lay older tensors over these weights
+                self._stage_afresh()
+            return count
 
         return await self._calls.run(update, SLOW_SECONDS, alone=True)
 
@@ -82,9 +90,7 @@ class Weights:
         """Tensors of an update that was begun and never ended are dropped."""
 
         async def start_afresh() -> None:
-            if self._staged is not None:
-                self._spool.remove(self._staged.files.values())
-            self._staged = _Update()
+            self._stage_afresh()
 
         await self._calls.run(start_afresh, SLOW_SECONDS, alone=True)
 
@@ -118,6 +124,11 @@ class Weights:
 
     def close(self) -> None:
         self._spool.close()
+
+    def _stage_afresh(self) -> None:
+        if self._staged is not None:
+            self._spool.remove(self._staged.files.values())
+        self._staged = _Update()
 
     async def _apply(self, update: _Update) -> int:
         overlays = self._overlays | update.files

@@ -24,7 +24,7 @@ from tokenloom._protocol.control import (
     SetReleased,
     WeightsInfo,
 )
-from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.commands import Commands, Later
 from tokenloom._worker.stepper import Stepper
@@ -86,7 +86,12 @@ class Control:
         if "weights" in command.parts:
             weights.release()  # and the KV, which lives in the same runners
         elif not weights.is_loaded:
-            weights.reload()
+            try:
+                weights.reload()
+            except StartupError:
+                # Trainers resume the weights, update them, and then resume the KV, which tries again.
+                if not command.parts:
+                    raise
         elif "kv_cache" in command.parts:
             stepper.scheduler.retract_all()
             stepper.scheduler.flush(despite_waiting=True)

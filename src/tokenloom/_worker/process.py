@@ -61,6 +61,12 @@ def main(address: str) -> NoReturn:
     os._exit(1)
 
 
+def _tokenizer_folder(config: EngineConfig) -> str:
+    """A worker that restarts after updates may find the first checkpoint gone."""
+    named = config.tokenizer_path
+    return named if named and os.path.isdir(named) else config.model_path
+
+
 def _exit_with_parent() -> NoReturn:
     """The pipe closes however the parent ends."""
     while os.read(sys.stdin.fileno(), 4096):
@@ -104,7 +110,7 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
     stepper = (OverlappingStepper if may_overlap(config) else Stepper)(
         Scheduler(settings, model.page_count),
         build_executor(model, drafter),
-        GrammarCompiler(config.tokenizer_path or config.model_path, model.vocab_size, model.eos_token_ids),
+        GrammarCompiler(_tokenizer_folder(config), model.vocab_size, model.eos_token_ids),
         link.wake,
     )
     weights = Weights(config, revision, model, stepper, build_executor)

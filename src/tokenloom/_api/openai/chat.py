@@ -106,6 +106,7 @@ class ChatChunk(msgspec.Struct, omit_defaults=True):
     model: str
     choices: list[ChunkChoice]
     usage: Usage | None = None
+    metadata: Metadata | None = None
 
 
 async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Events[ChatChunk]:
@@ -183,7 +184,7 @@ def _tool_calls(pieces: list[ToolCallPiece]) -> list[ReplyToolCall] | None:
 async def _stream(service: Service, turn: Turn, head: ChatChunk, usage: UsageCounter) -> Events[ChatChunk]:
     def chunk(choice: ChunkChoice) -> ChatChunk:
         so_far = usage.total() if usage.in_every_event else None
-        return ChatChunk(head.id, head.object, head.created, head.model, [choice], so_far)
+        return ChatChunk(head.id, head.object, head.created, head.model, [choice], so_far, head.metadata)
 
     parsers: dict[int, ReplyParser] = {}
     generation = await service.frontend.generate([turn.request])
@@ -193,6 +194,8 @@ async def _stream(service: Service, turn: Turn, head: ChatChunk, usage: UsageCou
             if final:
                 raise_if_failed(delta)
             usage.add(delta)
+            if head.metadata is None or head.metadata.weight_version != delta.weight_version:
+                head.metadata = Metadata(delta.weight_version)
             parser = parsers.get(index)
             if parser is None:
                 parser = parsers[index] = turn.new_parser()

@@ -145,7 +145,10 @@ async def _stream(
                 raise_if_failed(delta)
             usage.add(delta)
             so_far = usage.total() if usage.in_every_event else None
-            yield Completion(head.id, head.object, head.created, head.model, [writer.write(delta)], so_far)
+            if head.metadata is None or head.metadata.weight_version != delta.weight_version:
+                head.metadata = Metadata(delta.weight_version)
+            choices = [writer.write(delta)]
+            yield Completion(head.id, head.object, head.created, head.model, choices, so_far, head.metadata)
     finally:
         generation.close()
     if usage.in_last_event:

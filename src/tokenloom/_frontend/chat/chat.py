@@ -36,10 +36,10 @@ class Chat:
         """Raises StartupError for a bad `chat_template` or parser name."""
         config, tokenizer = frontend.config, frontend.tokenizer
         self._require_generation = frontend.require_generation
-        self._folder = tokenizer.folder
+        self._tokenizer = tokenizer
         self._context_length = frontend.info.context_length
         self._takes_images = frontend.info.image_tiling is not None
-        texts = sources.checkpoint_templates(self._folder, tokenizer.config, self._takes_images)
+        texts = sources.checkpoint_templates(tokenizer.folder, tokenizer.config, self._takes_images)
         if config.chat_template is not None:
             texts = sources.override_templates(config.chat_template, texts)
         named_tokens = vocabulary.named_tokens(tokenizer.config)
@@ -49,6 +49,10 @@ class Chat:
         all_text = "".join(texts.values())
         self._tool_format = choose_tool_format(config.tool_call_parser, all_text)
         self._reasoning_format = choose_reasoning_format(config.reasoning_parser, all_text)
+
+    @property
+    def thought_closer(self) -> str | None:
+        return self._reasoning_format.closer if self._reasoning_format else None
 
     def render(self, conversation: Conversation) -> str:
         """The prompt. It holds its own special tokens, so encode it without adding any."""
@@ -148,7 +152,7 @@ class Chat:
 
     @cached_property
     def _added_tokens(self) -> list[vocabulary.AddedToken]:
-        return vocabulary.added_tokens(self._folder)
+        return vocabulary.added_tokens(self._tokenizer)
 
     @cached_property
     def _other_special_tokens(self) -> Markers | None:

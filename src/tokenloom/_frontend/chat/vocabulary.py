@@ -1,10 +1,11 @@
 """What chat needs to know of a checkpoint's special and added tokens."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
+
+from tokenloom._frontend.tokenizer import Tokenizer
 
 
 class AddedToken(msgspec.Struct):
@@ -13,12 +14,8 @@ class AddedToken(msgspec.Struct):
     special: bool = False
 
 
-class _TokenizerFile(msgspec.Struct):
-    added_tokens: list[AddedToken] = []
-
-
-def added_tokens(folder: Path) -> list[AddedToken]:
-    return msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_TokenizerFile).added_tokens
+def added_tokens(tokenizer: Tokenizer) -> list[AddedToken]:
+    return [AddedToken(id, each.content, each.special) for id, each in sorted(tokenizer.added_tokens.items())]
 
 
 def named_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
