@@ -28,6 +28,7 @@ class Simulator:
         self.computed_count = 0
         self._requests: dict[int, Submit] = {}
         self._digests: dict[int, list[int]] = {}  # for each position, of the salt and all tokens up to it
+        self.outside: Any = None  # whatever brings and takes pages between steps
         self._memory = [[0] * PAGE_TOKENS for _ in range(page_count)]
 
     def add(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> int:
@@ -41,12 +42,29 @@ class Simulator:
             self._append(id, token)
         return id
 
+    def contents(self, page: int) -> list[int]:
+        return list(self._memory[page])
+
+    def write(self, page: int, contents: list[int]) -> None:
+        self._memory[page] = list(contents)
+
+    def right_contents(self, id: int, index: int) -> list[int]:
+        return self._digests[id][index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
+
     def abort(self, id: int) -> None:
         self._record([self.scheduler.abort(id, Finish("abort"), self.now)])
 
     def step(self) -> dict[int, Chunk]:
+        if self.outside:
+            self.outside.settle()
+            self.scheduler.audit()
+            if not self.scheduler.has_work:
+                exchange = self.scheduler.exchange
+                assert exchange.receiving or exchange.kept, "the scheduler waits for nothing"
+                return {}
+        assert self.scheduler.has_work
         copies, chunks = self.scheduler.plan(self.now)
-        assert chunks, "the scheduler has work and planned none"
+        assert chunks or self.outside, "the scheduler has work and planned none"
         for source, target in copies:
             self._memory[target] = list(self._memory[source])
         for id, _, start, pages in chunks:

@@ -2,12 +2,14 @@ import random
 
 import pytest
 
+from tests.scheduler.outside import Outside
 from tests.scheduler.simulator import Simulator
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.pairing import Pairing
 from tokenloom._protocol.worker import LogprobOptions
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
     """The simulator checks the owner and the contents of every page after every step."""
     rng = random.Random(seed)
@@ -26,6 +28,8 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
         max_queued_requests=rng.choice([None, None, 5]),
         queue_timeout=rng.choice([None, None, 40.0]),
     )
+    if seed >= 60:
+        Outside(sim, rng)
     room = min(page_count * 32, 260)
     for _ in range(120):
         for _ in range(rng.choice([0, 0, 0, 0, 1, 3])):
@@ -37,6 +41,7 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
                     prompt,
                     rng.randint(0, min(70, room - len(prompt))),
                     priority=rng.randrange(3),
+                    pairing=rng.choice([None, Pairing(1), Pairing(2, "peer")]) if sim.outside else None,
                     cache_salt=rng.choice([None, None, None, "1"]),
                     logprobs=rng.choice([None, None, None, LogprobOptions(rng.randrange(len(prompt)))]),
                 )
@@ -46,6 +51,8 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
             sim.abort(rng.choice(list(sim.scheduler.sequences)))
         if rng.random() < 0.05:
             assert sim.scheduler.flush() == (not sim.scheduler.sequences)
+        if sim.outside and rng.random() < 0.02:
+            sim.scheduler.retract_all()
         if sim.scheduler.sequences:
             sim.step()
     sim.drain()

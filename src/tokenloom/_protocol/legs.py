@@ -1,4 +1,4 @@
-"""Splits a request between the two roles of one engine."""
+"""A request as the workers of the two roles get it."""
 
 import os
 
@@ -7,6 +7,11 @@ from msgspec.structs import replace
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.pairing import Pairing
 from tokenloom._protocol.worker import Sampling, Submit
+
+
+def pairing_of(submit: Submit) -> Pairing | None:
+    """A sequence that another worker had goes on alone: its peer saw that worker's end."""
+    return submit.pairing if submit.reply is None else None
 
 
 def pair(submit: Submit, port: int, host: str = "127.0.0.1") -> tuple[Submit | None, Submit]:

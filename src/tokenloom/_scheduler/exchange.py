@@ -51,7 +51,8 @@ class Exchange:
 
     def remove(self, sequence: Sequence) -> bool:
         """Whether the sequence was here. The caller takes its pages."""
-        if self.supplier is not None and self.receiving.pop(sequence.id, None):
+        if self.supplier is not None and sequence.id in self.receiving:
+            del self.receiving[sequence.id]
             self.supplier.cancel(sequence)
         elif sequence in self.received:
             self.received.remove(sequence)

@@ -3,6 +3,7 @@
 from hashlib import blake2b
 
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.legs import pairing_of
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
 from tokenloom._scheduler.digests import next_digest, root_digest
@@ -56,7 +57,7 @@ class Sequence:
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
 
-        pairing = request.pairing
+        pairing = pairing_of(request)
         self.room = pairing and pairing.room
         # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
         self.is_offered = pairing is not None and pairing.host is None and not request.sampling.sample_index

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.legs import pairing_of
 from tokenloom._protocol.pairing import Pairing, loopback_address
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
@@ -42,8 +43,9 @@ class DecodeSide:
         self._seconds = 0.0
 
     def submitted(self, request: Submit) -> None:
-        if request.pairing is not None and request.pairing.host is not None:
-            self._legs[request.id] = request.pairing
+        pairing = pairing_of(request)
+        if pairing is not None and pairing.host is not None:
+            self._legs[request.id] = pairing
 
     def may_supply(self, sequence: Sequence) -> bool:
         """Even with every page cached, since the prefill worker may refuse the request."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import RefuseRooms
+from tokenloom._protocol.legs import pairing_of
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.pages.alarm import Alarm
@@ -48,9 +49,10 @@ class PrefillSide:
         self._page_count = 0
 
     def submitted(self, request: Submit) -> None:
-        if request.pairing is None or request.pairing.host is not None or request.id in self._open:
+        pairing = pairing_of(request)
+        if pairing is None or pairing.host is not None or request.id in self._open:
             return
-        number = request.pairing.room
+        number = pairing.room
         if not request.sampling.sample_index:
             self._rooms[number] = self._open[request.id] = _Room(number, [request.id])
         elif room := self._rooms.get(number):

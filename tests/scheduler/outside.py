@@ -1,0 +1,84 @@
+"""A second tier and a peer for the simulator, which checks every page that they bring."""
+
+from tokenloom._protocol.config import PAGE_TOKENS
+
+
+class Outside:
+    """With `rng`, pages trickle in, transfers break off, and kept pages are claimed and let go.
+
+    Without it the tier answers at once, and the peer does nothing until a test calls `deliver`.
+    """
+
+    def __init__(self, sim, rng=None):
+        self.stored = {}  # by digest: what the cache evicted
+        self.coming = {}  # by id: whether the tier is the source, and the pages yet to come
+        self.finishes = {}
+        self._sim, self._rng, self._scheduler = sim, rng, sim.scheduler
+        sim.outside = sim.scheduler.exchange.supplier = self
+        sim.scheduler.watch(self)
+
+    def may_supply(self, sequence, first_page):
+        has_room_for_one = first_page < sequence.reuse_limit // PAGE_TOKENS
+        return _has_peer(sequence) or (has_room_for_one and sequence.digest(first_page) in self.stored)
+
+    def start(self, sequence, first_page):
+        assert sequence.id not in self.coming
+        pages = []
+        for index in range(first_page, sequence.reuse_limit // PAGE_TOKENS):
+            if _has_peer(sequence):
+                pages.append(self._sim.right_contents(sequence.id, index))
+            elif sequence.digest(index) in self.stored:
+                pages.append(self.stored[sequence.digest(index)])
+            else:
+                break
+        self.coming[sequence.id] = not _has_peer(sequence), pages
+
+    def cancel(self, sequence):
+        del self.coming[sequence.id]
+
+    def ended(self, sequence_id, finish):
+        assert sequence_id not in self.finishes
+        assert sequence_id not in self.coming
+        self.finishes[sequence_id] = finish
+
+    def cached(self, node):
+        assert len(node.key) == PAGE_TOKENS
+
+    def released(self, path):
+        assert all(node.digest for node in path)
+
+    def evicting(self, nodes):
+        self.stored |= {node.digest: self._sim.contents(node.page) for node in nodes}
+
+    def cleared(self):
+        self.stored.clear()
+
+    def deliver(self, id, count, stop=False):
+        is_cached, pages = self.coming[id]
+        if count := min(count, len(pages)):
+            for page in self._scheduler.exchange.vacant_pages(id, count):
+                self._sim.write(page, pages.pop(0))
+            self._scheduler.fill(id, count, is_cached)
+        if stop or not pages:
+            del self.coming[id]
+            self._scheduler.stop_receiving(id)
+
+    def settle(self):
+        rng = self._rng
+        assert self.coming.keys() == self._scheduler.exchange.receiving.keys()
+        for id, (is_cached, pages) in list(self.coming.items()):
+            if rng:
+                self.deliver(id, rng.randrange(3), stop=rng.random() < 0.1)
+            elif is_cached:
+                self.deliver(id, len(pages))
+        for id, sequence in list(self._scheduler.exchange.kept.items()):
+            for index in range(sequence.computed // PAGE_TOKENS):
+                assert self._sim.contents(sequence.pages[index]) == self._sim.right_contents(id, index)
+            if rng and rng.random() < 0.2:
+                self._scheduler.let_go(id)
+            elif rng and rng.random() < 0.2:
+                sequence.is_claimed = True
+
+
+def _has_peer(sequence):
+    return sequence.room is not None and not sequence.is_offered and sequence.started_at is None
