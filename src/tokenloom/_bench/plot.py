@@ -19,7 +19,7 @@ def plot(replies: Sequence[Reply], title: str) -> str:
     panels = [_panel("Output tokens a second", "seconds", _throughput(replies))]
     samples, shares = latency_samples(replies), np.linspace(0, 100, 201)
     for name in ("first_token", "inter_token", "request"):
-        values = np.percentile(samples[name], shares) if samples[name] else []
+        values = np.percentile(samples[name], shares).tolist() if samples[name] else []
         panels.append(_panel(f"{LATENCIES[name]}, ms", "percentile", list(zip(shares, values, strict=False))))
     placed = "".join(
         f'<g transform="translate({70 + 450 * (index % 2)} {80 + 250 * (index // 2)})">{panel}</g>'

@@ -113,7 +113,9 @@ def compare(answers: Sequence[Answer], neighbours: Sequence[Reply] = ()) -> dict
 
 
 def _compare_prompt(answers: list[Answer], has_logprobs: bool) -> dict[str, Any]:
-    first, texts, logprobs = answers[0].reply, [], []
+    first = answers[0].reply
+    texts: list[dict[str, Any]] = []
+    logprobs: list[dict[str, Any]] = []
     for answer in answers:
         reply, where = answer.reply, {"circumstance": answer.circumstance}
         if reply.text != first.text:

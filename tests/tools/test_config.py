@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pytest
+
+from tokenloom import Engine, StartupError
+from tokenloom._cli.flags import engine_settings, parse_arguments
+
+FILES = {
+    "a.yaml": """# a comment
+model-path: org/model
+port: 8000
+revision: 1.10
+api_key: 0123
+chunked-prefill-size: -1
+disable-radix-cache: true
+is-embedding: false
+threads: null
+allowed-media-domains: [a.example, b.example]
+lora-paths:
+  one: /adapters/é
+""",
+    "a.json": """{"model-path": "org/model", "port": 8000, "revision": "1.10", "api_key": "0123",
+\t"chunked-prefill-size": -1, "disable-radix-cache": true, "is-embedding": false, "threads": null,
+\t"allowed-media-domains": ["a.example", "b.example"], "lora-paths": {"one": "/adapters/é"}}""",
+    "a.toml": """model-path = "org/model"
+port = 8000
+revision = "1.10"
+api_key = "0123"
+chunked-prefill-size = -1
+disable-radix-cache = true
+allowed-media-domains = ["a.example", "b.example"]
+lora-paths = ["one=/adapters/é"]
+""",
+}
+
+
+def refusal(capsys, *words):
+    with pytest.raises(SystemExit) as stop:
+        parse_arguments(list(map(str, words)))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2
+    return line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, name, encoding):
+    (tmp_path / name).write_text(FILES[name], encoding, newline="\n" if encoding == "utf-8" else "\r\n")
+    arguments = parse_arguments(["serve", "--config", str(tmp_path / name)])
+    assert (arguments.host, arguments.port, arguments.api_key) == ("127.0.0.1", 8000, "0123")
+    assert engine_settings(arguments) == {
+        "model_path": "org/model",
+        "revision": "1.10",
+        "chunked_prefill_size": -1,
+        "disable_radix_cache": True,
+        "allowed_media_domains": ["a.example", "b.example"],
+        "lora_paths": ["one=/adapters/é"],
+    }
+
+
+def test_flags_override_the_file_even_with_their_default_values(tmp_path):
+    (tmp_path / "a.yaml").write_text(FILES["a.yaml"], "utf-8")
+    flags = "other --port 30000 --allowed-media-domains c.example --config".split()  # noqa: SIM905
+    arguments = parse_arguments(["serve", *flags, str(tmp_path / "a.yaml")])
+    assert (arguments.model_path, arguments.port, arguments.revision) == ("other", 30000, "1.10")
+    assert arguments.allowed_media_domains == ["c.example"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("quantisation: int8", "did you mean 'quantization'?"),
+        ("port: 1\nport: 2", "port is set twice"),
+        ("port: 70000", "70000"),
+        ("api-key:", "api-key is empty"),
+        ("threads: [1, 2]", "threads takes one"),
+        ("is-embedding: perhaps", "true or false"),
+        ("config: other.yaml", "no setting 'config'"),
+        ("- port", "must map"),
+        ("port: 1\nhost: [", "on line 2"),
+        ("lora-paths: &a [*a]", "lora-paths takes a list"),
+        ("port: \x01", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_gets_one_line_that_names_it(tmp_path, capsys, text, cause):
+    (tmp_path / "bad.yml").write_text(text)
+    line = refusal(capsys, "serve", "m", "--config", tmp_path / "bad.yml")
+    assert cause in line and "bad.yml" in line
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("serv m", "serve"),
+        ("bacth m", "batch"),
+        ("serve m --prot 80", "--port"),
+        ("serve m --max_total_tokens=5", "--max-total-tokens"),
+        ("serve m --quant int8", "--quantization"),
+        ("chat m --temprature 0", "--temperature"),
+        ("bench u --concurency 2", "--concurrency"),
+    ],
+)
+def test_a_mistyped_word_gets_a_suggestion(capsys, words, meant):
+    assert f"did you mean '{meant}'?" in refusal(capsys, *words.split())
+
+
+def test_a_word_that_is_like_nothing_gets_no_suggestion(capsys):
+    assert "did you mean" not in refusal(capsys, "serve", "m", "--zebra")
+    assert "no flag '--port'" in refusal(capsys, "chat", "m", "--port", "1")
+
+
+def test_a_mistyped_engine_setting_gets_a_suggestion():
+    with pytest.raises(StartupError, match="'max_total_token'; did you mean 'max_total_tokens'"):
+        Engine("m", max_total_token=5)
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "batch", "bench", "verify"])
+def test_help_is_in_groups(capsys, command):
+    with pytest.raises(SystemExit):
+        parse_arguments([command, "--help"])
+    group = "server" if command in ("serve", "bench", "verify") else "scheduling"
+    assert f"\n{group}:\n" in capsys.readouterr().out
+
+
+def test_serve_imports_none_of_the_tools():
+    script = (
+        "import sys, tokenloom._cli as cli, tokenloom._api.http, tokenloom._launch;"
+        "cli.parse_arguments(['serve', 'm']); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    ours = {name.removeprefix("tokenloom.") for name in loaded}
+    assert {name for name in ours if name.startswith(("_cli.", "_bench", "_api.page"))} == {"_cli.flags"}
+    assert not ours & {"yaml", "difflib"}
