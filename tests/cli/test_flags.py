@@ -36,8 +36,9 @@ def test_flags_become_settings():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["m", "--tp-size", "2"], "--tp-size"),
-        (["--tp-size", "2", "--model-path", "m"], "--tp-size"),
+        (["m", "--nnodes", "2"], "--nnodes"),
+        (["m", "--node-rank", "1"], "--node-rank"),
+        (["--dist-init-addr", "host:1", "--model-path", "m"], "--dist-init-addr"),
         (["m", "--quant", "int8"], "--quant"),
         (["m", "--port", "70000"], "70000"),
         (["m", "--threads", "0"], "--threads"),

@@ -70,7 +70,7 @@ def test_an_engine_that_is_shut_down_during_a_restart_leaves_no_worker(model_dir
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"tp_size": 2}, "tp_size"),
+        ({"nnodes": 2}, "nnodes"),
         ({"quantization": "fp8"}, "fp8"),
         ({"threads": 0}, "threads"),
         ({"threads": 100_000}, "threads"),

@@ -216,6 +216,12 @@ def _add_engine(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"],
         help="which copy gets a request (default: auto, which is cache_aware)",
     )
+    add("--tp-size", "--tensor-parallel-size", type=_count, metavar="N", help="ranks that split each copy")
+    add(
+        "--tp-backend",
+        choices=["auto", "shared_memory", "gloo", "nccl"],
+        help="how they exchange rows (default: auto, which is shared_memory on CPUs and nccl on GPUs)",
+    )
     add("--ray-address", metavar="ADDRESS", help="run the workers on this Ray cluster: HOST:PORT or auto")
     add("--cluster-secret", type=_key, metavar="KEY", help="for links between machines")
 

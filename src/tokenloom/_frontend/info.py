@@ -110,7 +110,6 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
         "tokenizer_path": frontend.config.tokenizer_path or frontend.config.model_path,
         "weight_version": control.weights.version,
         "weights_identity": control.weights.identity,
-        "tp_size": 1,
     }
     if frontend.config.speculative_algorithm != "NONE":
         totals = frontend.draft_totals.counts

@@ -33,6 +33,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     load_balance_method: Literal["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"] = (
         "auto"
     )
+    tp_size: Annotated[int, msgspec.Meta(gt=0, le=64)] = 1
+    tp_backend: Literal["auto", "shared_memory", "gloo", "nccl"] = "auto"
     ray_address: str | None = None
     cluster_secret: str | None = None  # left out of `public_settings`
 
