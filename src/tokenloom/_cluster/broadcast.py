@@ -84,19 +84,27 @@ class Broadcast:
         self.journals[rank] = deque(call for call in self._open.values() if call.is_lasting)
         return self.journals[rank]
 
-    def admit(self, rank: Rank) -> None:
-        """The rank serves again, and has been told all but what is left in its journal."""
+    def admit(self, rank: Rank, send_sequences: Callable[[], None]) -> None:
+        """The rank serves again. Its state is settled before it gets sequences, and looked at after."""
         unheard = self.journals.pop(rank)
-        for call in self._open.values():
-            if call in unheard or not (call.waiting or call.results):
-                call.waiting.add(rank)
-                rank.send(call.frame)
+        calls = [
+            call for call in self._open.values() if call in unheard or not (call.waiting or call.results)
+        ]
+        for call in calls:
+            if call.is_lasting:
+                self._ask(rank, call)
+        send_sequences()
+        for call in calls:
+            self._ask(rank, call)
 
     def _ask_all(self, call: OpenCall) -> None:
         for rank in self._ranks:
-            if rank.serves and rank not in call.waiting and call.succeeded is None:
-                call.waiting.add(rank)
-                rank.send(call.frame)
+            self._ask(rank, call)
+
+    def _ask(self, rank: Rank, call: OpenCall) -> None:
+        if rank.serves and rank not in call.waiting and call.succeeded is None:
+            call.waiting.add(rank)
+            rank.send(call.frame)
 
     def _conclude(self, call: OpenCall) -> None:
         if call.waiting or not call.results:

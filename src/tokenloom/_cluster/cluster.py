@@ -34,9 +34,9 @@ from tokenloom._watchdog import Watchdog
 
 _log = logging.getLogger("tokenloom")
 
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.1, 30.0
-# Failed starts in a row after which a rank is not waited for. A worker that says why is unlikely to relent.
-_MOST_REFUSALS, _MOST_FAILED_STARTS = 3, 10
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
+# A rank is no longer waited for after so many starts that fail by themselves, or so long with none that works.
+_MOST_FAULTS, _LONGEST_OUTAGE_SECONDS = 3, 300.0
 
 
 class Steering(NamedTuple):
@@ -168,28 +168,28 @@ class Cluster:
 
     async def _bring_back(self, rank: Rank) -> None:
         """Goes on trying for as long as the engine lives."""
-        refusals = 0
+        faults, delay, deadline = 0, _FIRST_DELAY_SECONDS, self._loop.time() + _LONGEST_OUTAGE_SECONDS
         while True:
             try:
                 await Restart(rank, self._host, self._info, self._calls, self.steering.replay).run()
                 break
             except NotBack as failure:
-                rank.outage = failure.death.cause
-                refusals += failure.death.kind == "refusal"
+                rank.outage, is_fault = failure.death.cause, failure.death.kind != "outside"
             rank.failed_starts += 1
+            faults += is_fault
             _log.error("Rank %d could not restart. %s", rank.index, rank.outage)
-            if refusals >= _MOST_REFUSALS or rank.failed_starts >= _MOST_FAILED_STARTS:
+            if faults >= _MOST_FAULTS or self._loop.time() > deadline:
                 self._hopeless.add(rank)
             self._report()
             self._ledger.dispatch()
             self._give_up_if_hopeless()
-            doublings = min(rank.failed_starts - 1, _MOST_FAILED_STARTS)
-            await asyncio.sleep(min(_FIRST_DELAY_SECONDS * 2**doublings, _LONGEST_DELAY_SECONDS))
+            await asyncio.sleep(delay)
+            if is_fault or rank in self._hopeless:
+                delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
         rank.outage, rank.failed_starts = None, 0
         self._hopeless.discard(rank)
         self._watch(rank)
-        self._calls.admit(rank)
-        self._ledger.dispatch()
+        self._calls.admit(rank, self._ledger.dispatch)
         _log.warning("Rank %d serves again.", rank.index)
         self._report()
 

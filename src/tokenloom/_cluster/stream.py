@@ -9,7 +9,7 @@ from tokenloom._protocol.adapters import LoadAdapter
 from tokenloom._protocol.worker import Output, Submit, Timings
 
 # A crash loses the step that it ends, and perhaps a draft's worth of tokens before the fatal one.
-_TRIAL_TOKENS = 8
+_TRIAL_TOKENS = 24
 # Deaths that seem to come from outside, with no token between them. The sender of a signal is not known.
 _STALLS_UNTIL_TRIAL = 3
 _STALLS_UNTIL_FAILURE = 10

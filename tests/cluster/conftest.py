@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.helpers import VARIED, as_prompt, bits, open_engine, serving, streamed, wait_for_ranks
+from tests.control.helpers import save_tiny
+
+
+@pytest.fixture(scope="package", autouse=True)
+def importable_hooks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+        yield
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def single(model):
+    with open_engine(model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def shared_pair(model):
+    with open_engine(model, dp_size=2) as engine:
+        yield engine
+
+
+@pytest.fixture
+def pair(shared_pair):
+    """Two ranks that both serve."""
+    wait_for_ranks(shared_pair, 2)
+    return shared_pair
+
+
+@pytest.fixture(scope="module")
+def undisturbed(single):
+    """The replies to `VARIED`, each run alone on one worker."""
+    return [reply for case in VARIED for reply in bits(single.generate([as_prompt(case)]))]
+
+
+@pytest.fixture(scope="package")
+def undisturbed_streams(model):
+    with serving(model) as (_, http):
+        return [streamed(http, case)[0] for case in VARIED]
+
+
+@pytest.fixture
+def loading(tmp_path, monkeypatch):
+    """A folder in which the file `hold` or `refuse` does that to each worker that starts."""
+    (folder := tmp_path / "loading").mkdir()
+    monkeypatch.setenv("LOAD_CONTROLS", str(folder))
+    return folder

@@ -1,0 +1,149 @@
+"""A restarted worker is in the state of the one that it replaces, whatever is asked meanwhile."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.cluster.helpers import PROMPT, bits, open_engine, strikes, trapped
+from tests.control.helpers import ENDLESS, perturbed, save_like, tensors_of, workers
+from tests.models.adapters import save_adapter
+from tests.support import wait_until
+
+ASKED = {"seed": 1, "max_new_tokens": 8, "ignore_eos": True, "return_logprob": True}
+SLOW = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True, "custom_logit_processor": "dawdle"}
+
+
+@pytest.fixture(scope="module")
+def trained(model, tmp_path_factory):
+    tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(model)).items()}
+    return save_like(model, tmp_path_factory.mktemp("trained"), tensors)
+
+
+@pytest.fixture(scope="module")
+def adapter(model, tmp_path_factory):
+    save_adapter(model, folder := tmp_path_factory.mktemp("adapter"))
+    return folder
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor() as pool:
+        yield pool
+
+
+def answer(engine, **options):
+    [reply] = engine.generate(PROMPT, **ASKED | options)
+    return bits([reply]), reply.weight_version
+
+
+def kill(pids):
+    """Returns once a successor has been started."""
+    known = workers()
+    for pid in pids:
+        psutil.Process(pid).kill()
+    wait_until(lambda: new_workers(known), "it restarts")
+
+
+def new_workers(known):
+    try:
+        return workers() - known
+    except OSError:  # one has just ended
+        return set()
+
+
+def test_weights_adapters_and_settings_come_back_without_the_first_checkpoint(
+    model, trained, adapter, tmp_path
+):
+    first = shutil.copytree(model, tmp_path / "first")
+    with open_engine(first) as engine:
+        engine.update_weights_from_disk(trained)
+        engine.update_weights_from_tensor({"model.norm.weight": tensors_of(model)["model.norm.weight"]})
+        engine.load_lora_adapter("a", adapter)
+        engine.set_internal_state(max_running_requests=7)
+        before = answer(engine), answer(engine, lora_path="a")
+        shutil.rmtree(first)
+        engine.generate([trapped(tmp_path / "log")])
+        assert strikes(tmp_path / "log") == 1 and (answer(engine), answer(engine, lora_path="a")) == before
+        assert before[0] != before[1] and engine.get_loads()[0]["max_running_requests"] == 7
+
+
+def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter):
+    others = workers()
+    with open_engine(model, lora_paths={"a": str(adapter)}) as engine:
+        [expected] = engine.generate(PROMPT, lora_path="a", **SLOW)
+        stream = engine.stream(PROMPT, lora_path="a", **SLOW)
+        tokens = next(stream).token_ids
+        engine.pause_generation("in_place")
+        engine.unload_lora_adapter("a")
+        kill(workers() - others)
+        assert engine.get_loads()[0]["num_waiting_reqs"] == 1  # so it is paused too
+        engine.continue_generation()
+        assert tokens + [token for piece in stream for token in piece.token_ids] == expected.token_ids
+        wait_until(lambda: "lora" not in engine.get_loads()[0], "the adapter is dropped")
+
+
+def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trained, adapter, loading):
+    others = workers()
+    with open_engine(model, dp_size=2) as engine:
+        old = answer(engine)
+        (loading / "hold").touch()
+        kill([max(workers() - others)])
+        engine.update_weights_from_disk(trained, weight_version="new")
+        engine.load_lora_adapter("a", adapter)
+        (loading / "hold").unlink()
+        count = 0
+        while len(engine.get_loads()) < 2:  # some of these arrive as it catches up
+            count += 1
+            engine.update_weights_from_disk((trained, model)[count % 2], weight_version=f"v{count}")
+        for lora_path in (None, "a"):
+            replies = [answer(engine, routed_dp_rank=rank, lora_path=lora_path) for rank in (0, 1)]
+            assert replies[0] == replies[1] != old
+
+
+def test_an_update_outlives_a_death_between_its_two_halves(model, trained, monkeypatch):
+    from tokenloom._cluster.cluster import Cluster
+    from tokenloom._protocol.control import CommitWeights
+
+    def kill_first(self, call, original=Cluster._call):
+        if isinstance(call.command, CommitWeights):
+            psutil.Process(pid).kill()
+        original(self, call)
+
+    with open_engine(trained, weight_version="new") as engine:
+        expected = answer(engine)
+    others = workers()
+    with open_engine(model) as engine:
+        [pid] = workers() - others
+        monkeypatch.setattr(Cluster, "_call", kill_first)
+        engine.update_weights_from_disk(trained, weight_version="new")
+        assert answer(engine) == expected and pid not in workers()
+
+
+def test_a_sleeping_engine_wakes_after_a_restart(single, model):
+    others = workers()
+    with open_engine(model) as engine:
+        engine.release_memory_occupation()
+        kill(workers() - others)
+        assert engine.get_loads()[0]["memory"]["weight_gb"] == 0
+        engine.resume_memory_occupation()
+        assert answer(engine) == answer(single)
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait"])
+def test_a_pause_during_a_restart_treats_the_interrupted_streams_as_running(model, loading, threads, mode):
+    others = workers()
+    with open_engine(model) as engine:
+        stream = engine.stream(PROMPT, **SLOW | (ENDLESS if mode == "abort" else {}))
+        next(stream)
+        (loading / "hold").touch()
+        kill(workers() - others)
+        pause = threads.submit(engine.pause_generation, mode)
+        with pytest.raises(TimeoutError):
+            pause.result(0.2)
+        (loading / "hold").unlink()
+        pause.result()
+        [load] = engine.get_loads()
+        assert load["num_running_reqs"] + load["num_waiting_reqs"] == 0
+        assert list(stream)[-1].finish_reason == {"abort": "abort", "wait": "length"}[mode]
