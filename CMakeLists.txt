@@ -10,8 +10,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
 add_library(engine STATIC
-  native/adapter.cpp native/attention.cpp native/attention_plan.cpp native/device.cpp native/linear.cpp
-  native/lookup.cpp native/matrix.cpp native/mixture.cpp native/pool.cpp native/program.cpp
+  native/adapter.cpp native/attention.cpp native/attention_plan.cpp native/device.cpp native/group.cpp
+  native/linear.cpp native/lookup.cpp native/matrix.cpp native/mixture.cpp native/pool.cpp native/program.cpp
   native/program_build.cpp)
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)

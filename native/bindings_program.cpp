@@ -96,6 +96,19 @@ void add_adapter(Program& program, int64_t number, const std::vector<LowRankFiel
     program.add_adapter(number, parts);
 }
 
+void bind_group(nb::module_& module) {
+    using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+    const auto open = []<class Meeting>() {
+        return [](Group* self, int rank, int size, const Memory& memory, Meeting meeting) {
+            new (self) Group(rank, size, {memory.data(), memory.size()}, std::move(meeting));
+        };
+    };
+    nb::class_<Group>(module, "Group")
+        .def("__init__", open.operator()<double>(), nb::keep_alive<1, 4>())
+        .def("__init__", open.operator()<Group::AllGather>(), nb::keep_alive<1, 4>());
+    nb::class_<Split>(module, "Split").def(nb::init<std::shared_ptr<Group>, const std::vector<int>&>());
+}
+
 void bind_ops(nb::module_& module) {
     using namespace nb::literals;
     nb::enum_<Activation>(module, "Activation")
@@ -124,16 +137,23 @@ void bind_ops(nb::module_& module) {
             new (self) Table(std::move(device), rows_of(raw, dtype));
         });
     nb::class_<Lookup>(module, "Lookup")
-        .def("__init__", [](Lookup* self, Lookup::Source source, const Vector& gains, LookupBy by) {
-            new (self) Lookup(std::move(source), span_of(gains), by);
-        });
+        .def(
+            "__init__",
+            [](Lookup* self, Lookup::Source source, const Vector& gains, LookupBy by,
+               std::optional<Split> split) {
+                new (self) Lookup(std::move(source), span_of(gains), by, std::move(split));
+            },
+            "source"_a, "gains"_a, "by"_a, "split"_a = nb::none());
     nb::class_<Linear>(module, "Linear")
         .def("__init__", [](Linear* self, std::shared_ptr<Matrix> matrix, const RowNorm& norm,
                             const Vector& bias, bool adds, Activation activation) {
             new (self) Linear(std::move(matrix), norm, span_of(bias), adds, activation);
         });
     nb::class_<Mixture>(module, "Mixture")
-        .def(nb::init<Linear, std::vector<Linear>, std::vector<Linear>, int, bool>());
+        .def(nb::init<Linear, std::vector<Linear>, std::vector<Linear>, int, bool, std::optional<Split>,
+                      std::optional<Split>>(),
+             "router"_a, "ups"_a, "downs"_a, "chosen"_a, "renormalize"_a, "up_split"_a = nb::none(),
+             "down_split"_a = nb::none());
     nb::class_<LayerHeads>(module, "LayerHeads")
         .def(
             "__init__",
@@ -151,6 +171,7 @@ void bind_ops(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
     using namespace nb::literals;
+    bind_group(module);
     bind_ops(module);
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Device>>())
@@ -162,8 +183,9 @@ void bind_program(nb::module_& module) {
         .def("add_supplied", &Program::add_supplied)
         .def("add_copy", &Program::add_copy)
         .def("add_retain", &Program::add_retain)
+        .def("add_gather", &Program::add_gather)
         .def("set_attention", &Program::set_attention)
-        .def("set_head", &Program::set_head, "head"_a.none(), "input"_a, "norm"_a)
+        .def("set_head", &Program::set_head, "head"_a.none(), "input"_a, "norm"_a, "split"_a = nb::none())
         .def("add_adapter", add_adapter)
         .def("remove_adapter", &Program::remove_adapter)
         .def("forward", forward)

@@ -10,13 +10,15 @@ Table::Table(std::shared_ptr<Device> device, const Rows& rows) : device_(std::mo
     rows_.data = static_cast<uint8_t*>(std::memcpy(device_->allocate_weights(bytes), rows.data, bytes));
 }
 
-Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by)
-    : source_(std::move(source)), gains_(gains.begin(), gains.end()), by_(by) {
+Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split)
+    : source_(std::move(source)), gains_(gains.begin(), gains.end()), by_(by), split_(std::move(split)) {
     const auto* const matrix = std::get_if<0>(&source_);
     if (matrix && (*matrix)->gated()) throw std::invalid_argument("a gated matrix is no table");
     count_ = matrix ? (*matrix)->outputs() : std::get<1>(source_)->rows().count;
     if (width() != (matrix ? (*matrix)->width() : std::get<1>(source_)->rows().width))
         throw std::invalid_argument("the gains do not have their table's width");
+    if (split_ && (!embeds() || std::exchange(count_, split_->whole()) != split_->own()))
+        throw std::invalid_argument("a split does not fit its embeddings");
 }
 
 std::vector<int> Lookup::indices(const Batch& batch) const {
@@ -50,16 +52,22 @@ void Lookup::read(Device& device, int index, float* values, uint8_t* scratch) co
 void Lookup::run(Device& device, const Batch& batch, FloatRows output) const {
     const std::vector<int> picked = indices(batch);
     device.pool.run(int(picked.size()), [&](int row, int thread) {
+        if (split_ && !split_->holds(split_->group().rank(), picked[row])) return;
         uint8_t* const scratch = device.scratch(thread);
-        float *const values = reinterpret_cast<float*>(scratch + row_scratch_bytes(width())), *const total =
-                                                                                                  output.row(
-                                                                                                      row);
-        read(device, picked[row], values, scratch);
+        float* const values = reinterpret_cast<float*>(scratch + row_scratch_bytes(width()));
+        float* const total = output.row(row);
+        read(device, picked[row] - (split_ ? split_->first() : 0), values, scratch);
         if (embeds())
             for (size_t i = 0; i < gains_.size(); ++i) total[i] = values[i] * gains_[i];
         else
             for (size_t i = 0; i < gains_.size(); ++i) total[i] += values[i] * gains_[i];
     });
+    if (split_) {
+        const auto take = [&](int rank, int row, const float* values) {
+            if (split_->holds(rank, picked[row])) std::copy_n(values, width(), output.row(row));
+        };
+        split_->group().share(device, output, int(picked.size()), width(), width(), take);
+    }
     if (embeds())
         for (const Span& span : batch.spans) place_embeds(span, output);
 }

@@ -1,8 +1,10 @@
 // Rows picked from a table: by token for embeddings, or by position or segment.
 #pragma once
 
+#include <optional>
 #include <variant>
 
+#include "group.h"
 #include "matrix.h"
 
 namespace tokenloom {
@@ -25,7 +27,8 @@ class Lookup {
     using Source = std::variant<std::shared_ptr<Matrix>, std::shared_ptr<Table>>;
 
     // Each row is multiplied by `gains` as it is read. Tokens' rows replace the output's; others are added.
-    Lookup(Source source, std::span<const float> gains, LookupBy by);
+    // With a `split`, the source is this rank's run of the embeddings.
+    Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split = {});
 
     int width() const { return int(gains_.size()); }
     bool embeds() const { return by_ == LookupBy::token; }
@@ -41,6 +44,7 @@ class Lookup {
     int count_;
     std::vector<float> gains_;
     LookupBy by_;
+    std::optional<Split> split_;
 };
 
 }  // namespace tokenloom

@@ -47,15 +47,34 @@ void multiply_groups(Device& device, const std::vector<Linear>& experts, FloatRo
     });
 }
 
+FloatRows expert_outputs(Device& device, const std::vector<Linear>& experts,
+                         const std::optional<Split>& split, FloatRows input, const int* sources,
+                         Buffer& memory, PreparedRows& prepared, MixtureWorkspace& work) {
+    const int rows = int(work.places.size());
+    const FloatRows own = reserve_rows(split ? work.own_columns : memory, rows, experts[0].output_width());
+    multiply_groups(device, experts, input, sources, own, prepared, work);
+    if (!split) return own;
+    const FloatRows whole = reserve_rows(memory, rows, split->whole());
+    split->gather(device, own, rows, whole);
+    return whole;
+}
+
+bool gives(const Linear& linear, const std::optional<Split>& split, int width) {
+    return split ? linear.output_width() == split->own() && split->whole() == width
+                 : linear.output_width() == width;
+}
+
 }  // namespace
 
 Mixture::Mixture(Linear router, std::vector<Linear> ups, std::vector<Linear> downs, int chosen,
-                 bool renormalize)
+                 bool renormalize, std::optional<Split> up_split, std::optional<Split> down_split)
     : router_(std::move(router)),
       ups_(std::move(ups)),
       downs_(std::move(downs)),
       chosen_(chosen),
-      renormalize_(renormalize) {
+      renormalize_(renormalize),
+      up_split_(std::move(up_split)),
+      down_split_(std::move(down_split)) {
     const int experts = router_.output_width();
     bool fits = !router_.adds() && ups_.size() == size_t(experts) && downs_.size() == size_t(experts) &&
                 chosen >= 1 && chosen <= experts;
@@ -63,7 +82,7 @@ Mixture::Mixture(Linear router, std::vector<Linear> ups, std::vector<Linear> dow
         const Linear &up = ups_[index], &down = downs_[index];
         fits = up.matrix().gated() && up.input_width() == width() &&
                up.output_width() == ups_[0].output_width() && !down.matrix().gated() && !down.adds() &&
-               down.input_width() == up.output_width() && down.output_width() == width();
+               gives(up, up_split_, down.input_width()) && gives(down, down_split_, width());
     }
     if (!fits) throw std::invalid_argument("a mixture has an impossible shape");
 }
@@ -141,10 +160,10 @@ void Mixture::run(Device& device, FloatRows total, int rows, PreparedRows& prepa
         const int count = std::min(kMostRows, rows - first);
         route(device, total.from(first), count, prepared, work);
         group(work);
-        const FloatRows inner = reserve_rows(work.inner, work.places.size(), ups_[0].output_width());
-        const FloatRows outputs = reserve_rows(work.outputs, work.places.size(), width());
-        multiply_groups(device, ups_, total.from(first), work.sources.data(), inner, prepared, work);
-        multiply_groups(device, downs_, inner, nullptr, outputs, prepared, work);
+        const FloatRows inner = expert_outputs(device, ups_, up_split_, total.from(first),
+                                               work.sources.data(), work.inner, prepared, work);
+        const FloatRows outputs =
+            expert_outputs(device, downs_, down_split_, inner, nullptr, work.outputs, prepared, work);
         combine(device, outputs, total.from(first), count, work, upcoming);
     }
 }

@@ -2,6 +2,7 @@
 // takes the same few jobs however many experts it uses.
 #pragma once
 
+#include "group.h"
 #include "linear.h"
 
 namespace tokenloom {
@@ -16,17 +17,18 @@ struct MixtureWorkspace {
     std::vector<float> shares;            // by pick
     std::vector<int> sources, groups_at;  // by place: its row, and its group
     std::vector<Group> groups;
-    Buffer scores, inner, outputs;
+    Buffer scores, inner, outputs, own_columns;
 
     void release() {
-        for (Buffer* buffer : {&scores, &inner, &outputs}) buffer->release();
+        for (Buffer* buffer : {&scores, &inner, &outputs, &own_columns}) buffer->release();
     }
 };
 
 class Mixture {
   public:
-    // Expert i is `downs[i]` of `ups[i]`.
-    Mixture(Linear router, std::vector<Linear> ups, std::vector<Linear> downs, int chosen, bool renormalize);
+    // Expert i is `downs[i]` of `ups[i]`. With a split, they have only this rank's outputs.
+    Mixture(Linear router, std::vector<Linear> ups, std::vector<Linear> downs, int chosen, bool renormalize,
+            std::optional<Split> up_split = {}, std::optional<Split> down_split = {});
 
     int width() const { return router_.input_width(); }
     Upcoming weights() const { return router_.weights(); }
@@ -48,6 +50,7 @@ class Mixture {
     std::vector<Linear> ups_, downs_;
     int chosen_;
     bool renormalize_;
+    std::optional<Split> up_split_, down_split_;
 };
 
 }  // namespace tokenloom

@@ -1,7 +1,6 @@
 #include "pool.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "layout.h"
 
@@ -14,10 +13,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Gaps between ops are shorter than this. A longer wait means that someone else needs the core.
-constexpr auto kSpinTime = std::chrono::microseconds(20);
-// Gaps between steps are shorter than this, so a busy server's threads never pay for a wake-up.
-constexpr auto kAwakeTime = std::chrono::milliseconds(2);
 // Half of the smallest second-level cache in use.
 constexpr size_t kMostFetchedAhead = 256 << 10;
 
@@ -25,7 +20,6 @@ constexpr size_t kMostFetchedAhead = 256 << 10;
 constexpr uint64_t kFlushBits = 0x8040;
 uint64_t float_mode() { return _mm_getcsr(); }
 void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
-void relax() { _mm_pause(); }
 #elif defined(__aarch64__)
 constexpr uint64_t kFlushBits = 1 << 24;
 uint64_t float_mode() {
@@ -34,7 +28,6 @@ uint64_t float_mode() {
     return mode;
 }
 void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
-void relax() { asm volatile("yield"); }
 #else
 #error "tokenloom runs on x86-64 and AArch64"
 #endif

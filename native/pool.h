@@ -2,12 +2,24 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <thread>
 #include <vector>
 
 namespace tokenloom {
+
+// Gaps between ops are shorter than this. A longer wait means that someone else needs the core.
+constexpr auto kSpinTime = std::chrono::microseconds(20);
+// Gaps between steps are shorter than this, so a busy server's threads never pay for a wake-up.
+constexpr auto kAwakeTime = std::chrono::milliseconds(2);
+
+#if defined(__x86_64__)
+inline void relax() { __builtin_ia32_pause(); }
+#else
+inline void relax() { asm volatile("yield"); }
+#endif
 
 // Flushes denormals on this thread while it lives. vdpbf16ps always does, so every path must.
 class FlushDenormals {

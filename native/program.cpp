@@ -119,6 +119,11 @@ void Program::run(const RetainOp& op, const Turn& turn) {
     stopwatch.lap("copy");
 }
 
+void Program::run(const GatherOp& op, const Turn&) {
+    op.split.gather(*device_, slots_[op.input].rows(), rows_, slots_[op.output].rows(), op.adds);
+    stopwatch.lap("gather");
+}
+
 // Once the pages hold all that they keep, rows whose results nobody wants have nothing left to give.
 void Program::keep_only(const std::vector<int>& rows) {
     for (const Slot& slot : slots_) {
@@ -154,8 +159,15 @@ FloatRows Program::logits(int first, int count) {
     const FloatRows output{logits_.data<float>(), row_stride(vocab_size())};
     head_->linear->prepare(*device_, input, count, prepared_);
     stopwatch.lap("prepare");
-    head_->linear->multiply(*device_, prepared_, output, weights_from(0));
+    const std::optional<Split>& split = head_->split;
+    if (split) own_logits_.reserve(round_up(count, 256) * row_stride(split->own()) * 4);
+    const FloatRows own = split ? FloatRows{own_logits_.data<float>(), row_stride(split->own())} : output;
+    head_->linear->multiply(*device_, prepared_, own, weights_from(0));
     stopwatch.lap("head");
+    if (split) {
+        split->gather(*device_, own, count, split->group().rank() ? FloatRows{} : output);
+        stopwatch.lap("gather");
+    }
     return output;
 }
 
@@ -228,6 +240,7 @@ void Program::release() {
     mixture_workspace_.release();
     gathered_.release();
     logits_.release();
+    own_logits_.release();
     device_->release_scratch();
 }
 

@@ -25,11 +25,13 @@ class Program {
     // Writes, or adds, from `column` on.
     void add_copy(int input, int output, int column, RowNorm norm, bool adds);
     void add_retain(int input);
+    void add_gather(Split split, int input, int output, bool adds);
     // These two come last; a program without attention needs only the second. `layers` go with the
-    // attention ops in order. `norm` is the final norm without the head's quantizing gains.
+    // attention ops in order. `norm` is the final norm without the head's quantizing gains. With a `split`
+    // of the vocabulary, only rank 0 gets the logits.
     void set_attention(int heads, int kv_heads, int dim, bool causal, std::vector<LayerHeads> layers,
                        int pages);
-    void set_head(std::optional<Linear> head, int input, RowNorm norm);
+    void set_head(std::optional<Linear> head, int input, RowNorm norm, std::optional<Split> split = {});
 
     void add_adapter(int64_t number, const std::vector<LowRank>& parts);
     void remove_adapter(int64_t number) { adapters_.remove(number); }
@@ -91,11 +93,18 @@ class Program {
     struct RetainOp {
         int input;
     };
-    using Op = std::variant<LookupOp, LinearOp, MixtureOp, AttentionOp, SuppliedOp, CopyOp, RetainOp>;
+    struct GatherOp {
+        Split split;
+        int input, output;
+        bool adds;
+    };
+    using Op =
+        std::variant<LookupOp, LinearOp, MixtureOp, AttentionOp, SuppliedOp, CopyOp, RetainOp, GatherOp>;
     struct Head {
         std::optional<Linear> linear;
         int input;
         RowNorm norm;
+        std::optional<Split> split;
     };
     struct Turn {
         const Batch& batch;
@@ -115,6 +124,7 @@ class Program {
     void run(const SuppliedOp& op, const Turn& turn);
     void run(const CopyOp& op, const Turn& turn);
     void run(const RetainOp& op, const Turn& turn);
+    void run(const GatherOp& op, const Turn& turn);
     void keep_only(const std::vector<int>& rows);
     Upcoming weights_from(size_t op) const;
     FloatRows final_rows(int first, int count);
@@ -134,7 +144,7 @@ class Program {
     int result_count_ = 0;
     PreparedRows prepared_;
     MixtureWorkspace mixture_workspace_;
-    Buffer gathered_, logits_;
+    Buffer gathered_, logits_, own_logits_;
 };
 
 }  // namespace tokenloom

@@ -58,6 +58,12 @@ void Program::add_copy(int input, int output, int column, RowNorm norm, bool add
 
 void Program::add_retain(int input) { add(RetainOp{input}, true); }
 
+void Program::add_gather(Split split, int input, int output, bool adds) {
+    check_slot(input, split.own());
+    check_slot(output, split.whole());
+    add(GatherOp{std::move(split), input, output, adds}, false);
+}
+
 void Program::set_attention(int heads, int kv_heads, int dim, bool causal, std::vector<LayerHeads> layers,
                             int pages) {
     if (attention_ || head_) throw std::logic_error("the attention's shape comes once, before the head");
@@ -66,11 +72,13 @@ void Program::set_attention(int heads, int kv_heads, int dim, bool causal, std::
     attention_.emplace(*device_, heads, kv_heads, dim, causal, std::move(layers), pages);
 }
 
-void Program::set_head(std::optional<Linear> head, int input, RowNorm norm) {
+void Program::set_head(std::optional<Linear> head, int input, RowNorm norm, std::optional<Split> split) {
     if (head_) throw std::logic_error("a program has one head");
     if (ops_.empty()) throw std::logic_error("a program needs an op");
     check_slot(input, norm.width());
     if (head) check_slot(input, head->input_width());
+    if (split && !(head && head->output_width() == split->own()))
+        throw std::invalid_argument("a split does not fit its head");
     const RetainOp* retain = nullptr;
     for (const Op& any_op : ops_) {
         if (const auto* op = std::get_if<AttentionOp>(&any_op)) {
@@ -82,7 +90,7 @@ void Program::set_head(std::optional<Linear> head, int input, RowNorm norm) {
         }
     }
     if (retain) retained_.emplace(slots_.at(retain->input).width, attention_->cache().pages());
-    head_.emplace(Head{std::move(head), input, std::move(norm)});
+    head_.emplace(Head{std::move(head), input, std::move(norm), std::move(split)});
 }
 
 void Program::check_complete() const {
@@ -92,7 +100,7 @@ void Program::check_complete() const {
 int Program::vocab_size() const {
     check_complete();
     if (!head_->linear) throw std::invalid_argument("the model has no output weights, so it gives no logits");
-    return head_->linear->output_width();
+    return head_->split ? head_->split->whole() : head_->linear->output_width();
 }
 
 void Program::add_adapter(int64_t number, const std::vector<LowRank>& parts) {

@@ -1,10 +1,11 @@
 """Opens the back end that a configuration asks for, so that models need not know any."""
 
+import mmap
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 
 _GPU_ONLY = ("mem_fraction_static", "cuda_graph_max_bs_decode")
+_GATHER_BYTES = 8 << 20  # half holds a row of a million logits; a larger step is gathered in pieces
 
 
 class Backend(Graph[Any], Protocol):
@@ -40,8 +42,28 @@ class Backend(Graph[Any], Protocol):
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> Runner: ...
 
 
+class Splittable(Backend, Protocol):
+    """A back end that has joined other ranks, all of which describe the same ops."""
+
+    has_own_memory: bool  # else the ranks draw on the same
+    kv_blocks_per_layer: int  # in a row of `read_pages`; each holds the KV heads in order
+
+    def gather(self, x: Any, widths: Sequence[int], onto: Any = None) -> Any:
+        """Every rank's `x`, side by side. With `onto`, they are added onto it in place."""
+
+
+class Meeting(NamedTuple):
+    rank: int
+    size: int
+    descriptor: int  # from `open_meeting`, inherited by the ranks
+
+
 def settle_device(config: EngineConfig) -> EngineConfig:
     """The settings with `auto` decided, which the log is told. Refuses what the device cannot do."""
+    return _settle_ranks(_settle_device(config))
+
+
+def _settle_device(config: EngineConfig) -> EngineConfig:
     if config.device == "cpu":
         for name in _GPU_ONLY:
             if getattr(config, name) is not None:
@@ -59,6 +81,74 @@ def settle_device(config: EngineConfig) -> EngineConfig:
             raise StartupError(f"--{name.replace('_', '-')} does not work with --device cuda.")
     _log("The CUDA back end has not been run on a GPU, only in Triton's interpreter.")
     return replace(config, device="cuda")
+
+
+def _settle_ranks(config: EngineConfig) -> EngineConfig:
+    if config.tp_size == 1:
+        if config.tp_backend != "auto":
+            raise StartupError("--tp-backend needs a --tp-size above 1.")
+        return config
+    has_gpus = config.device == "cuda" and os.environ.get("TRITON_INTERPRET") != "1"
+    usable = ("shared_memory", "gloo") if config.device == "cpu" else ("nccl",) if has_gpus else ("gloo",)
+    chosen = usable[0] if config.tp_backend == "auto" else config.tp_backend
+    if chosen not in usable:
+        raise StartupError(f"--tp-backend {chosen} does not work on this device; {usable[0]} does.")
+    if chosen == "gloo" and find_spec("torch") is None:
+        raise StartupError("--tp-backend gloo needs torch: pip install 'tokenloom[torch]'.")
+    if config.device == "cuda" and config.cuda_graph_max_bs_decode is not None:
+        raise StartupError("--cuda-graph-max-bs-decode does not work with --tp-size, which uses no graphs.")
+    if has_gpus:
+        import torch
+
+        if (count := torch.cuda.device_count()) < config.tp_size:
+            raise StartupError(f"--tp-size {config.tp_size} needs a GPU for each rank, and sees {count}.")
+    return replace(config, tp_backend=chosen)
+
+
+def open_meeting(config: EngineConfig) -> int:
+    """The file that the ranks will map, or the loopback socket at which torch brings them together."""
+    import socket
+    import tempfile
+
+    if config.tp_backend != "shared_memory":
+        return socket.create_server(("127.0.0.1", 0)).detach()
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("tokenloom-ranks")
+    else:
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.ftruncate(descriptor, _GATHER_BYTES)
+    return descriptor
+
+
+def join_ranks(config: EngineConfig, meeting: Meeting) -> Callable[[EngineConfig], Splittable]:
+    """Once in a process. The result opens back ends as `open_backend` does."""
+    seconds = config.watchdog_timeout
+    if config.device == "cuda":
+        import torch
+
+        from tokenloom._backends.collective import TorchGroup
+        from tokenloom._backends.cuda.backend import CudaBackend
+        from tokenloom._backends.cuda.startup import open_gpu
+
+        if config.tp_backend == "nccl":
+            torch.cuda.set_device(meeting.rank)
+        ranks = TorchGroup(config.tp_backend, meeting, seconds)
+        return lambda config: CudaBackend(open_gpu(config.threads), config, group=ranks)
+
+    from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+
+    rank, size, descriptor = meeting
+    if config.tp_backend == "gloo":
+        from tokenloom._backends.collective import TorchGroup
+
+        memory = memoryview(mmap.mmap(-1, _GATHER_BYTES))
+        group = open_group(rank, size, memory, TorchGroup("gloo", meeting, seconds).in_place(memory))
+    else:
+        group = open_group(rank, size, memoryview(mmap.mmap(descriptor, _GATHER_BYTES)), seconds)
+    return lambda config: CpuBackend(
+        open_device(config.threads), config.quantization, bfloat16=config.dtype == "bfloat16", group=group
+    )
 
 
 def open_backend(config: EngineConfig) -> Backend:

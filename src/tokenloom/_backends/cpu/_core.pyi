@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,14 @@ class Matrix:
 class Table:
     def __init__(self, device: Device, rows: NDArray[np.uint8], dtype: Dtype, /) -> None: ...
 
+class Group:
+    def __init__(
+        self, rank: int, size: int, memory: NDArray[np.uint8], meeting: float | Callable[[int], None], /
+    ) -> None: ...
+
+class Split:
+    def __init__(self, group: Group, widths: Sequence[int], /) -> None: ...
+
 class Activation(enum.Enum):
     none = 0
     silu = 1
@@ -68,7 +76,9 @@ class RowNorm:
     ) -> None: ...
 
 class Lookup:
-    def __init__(self, source: Matrix | Table, gains: Floats, by: LookupBy, /) -> None: ...
+    def __init__(
+        self, source: Matrix | Table, gains: Floats, by: LookupBy, split: Split | None = None
+    ) -> None: ...
 
 class Linear:
     def __init__(
@@ -77,7 +87,14 @@ class Linear:
 
 class Mixture:
     def __init__(
-        self, router: Linear, ups: list[Linear], downs: list[Linear], chosen: int, renormalize: bool, /
+        self,
+        router: Linear,
+        ups: list[Linear],
+        downs: list[Linear],
+        chosen: int,
+        renormalize: bool,
+        up_split: Split | None = None,
+        down_split: Split | None = None,
     ) -> None: ...
 
 class LayerHeads:
@@ -101,10 +118,13 @@ class Program:
     def add_supplied(self, output: int, /) -> None: ...
     def add_copy(self, input: int, output: int, column: int, norm: RowNorm, adds: bool, /) -> None: ...
     def add_retain(self, input: int, /) -> None: ...
+    def add_gather(self, split: Split, input: int, output: int, adds: bool, /) -> None: ...
     def set_attention(
         self, heads: int, kv_heads: int, dim: int, causal: bool, layers: list[LayerHeads], pages: int, /
     ) -> None: ...
-    def set_head(self, head: Linear | None, input: int, norm: RowNorm) -> None: ...
+    def set_head(
+        self, head: Linear | None, input: int, norm: RowNorm, split: Split | None = None
+    ) -> None: ...
     def add_adapter(self, number: int, parts: Sequence[tuple[int, int, Floats, Floats]], /) -> None: ...
     def remove_adapter(self, number: int) -> None: ...
     def forward(self, spans: Sequence[Span], outputs: list[int]) -> None: ...

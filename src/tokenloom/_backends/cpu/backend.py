@@ -24,9 +24,18 @@ def open_device(threads: int | None) -> _core.Device:
     return _core.Device(threads or machine.usable_threads(), isa)
 
 
+def open_group(
+    rank: int, size: int, memory: memoryview, meeting: float | Callable[[int], None]
+) -> _core.Group:
+    """`meeting` is the most seconds to wait in memory that the ranks share, or else gathers into it."""
+    return _core.Group(rank, size, np.frombuffer(memory, np.uint8), meeting)
+
+
 class CpuBackend(Recorder):
     numerics = NUMERICS
     saves_packed_weights = True
+    has_own_memory = False
+    kv_blocks_per_layer = 1
 
     def __init__(
         self,
@@ -34,6 +43,7 @@ class CpuBackend(Recorder):
         quantization: Quantization | None,
         lender: "CpuBackend | None" = None,
         bfloat16: bool = False,
+        group: _core.Group | None = None,
     ) -> None:
         """`bfloat16` rounds to it the matrices that are not quantized."""
         super().__init__()
@@ -41,6 +51,7 @@ class CpuBackend(Recorder):
         self.threads, self.isa = device.threads, device.isa
         self._quantization = quantization
         self._lender = lender
+        self._group = group
         self._bfloat16 = bfloat16
         self._packed_ends: dict[str, Packed] = {}  # the embeddings and the output weights, by identity
 
@@ -70,7 +81,7 @@ class CpuBackend(Recorder):
         if self.embedding and self._packs_embeddings():
             sizes = np.ones(self.embedding.output.width, np.float32)
             table = self._pack_end(packer, self.embedding.table, self._quantization, sizes)
-        runner = ProgramBuilder(self, packer, self._quantization).build(
+        runner = ProgramBuilder(self, packer, self._quantization, self._group).build(
             table, head, page_count, lambda: on_progress(min(packer.bytes_taken, total), total)
         )
         on_progress(total, total)

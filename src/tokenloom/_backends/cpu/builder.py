@@ -9,6 +9,7 @@ from tokenloom._backends.cpu.packing import Packed, Packer
 from tokenloom._backends.cpu.recorder import (
     AttentionOp,
     CopyOp,
+    GatherOp,
     LinearOp,
     LookupOp,
     MixtureOp,
@@ -18,15 +19,19 @@ from tokenloom._backends.cpu.recorder import (
     Value,
 )
 from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, Product
-from tokenloom._backends.graph import Activation, Heads, Norm, Projection, Rope
+from tokenloom._backends.graph import Activation, Heads, Norm, Projection, Rope, Weight
 from tokenloom._backends.runner import Floats
+from tokenloom._backends.shard import Shard
 from tokenloom._protocol.config import Quantization
 
 _MOST_KEYS = 2**31 - 1
 
 
 class ProgramBuilder:
-    def __init__(self, graph: Recorder, packer: Packer, quantization: Quantization | None) -> None:
+    def __init__(
+        self, graph: Recorder, packer: Packer, quantization: Quantization | None, group: _core.Group | None
+    ) -> None:
+        self._group = group
         self._graph, self._packer, self._quantization = graph, packer, quantization
         self._program = _core.Program(packer.device)
         self._slots = self._assign_slots()
@@ -50,7 +55,8 @@ class ProgramBuilder:
             program.set_attention(first.queries, first.keys, first.dim, first.causal, layers, pages)
         result = graph.result
         linear = _native_linear(head, result.norm) if head else None
-        program.set_head(linear, self._slots[result.input], _native_norm(result.norm, result.input.width))
+        norm = _native_norm(result.norm, result.input.width)
+        program.set_head(linear, self._slots[result.input], norm, self._split_of(result.weight))
         if head:
             self._products.append(Product("head", [head.matrix], on_all_rows=False))
         return CpuRunner(self._packer.device, program, self._products, graph.layers, self._targets)
@@ -59,7 +65,8 @@ class ProgramBuilder:
         if embedding := self._graph.embedding:
             source = table.matrix if table else self._packer.copy(embedding.table)
             gains = table.input_gains if table else np.ones(embedding.output.width, np.float32)
-            lookup = _core.Lookup(source, gains * np.float32(embedding.scale), _core.LookupBy.token)
+            gains = gains * np.float32(embedding.scale)
+            lookup = _core.Lookup(source, gains, _core.LookupBy.token, self._split_of(embedding.table))
             self._program.add_lookup(lookup, self._slots[embedding.output])
         for value in self._graph.supplied_values:
             self._program.add_supplied(self._slots[value])
@@ -72,8 +79,9 @@ class ProgramBuilder:
             case MixtureOp():
                 self._add_mixture(op, on_all_rows)
             case AttentionOp(heads=heads):
-                values = op.input.sizes[-heads.keys * heads.dim :].reshape(heads.keys, heads.dim)
-                op.output.sizes = np.repeat(values, heads.queries // heads.keys, axis=0).ravel()
+                readers = heads.queries // heads.keys
+                values = op.input.sizes.reshape(readers + 2, -1, heads.dim)[-1]
+                op.output.sizes = np.repeat(values, readers, axis=0).ravel()
                 program.add_attention(source, target)
             case CopyOp():
                 width = op.input.width
@@ -84,6 +92,10 @@ class ProgramBuilder:
                 gains = np.ones(op.output.width, np.float32)
                 lookup = _core.Lookup(self._packer.copy(op.table), gains, _core.LookupBy[op.by])
                 program.add_lookup(lookup, target)
+            case GatherOp():
+                if not op.adds:
+                    op.output.sizes = op.input.sizes
+                program.add_gather(self._split(op.widths), source, target, op.adds)
             case RetainOp():
                 program.add_retain(source)
 
@@ -91,7 +103,7 @@ class ProgramBuilder:
         sizes = sizes_after(op.norm, op.input.width) if op.norm else op.input.sizes
         packed = self._pack(op.parts, sizes, op.gated)
         if not op.adds:
-            op.output.sizes = packed.output_sizes.reshape(-1, op.output.width).prod(axis=0)
+            op.output.sizes = packed.output_sizes.reshape(2 if op.gated else 1, -1).prod(axis=0)
         linear = _native_linear(packed, op.norm, op.parts, op.activation, op.adds)
         layer = self._program.add_linear(op.name, linear, self._slots[op.input], self._slots[op.output])
         self._products.append(Product(op.name, [packed.matrix], on_all_rows))
@@ -115,12 +127,20 @@ class ProgramBuilder:
             matrices += [up.matrix, down.matrix]
         # In float32, because a rounded input would flip close choices.
         router = _native_linear(self._packer.widen(mixture.router.weight), op.norm, [mixture.router])
-        native = _core.Mixture(router, ups, downs, mixture.chosen, mixture.renormalize)
+        splits = self._split_of(expert.up.weight), self._split_of(expert.down.weight)
+        native = _core.Mixture(router, ups, downs, mixture.chosen, mixture.renormalize, *splits)
         self._program.add_mixture(op.name, native, self._slots[op.output])
         self._products.append(Product(op.name, matrices, on_all_rows, mixture.chosen / len(mixture.experts)))
 
     def _pack(self, parts: Sequence[Projection], sizes: Floats, gated: bool = False) -> Packed:
         return self._packer.pack([part.weight for part in parts], self._quantization, sizes, gated)
+
+    def _split(self, widths: Sequence[int]) -> _core.Split:
+        assert self._group is not None
+        return _core.Split(self._group, widths)
+
+    def _split_of(self, weight: Weight | None) -> _core.Split | None:
+        return self._split(weight.widths) if isinstance(weight, Shard) else None
 
     def _assign_slots(self) -> dict[Value, int]:
         """Give each value a slot, reusing those of dead values so that a step's rows stay in cache."""

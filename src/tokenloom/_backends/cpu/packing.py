@@ -15,6 +15,7 @@ from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._backends.graph import Weight
 from tokenloom._backends.runner import Floats
+from tokenloom._backends.shard import Shard, unsharded
 from tokenloom._protocol.config import Quantization
 
 NUMERICS = "cpu-1"
@@ -28,7 +29,7 @@ _BITS_PER_WEIGHT = {"f32": 32, "f16": 16, "bf16": 12.5, "int8": 8.1, "int4": 4.3
 class Packed:
     matrix: _core.Matrix
     input_gains: Floats  # undo the gains that the columns were packed under
-    output_sizes: Floats  # an estimate, up to a common factor; all ones unless quantized
+    output_sizes: Floats  # an estimate, up to a common factor; all ones unless quantized; not sharded
 
 
 def packed_bytes(weight: Weight, quantization: Quantization | None, bfloat16: bool) -> int:
@@ -75,7 +76,7 @@ class Packer:
         key += input_sizes.tobytes()
         entry = (gains, output_sizes, matrix.bytes)
         if not self._cache.read(key, entry):
-            rows = [part.read() for part in parts]
+            rows = [unsharded(part).read() for part in parts]  # every rank finds the whole's gains
             energies, shares = zip(
                 *(self.device.measure(part, dtype, input_sizes) for part in rows), strict=True
             )
@@ -84,7 +85,11 @@ class Packer:
             gains[:] = np.sqrt(_relative(input_sizes) / _relative(weight_sizes)) * _scattered_signs(
                 len(gains)
             )
-            matrix.pack(rows, dtype, gains)
+            own = [
+                part.pick(whole) if isinstance(part, Shard) else whole
+                for part, whole in zip(parts, rows, strict=True)
+            ]
+            matrix.pack(own, dtype, gains)
             self._cache.write(key, entry)
         return Packed(matrix, np.reciprocal(gains), output_sizes)
 
@@ -97,7 +102,8 @@ class Packer:
         outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
         matrix = _core.Matrix(self.device, format, outputs, width, gated)
         self.bytes_taken += matrix.bytes.size
-        return Packed(matrix, np.ones(width, np.float32), np.ones(outputs, np.float32))
+        all_outputs = sum(unsharded(part).shape[0] for part in parts)
+        return Packed(matrix, np.ones(width, np.float32), np.ones(all_outputs, np.float32))
 
 
 def _relative(sizes: Floats) -> Floats:

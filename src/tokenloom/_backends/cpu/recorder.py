@@ -15,6 +15,7 @@ from tokenloom._protocol.errors import StartupError
 class Value:
     width: int
     sizes: Floats = field(init=False)  # how large each channel tends to be; guides quantizing
+    # Of a value that ranks split, `sizes` has all ranks' channels.
 
     def __post_init__(self) -> None:
         self.sizes = np.ones(self.width, np.float32)
@@ -59,6 +60,12 @@ class CopyOp(Op):
 class LookupOp(Op):
     table: Weight
     by: Literal["position", "segment"]
+
+
+@dataclass(frozen=True, eq=False)
+class GatherOp(Op):
+    widths: Sequence[int]
+    adds: bool
 
 
 class RetainOp(Op):
@@ -143,6 +150,9 @@ class Recorder:
         if len({(one.queries, one.keys, one.dim, one.causal) for one in (heads, self.layers[0])}) > 1:
             raise StartupError("Layers with different attention heads are not supported.")
         return self._record(AttentionOp(qkv, Value(heads.queries * heads.dim), heads))
+
+    def gather(self, x: Value, widths: Sequence[int], onto: Value | None = None) -> Value:
+        return self._record(GatherOp(x, onto or Value(sum(widths)), widths, adds=onto is not None))
 
     def head(self, x: Value, weight: Weight | None, norm: Norm | None) -> None:
         self.result = Result(x, weight, norm)

@@ -6,12 +6,15 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
+from tokenloom._backends.collective import TorchGroup
 from tokenloom._backends.cuda import ops
 from tokenloom._backends.cuda.device import Device
+from tokenloom._backends.cuda.gathering import Split
 from tokenloom._backends.cuda.program import Op, Program, Value
 from tokenloom._backends.cuda.runner import CudaRunner
 from tokenloom._backends.cuda.weights import AttentionLayer, Constant, Gains, Matrix
 from tokenloom._backends.graph import Activation, Heads, Mixture, Norm, Projection, Weight
+from tokenloom._backends.shard import Shard, unsharded
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 
@@ -24,10 +27,18 @@ _Constant = TypeVar("_Constant", bound=Constant)
 
 class CudaBackend:
     saves_packed_weights = False  # nothing is worth saving: loading only copies
+    has_own_memory = True
+    kv_blocks_per_layer = 2  # keys, then values
 
-    def __init__(self, device: Device, config: EngineConfig, lender: "CudaBackend | None" = None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        config: EngineConfig,
+        lender: "CudaBackend | None" = None,
+        group: TorchGroup | None = None,
+    ) -> None:
         self.threads, self.isa, self.numerics = torch.get_num_threads(), device.isa, device.numerics
-        self._device, self._config = device, config
+        self._device, self._config, self._group = device, config, group
         self._program = Program()
         self._constants: list[Constant] = []  # those that this graph loads
         self._tables: list[tuple[Weight, Matrix]] = list(lender._tables) if lender else []
@@ -37,8 +48,9 @@ class CudaBackend:
         return CudaBackend(self._device, self._config, self)
 
     def embed(self, table: Weight, scale: float = 1.0) -> Value:
-        self._program.token_count = table.shape[0]
-        return self._record("embed", ops.embed, Value(table.shape[1]), table=self._table(table), scale=scale)
+        self._program.token_count = unsharded(table).shape[0]
+        out, split = Value(table.shape[1]), self._split_of(table)
+        return self._record("embed", ops.embed, out, table=self._table(table), scale=scale, split=split)
 
     def supplied(self, width: int) -> Value:
         self._program.supplied_width = width
@@ -96,6 +108,8 @@ class CudaBackend:
             _wide(total),
             gated=self._keep(Matrix([[expert.gate, expert.up] for expert in mixture.experts], gated=True)),
             down=self._keep(Matrix([[expert.down] for expert in mixture.experts])),
+            gated_split=self._split_of(mixture.experts[0].up.weight),
+            down_split=self._split_of(mixture.experts[0].down.weight),
             chosen=mixture.chosen,
             renormalize=mixture.renormalize,
         )
@@ -109,10 +123,15 @@ class CudaBackend:
         out = Value(heads.queries * heads.dim, is_narrow=True)
         return self._record("attention", ops.attention, qkv, out, layer=layer, index=program.layer_count - 1)
 
+    def gather(self, x: Value, widths: Sequence[int], onto: Value | None = None) -> Value:
+        out = _wide(onto) if onto else Value(sum(widths), x.is_narrow)
+        return self._record("gather", ops.gather, x, out, split=self._split(widths), adds=onto is not None)
+
     def head(self, x: Value, weight: Weight | None, norm: Norm | None) -> None:
         program = self._program
         program.final, program.final_norm = _wide(x), self._gains(norm)
         program.output = None if weight is None else self._table(weight)
+        program.output_split = self._split_of(weight)
 
     def available_bytes(self) -> int:
         free, total = self._device.memory()
@@ -129,7 +148,8 @@ class CudaBackend:
 
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> CudaRunner:
         config, done, total = self._config, 0, self.weight_bytes()
-        graph_rows = 0 if config.disable_cuda_graph else config.cuda_graph_max_bs_decode or _GRAPH_ROWS
+        is_eager = config.disable_cuda_graph or self._group is not None
+        graph_rows = 0 if is_eager else config.cuda_graph_max_bs_decode or _GRAPH_ROWS
         try:
             for constant in self._constants:
                 constant.load(self._device)
@@ -174,6 +194,13 @@ class CudaBackend:
                 return matrix
         self._tables.append((weight, self._keep(Matrix([[Projection(weight)]]))))
         return self._tables[-1][1]
+
+    def _split(self, widths: Sequence[int]) -> Split:
+        assert self._group is not None
+        return Split(self._device, self._group, widths)
+
+    def _split_of(self, weight: Weight | None) -> Split | None:
+        return self._split(weight.widths) if isinstance(weight, Shard) else None
 
     def _keep(self, constant: _Constant) -> _Constant:
         self._constants.append(constant)

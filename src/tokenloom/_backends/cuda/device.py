@@ -21,7 +21,7 @@ class Device(ABC):
         self.place = torch.device(place)
         self.isa = isa
         self.numerics = f"{_ARITHMETIC}-{isa}-triton-{triton.__version__}"
-        self._only_compiles = False
+        self.only_compiles = False
 
     def floats(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.place)
@@ -34,16 +34,16 @@ class Device(ABC):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         # A compiler that may fuse a multiply and an add could do so for one tile and not for another.
-        kernel.run(*arguments, grid=grid, warmup=self._only_compiles, enable_fp_fusion=False, **constants)
+        kernel.run(*arguments, grid=grid, warmup=self.only_compiles, enable_fp_fusion=False, **constants)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Meanwhile `launch` compiles its kernel and does not run it."""
-        self._only_compiles = True
+        self.only_compiles = True
         try:
             yield
         finally:
-            self._only_compiles = False
+            self.only_compiles = False
 
     def upload(self, array: NDArray[Any], target: Tensor | None = None) -> Tensor:
         """The array may be changed as soon as this returns."""

@@ -1,6 +1,7 @@
 """What each op launches in a step."""
 
 from tokenloom._backends.cuda.adapters import deltas_of
+from tokenloom._backends.cuda.gathering import Split
 from tokenloom._backends.cuda.kernels.attention import attend
 from tokenloom._backends.cuda.kernels.mixture import add_choices, route
 from tokenloom._backends.cuda.kernels.product import product
@@ -11,8 +12,11 @@ from tokenloom._backends.cuda.weights import AttentionLayer, Gains, Matrix
 from tokenloom._backends.graph import Activation
 
 
-def embed(step: Step, out: Value, *, table: Matrix, scale: float) -> None:
-    look_up(step.device, step.table.tokens, table, step[out], scale)
+def embed(step: Step, out: Value, *, table: Matrix, scale: float, split: Split | None) -> None:
+    tokens = step.table.tokens[: step.table.row_count] if split else step.table.tokens
+    look_up(step.device, split.own_indices(tokens) if split else tokens, table, step[out], scale)
+    if split:
+        step.values[out] = split.from_owners(tokens, step[out])
     if step.embeds is not None:
         rows, targets = step.embeds
         copy_rows(step.device, rows, step[out], targets=targets)
@@ -32,6 +36,14 @@ def copy(
     step: Step, x: Value, out: Value, *, norm: Gains | None, adds: bool = False, column: int = 0
 ) -> None:
     copy_rows(step.device, step[x], step[out][:, column : column + x.width], norm, adds)
+
+
+def gather(step: Step, x: Value, out: Value, *, split: Split, adds: bool) -> None:
+    whole = split.gather(step[x])
+    if adds or out.is_narrow != x.is_narrow:
+        copy_rows(step.device, whole, step[out], adds=adds)
+    else:
+        step.values[out] = whole
 
 
 def retain(step: Step, x: Value) -> None:
@@ -57,6 +69,8 @@ def add_experts(
     *,
     gated: Matrix,
     down: Matrix,
+    gated_split: Split | None,
+    down_split: Split | None,
     chosen: int,
     renormalize: bool,
 ) -> None:
@@ -64,8 +78,9 @@ def add_experts(
     groups, shares = route(device, step[scores], chosen, renormalize)
     inner, results = device.bfloats(count, gated.width), device.floats(count, down.width)
     product(device, step[x], gated, inner, "silu", groups=groups)
+    inner = gated_split.gather(inner) if gated_split else inner
     product(device, inner, down, results, groups=groups._replace(fan=1))
-    add_choices(device, step[total], results, shares)
+    add_choices(device, step[total], down_split.gather(results) if down_split else results, shares)
 
 
 def attention(step: Step, qkv: Value, out: Value, *, layer: AttentionLayer, index: int) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tokenloom._backends.cuda.adapters import AdaptedRows
 from tokenloom._backends.cuda.device import Device
+from tokenloom._backends.cuda.gathering import Split
 from tokenloom._backends.cuda.step import StepTable
 from tokenloom._backends.cuda.weights import Gains, Matrix
 from tokenloom._backends.graph import Heads
@@ -62,6 +63,7 @@ class Program:
     final: Value = field(init=False)
     final_norm: Gains | None = None
     output: Matrix | None = None
+    output_split: Split | None = None
 
     @property
     def keeps_kv(self) -> bool:

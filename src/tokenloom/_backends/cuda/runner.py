@@ -192,7 +192,7 @@ class CudaRunner:
             product(device, x, output, logits)
 
         self._watch("head", launches)
-        return logits
+        return program.output_split.gather(logits) if program.output_split else logits
 
     def _states(self, first: int, count: int, normalized: bool) -> Floats:
         states = self.device.floats(count, self._program.final.width)

@@ -1,0 +1,87 @@
+"""A model on all ranks, as one `Runner`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom._backends.runner import Draw, Floats, LowRank, QueueingRunner, Runner, Span
+from tokenloom._backends.shard import Shard
+from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._worker.tensor.followers import Followers
+
+
+class LeadingRunner:
+    """Tells the followers each call before it makes it. They meet in the gathers, and rarely answer."""
+
+    def __init__(self, own: Runner, graph: ShardedGraph, followers: Followers, number: int) -> None:
+        self._own, self._followers, self._number = own, followers, number
+        self._named, self._kv_heads, self._kv_blocks = graph.named, graph.kv_heads, graph.kv_blocks
+        self._page_bytes = graph.page_bytes()
+        # Rank 0 has the final states and the logits whole.
+        self.hidden_states, self.raw_states = own.hidden_states, own.raw_states
+        self.sample, self.log_normalizers, self.retained = own.sample, own.log_normalizers, own.retained
+        self.take_timings, self.stop_timings = own.take_timings, own.stop_timings
+
+    def forward(self, spans: Sequence[Span], outputs: list[int]) -> None:
+        self._followers.tell(self._number, "forward", spans, outputs)
+        self._own.forward(spans, outputs)
+
+    def logits(self, first: int, count: int) -> Floats:
+        self._followers.tell(self._number, "logits", first, count)
+        return self._own.logits(first, count)
+
+    def launch(
+        self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
+    ) -> Callable[[], list[int]]:
+        """Every rank draws the same tokens, and so can feed them to its next launch."""
+        self._followers.tell(self._number, "launch", spans, outputs, draws)
+        return cast(QueueingRunner, self._own).launch(spans, outputs, draws)
+
+    def take_kv(self) -> None:
+        self._followers.tell(self._number, "take_kv")
+        cast(QueueingRunner, self._own).take_kv()
+
+    def release_kv(self) -> None:
+        self._followers.tell(self._number, "release_kv")
+        self._own.release_kv()
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._followers.tell(self._number, "copy_page", source, target)
+        self._own.copy_page(source, target)
+
+    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
+        """The very bytes that one rank would give."""
+        own = self._own.read_pages(pages)
+        self._followers.tell(self._number, "read_pages", pages, wants_answer=True)
+        blocks = [self._in_blocks(rows) for rows in (own, *self._followers.answers())]
+        return np.concatenate(blocks, axis=2).reshape(len(pages), self._page_bytes)
+
+    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
+        if rows.shape != (len(pages), self._page_bytes):
+            raise ValueError("the rows do not have the size of the pages")
+        head_bytes = self._page_bytes // self._kv_blocks // sum(self._kv_heads)
+        shares = np.split(self._in_blocks(rows), np.cumsum(self._kv_heads[:-1]) * head_bytes, axis=2)
+        own, *others = (share.reshape(len(pages), self._kv_blocks * share.shape[2]) for share in shares)
+        self._own.write_pages(pages, np.ascontiguousarray(own))
+        self._followers.tell_each(self._number, "write_pages", [(pages, share) for share in others])
+
+    def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
+        targets = self._own.adapter_targets()
+        return {name: (self._named[name].whole.shape[0], inputs) for name, (_, inputs) in targets.items()}
+
+    def add_adapter(self, number: int, deltas: Mapping[str, LowRank]) -> None:
+        self._own.add_adapter(number, own_deltas(self._named, deltas))
+        self._followers.tell(self._number, "add_adapter", number, dict(deltas))
+
+    def remove_adapter(self, number: int) -> None:
+        self._own.remove_adapter(number)
+        self._followers.tell(self._number, "remove_adapter", number)
+
+    def _in_blocks(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return rows.reshape(len(rows), self._kv_blocks, rows.shape[1] // self._kv_blocks)
+
+
+def own_deltas(shards: Mapping[str, Shard], deltas: Mapping[str, LowRank]) -> dict[str, LowRank]:
+    return {name: LowRank(down, shards[name].pick(up)) for name, (down, up) in deltas.items()}
