@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import resource
+from collections.abc import Sequence
 from functools import cache
 from http import HTTPStatus
 
 import msgspec
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tokenloom._api.errors import error_reply
 from tokenloom._frontend import limits
@@ -39,6 +40,7 @@ class GuardedConnection(HttpToolsProtocol):
     _unparsed_bytes = 0  # the parser keeps a header to itself until that ends
     _recent_bytes = 0
     _timer: asyncio.TimerHandle | None = None
+    _unanswered: Sequence[RequestResponseCycle] = ()  # as of the latest request
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -50,6 +52,7 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
         self._unset_keepalive_if_required()
+        self._end_handlers()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -87,6 +90,7 @@ class GuardedConnection(HttpToolsProtocol):
             self._refuse(f"More than {limits.MAX_PIPELINED_REQUESTS} requests are pipelined.", 429)
             raise _StopParsing
         super().on_headers_complete()
+        self._unanswered = [cycle for cycle in (*self._unanswered, self.cycle) if not cycle.response_complete]
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0
@@ -131,13 +135,12 @@ class GuardedConnection(HttpToolsProtocol):
         self._is_refused = True
         self._cancel_timer()
         self.connections.discard(self)
+        self._end_handlers()
         cycle = self.cycle
         if cycle is not None and not cycle.response_complete:
             if cycle.response_started or not cycle.more_body or self.pipeline:
                 self.transport.abort()  # the client would take the refusal for an earlier request's reply
                 return
-            cycle.disconnected = True
-            cycle.message_event.set()
         body = msgspec.json.encode(error_reply(RequestError(message, status)))
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
@@ -146,6 +149,13 @@ class GuardedConnection(HttpToolsProtocol):
         self.transport.write(head.encode() + body)
         self.transport.write_eof()
         self._timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+
+    def _end_handlers(self) -> None:
+        """uvicorn tells only the last of a pipeline's requests, which is not the one that runs."""
+        for cycle in self._unanswered:
+            if not cycle.response_complete:
+                cycle.disconnected = True
+                cycle.message_event.set()
 
     def _cancel_timer(self) -> None:
         if self._timer is not None:

@@ -18,6 +18,7 @@ from tokenloom._frontend.frontend import Frontend
 GRACE_SECONDS = 20  # under the 30 that Kubernetes allows before it kills
 _FLUSH_SECONDS = 2  # for the last words of the requests that the grace time cut short
 _DRAIN_POLL_SECONDS = 0.02
+_DRAIN_WAIT_SECONDS = 0.5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so they never reuse a closing one
 
 
@@ -103,6 +104,9 @@ class _Server(uvicorn.Server):
         self._on_ready()
         await self._signalled.wait()
         while self._has_moving_requests() and not self.force_exit and time.monotonic() < self._deadline:
+            control = self._frontend.control
+            if control.paused == "wait" and await control.has_drained(_DRAIN_WAIT_SECONDS):
+                break
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         self._frontend.shut_down("The server is shutting down.")
 

@@ -1,5 +1,6 @@
 """Compiles grammars with llguidance. Slow, so the worker calls it from threads of its own."""
 
+import json
 from collections import OrderedDict
 from pathlib import Path
 from threading import Lock
@@ -7,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenloom._files import read_json
-from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar
 
 if TYPE_CHECKING:
@@ -35,10 +35,13 @@ _SCHEMA_KEYWORDS = {"regex parse error": "pattern", "Pointer": "$ref"}
 
 
 class GrammarCompiler:
-    """Imports llguidance and reads the tokenizer on first use, so that neither delays start-up."""
+    """Imports llguidance and parses the tokenizer on first use, so that neither delays start-up."""
 
     def __init__(self, tokenizer_folder: str, vocab_size: int, eos_token_ids: list[int]) -> None:
-        self._tokenizer_file = Path(tokenizer_folder, "tokenizer.json")
+        file = Path(tokenizer_folder, "tokenizer.json")
+        self._tokenizer_json = (
+            file.read_bytes() if file.is_file() else b""
+        )  # now: trainers delete old folders
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first
@@ -70,18 +73,23 @@ class GrammarCompiler:
     def _tokenizer(self) -> "LLTokenizer":
         with self._loading:
             if self._loaded is None:
-                self._loaded = self._load_tokenizer()
+                self._loaded, self._tokenizer_json = self._load_tokenizer(), b""
             return self._loaded
 
     def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
+        if not self._tokenizer_json:
+            raise RequestError("Structured output needs a model with a tokenizer.json.")
         try:
-            definition = read_json(self._tokenizer_file)
+            definition = json.loads(self._tokenizer_json)  # which knows byte-order marks and UTF-16
+            # Gemma 3's text models lack their tokenizer's last token, which stands for an image.
+            added = definition.get("added_tokens", ())
+            definition["added_tokens"] = [token for token in added if token["id"] < self._vocab_size]
             _hide_special_spellings(definition)
             text = msgspec.json.encode(definition).decode()
             return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
-        except (StartupError, ValueError) as error:
+        except ValueError as error:
             raise RequestError(
                 f"Structured output cannot use this model's tokenizer: {one_line(str(error))}."
             ) from error

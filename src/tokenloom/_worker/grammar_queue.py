@@ -122,7 +122,7 @@ class GrammarQueue:
             try:
                 compilation.result = self._compiler.matcher(compilation.grammar)
             except RequestError as error:
-                compilation.result = error
+                compilation.result = RequestError(str(error))  # a traceback would keep the requests alive
             except BaseException as error:  # a Rust panic is no `Exception`, and needs an answer too
                 compilation.result = RequestError(f"The grammar cannot be compiled: {one_line(str(error))}.")
         self._done.append(compilation)
