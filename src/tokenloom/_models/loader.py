@@ -71,6 +71,7 @@ def load_model(
     checkpoint: Checkpoint | None = None,
     page_count: int | None = None,
     memory_share: float = 1.0,
+    opener: Callable[[EngineConfig], Backend] | None = None,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
@@ -78,7 +79,7 @@ def load_model(
     """
     folder = Path(config.model_path)
     settings = read_json(folder / "config.json")
-    backend = open_backend(config)
+    backend = (opener or open_backend)(config)
     head = eagle.Head.from_config(config)
     try:
         architecture = _architecture(config, settings)

@@ -28,7 +28,7 @@ from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.commands import Commands, Later
 from tokenloom._worker.stepper import Stepper
-from tokenloom._worker.weights import Weights, return_memory
+from tokenloom._worker.weights import Weights
 
 _GIB = 1 << 30
 
@@ -96,7 +96,7 @@ class Control:
             stepper.scheduler.retract_all()
             stepper.scheduler.flush(despite_waiting=True)
             stepper.executor.release_kv()
-        return_memory()
+        weights.return_memory()
         self._released = command.parts
         self._set_gates()
         return weights.info()

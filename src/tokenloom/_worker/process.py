@@ -87,8 +87,17 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
     config = settle_device(config)
     processors = load_processors(config.logit_processors)
     revision = Revision(Path(config.model_path), by_content=has_traffic or config.ray_address is not None)
+    team = None
+    if config.tp_size > 1:
+        from tokenloom._worker.tensor.team import Team
+
+        team = Team(config)
     model = load_model(
-        config, lambda done, total: link.send(Loading(done, total)), revision, memory_share=seat.memory_share
+        config,
+        lambda done, total: link.send(Loading(done, total)),
+        revision,
+        memory_share=seat.memory_share,
+        opener=team.opener(revision) if team else None,
     )
     drafter = load_drafter(config, model)
     if model.pooler and not model.pooler.is_causal:
@@ -113,7 +122,7 @@ def _start(config: EngineConfig, seat: Seat, link: Link, commands: Commands) -> 
         GrammarCompiler(_tokenizer_folder(config), model.vocab_size, model.eos_token_ids),
         link.wake,
     )
-    weights = Weights(config, revision, model, stepper, build_executor)
+    weights = Weights(config, revision, model, stepper, build_executor, team)
     control = Control(config, stepper, weights)
     control.register(commands)
     bootstrap_port = None

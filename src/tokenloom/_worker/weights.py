@@ -1,14 +1,11 @@
 """Loads, replaces and drops the model. Only the stepper's executor holds on to it."""
 
-import ctypes
-import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from tokenloom._backends.registry import return_device_memory
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.executor import Executor
@@ -17,8 +14,12 @@ from tokenloom._models.revision import Revision
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import StartupError, TokenloomError
+from tokenloom._worker.memory import return_memory
 from tokenloom._worker.seat import own_folder
 from tokenloom._worker.stepper import Stepper
+
+if TYPE_CHECKING:
+    from tokenloom._worker.tensor.team import Team
 
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
 
@@ -40,6 +41,7 @@ class Weights:
         model: LoadedModel,
         stepper: Stepper,
         build: BuildExecutor,
+        team: "Team | None" = None,
     ) -> None:
         self.is_loaded = True
         self.size = model.weight_bytes
@@ -50,6 +52,7 @@ class Weights:
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
         self._build = build
+        self._team = team
         self._revision = revision
         self._prepared: _Candidate | None = None
         self._name = CommitWeights(config.weight_version, revision.identity())
@@ -75,7 +78,12 @@ class Weights:
 
     def discard(self, command: DiscardWeights) -> None:
         self._prepared = None
+        self.return_memory()
+
+    def return_memory(self) -> None:
         return_memory()
+        if self._team:
+            self._team.return_memory()
 
     def commit(self, command: CommitWeights) -> WeightsInfo:
         retracted = 0
@@ -111,7 +119,8 @@ class Weights:
         try:
             revision = Revision(folder, overlays, self._revision.by_content)
             config = replace(self._config, model_path=str(folder))
-            model = load_model(config, lambda done, total: None, revision, self._page_count)
+            opener = self._team.opener(revision) if self._team else None
+            model = load_model(config, lambda done, total: None, revision, self._page_count, opener=opener)
             for name, new in _fixed_facts(model).items():
                 if new != (old := self._fixed[name]):
                     raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")
@@ -127,13 +136,3 @@ def _fixed_facts(model: LoadedModel) -> dict[str, object]:
     """What the frontend, the scheduler and the grammars were told at the start."""
     names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
     return {name: getattr(model, name) for name in names} | {"pooling": model.pooler and model.pooler.info}
-
-
-def return_memory() -> None:
-    """Frees cycles, those from before the start's `gc.freeze` too, and what the C library holds back."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
-    return_device_memory()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
