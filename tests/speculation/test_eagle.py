@@ -6,7 +6,7 @@ import torch
 
 from tests.executor.harness import Harness
 from tests.models.tiny import PAGES, TOKENS, save_llama
-from tests.speculation.eagle_heads import DRAFT_VOCAB, HIDDEN, LAYOUTS, TARGET_LAYERS, VOCAB, TorchHead
+from tests.speculation.eagle_heads import DRAFT_VOCAB, LAYOUTS, TARGET_LAYERS, VOCAB, TorchHead
 from tokenloom import Engine, StartupError
 from tokenloom._backends.runner import Span
 from tokenloom._executor.drafting.eagle import load_eagle

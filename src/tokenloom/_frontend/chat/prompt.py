@@ -1,6 +1,7 @@
 """Writes a conversation as the text of a prompt."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
@@ -129,23 +130,22 @@ def _arguments(call: ToolCall) -> Any:
 def _with_calls_as_text(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
     """For a template that knows no tools: calls become the assistant's text, and results the user's."""
     rewritten: list[Message] = []
-    follows_result = False
-    for message in messages:
-        if message.tool_calls:
-            calls = [
-                (call.function.name, json.dumps(_arguments(call), ensure_ascii=False))
-                for call in message.tool_calls
-            ]
-            text = "\n".join(filter(None, [*_texts(message), tool_format.write(calls)]))
-            rewritten.append(Message(message.role, text, message.name))
-        elif message.role == "tool":
-            earlier = _texts(rewritten.pop()) if follows_result else []  # roles may have to alternate
-            lines = [*earlier, "<tool_response>", *_texts(message), "</tool_response>"]
-            rewritten.append(Message("user", "\n".join(lines)))
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:  # as one message, since roles may have to alternate
+            results = ["\n".join(["<tool_response>", *_texts(result), "</tool_response>"]) for result in run]
+            rewritten.append(Message("user", "\n".join(results)))
         else:
-            rewritten.append(message)
-        follows_result = message.role == "tool"
+            rewritten += [_calls_as_text(one, tool_format) if one.tool_calls else one for one in run]
     return rewritten
+
+
+def _calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
+    calls = [
+        (call.function.name, json.dumps(_arguments(call), ensure_ascii=False))
+        for call in message.tool_calls or ()
+    ]
+    text = "\n".join(filter(None, [*_texts(message), tool_format.write(calls)]))
+    return Message(message.role, text, message.name)
 
 
 def _describe(tools: list[Tool], tool_format: ToolFormat) -> str:
