@@ -10,17 +10,17 @@ import httpx
 from tests.support import start_server, wait_until
 
 SAMPLING = {"max_new_tokens": 12, "temperature": 1.0, "sampling_seed": 3, "ignore_eos": True}
-_numbers = itertools.count(1)
+_rooms, _prompts = itertools.count(1), itertools.count()
 
 
 def new_room():
-    return next(_numbers)
+    return next(_rooms)
 
 
 def new_prompt(length=200):
-    """Shares no prefix with an earlier one."""
-    number = next(_numbers)
-    return [3 + number % 250, 3 + number // 250, *random.Random(number).choices(range(3, 253), k=length - 2)]
+    """Shares not even its first token with the last 200, nor with a text of letters."""
+    number = next(_prompts)
+    return [100 + number % 200, *random.Random(number).choices(range(3, 253), k=length - 1)]
 
 
 def body(prompt, **fields):

@@ -10,9 +10,13 @@ KEY, PAGE = b"key", bytes(range(64))
 ITEMS = [Greeting(bytes(32), 2), Want(2**63 - 1, b"i", b"d", 1, 5), Cancel(7), End(refusal="No."), PAGE]
 
 
-def parse(frame, key=KEY, number=3, page_bytes=len(PAGE)):
+def parse(
+    frame,
+    key=KEY,
+    number=3,
+):
     header, body = frame[: frames.HEADER_BYTES], memoryview(frame)[frames.HEADER_BYTES :]
-    return frames.parse(key, number, header, body, page_bytes)
+    return frames.parse(key, number, header, body, len(PAGE))
 
 
 @pytest.mark.parametrize("item", ITEMS)

@@ -141,6 +141,8 @@ def test_one_command_starts_both_roles(model, plain, threads):
         ours, theirs = (one.ask(scored)["meta_info"]["input_token_logprobs"] for one in (both, plain))
         assert ours == theirs
         assert 'transferred_tokens_total{model_name="tiny"} 672' in both.http.get("/metrics").text
+        samples = both.ask(body(new_prompt(), sampling_params={"n": 3}))
+        assert [moved(one) + one["meta_info"]["cached_tokens"] for one in samples] == [192, 199, 199]
 
 
 def test_probes_and_requests_with_no_room_need_no_peer(plain, prefill, decode):

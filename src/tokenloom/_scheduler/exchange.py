@@ -35,6 +35,12 @@ class Exchange:
     def running(self) -> list[Sequence]:
         return [*self.receiving.values(), *self.received]
 
+    def worth_waiting_for(self, sequence: Sequence) -> list[Sequence]:
+        """Not those of another room, whose pages may never come. A roomless sample follows its first."""
+        if sequence.room is None and sequence.is_later_sample:
+            return self.running()
+        return [other for other in self.running() if other.room == sequence.room]
+
     def vacant_pages(self, sequence_id: int, count: int) -> list[int]:
         """Where the next `count` pages go. The first may replace one that was only partly cached."""
         sequence = self.receiving[sequence_id]

@@ -314,8 +314,7 @@ class Scheduler:
         if goal < start + PAGE_TOKENS:
             goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
         next_tokens = sequence.tokens[start:goal]
-        # Another room's pages may never come.
-        ahead = self._reading + [other for other in self.exchange.running() if other.room == sequence.room]
+        ahead = self._reading + self.exchange.worth_waiting_for(sequence)
         return any(
             other.tokens[start:goal] == next_tokens
             and other.salt == sequence.salt

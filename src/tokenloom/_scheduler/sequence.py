@@ -24,6 +24,7 @@ class Sequence:
         "first_output_at",
         "id",
         "is_claimed",
+        "is_later_sample",
         "is_long",
         "is_offered",
         "max_length",
@@ -57,10 +58,11 @@ class Sequence:
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
 
+        self.is_later_sample = request.sampling.sample_index > 0
         pairing = pairing_of(request)
         self.room = pairing and pairing.room
         # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
-        self.is_offered = pairing is not None and pairing.host is None and not request.sampling.sample_index
+        self.is_offered = pairing is not None and pairing.host is None and not self.is_later_sample
         self.is_claimed = False
         self.digests: list[bytes] = []
         self.fetched: Fetched | None = None
