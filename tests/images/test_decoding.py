@@ -5,6 +5,7 @@ import io
 import struct
 import sys
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pillow_heif
@@ -152,6 +153,7 @@ def test_base64_as_clients_write_it():
     ):
         for prefix in ("", "data:image/jpeg;base64,", " DATA:image/png;name=a.png;BASE64, ", "data:;base64,"):
             assert read(prefix + text) == data
+    assert read("data:;base64," + quote(plain, safe="")) == data
     for text, reason in (
         (f"data:image/png;base64,b'{plain}'", "not valid base64"),
         ("data:image/png;base64,é", "not valid base64"),

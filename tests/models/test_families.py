@@ -174,3 +174,12 @@ def test_adding_yarn_as_qwen_advises_lengthens_the_context(tmp_path):
     edit_config(tmp_path, "rope_parameters", max_position_embeddings=256, rope_theta=1e6, rope_scaling=yarn)
     assert context_of(tmp_path) == 1024
     assert divergence(reference_of(tmp_path), tmp_path) < MAX_DIVERGENCE
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3"])
+def test_rope_scaling_added_to_a_current_config_applies_to_its_own_base(tmp_path, family):
+    model_type, settings = FAMILIES[family]
+    for name, scaling in ("scaled", {"rope_type": "linear", "factor": 2.0}), ("edited", None):
+        save_model(tmp_path / name, model_type, **settings | {"rope_theta": 5e4, "rope_scaling": scaling})
+    edit_config(tmp_path / "edited", rope_scaling={"type": "linear", "factor": 2.0})
+    assert bits(tmp_path / "edited") == bits(tmp_path / "scaled")

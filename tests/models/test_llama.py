@@ -48,6 +48,19 @@ def test_matches_transformers(tmp_path, variant):
     assert divergence(reference, tmp_path, quantization="int4") < 0.15
 
 
+def test_yarn_of_factor_8(tmp_path):
+    """It sharpens the scores, and with them int8's error. So the control sharpens as much, and stretches none."""
+    stretched = YARN | {"factor": 8.0, "original_max_position_embeddings": 128}
+    reference = save_llama(tmp_path / "yarn", rope_parameters=stretched)
+    sharpened = stretched | {"factor": 1.0, "attention_factor": 1 + 0.1 * np.log(8).item()}
+    control = save_llama(tmp_path / "control", rope_parameters=sharpened)
+    assert divergence(reference, tmp_path / "yarn") < 3e-4
+    assert divergence(reference, tmp_path / "control") > 0.1
+    for quantization in "int8", "int4":
+        found = divergence(reference, tmp_path / "yarn", quantization=quantization)
+        assert found < 1.1 * divergence(control, tmp_path / "control", quantization=quantization)
+
+
 def test_reads_the_older_spelling_of_rope_settings(tmp_path):
     reference = save_llama(tmp_path, rope_parameters=LLAMA3_ROPE)
     config = json.loads((tmp_path / "config.json").read_text())

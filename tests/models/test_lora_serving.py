@@ -10,6 +10,7 @@ import torch
 
 from tests.models.adapters import save_adapter
 from tests.models.tiny import TOKENS, save_llama
+from tests.speculation.eagle_heads import TorchHead
 from tests.support import start_server, wait_until
 from tokenloom import Engine, RequestError, StartupError
 
@@ -222,6 +223,18 @@ def test_a_draft_model_without_the_adapter_leaves_the_bits_alone(files, cold):
         [reply] = engine.generate(LONG, **GREEDY, lora_path="b", return_logprob=True)
     assert [[one.logprob, one.token, None] for one in reply.logprobs] == cold["b"]
     assert reply.drafts.drafted > reply.drafts.accepted
+
+
+def test_an_eagle_head_leaves_an_adapters_bits_alone(files, tmp_path):
+    head = TorchHead(save_llama(tmp_path), "EAGLE").save(tmp_path / "head")
+    save_adapter(tmp_path, tmp_path / "a")
+    shutil.copy(files / "base/tokenizer.json", tmp_path)
+    prompts = [{"input_ids": LONG, "lora_path": name} for name in ("a", None)]
+    found = []
+    for settings in {"speculative_algorithm": "NONE"}, head | {"speculative_num_steps": 3}:
+        with Engine(tmp_path, threads=1, lora_paths={"a": str(tmp_path / "a")}, **settings) as engine:
+            found.append([each.logprobs for each in engine.generate(prompts, return_logprob=True, **GREEDY)])
+    assert found[0] == found[1] and found[0][0] != found[0][1]
 
 
 def test_a_bad_adapter_stops_the_start(files):

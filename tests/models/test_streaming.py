@@ -1,11 +1,14 @@
 """Each family's kind of tokenizer streams exactly what the library's `decode` adds to the prompt."""
 
+import json
 import random
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from tests.models.tiny import save_llama
+from tokenloom import Engine
 from tokenloom._frontend.detokenizer import Detokenizer
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_tokenizer
@@ -57,3 +60,15 @@ def test_a_reply_streams_as_decode_continues_its_prompt(tmp_path, kind):
         for skip in (True, False):
             streamed = "".join(map(Detokenizer(tokenizer, skip).add, reply))
             assert tokenizer.decode(prompt, skip) + streamed == tokenizer.decode(prompt + reply, skip)
+
+
+@pytest.mark.parametrize("kind", ["phi3", "mistral", "gemma"])
+def test_grammars_work_though_the_model_lacks_the_last_added_token(tmp_path, kind):
+    """As gemma-3-1b lacks <image_soft_token>."""
+    lacking = Tokenizer(with_byte_fallback(tmp_path, kind)).token_id("<think>")
+    save_llama(tmp_path, vocab_size=lacking, eos_token_id=1)
+    schema = {"properties": {"the cat": {"const": "sat 語"}}, "required": ["the cat"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    with Engine(tmp_path, threads=1, max_total_tokens=256) as engine:
+        [reply] = engine.generate("the", json_schema=json.dumps(schema), max_new_tokens=60, seed=0)
+    assert json.loads(reply.text) == {"the cat": "sat 語"}

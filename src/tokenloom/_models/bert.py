@@ -7,7 +7,7 @@ import msgspec
 
 from tokenloom._backends.graph import Activation, Graph, Heads, Norm, Projection, Value
 from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._models.decoder import Count
+from tokenloom._models.decoder import Count, activation_named, check_positions
 from tokenloom._models.weights import rows
 from tokenloom._protocol.errors import StartupError
 
@@ -67,15 +67,6 @@ ENCODERS = {
 }
 """By `model_type`."""
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
-
 
 class _Config(msgspec.Struct):
     vocab_size: Count = 30522
@@ -103,8 +94,7 @@ class Encoder:
             renamed = {_DISTILBERT_SETTINGS.get(name, name): value for name, value in settings.items()}
             settings = {"num_hidden_layers": 6} | renamed | {"type_vocab_size": 0, "layer_norm_eps": 1e-12}
         self._config = config = msgspec.convert(settings, _Config)
-        if config.hidden_act not in _ACTIVATIONS:
-            raise StartupError(f"The activation {config.hidden_act!r} in config.json is not supported.")
+        self._activation = activation_named(config.hidden_act, "The activation")
         count = config.num_attention_heads
         dim, rest = divmod(config.hidden_size, count)
         if rest or dim % 2 or dim > 1024:
@@ -125,8 +115,7 @@ class Encoder:
         }
 
     def check_context(self, length: int) -> None:
-        if length > (positions := self.settings["max_position_embeddings"]):
-            raise StartupError(f"--context-length {length} is more than the model's {positions} positions.")
+        check_positions(length, self.settings)
 
     def describe_states(self, graph: Graph[Value]) -> None:
         config, names = self._config, self._family.layer
@@ -144,7 +133,7 @@ class Encoder:
             graph.add_linear("out", x, graph.attention(qkv, self._heads), out)
             x = graph.copy(x, self._norm(layer, names.attention_norm))
             up = layer.projection(names.up, inner, hidden, True)
-            widened = graph.linear("up", x, [up], activation=_ACTIVATIONS[config.hidden_act])
+            widened = graph.linear("up", x, [up], activation=self._activation)
             graph.add_linear("down", x, widened, layer.projection(names.down, hidden, inner, True))
             norm = self._norm(layer, names.norm)
         graph.head(x, None, norm)

@@ -65,17 +65,23 @@ class Tensor:
 
 
 class Checkpoint:
-    """`source` is a model's folder or one safetensors file. Later `overlays` replace tensors by name."""
+    """`source` is a model's folder or one safetensors file. Later `overlays` replace tensors by name.
+
+    The tensors of sentence-transformers' Dense layers are under their folders' names.
+    """
 
     def __init__(self, source: Path, overlays: Sequence[Path] = ()) -> None:
         self._source = source
         self._prefix = ""
         self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
-        for path in [*([source] if source.is_file() else _weight_files(source)), *overlays]:
+        files = [("", path) for path in ([source] if source.is_file() else _weight_files(source))]
+        for layer in filter(Path.is_dir, source.glob("*_Dense")):
+            files += [(f"{layer.name}.", path) for path in _weight_files(layer)]
+        for prefix, path in [*files, *(("", path) for path in overlays)]:
             start, entries = _read_header(path)
             status = path.stat()
             stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            self._entries |= {name: (entry, path, start, stamp) for name, entry in entries.items()}
+            self._entries |= {prefix + name: (entry, path, start, stamp) for name, entry in entries.items()}
 
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""

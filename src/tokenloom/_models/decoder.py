@@ -76,13 +76,20 @@ class Decoder(ABC):
         graph.head(x, None, norm)
 
     def check_context(self, length: int) -> None:
-        if length > (positions := self.settings["max_position_embeddings"]):
-            raise StartupError(
-                f"--context-length {length} is more than the {positions} positions that the model has."
-            )
+        check_positions(length, self.settings)
 
     def activation(self, option: str) -> Activation:
-        name = self.settings[option]
-        if not isinstance(name, str) or name not in _ACTIVATIONS:
-            raise StartupError(f"{option} {name!r} in config.json is not supported.")
-        return _ACTIVATIONS[name]
+        return activation_named(self.settings[option], option)
+
+
+def activation_named(name: object, option: str) -> Activation:
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise StartupError(f"{option} {name!r} in config.json is not supported.")
+    return _ACTIVATIONS[name]
+
+
+def check_positions(length: int, settings: dict[str, Any]) -> None:
+    if length > (positions := settings["max_position_embeddings"]):
+        raise StartupError(
+            f"--context-length {length} is more than the {positions} positions that the model has."
+        )

@@ -72,7 +72,7 @@ class Gemma3(Mistral):
 
     def _rope_of(self, layer_type: str, theta: float, scaling: dict[str, Any]) -> RopeSettings:
         own = (self._gemma.rope_parameters or {}).get(layer_type) or {}
-        chosen = {"rope_theta": theta, "rope_scaling": own | scaling, "rope_parameters": None}
+        chosen = {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": own}
         return read_rope(self.settings | chosen)
 
     @cached_property

@@ -1,6 +1,7 @@
 """Idefics3 and SmolVLM: a Llama that reads image tiles through a SigLIP tower and one projection."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from tokenloom._backends.graph import Activation, Graph, Heads, Norm, Projection
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Floats, Runner, Span
 from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._models.decoder import Count
+from tokenloom._models.decoder import Count, activation_named
 from tokenloom._models.image_settings import ImageSettings, read_image_settings
 from tokenloom._models.llama import Llama
 from tokenloom._models.vision import TakesImages, TileEncoder
@@ -44,11 +45,7 @@ class Idefics3(Llama, TakesImages):
         self._outer = outer = msgspec.convert(settings, _Config)
         if (kind := outer.text_config.get("model_type", "llama")) != "llama":
             raise StartupError(f"The model_type {kind!r} in text_config is not supported; it must be llama.")
-        own = {
-            "model_type": settings["model_type"],
-            "tie_word_embeddings": outer.tie_word_embeddings,
-            "vision_config.hidden_act": outer.vision_config.hidden_act,
-        }
+        own = {"model_type": settings["model_type"], "tie_word_embeddings": outer.tie_word_embeddings}
         super().__init__(outer.text_config | own, checkpoint, "model.text_model")
 
     def describe_vision(self, decoder: Backend, folder: Path) -> TileEncoder:
@@ -60,7 +57,7 @@ class Idefics3(Llama, TakesImages):
             raise StartupError("The image_token_id in config.json is outside the vocabulary.")
         # Neither is quantized: they read many rows at once, so smaller weights would save little time.
         backends = decoder.companion(None), decoder.companion(None)
-        activation = self.activation("vision_config.hidden_act")
+        activation = activation_named(tower.hidden_act, "vision_config.hidden_act")
         _describe_tower(backends[0], tower, activation, checkpoint.under("model.vision_model"))
         width = tower.hidden_size * outer.scale_factor**2
         name = "model.connector.modality_projection.proj"
@@ -90,10 +87,11 @@ def _describe_tower(
     )
     for index in range(tower.num_hidden_layers):
         layer = f"encoder.layers.{index}"
-        *parts, out = (
+        query, key, value, out = (
             checkpoint.projection(f"{layer}.self_attn.{name}_proj", width, width, True)
             for name in ("q", "k", "v", "out")
         )
+        parts = [query, replace(key, bias=None), value]  # softmax cancels it, and it costs the keys precision
         qkv = graph.linear("qkv", x, parts, norm(f"{layer}.layer_norm1"))
         graph.add_linear("out", x, graph.attention(qkv, heads), out)
         up = checkpoint.projection(f"{layer}.mlp.fc1", inner, width, True)

@@ -35,7 +35,9 @@ _UNSUPPORTED = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # An adapter and a checkpoint may each have been saved from the bare model or from one around it.
-_WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model|text_model)\.)*")
+_WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model|text_model|bert|roberta|distilbert)\.)*")
+# Targets such as `dense` and `q_proj` also match in these, which training on text leaves at zero.
+_OFTEN_UNTRAINED = ("pooler.", "vision_model.", "vision_tower.", "connector.", "multi_modal_projector.")
 
 
 class _Config(msgspec.Struct):
@@ -63,7 +65,10 @@ def read_adapter(
 
     deltas = {}
     for module, (down, up) in _read_factors(weights).items():
-        own_parts = parts.get(_WRAPPERS.sub("", module))
+        bare_name = _WRAPPERS.sub("", module)
+        if bare_name.startswith(_OFTEN_UNTRAINED) and not up.any():
+            continue
+        own_parts = parts.get(bare_name)
         if not own_parts:
             raise RequestError(f"The adapter changes {module}, which this model lacks or cannot adapt.")
         rank = _setting_for(module, config.rank_pattern, config.r)
@@ -82,6 +87,8 @@ def read_adapter(
             raise RequestError(f"The adapter's matrices for {module} hold a NaN or an infinity.")
         for name, first in own_parts:
             deltas[name] = LowRank(down, up[first : first + targets[name][0]])
+    if not deltas:
+        raise RequestError("The adapter changes none of the projections that this model can adapt.")
     return deltas
 
 

@@ -13,7 +13,7 @@ from tokenloom._models.bert import ENCODERS, Encoder, Stage
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Count
 from tokenloom._models.families import DECODERS, open_decoder
-from tokenloom._models.sentence_modules import Mode, SentenceModules
+from tokenloom._models.sentence_modules import Mode, SentenceModules, has_pooling_modules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.pooling import PoolerInfo
@@ -53,7 +53,9 @@ class PooledModel:
         self._body = Encoder(settings, checkpoint) if is_encoder else open_decoder(settings, checkpoint)
         self.settings = self._body.settings
         self._checkpoint = checkpoint
-        self._modules = modules = SentenceModules(Path(config.model_path), self.settings["hidden_size"])
+        self._modules = modules = SentenceModules(
+            Path(config.model_path), self.settings["hidden_size"], checkpoint
+        )
         self.context_length = self._context_length(Path(config.tokenizer_path or config.model_path))
 
         self._modes: list[Mode]
@@ -144,7 +146,7 @@ def gives_vectors(config: EngineConfig, settings: dict[str, Any]) -> bool:
         or str(settings.get("model_type")) in ENCODERS
         or name.endswith(_CLASSIFIER)
         or (name.endswith("Model") and "Head" not in name)
-        or Path(config.model_path, "modules.json").exists()
+        or has_pooling_modules(Path(config.model_path))
     )
 
 

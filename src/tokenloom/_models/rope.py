@@ -111,14 +111,18 @@ class RopeSettings(msgspec.Struct):
 
 
 def read_rope(config: dict[str, Any]) -> RopeSettings:
-    nested = msgspec.convert(
-        config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any]
+    scaling, parameters = (
+        msgspec.convert(config.get(name) or {}, dict[str, Any])
+        for name in ("rope_scaling", "rope_parameters")
     )
+    nested = scaling or parameters
     for name in _UNSUPPORTED:
         if name in nested:
             raise StartupError(f"{name} among the rope settings in config.json is not supported.")
     layers = (
         {name: config.get(name) for name in _SHARED_WITH_CONFIG},
+        # Where rope_scaling was added to a config of transformers 5, the base is still in rope_parameters.
+        {name: parameters.get(name) for name in _SHARED_WITH_CONFIG},
         {"rope_type": nested.get("type")},
         nested,
         {"original_max_position_embeddings": config.get("original_max_position_embeddings")},

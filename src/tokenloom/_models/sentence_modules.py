@@ -81,7 +81,8 @@ class _Dense(_Normalize, kw_only=True):
 class SentenceModules:
     """A folder without modules.json has no modules, and so no `modes`."""
 
-    def __init__(self, folder: Path, hidden_size: int) -> None:
+    def __init__(self, folder: Path, hidden_size: int, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
         self.modes: list[Mode] = []
         self.pools_prompt = True
         self.stages: list[Stage] = []
@@ -149,9 +150,17 @@ class SentenceModules:
             raise StartupError(f"The activation_function {name!r} in {path} is not supported.")
         if dense.in_features != self._width:
             raise StartupError(f"{path} takes {dense.in_features} features, but is given {self._width}.")
-        projection = Checkpoint(path.parent).projection("linear", dense.out_features, self._width, dense.bias)
+        projection = self._checkpoint.projection(
+            f"{path.parent.name}.linear", dense.out_features, self._width, dense.bias
+        )
         self.stages.append((projection, _ACTIVATIONS[name.rpartition(".")[2]]))
         self._width = dense.out_features
+
+
+def has_pooling_modules(folder: Path) -> bool:
+    """A reranker that ends in LogitScore reads the next token's logits, so it is a model that generates."""
+    listing = folder / "modules.json"
+    return listing.exists() and '.LogitScore"' not in read_text(listing)
 
 
 def _read(path: Path, kind: type[_T]) -> _T:

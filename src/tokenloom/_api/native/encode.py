@@ -1,7 +1,5 @@
 """/encode and /classify."""
 
-from typing import ClassVar
-
 import msgspec
 
 from tokenloom._api.pooling import InputInfo, PoolingOptions, unfold
@@ -15,8 +13,7 @@ class EncodeRequest(PoolingOptions, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     dimensions: int | None = None
-
-    ignored: ClassVar[frozenset[str]] = PoolingOptions.ignored | {"model"}
+    model: str | None = None  # may name an adapter
 
 
 class EncodeReply(msgspec.Struct):
@@ -41,6 +38,7 @@ async def _answer(
         inputs, is_batch = unfold(request.input_ids, "input_ids")
     else:
         raise RequestError("Give exactly one of text and input_ids.", param="text")
+    request.lora_path = service.frontend.adapters.choose(request.model, request.lora_path)
     results = await pool(service.frontend, request.to_call(inputs, task, request.dimensions))
     replies = [EncodeReply(floats(result), InputInfo.of(result)) for result in results]
     return replies if is_batch else replies[0]

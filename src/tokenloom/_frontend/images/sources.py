@@ -89,6 +89,8 @@ def _from_data_url(rest: str) -> bytes:
     header, comma, payload = rest.partition(",")
     if not comma or not header.rstrip().lower().endswith(";base64"):
         raise BadImage("is a data: URL without ';base64,'")
+    for escape in ("%2B", "%2F", "%3D", "%2b", "%2f", "%3d") if "%" in payload else ():
+        payload = payload.replace(escape, unquote(escape))  # `unquote` alone is slow on megabytes
     return _from_base64(payload)
 
 
