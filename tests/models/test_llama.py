@@ -49,7 +49,7 @@ def test_matches_transformers(tmp_path, variant):
 
 
 def test_yarn_of_factor_8(tmp_path):
-    """It sharpens the scores, and with them int8's error. So the control sharpens as much, and stretches none."""
+    """It sharpens the scores, and with them int8's error. So the control only sharpens, as much."""
     stretched = YARN | {"factor": 8.0, "original_max_position_embeddings": 128}
     reference = save_llama(tmp_path / "yarn", rope_parameters=stretched)
     sharpened = stretched | {"factor": 1.0, "attention_factor": 1 + 0.1 * np.log(8).item()}

@@ -100,7 +100,7 @@ PUBLISHED = {
 
 
 def sharpen_routers(model):
-    """Among 128 random experts, half of all tokens nearly tie for a last place that would still weigh much."""
+    """Among 128 random experts, half of the tokens nearly tie for a last place that still weighs much."""
     for name, parameter in model.named_parameters():
         if name.endswith("mlp.gate.weight"):
             parameter *= 3
