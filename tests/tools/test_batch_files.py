@@ -123,6 +123,12 @@ def test_a_file_that_is_not_this_runs_is_refused_and_untouched(tmp_path, source,
     assert (tmp_path / "out").read_bytes() == content
 
 
+def test_an_empty_input_is_refused(tmp_path):
+    (tmp_path / "in").write_text("\n")
+    with pytest.raises(StartupError, match="no request"):
+        Input(tmp_path / "in")
+
+
 def test_a_changed_input_is_refused(tmp_path, source):
     finish(tmp_path / "out", source)
     source.path.write_text(TEXT.replace('"b"', '"c"'), "utf-8")

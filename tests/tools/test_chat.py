@@ -39,7 +39,8 @@ class Terminal:
 def chat_on_a_terminal(*words):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", ON_TERMINAL, "chat", *map(str, words), "--threads", "1"]
-    with subprocess.Popen(command, stdin=theirs, env=os.environ | {"TERM": "dumb"}) as process:
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen(command, **streams, env=os.environ | {"TERM": "dumb"}) as process:
         try:
             yield Terminal(ours), process
         finally:
@@ -50,7 +51,7 @@ def chat_on_a_terminal(*words):
 
 def test_ctrl_c_stops_only_the_reply_and_the_history_is_kept(model_dir, tmp_path):
     # The model counts on from the number of messages, which shows what the history holds.
-    template = "{% for n in range(5) %}{{ 100 * messages | length + n }}, {% endfor %}{{ 100 * messages | length + 5 }},"
+    template = "{% for n in range(6) %} {{ 100 * messages | length + n }},{% endfor %}"
     (tmp_path / "count.jinja").write_text(template)
     flags = "--temperature", 0, "--chat-template", tmp_path / "count.jinja"
     with chat_on_a_terminal(model_dir, *flags) as (terminal, process):

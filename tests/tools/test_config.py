@@ -61,7 +61,7 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, name, encod
 
 def test_flags_override_the_file_even_with_their_default_values(tmp_path):
     (tmp_path / "a.yaml").write_text(FILES["a.yaml"], "utf-8")
-    flags = "other --port 30000 --allowed-media-domains c.example --config".split()  # noqa: SIM905
+    flags = "other", "--port", "30000", "--allowed-media-domains", "c.example", "--config"
     arguments = parse_arguments(["serve", *flags, str(tmp_path / "a.yaml")])
     assert (arguments.model_path, arguments.port, arguments.revision) == ("other", 30000, "1.10")
     assert arguments.allowed_media_domains == ["c.example"]
@@ -103,6 +103,12 @@ def test_a_bad_config_file_gets_one_line_that_names_it(tmp_path, capsys, text, c
 )
 def test_a_mistyped_word_gets_a_suggestion(capsys, words, meant):
     assert f"did you mean '{meant}'?" in refusal(capsys, *words.split())
+
+
+@pytest.mark.parametrize("words", ["m in -o out", "m --threads 1 in -o out", "-o out in --model-path m"])
+def test_batch_takes_flags_between_its_files(words):
+    arguments = parse_arguments(["batch", *words.split()])
+    assert (arguments.model_path, arguments.input, arguments.output) == ("m", "in", "out")
 
 
 def test_a_word_that_is_like_nothing_gets_no_suggestion(capsys):

@@ -92,7 +92,8 @@ def test_chat_by_keyboard_shows_the_apis_probabilities_and_feeds_the_plots(page,
     page.keyboard.press("ArrowRight")
     entry = choice["logprobs"]["content"][1]
     expect(page.locator(".token.chosen")).to_have_text(entry["token"])
-    shares = [f"{100 * math.exp(rival['logprob']):.1f}%" for rival in entry["top_logprobs"]]
+    percents = [100 * math.exp(rival["logprob"]) for rival in entry["top_logprobs"]]
+    shares = [f"{percent:.1f}%" if percent >= 0.1 else "<0.1%" for percent in percents]
     assert page.locator(".rival span").all_text_contents()[:5] == shares
 
     for title in "First token", "Between tokens", "Cache hits":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ _VERSION = 1
 def check_destinations(prompts: str | None, *paths: str | None) -> None:
     """Before the run, so that a long one is not lost to a mistyped path."""
     taken = {Path(prompts).resolve()} if prompts else set()
-    for path in (Path(name).resolve() for name in paths if name not in (None, "-") and name):
+    for path in (Path(name).resolve() for name in paths if name and name != "-"):
         if path in taken:
             raise StartupError(f"{path} is named twice, and would be overwritten.")
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -25,7 +26,8 @@ def check_destinations(prompts: str | None, *paths: str | None) -> None:
 def report(command: str, table: str, figures: dict[str, Any], json_path: str | None) -> None:
     """With a `json_path` of "-", the JSON is printed in place of the table."""
     if json_path != "-":
-        print(printable(table))
+        encoding = sys.stdout.encoding  # the server's text may be beyond the locale
+        print(printable(table).encode(encoding, "backslashreplace").decode(encoding))
     if json_path is not None:
         document = {"format": f"tokenloom-{command}", "version": _VERSION, **figures}
         save(json_path, json.dumps(document, indent=2) + "\n")

@@ -30,6 +30,8 @@ class Input:
             raise StartupError(f"The input {path} must be a regular file, because it is read more than once.")
         self.path = path
         self.count, self.digest = self._measure()
+        if not self.count:
+            raise StartupError(f"The input {path} holds no request.")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Those that are not blank, with their numbers in the file."""

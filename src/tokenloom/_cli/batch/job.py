@@ -140,4 +140,4 @@ class _Job:
         if answered := done - self._done_at_start:
             minutes, seconds = divmod((total - done) * (time.monotonic() - self._started_at) / answered, 60)
             amount += f", {minutes:.0f}:{int(seconds):02} left"
-        self._bar.draw(done / max(total, 1), amount)
+        self._bar.draw(done / total, amount)
