@@ -46,7 +46,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     _add_replay(commands.add_parser("replay", help="run a crash dump's requests again"))
     if words and not words[0].startswith("-") and words[0] not in commands.choices:
         _refuse_unknown(parser, "command", words[0], commands.choices)
-    arguments, unknown = parser.parse_known_args(words)
+    if words[:1] == [
+        "batch"
+    ]:  # otherwise a flag after the optional MODEL makes argparse take it for the input
+        named = argparse.Namespace(command="batch")
+        arguments, unknown = commands.choices["batch"].parse_known_intermixed_args(words[1:], named)
+    else:
+        arguments, unknown = parser.parse_known_args(words)
     command = commands.choices.get(getattr(arguments, "command", ""), parser)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         _refuse_unknown(command, "flag", flags[0], command._option_string_actions)
