@@ -137,10 +137,10 @@ class GuardedConnection(HttpToolsProtocol):
         self.connections.discard(self)
         self._end_handlers()
         cycle = self.cycle
-        if cycle is not None and not cycle.response_complete:
-            if cycle.response_started or not cycle.more_body or self.pipeline:
-                self.transport.abort()  # the client would take the refusal for an earlier request's reply
-                return
+        is_owed = cycle is not None and not cycle.response_complete
+        if is_owed and (cycle.response_started or not cycle.more_body or self.pipeline):
+            self.transport.abort()  # the client would take the refusal for an earlier request's reply
+            return
         body = msgspec.json.encode(error_reply(RequestError(message, status)))
         head = (
             f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
