@@ -1,0 +1,1 @@
+"""Weights that a trainer broadcasts over a torch.distributed group."""
