@@ -87,7 +87,7 @@ def streamed(http, case):
 
 @contextlib.contextmanager
 def busy_clients(http, expected):
-    """Sixteen clients that stream until the block ends, and check each reply. Yields their counts of moves."""
+    """Sixteen clients stream until the block ends, and check each reply. Yields their counts of moves."""
     done, moves = threading.Event(), []
 
     def client(number):

@@ -17,7 +17,6 @@ from tests.cluster.helpers import (
     busy_clients,
     open_engine,
     serving,
-    streamed,
     strikes,
     trapped,
     workers_of,
@@ -71,7 +70,7 @@ def test_a_request_that_ends_two_workers_fails_and_its_neighbours_do_not(
 ):
     engine, log = request.getfixturevalue(engine_name), tmp_path / "log"
     innocent, culprit = start_together(engine, [PROMPTS, [trapped(log, "exit", once=False)]])
-    with pytest.raises(RequestError, match="status 70. The request has ended a worker twice") as failure:
+    with pytest.raises(RequestError, match=r"status 70.*has ended a worker twice") as failure:
         culprit.result()
     assert (failure.value.status, strikes(log)) == (500, 2)
     assert bits(innocent.result()) == undisturbed

@@ -113,6 +113,8 @@ def test_ranks_are_named_over_http_and_keep_to_their_own_cores(model, tmp_path):
         assert "tokens on rank 1." in server.log()
 
         http.post("/start_profile", json={"output_dir": str(tmp_path)}).raise_for_status()
+        for rank in (0, 1):
+            post(http, "/generate", text="a", routed_dp_rank=rank)
         http.post("/stop_profile").raise_for_status()
         assert all(list(tmp_path.glob(f"*DP-{rank}*")) for rank in (0, 1))
 

@@ -10,6 +10,8 @@ from tests.cluster.helpers import PROMPT, bits, open_engine, strikes, trapped
 from tests.control.helpers import ENDLESS, perturbed, save_like, tensors_of, workers
 from tests.models.adapters import save_adapter
 from tests.support import wait_until
+from tokenloom._cluster.cluster import Cluster
+from tokenloom._protocol.control import CommitWeights
 
 ASKED = {"seed": 1, "max_new_tokens": 8, "ignore_eos": True, "return_logprob": True}
 SLOW = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True, "custom_logit_processor": "dawdle"}
@@ -103,9 +105,6 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
 
 
 def test_an_update_outlives_a_death_between_its_two_halves(model, trained, monkeypatch):
-    from tokenloom._cluster.cluster import Cluster
-    from tokenloom._protocol.control import CommitWeights
-
     def kill_first(self, call, original=Cluster._call):
         if isinstance(call.command, CommitWeights):
             psutil.Process(pid).kill()
@@ -131,17 +130,24 @@ def test_a_sleeping_engine_wakes_after_a_restart(single, model):
         assert answer(engine) == answer(single)
 
 
-@pytest.mark.parametrize("mode", ["abort", "wait"])
-def test_a_pause_during_a_restart_treats_the_interrupted_streams_as_running(model, loading, threads, mode):
+@pytest.mark.parametrize(("mode", "dies_first"), [("abort", True), ("abort", False), ("wait", True)])
+def test_a_pause_around_a_death_treats_the_interrupted_streams_as_running(
+    model, loading, threads, mode, dies_first
+):
     others = workers()
     with open_engine(model) as engine:
         stream = engine.stream(PROMPT, **SLOW | (ENDLESS if mode == "abort" else {}))
         next(stream)
         (loading / "hold").touch()
-        kill(workers() - others)
+        [pid] = workers() - others
+        psutil.Process(pid).suspend()
+        if dies_first:
+            kill([pid])
         pause = threads.submit(engine.pause_generation, mode)
         with pytest.raises(TimeoutError):
             pause.result(0.2)
+        if not dies_first:
+            kill([pid])
         (loading / "hold").unlink()
         pause.result()
         [load] = engine.get_loads()

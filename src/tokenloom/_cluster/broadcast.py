@@ -68,6 +68,9 @@ class Broadcast:
             call.results[rank] = result
             self._conclude(call)
 
+    def unanswered_by(self, rank: Rank) -> list[Command]:
+        return [call.command for call in self._open.values() if rank in call.waiting]
+
     def drop(self, rank: Rank, cause: str) -> None:
         """The rank no longer serves."""
         for call in list(self._open.values()):

@@ -35,7 +35,7 @@ from tokenloom._watchdog import Watchdog
 _log = logging.getLogger("tokenloom")
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
-# A rank is no longer waited for after so many starts that fail by themselves, or so long with none that works.
+# A rank is no longer waited for after so many starts that fail by themselves, or after so long an outage.
 _MOST_FAULTS, _LONGEST_OUTAGE_SECONDS = 3, 300.0
 
 
@@ -125,7 +125,7 @@ class Cluster:
                 )
             case UnloadAdapter(digest=digest):
                 self._ledger.adapters.pop(digest, None)
-            case Pause(mode="abort") | CommitWeights(abort=True):
+            case command if _aborts(command):
                 self._ledger.abort_interrupted()
         self._calls.send(call)
 
@@ -162,6 +162,8 @@ class Cluster:
         self._restarts[rank] = asyncio.create_task(self._bring_back(rank))
         if self._prefill is not None and rank is self._prefill.rank:
             self._prefill.running.clear()
+        if any(map(_aborts, self._calls.unanswered_by(rank))):
+            self._ledger.abort([stream.id for stream in rank.streams.values() if stream.reply])
         self._ledger.take_back(rank, death)
         self._calls.drop(rank, death.cause)
         self._give_up_if_hopeless()
@@ -199,3 +201,9 @@ class Cluster:
 
     def _report(self, lost: str | None = None) -> None:
         self._deliver(RankStates([rank.outage for rank in self._replicas], lost))
+
+
+def _aborts(command: Command) -> bool:
+    """Whether it ends the requests that are under way."""
+    is_pause = isinstance(command, Pause) and command.mode == "abort"
+    return is_pause or (isinstance(command, CommitWeights) and command.abort)

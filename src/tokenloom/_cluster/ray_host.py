@@ -44,7 +44,7 @@ class RayHost:
             raise
         self._actors = ray.remote(WorkerActor).options(
             num_cpus=self._cpus,
-            num_gpus=int(config.device == "cuda"),
+            num_gpus=config.tp_size if config.device == "cuda" else 0,
             scheduling_strategy="SPREAD",
             max_concurrency=2,
         )
@@ -138,6 +138,8 @@ class RayWorker:
 
 def _join(address: str) -> None:
     host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and len(port) <= 5):
+        raise StartupError(f"--ray-address must be HOST:PORT or auto, not {address!r}.")
     try:
         if address != "auto":  # Ray itself would go on trying for many minutes
             sockets.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()

@@ -54,6 +54,9 @@ class Restart:
             rank.worker.kill()
             if isinstance(error, StartupError):
                 raise NotBack(Death(str(error), "refusal")) from None
+            if isinstance(error, Exception) and not isinstance(error, NotBack):  # such as no free descriptor
+                cause = f"The worker could not be started, for {type(error).__name__}: {error}."
+                raise NotBack(Death(cause, "refusal")) from None
             raise
         rank.info = ready
 

@@ -26,7 +26,7 @@ def take_seat(line: bytes) -> tuple[EngineConfig, Seat]:
     if seat.ranks_here > 1:
         config = replace(config, threads=_take_cores(seat, config.threads))
         if config.device != "cpu":
-            _take_gpu(seat.rank)
+            _take_gpus(seat.rank, config.tp_size)
     if config.ray_address is not None:
         config = _with_own_files(config)
     return config, seat
@@ -73,8 +73,8 @@ def _take_cores(seat: Seat, threads: int | None) -> int:
     return threads
 
 
-def _take_gpu(rank: int) -> None:
+def _take_gpus(rank: int, count: int) -> None:
     """A rank past the last GPU sees none, and says so."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    own = [str(rank)] if visible is None else visible.split(",")[rank : rank + 1]
-    os.environ["CUDA_VISIBLE_DEVICES"] = "".join(own)
+    names = list(map(str, range((rank + 1) * count))) if visible is None else visible.split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[rank * count : (rank + 1) * count])
