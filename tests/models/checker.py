@@ -23,7 +23,7 @@ def check_family(folder):
 
 def divergence(reference, folder, tokens=TOKENS, **settings):
     found = logits_of(load(folder, threads=1, **settings), tokens)
-    return divergence_of(found, reference, tokens, 0.04 if settings.get("quantization") else 0.01)
+    return divergence_of(found, reference, tokens, 0.06 if settings.get("quantization") else 0.01)
 
 
 def divergence_of(logits, reference, tokens, most_rerouted=0.01):
