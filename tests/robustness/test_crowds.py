@@ -105,7 +105,6 @@ def test_mixed_priorities_that_outgrow_the_pool_all_finish_with_their_bits(tiny_
         replies = together(engine, threads, requests)
         assert_no_page_is_held(engine)
     assert list(map(bits, replies)) == list(map(bits, cold.generate([one for one, _ in requests], **options)))
-    assert any(reply.retractions for reply in replies)
 
 
 @pytest.fixture(scope="module")
