@@ -51,7 +51,7 @@ async def measure(port: int, streams: int, prompts: int, prompt_tokens: int) -> 
         waits.append((await complete(port, prompt_tokens, 1))[0] - start)
     ended = time.perf_counter()
     await asyncio.sleep(_QUIET_SECONDS)  # so that the last pause has its end
-    if not all([task.cancel() for task in tasks]):
+    if any(task.done() for task in tasks):
         raise SystemExit("a stream filled the context before the prompts were read")
     gaps = [(after, 1000 * (after - before), before) for one in times for before, after in pairwise(one)]
     quiet = [gap for after, gap, _ in gaps if after <= began]

@@ -114,10 +114,13 @@ def test_a_prompt_that_prefill_refuses_gives_an_error_and_no_tokens(prefill, dec
     decode.wait_until_drained()
 
 
-def test_a_refusal_by_the_prefill_worker_itself_reaches_decode(model, decode):
+def test_a_refusal_by_the_prefill_worker_itself_reaches_decode(model, decode, threads):
     with start_worker(model, "prefill", "--max-queued-requests", 0, "--max-running-requests", 1) as prefill:
-        request = body([new_prompt(), new_prompt()], bootstrap_room=[new_room(), new_room()])
-        assert [one.status_code for one in send_both(prefill, decode, request)] == [429, 429]
+        with prefill.paused():
+            first = threads.submit(prefill.ask, body(new_prompt()))
+            wait_until(lambda: prefill.load()["num_waiting_reqs"], "the only place is taken")
+            assert [one.status_code for one in send_both(prefill, decode, body(new_prompt()))] == [429, 429]
+        first.result()
 
 
 def test_control_calls_reach_a_request_that_waits_for_pages(plain, prefill, decode, threads):

@@ -1,7 +1,9 @@
 """A split request gets one plain worker's reply, and its pages really travel."""
 
+import contextlib
 import random
 import shutil
+import socket
 
 import pytest
 
@@ -9,6 +11,8 @@ from tests.control.helpers import perturbed, save_like, tensors_of
 from tests.router.launcher import free_ports
 from tests.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
 from tests.support import download_model, wait_until
+
+LONGER = {"max_new_tokens": 70}
 
 
 @pytest.mark.parametrize("length", [2, 32, 33, 64, 65, 700])
@@ -54,7 +58,7 @@ def test_pages_that_decode_has_cached_are_not_sent(plain, prefill, decode):
     assert prefill.gauge("transferred_tokens") - before == 256 - 160
 
 
-def test_pages_travel_while_the_prompt_is_still_being_read(plain, prefill, decode, threads):
+def test_pages_travel_while_the_prompt_is_still_being_read(prefill, decode, threads):
     request, before = body(new_prompt(11000)) | prefill.room(), decode.gauge("transferred_tokens")
     decoding = threads.submit(decode.ask, request)
     wait_until(lambda: prefill.gauge("prefill_prealloc_queue_reqs"), "decode waits in the room")
@@ -116,8 +120,13 @@ def test_weights_match_by_content_and_follow_updates(model, decode, tmp_path):
             assert moved(split(prefill, decode, body(new_prompt()))) == expected
 
 
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+
+
 def test_each_prefill_rank_is_found_by_room_or_by_name(model, plain, decode):
-    port = next(port for port in free_ports(20) if port % 2)  # the kernel gives the even ones to clients
+    port = next(port for port in free_ports(20) if is_free(port + 1))
     with start_worker(model, "prefill", "--dp-size", 2, "--disaggregation-bootstrap-port", port) as prefill:
         for room, rank in ((10**6, None), (10**6 + 1, None), (10**6 + 2, 1)):
             request = body(new_prompt(), bootstrap_room=room, bootstrap_port=port)
@@ -155,3 +164,23 @@ def test_probes_and_requests_with_no_room_need_no_peer(plain, prefill, decode):
     assert (
         decode.http.get("/v1/loads?include=disagg").json()["loads"][0]["disaggregation"]["mode"] == "decode"
     )
+
+
+def test_a_crowd_in_small_pools_with_aborts_keeps_its_bits_and_drains(model, plain, tmp_path, threads):
+    rng, starts = random.Random(0), [new_prompt(100) for _ in range(3)]
+    requests = [
+        body(rng.choice(starts) + new_prompt(rng.randint(1, 200)), rid=str(index), sampling_params=LONGER)
+        for index in range(48)
+    ]
+    flags = ("--max-total-tokens", 640, "--enable-hierarchical-cache", "--hicache-storage-dir", tmp_path)
+    with start_worker(model, "both", "--chunked-prefill-size", 40, *flags) as both:
+        replies = [threads.submit(both.ask, request) for request in requests]
+        for index in range(0, len(requests), 4):
+            replies[index].result()
+            both.post({"rid": str(index + 6)}, "/abort_request")
+        for request, reply in zip(requests, replies, strict=True):
+            tokens, logprobs = bits(reply.result())
+            assert len(tokens) == 70 or int(request["rid"]) % 4 == 2
+            assert logprobs == bits(plain.ask(request))[1][: len(tokens)]
+        assert both.gauge("transferred_tokens") > 0
+        both.wait_until_drained()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import stat
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,12 @@ from tests.split.helpers import bits as reply_bits
 from tests.split.helpers import body, new_prompt, split, start_worker
 from tests.support import download_model, wait_until
 from tokenloom import StartupError
-from tokenloom._worker.pages.rates import Costs
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.worker import Sampling, Submit
+from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._worker.pages.inflow import Buffer
+from tokenloom._worker.pages.tier import Tier
 
 OPTIONS = {"max_new_tokens": 12, "seed": 1, "ignore_eos": True, "return_logprob": True}
 
@@ -181,17 +187,32 @@ def test_a_prefill_server_sends_what_another_left_on_disk(model, plain, tmp_path
         assert prefill.load()["hicache"]["storage_read_tokens"] == 192
 
 
-def test_a_page_is_loaded_only_while_that_beats_computing_it():
-    costs = Costs()
-    costs.write.add(seconds=1, pages=10)
-    costs.disk.add(seconds=5, pages=1)
-    assert costs.is_worth_loading(from_disk=True)
-    costs.compute.add(seconds=2, pages=1)
-    assert costs.is_worth_loading(from_disk=False)
-    assert not costs.is_worth_loading(from_disk=True)
-    for _ in range(2):
-        costs.disk.add(seconds=1, pages=1)
-    assert costs.is_worth_loading(from_disk=True)
+def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
+    config = EngineConfig(model_path="", hicache_ratio=1, hicache_storage_dir=str(tmp_path))
+    pool = SimpleNamespace(
+        page_bytes=8, batch_pages=4, identity=lambda: b"", read=lambda pages: [b""] * len(pages)
+    )
+    tier = Tier(config, pool, 4, Buffer(4, lambda: None), lambda: None)
+    in_memory, elsewhere, probe = (
+        Sequence(
+            Submit(id=0, prompt=new_prompt(), max_new_tokens=1, sampling=Sampling(seed=0)), arrival, 0, 0
+        )
+        for arrival in (1, 2, 16)
+    )
+    node = Node(None, (), 0)
+    node.digest = in_memory.digest(0)
+    tier.evicting([node])
+
+    def loads():
+        return [tier.may_supply(sequence, 0) for sequence in (in_memory, elsewhere, probe)]
+
+    tier.costs.write.add(seconds=1, pages=10)
+    tier.costs.disk.add(seconds=5, pages=1)
+    assert loads() == [True, True, True]
+    tier.costs.compute.add(seconds=2, pages=1)
+    assert loads() == [True, False, True]
+    tier.costs.compute.add(seconds=0.01, pages=1)
+    assert loads() == [False, False, True]
 
 
 @pytest.mark.parametrize(
