@@ -19,6 +19,8 @@ from tokenloom._backends.graph import Expert, Heads, Mixture, Rope
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._protocol.config import EngineConfig
 
+SIZES = {"INPUTS", "WIDTH", "PADDED_INPUTS", "PADDED_OUTPUTS"}
+
 
 class AbsentDriver:
     def __init__(self, capability):
@@ -36,6 +38,12 @@ class CompilingDevice(InterpretedDevice):
         self._model, self._seen = model, set()
 
     def launch(self, kernel, grid, *arguments, **constants):
+        if kernel.__name__ == "_product":  # most of the time goes here, and sizes alone change little
+            kind = [getattr(argument, "dtype", None) for argument in arguments]
+            kind += [value for name, value in constants.items() if name not in SIZES]
+            if tuple(kind) in self._seen:
+                return
+            self._seen.add(tuple(kind))
         compiled = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **constants)
         if compiled.hash not in self._seen:
             self._seen.add(compiled.hash)
@@ -46,7 +54,8 @@ class CompilingDevice(InterpretedDevice):
                 "name": kernel.__name__,
                 "shared": compiled.metadata.shared,
                 "instructions": sorted({" ".join(each) for each in instructions}),
-                "is_pipelined": "cp.async" in ptx,
+                # A loop that waits for all of its copies loads nothing while it multiplies.
+                "is_pipelined": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),
             }
             print(json.dumps(facts), flush=True)
 

@@ -1,5 +1,6 @@
 """Where tensors live and kernels run. All that needs a real GPU is in `Gpu`."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -95,9 +96,13 @@ class Gpu(Device):
 
     def capture(self, launches: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
         graph = torch.cuda.CUDAGraph()
-        # Other threads may be loading weights or copying pages, which the default mode forbids.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            result = launches()
+        gc.disable()  # collecting a dead runner would destroy its graphs, which a capture forbids
+        try:
+            # Other threads may be loading weights or copying pages, which the default mode forbids.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                result = launches()
+        finally:
+            gc.enable()
         return graph.replay, result
 
     def stopwatch(self, launches: Callable[[], None]) -> Callable[[], float]:

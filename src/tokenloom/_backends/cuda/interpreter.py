@@ -16,6 +16,8 @@ from triton.runtime import interpreter
 from tokenloom._backends.cuda.device import Device, Replay
 
 _MOST_MEMORY = 2 << 30  # far more than a model that is worth interpreting needs
+_patch_language = interpreter._patch_lang
+_patched_modules: set[str] = set()  # in this launch
 
 
 class InterpretedDevice(Device):
@@ -26,11 +28,13 @@ class InterpretedDevice(Device):
         builder.cast_impl, builder.create_dot = _cast, _dot
         # A quarter of the time would go into checks that only a debug build reads.
         builder.options = replace(builder.options, sanitize_overflow=False)
+        interpreter._patch_lang = _patch_once
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if self._recording is not None:
             self._recording.append(partial(self.launch, kernel, grid, *arguments, **constants))
             return
+        _patched_modules.clear()
         with np.errstate(all="ignore"):  # masked lanes compute on anything
             super().launch(kernel, grid, *arguments, **constants)
 
@@ -66,6 +70,14 @@ class InterpretedDevice(Device):
 
     def _fence(self) -> Callable[[], None]:
         return lambda: None
+
+
+def _patch_once(function: Any) -> Any:
+    """The interpreter would patch the whole language again for every call within a kernel."""
+    if function.__module__ in _patched_modules:
+        return None
+    _patched_modules.add(function.__module__)
+    return _patch_language(function)
 
 
 # The interpreter keeps bfloat16 as raw 16-bit integers, which it multiplies as such, and it rounds to

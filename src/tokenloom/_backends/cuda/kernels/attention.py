@@ -167,7 +167,8 @@ def attend(device: Device, table: StepTable, heads: Heads, queries: Tensor, kv: 
         # Two sets of sums must fit in the registers, and two programs in a multiprocessor's shared memory.
         STEP=64 if block <= 128 else 32,
         num_warps=4 if block <= 128 else 8,
-        num_stages=3,
+        # Finding a key's page takes half of the stages, so with 3 no keys would load while others multiply.
+        num_stages=5 if block <= 128 else 3,
         **shape,
     )
     if table.partial_count:
