@@ -1,5 +1,7 @@
 """Overlapped steps against synchronous ones, on a model whose logits are a hash of its KV."""
 
+from time import monotonic
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +11,9 @@ from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Grammar, LogprobOptions
+from tokenloom._worker import overlap
 from tokenloom._worker.overlap import OverlappingStepper
 
 
@@ -31,6 +35,35 @@ class QueueingRunner(FakeRunner):
         super().forward(fed, outputs)
         self._picks = picks = self.sample(self.logits(0, len(draws)), draws) if draws else []
         return lambda: self.events.append("wait") or picks
+
+
+class Supplier:
+    """Brings every whole page that a sequence lacks, a few steps late, as a peer or the second tier would."""
+
+    def __init__(self, stepper, runner):
+        self._scheduler, self._runner, self._settled = stepper.scheduler, runner, 0
+        stepper.traffic = stepper.scheduler.exchange.supplier = self
+
+    def may_supply(self, sequence, first_page):
+        return first_page < sequence.reuse_limit // PAGE_TOKENS
+
+    def settle(self):
+        scheduler = self._scheduler
+        self._settled += 1
+        if self._settled % 4 and scheduler.has_work:
+            return
+        for sequence in list(scheduler.exchange.receiving.values()):
+            count = len(scheduler.exchange.vacant_pages(sequence.id, 99))
+            start = sequence.computed // PAGE_TOKENS * PAGE_TOKENS
+            tokens = sequence.tokens[start : start + count * PAGE_TOKENS]
+            FakeRunner.forward(self._runner, [(tokens, start, sequence.pages, None)], [])
+            scheduler.fill(sequence.id, count, is_cached=True)
+            scheduler.stop_receiving(sequence.id)
+
+    def _ignore(self, *arguments):
+        pass
+
+    start = cancel = ended = submitted = _ignore
 
 
 def overlapped(runner, page_count, vocab_size=VOCAB_SIZE, **options):
@@ -63,12 +96,15 @@ events = requests | requests | st.integers(1, 30) | st.sampled_from(["abort", "p
     chunk=st.sampled_from([7, 512]),
     policy=st.sampled_from(["fcfs", "priority"]),
     drafts=st.booleans(),
+    supplied=st.booleans(),
 )
-def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, policy, drafts):
+def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, policy, drafts, supplied):
     speculator = Speculator(NgramDrafter(4)) if drafts else None
     options = {"chunked_prefill_size": chunk, "schedule_policy": policy, "speculator": speculator}
     harness = overlapped(QueueingRunner(page_count), page_count, **options)
     stepper, submitted = harness.stepper, []
+    if supplied:
+        Supplier(stepper, stepper.executor.runner)
     for event in events:
         if isinstance(event, tuple):
             submitted.append((event, harness.submit(event[0], event[1], **event[2])))
@@ -115,6 +151,27 @@ def test_streams_that_fill_the_pool_are_retracted_in_flight():
     harness.drain()
     assert any(reply.retractions for reply in replies)
     assert replies == [fake_harness().run([index] * 20, 90) for index in range(3)]
+
+
+@pytest.mark.parametrize("begun", [1, 19])
+def test_a_reply_that_another_worker_began_goes_on_in_flight(begun):
+    options = {"temperature": 1.0, "seed": 3}
+    expected = fake_harness().run([4] * 30, 20, **options).tokens
+    runner = QueueingRunner(8)
+    harness = overlapped(runner, 8, speculator=Speculator(NgramDrafter(4)))
+    resumed = harness.run([4] * 30, 20, reply=expected[:begun], **options)
+    assert (resumed.tokens, resumed.finish.type) == (expected[begun:], "length")
+    assert runner.events[0] == "launch"
+
+
+def test_the_queue_times_out_while_every_sequence_waits_for_pages(monkeypatch):
+    harness = overlapped(QueueingRunner(8), 8, max_running_requests=1, queue_timeout=60.0)
+    stepper = harness.stepper
+    Supplier(stepper, stepper.executor.runner)
+    harness.submit([1] * 40, 2)
+    queued = harness.submit([2], 2)
+    monkeypatch.setattr(overlap, "monotonic", lambda: monotonic() + 100)
+    assert [(output.id, output.finish.status) for output in stepper.step()] == [(queued.id, 503)]
 
 
 def test_a_failed_pick_ends_only_its_request():

@@ -24,10 +24,8 @@ class Flight:
     A reply that reaches its length is known to at once, so its output already has that finish.
     """
 
-    def __init__(self, executor: Executor, copies: list[tuple[int, int]], chunks: list[Chunk]) -> None:
+    def __init__(self, executor: Executor, chunks: list[Chunk]) -> None:
         runner = cast(QueueingRunner, executor.runner)
-        for source, target in copies:
-            runner.copy_page(source, target)
         self.outputs: list[Output] = []
         spans: list[Any] = []
         draws: list[Any] = []

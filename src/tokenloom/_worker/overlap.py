@@ -55,10 +55,14 @@ class OverlappingStepper(Stepper):
         if super().has_work and not drafts_now and can_fly(executor):
             self._flown += 1
             copies, self.last_chunks = self.scheduler.plan(monotonic())
-            if not self.last_chunks:  # every sequence waits for pages from outside
-                executor.run(copies, [], self.scheduler)
-                return self._advance(None)
-            return self._advance(Flight(executor, copies, self.last_chunks))
+            for source, target in copies:
+                executor.runner.copy_page(source, target)
+            # There is no chunk while every sequence waits for pages from outside.
+            outputs = self._advance(Flight(executor, self.last_chunks) if self.last_chunks else None)
+            for output in self.scheduler.expire(monotonic()):
+                executor.remove(output.id)
+                outputs.append(output)
+            return outputs
         if self._flight is not None:
             self.last_chunks = []
             return self._advance(None)
@@ -87,12 +91,7 @@ class OverlappingStepper(Stepper):
             if sequence_id in scheduler.sequences:
                 scheduler.abort(sequence_id, finish, now)
         self.meter.add(outputs, now)
-        if launched is None:
-            return outputs
-        expired = scheduler.expire(now)
-        for output in expired:
-            self.executor.remove(output.id)
-        return outputs + expired
+        return outputs
 
 
 def _replace_stand_in(sequence: Sequence, output: Output, now: float) -> None:
