@@ -116,8 +116,9 @@ def _seconds(engine: Engine, load: Workload, prompt_tokens: int, new_tokens: int
     times = []
     for _ in range(load.rounds + 1):
         start = time.perf_counter()
-        engine.generate(prompt, max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
+        [reply] = engine.generate(prompt, max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
         times.append(time.perf_counter() - start)
+        assert len(reply.token_ids) == new_tokens, reply
     return float(np.median(times[1:]))
 
 
@@ -125,13 +126,16 @@ def decode_bytes_per_second(engine: Engine, load: Workload) -> float:
     """A step must read every weight but the embeddings, and the stream's KV."""
     steps = load.reply - 1
     seconds = _seconds(engine, load, load.context, load.reply) - _seconds(engine, load, load.context, 1)
+    print(f"a step of one stream takes {1000 * seconds / steps:.3f} ms")
     kv = 2 * load.layers * load.kv_width * (load.context + steps / 2)
     return 2 * (load.layer_weights() + load.vocab * load.hidden + kv) * steps / seconds
 
 
 def prefill_flops(engine: Engine, load: Workload) -> float:
     attention = load.layers * load.hidden * load.prompt  # a token's, over the half of the keys that it sees
-    return 2 * (load.layer_weights() + attention) * load.prompt / _seconds(engine, load, load.prompt, 1)
+    seconds = _seconds(engine, load, load.prompt, 1)
+    print(f"a prompt of {load.prompt} tokens takes {1000 * seconds:.1f} ms")
+    return 2 * (load.layer_weights() + attention) * load.prompt / seconds
 
 
 def keeps_its_bits(engine: Engine, load: Workload) -> bool:
@@ -142,10 +146,17 @@ def keeps_its_bits(engine: Engine, load: Workload) -> bool:
     scored = {**options, "return_logprob": True, "top_logprobs_num": 5}
     together, plain = engine.generate(prompts, **scored), engine.generate(prompts, **options)
     alone = {index: engine.generate(prompts[index], **scored)[0] for index in (0, load.batch - 1)}
+    assert all(len(reply.logprobs) == load.reply for reply in together)
     return [reply.token_ids for reply in plain] == [reply.token_ids for reply in together] and all(
         (reply.token_ids, reply.logprobs) == (together[index].token_ids, together[index].logprobs)
         for index, reply in alone.items()
     )
+
+
+def _gpu_name() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter"
 
 
 def _report(passed: bool, claim: str) -> bool:
@@ -163,13 +174,20 @@ def main() -> int:
     arguments = parser.parse_args()
     load = TINY if arguments.tiny else LLAMA_8B
     settle_device(EngineConfig(model_path="", device="cuda"))  # refuses before any time is spent
+    print(
+        f"{_gpu_name()}, judged against {arguments.bandwidth} TB/s and {arguments.peak} TFLOP/s", flush=True
+    )
 
     checks = sorted(_PROJECT.glob("tests/cuda/on_device/check_*.py"))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5"]
     results = [_report(subprocess.run([*pytest, *checks], cwd=_PROJECT).returncode == 0, "the checks")]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), load)
-        settings = {"speculative_algorithm": "NONE", "disable_radix_cache": True}
+        settings = {
+            "speculative_algorithm": "NONE",
+            "disable_radix_cache": True,
+            "max_running_requests": load.batch,
+        }
         with Engine(folder, device="cuda", chunked_prefill_size=load.prompt, **settings) as engine:
             print(f"numerics {engine.get_server_info()['numerics']}")
             share = decode_bytes_per_second(engine, load) / (arguments.bandwidth * 1e12)

@@ -75,6 +75,15 @@ def decoder(graph):
     graph.head(x, table, parts.norm())
 
 
+def llama_heads(graph):
+    """Heads of 128 and long sums, for which a GPU's compiler lays out and pipelines other code."""
+    parts, width = Parts(), 1024
+    x = graph.embed(parts.weight(VOCAB, width), 32.0)
+    qkv = graph.linear("qkv", x, [parts.projection(768, width)], parts.norm(width))
+    attended = graph.attention(qkv, Heads(4, 1, 128, Rope(tuple(0.8**i for i in range(64)))))
+    graph.head(graph.linear("out", attended, [parts.projection(width, 512)]), None, None)
+
+
 def decoder_adapter(seed, names):
     random = np.random.default_rng(seed)
     shapes = {

@@ -20,7 +20,7 @@ from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 
-PROMPTS = [TOKENS[:30], TOKENS[40:43]]  # the first reply crosses into a second page
+PROMPTS = [TOKENS[1:31], TOKENS[40:43]]  # the first reply crosses into a second page
 GREEDY = {"max_new_tokens": 5, "temperature": 0, "ignore_eos": True}
 
 
@@ -53,6 +53,7 @@ def trace(path):
 def test_overlapped_replies_and_logprobs_are_those_of_transformers(engine, reference, replies):
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         logits = reference(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
+        assert logits.topk(2).values.diff().max() < -0.1, "a near-tie, which a GPU may round the other way"
         assert reply == logits.argmax(-1).tolist()
     [scored] = engine.generate(PROMPTS[1], **GREEDY, return_logprob=True)
     assert scored.token_ids == replies[1]

@@ -14,6 +14,7 @@ from tokenloom._backends.cuda.weights import Matrix
 from tokenloom._backends.runner import Span
 
 TOKENS = np.random.default_rng(1).integers(graphs.VOCAB, size=330).tolist()  # past a piece and a window
+ON_GPU = torch.cuda.is_available()  # where a check can afford a real size
 PAGES = [40, 3, 17, 8, 9, 30, 2, 50, 41, 6, 12]
 
 
@@ -68,8 +69,20 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_padding(runner, whole):
     assert_same_bits(runner.logits(5, 1).copy(), logits[9:])
 
 
+def test_heads_of_128_match_the_scalar_kernels_in_any_batch(on_cuda, on_scalar):
+    length = 1200 if ON_GPU else 18
+    tokens, pages = (TOKENS * 4)[:length], list(range(63, 0, -1))
+    runner, spans = on_cuda(graphs.llama_heads), [Span(tokens, 0, pages)]
+    together = states(runner, spans)
+    assert_close(together, states(on_scalar(graphs.llama_heads), spans))
+    for count in (1, 1, 16, 17, 256) if ON_GPU else (1,):
+        start = length - count
+        assert_same_bits(states(runner, [Span(tokens[start:], start, pages)]), together[start:])
+
+
 def test_spans_past_the_room_for_partial_sums_get_the_same_bits(runner, whole, monkeypatch):
     monkeypatch.setattr(step, "MOST_PARTIALS", 3)
+    monkeypatch.setattr(runner._graphs, "_graphs", {})  # later steps would overrun this graph's partials
     spans = [Span(TOKENS[start : start + 1], start, PAGES) for start in (300, 329)]
     assert step.StepLayout(spans, 2, graphs.Heads(6, 2, 24)).partial_count == 2
     assert_same_bits(states(runner, spans), whole[0][[300, 329]])
@@ -161,12 +174,11 @@ def test_a_graph_of_supplied_rows_matches_the_scalar_kernels(on_cuda, on_scalar)
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_tile_gives_the_same_product(gated):
     device, parts = open_gpu(1), graphs.Parts()
-    projections = [parts.projection(70, 200, biased=True) for _ in range(2)]
+    rows, inputs = (2100, 1000) if ON_GPU else (150, 200)  # two bands of the tallest tile, or the lowest
+    projections = [parts.projection(70, inputs, biased=True) for _ in range(2)]
     matrix = Matrix([projections], gated)
     matrix.load(device)
-    x = torch.randn(
-        150, 200, generator=torch.Generator().manual_seed(0)
-    ).bfloat16()  # the narrowest tile has two bands
+    x = torch.randn(rows, inputs, generator=torch.Generator().manual_seed(0)).bfloat16()
     results = [device.floats(len(x), matrix.width) for _ in TILES]
     for tile, out in zip(TILES, results, strict=True):
         product(device, x.to(device.place), matrix, out, "silu" if gated else None, tile=tile)

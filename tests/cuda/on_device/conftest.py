@@ -1,6 +1,7 @@
-"""These checks need a GPU or TRITON_INTERPRET=1, so benchmarks/cuda.py gives them their own process."""
+"""These checks need a GPU or TRITON_INTERPRET=1, so benchmarks/gpu.py gives them their own process."""
 
 import functools
+import math
 
 import pytest
 
@@ -14,6 +15,20 @@ def _load(describe, **settings):
     backend = open_backend(EngineConfig(model_path="", threads=1, **settings))
     describe(backend)
     return backend.load(PAGE_COUNT, lambda done, total: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dirty_memory():
+    """New tensors hold the worst that a GPU's reused memory could. The host's are mostly zeros."""
+    from tokenloom._backends.cuda.device import Device  # not while the other tests are collected
+
+    def filled(allocate, value):
+        return lambda device, *shape: allocate(device, *shape).fill_(value)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"floats": math.nan, "bfloats": math.nan, "integers": 2**31 - 1}.items():
+            patch.setattr(Device, name, filled(getattr(Device, name), value))
+        yield
 
 
 @pytest.fixture(scope="session")
