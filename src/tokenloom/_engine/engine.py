@@ -16,6 +16,8 @@ from tokenloom._engine.tensors import NamedTensors, raw_tensors
 from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
 from tokenloom._frontend import info, profiling
 from tokenloom._frontend.control import Control
+from tokenloom._frontend.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
+from tokenloom._frontend.trainer.messages import Join
 from tokenloom._hub import resolve_model
 from tokenloom._protocol.control import PauseMode
 
@@ -227,6 +229,41 @@ class Engine:
         """Replaces some or all tensors with torch tensors or numpy arrays, such as a `state_dict()`."""
         update = self._control.weights.from_tensors
         self._runtime.run(partial(update, raw_tensors(named_tensors), weight_version, abort_all_requests))
+
+    def init_weights_update_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str = DEFAULT_GROUP,
+        backend: str = "nccl",
+        *,
+        timeout: float = DEFAULT_SECONDS,
+    ) -> None:
+        """Joins a trainer's torch.distributed group with `dp_size * tp_size` ranks, once all have come."""
+        place = convert([master_address, master_port, rank_offset, world_size], tuple[str, int, int, int])
+        join = Join(*place, convert(group_name, str), convert(backend, str), convert(timeout, float))
+        self._runtime.run(partial(self._control.trainers.join, join))
+
+    def update_weights_from_distributed(
+        self,
+        names: Sequence[str],
+        dtypes: Sequence[object],
+        shapes: Sequence[Sequence[int]],
+        group_name: str = DEFAULT_GROUP,
+        *,
+        load_format: str | None = None,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> None:
+        """Takes the tensors that the group's rank 0 broadcasts meanwhile, in this order."""
+        tensors = convert(names, list[str]), list(map(str, dtypes)), convert(shapes, list[list[int]])
+        options = convert(group_name, str), load_format, weight_version, abort_all_requests
+        self._runtime.run(partial(self._control.trainers.update, *tensors, *options))
+
+    def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
+        self._runtime.run(partial(self._control.trainers.destroy, convert(group_name, str)))
 
     def begin_weight_update(self) -> None:
         """Tensors are only collected until `end_weight_update`, which applies them all at once."""

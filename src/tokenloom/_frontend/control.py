@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from tokenloom._frontend.calls import QUICK_SECONDS, SLOW_SECONDS, Calls, Operation, time_limit
+from tokenloom._frontend.trainer.groups import TrainerGroups
 from tokenloom._frontend.weights import Weights
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import (
@@ -47,6 +48,7 @@ class Control:
         self.watchers: list[Callable[[], None]] = []  # called when the pause, memory or weights change
         loaded = WeightsInfo(config.weight_version, info.weights_identity)
         self.weights = Weights(calls, config.model_path, loaded, self._announce)
+        self.trainers = TrainerGroups(config, self.weights)
         self._calls = calls
         self._config = config
         self._settings: dict[str, Any] = {}

@@ -214,6 +214,7 @@ class Frontend:
         for id in list(self._running):
             self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
         self._calls.shut_down(reason)
+        self.control.trainers.close()
         self.control.weights.close()
 
     async def _plan(self, request: GenerationRequest) -> tuple[Plan, _OnSuccess | None]:

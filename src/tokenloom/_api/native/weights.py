@@ -61,7 +61,7 @@ async def update_from_disk(service: Service, request: DiskUpdateRequest) -> Upda
     control = service.frontend.control
     pause = partial(control.pause, "retract") if request.keep_pause else None
     locate = partial(resolve_model, request.model_path)
-    with _reporting_failure():
+    with reporting_failure():
         count = await control.weights.from_disk(
             locate, request.weight_version, request.abort_all_requests, pause
         )
@@ -70,36 +70,43 @@ async def update_from_disk(service: Service, request: DiskUpdateRequest) -> Upda
 
 async def update_from_tensor(service: Service, request: TensorUpdateRequest) -> Updated:
     control, tensors = service.frontend.control, split_safetensors(request.content)
-    with _reporting_failure():
+    with reporting_failure():
         count = await control.weights.from_tensors(
             tensors, request.weight_version, request.abort_all_requests
         )
-    return Updated(True, "The tensors are taken.", control.weight_version, count)
+    return tensors_taken(service, count)
+
+
+def tensors_taken(service: Service, count: int) -> Updated:
+    control = service.frontend.control
+    waits = control.weights.is_collecting
+    message = "The tensors wait for /end_weight_update." if waits else "The weights are updated."
+    return Updated(True, message, control.weight_version, count)
 
 
 async def begin_update(service: Service, request: BeginRequest) -> Updated:
     control = service.frontend.control
-    with _reporting_failure():
+    with reporting_failure():
         await control.weights.begin()
     return Updated(True, "The update has begun.", control.weight_version)
 
 
 async def end_update(service: Service, request: Body) -> Updated:
     control = service.frontend.control
-    with _reporting_failure():
+    with reporting_failure():
         count = await control.weights.end()
     return Updated(True, "The update has ended.", control.weight_version, count)
 
 
 async def update_version(service: Service, request: VersionRequest) -> Updated:
     version = request.new_version
-    with _reporting_failure():
+    with reporting_failure():
         await service.frontend.control.weights.rename(version, request.abort_all_requests)
     return Updated(True, "The weights are renamed.", version, new_version=version)
 
 
 @contextlib.contextmanager
-def _reporting_failure() -> Iterator[None]:
+def reporting_failure() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
