@@ -128,7 +128,7 @@ def test_control_calls_reach_a_request_that_waits_for_pages(plain, prefill, deco
     decoding = threads.submit(decode.ask, request)
     wait_until(lambda: decode.gauge("decode_transfer_queue_reqs"), "decode waits for pages")
     assert decode.post({"mode": "retract"}, "/pause_generation").is_success
-    assert decode.load()["num_used_tokens"] == 0
+    assert decode.load()["num_used_tokens"] == decode.gauge("decode_transfer_queue_reqs") == 0
     decode.post({}, "/continue_generation")
     assert bits(decoding.result()) == bits(plain.ask(request))
     prefill.ask(body(new_prompt()) | prefill.room())

@@ -37,6 +37,7 @@ class DecodeSide:
         self._buffer = buffer
         self._legs: dict[int, Pairing] = {}  # that have not had their pages
         self._started: dict[int, float] = {}
+        self._interrupted: dict[int, Pairing] = {}  # lost their pages while they waited, and go on alone
         self._cancels = ThreadPoolExecutor(4, "page-cancels")
         self._last_shortfall: str | None = None
         self._page_count = self._transfers = self._shortfalls = 0
@@ -49,7 +50,7 @@ class DecodeSide:
 
     def may_supply(self, sequence: Sequence) -> bool:
         """Even with every page cached, since the prefill worker may refuse the request."""
-        return sequence.id in self._legs and sequence.started_at is None
+        return sequence.id in self._legs
 
     def start(self, sequence: Sequence, first_page: int) -> Inflow:
         pairing, end = self._legs[sequence.id], sequence.reuse_limit // PAGE_TOKENS
@@ -78,9 +79,12 @@ class DecodeSide:
             )
             self._last_shortfall = shortfall
 
+    def interrupted(self, sequence_id: int) -> None:
+        del self._started[sequence_id]
+        self._interrupted[sequence_id] = self._legs.pop(sequence_id)
+
     def ended(self, sequence_id: int, finish: Finish) -> None:
-        self._started.pop(sequence_id, None)
-        pairing = self._legs.pop(sequence_id, None)
+        pairing = self._legs.pop(sequence_id, None) or self._interrupted.pop(sequence_id, None)
         if pairing is not None and finish.type == "abort":
             self._cancels.submit(self._cancel, pairing)
 

@@ -95,6 +95,8 @@ class PageTraffic:
     def cancel(self, sequence: Sequence) -> None:
         if (inflow := self._inflows.pop(sequence.id, None)) is not None:
             inflow.cancel()
+            if self._decode and not inflow.is_cached:
+                self._decode.interrupted(sequence.id)
 
     def flush(self) -> None:
         if self._storage:
