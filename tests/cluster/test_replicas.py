@@ -10,6 +10,7 @@ import pytest
 from tests.api.helpers import HI, post, refusal
 from tests.cluster.helpers import PROMPT, VARIED, as_prompt, bits, open_engine, serving, workers_of
 from tests.control.helpers import ENDLESS, perturbed, tensors_of
+from tests.grpc_api.clients import connect, failure
 from tests.support import wait_until
 from tokenloom import RequestError, StartupError
 from tokenloom._backends.cpu.machine import usable_threads
@@ -174,3 +175,15 @@ def test_a_bad_layout_is_refused_and_leaves_no_worker(model, settings, cause):
     with pytest.raises(StartupError, match=cause):
         open_engine(model, **settings)
     assert set(psutil.Process().children()) == before
+
+
+def test_both_grpc_services_take_a_rank(model):
+    with serving(model, "--dp-size", 2, "--grpc-port", 0) as (server, _), connect(server, None) as rpc:
+        for rank in (1, 1, 0, 0):
+            *_, last = rpc.runtime.TextGenerate(text="a", routed_dp_rank=rank)
+            assert last.meta_info["dp_rank"] == str(rank)
+        status, details = failure(
+            rpc.scheduler.Generate, tokenized={"input_ids": PROMPT}, data_parallel_rank=2
+        )
+        assert status == "INVALID_ARGUMENT" and "from 0 to 1" in details
+        assert rpc.scheduler.GetLoads().dp_rank_count == 2
