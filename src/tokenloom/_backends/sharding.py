@@ -98,7 +98,7 @@ class ShardedGraph:
     def attention(self, qkv: Any, heads: Heads) -> Any:
         if not heads.causal:
             raise StartupError(_ONLY_GENERATES)
-        if qkv is not self._unread:
+        if not isinstance(qkv, _Linear) or qkv is not self._unread:
             raise StartupError("--tp-size does not work with this model's attention.")
         if heads.keys < self._size:
             raise StartupError(f"--tp-size {self._size} is more than the model's {heads.keys} KV heads.")

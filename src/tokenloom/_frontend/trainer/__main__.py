@@ -45,7 +45,7 @@ def _receive(group: Any, join: Join, broadcast: Broadcast) -> memoryview:
     tensor = torch.empty(broadcast.shape, dtype=getattr(torch, broadcast.dtype), device=device)
     raw = tensor.view(-1).view(torch.uint8).fill_(0xFF)  # what a short broadcast leaves is NaN, and refused
     group.broadcast(tensor, 0).wait()
-    return raw.cpu().numpy().data
+    return memoryview(raw.cpu().numpy().data)
 
 
 def _serve(connection: socket.socket) -> None:

@@ -1,0 +1,92 @@
+"""Every family and precision, split between threads that stand for ranks, against one rank."""
+
+import json
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.models.test_families import FAMILIES
+from tests.models.tiny import PAGES, TOKENS, load, logits_of, save_model
+from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+from tokenloom._backends.runner import LowRank, Span
+from tokenloom._backends.shard import divide
+from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._models import families
+from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._worker.tensor.runner import own_deltas
+
+UNEVEN = {"hidden_size": 160, "num_attention_heads": 10, "num_key_value_heads": 5}
+NAMES = ["mistral", "qwen2", "qwen3 with biases", "qwen3_moe, partly dense", "gemma3", "phi3", "gpt2"]
+SHARED_BYTES = 1 << 16  # so little that most gathers take several turns
+
+
+@pytest.fixture(autouse=True)
+def own_weight_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def folder(request, tmp_path_factory):
+    folder, (model_type, settings) = tmp_path_factory.mktemp("model"), FAMILIES[request.param]
+    save_model(folder, model_type, **json.loads(json.dumps(settings)) | UNEVEN)
+    return folder
+
+
+def open_rank(folder, rank, size, memory, quantization=None, seconds=60.0):
+    group = open_group(rank, size, memoryview(memory), seconds)
+    graph = ShardedGraph(CpuBackend(open_device(1 + rank % 2), quantization, group=group), rank, size)
+    families.open_decoder(json.loads((folder / "config.json").read_text()), Checkpoint(folder)).describe(
+        graph
+    )
+    return graph, graph.load(len(PAGES), lambda done, total: None)
+
+
+def random_adapter(targets):
+    random = np.random.default_rng(0)
+    return {
+        name: LowRank(
+            *(random.standard_normal(shape, np.float32) / 8 for shape in ((3, inputs), (outputs, 3)))
+        )
+        for name, (outputs, inputs) in targets.items()
+    }
+
+
+@pytest.mark.parametrize(("quantization", "size"), [(None, 2), ("int8", 3), ("int4", 2)])
+def test_ranks_give_the_logits_of_one(folder, quantization, size):
+    def run(runner, deltas):
+        runner.add_adapter(1, deltas)
+        runner.forward([Span(TOKENS[:5], 0, PAGES)], [])
+        return [logits_of(runner, TOKENS[:71], chunk=70, adapter=number).tobytes() for number in (0, 1)]
+
+    whole = load(folder, threads=1, quantization=quantization)
+    deltas = random_adapter(whole.adapter_targets())
+    expected = run(whole, deltas)
+    assert expected[0] != expected[1]
+    for _ in range(2 if quantization == "int4" else 1):  # the second time from the weight cache
+        memory = mmap.mmap(-1, SHARED_BYTES)
+        ranks = [open_rank(folder, rank, size, memory, quantization) for rank in range(size)]
+        with ThreadPoolExecutor(size) as threads:
+            results = [
+                threads.submit(run, runner, own_deltas(graph.named, deltas)) for graph, runner in ranks
+            ]
+        assert results[0].result() == expected
+    assert sum(runner.read_pages([0]).size for _, runner in ranks) == whole.read_pages([0]).size
+    for name, matrices in whole.matrices.items():
+        shares = [sum(matrix.outputs for matrix in runner.matrices[name]) for _, runner in ranks]
+        assert sum(shares) == sum(matrix.outputs for matrix in matrices)
+
+
+def test_a_gather_gives_up_on_a_rank_that_never_comes(tmp_path):
+    save_model(tmp_path, "llama")
+    _, runner = open_rank(tmp_path, 0, 2, mmap.mmap(-1, SHARED_BYTES), seconds=0.01)
+    with pytest.raises(RuntimeError, match="rank 1 does not answer"):
+        runner.forward([Span([1], 0, PAGES)], [0])
+
+
+def test_every_rank_gets_something_and_rank_0_the_most():
+    for parts in range(1, 9):
+        for count in range(parts, 400):
+            sizes = divide(count, parts, 32)
+            assert sum(sizes) == count and min(sizes) > 0 and sizes[0] == max(sizes)
