@@ -59,7 +59,7 @@ def confined(body, folder):
     """Every path leads into `folder`, and no host is named."""
     if not isinstance(body, dict):
         return body
-    body = {name: value for name, value in body.items() if not name.endswith("_host")}
+    body = {name: value for name, value in body.items() if not name.endswith(("_host", "_address"))}
     for name in body.keys() & {"model_path", "lora_path", "output_dir", "profile_id", "profile_prefix"}:
         if isinstance(body[name], str):
             leaf = body[name].replace("/", "_").replace(".", "_")
