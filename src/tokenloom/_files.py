@@ -43,7 +43,9 @@ def _opened(path: Path, kind: str, strict: bool) -> Iterator[io.TextIOWrapper]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text := read_text(path))
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(content, ensure_ascii=False).encode()  # half of a surrogate pair would fail later
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):

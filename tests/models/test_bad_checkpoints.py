@@ -28,6 +28,8 @@ def folder(tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]}}, "mrope_section"),
         ({"is_causal": False}, "is_causal"),
+        ({"hidden_act": "\ud800"}, "config.json is not valid"),
+        ({"max_position_embeddings": float("inf")}, "config.json is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
     ],

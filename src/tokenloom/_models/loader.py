@@ -91,7 +91,7 @@ def load_model(
             decoder.describe(backend)
         else:
             ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, ArithmeticError) as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
     backends = [backend]
     if head:
