@@ -16,6 +16,7 @@ from tokenloom._api.native import (
     metrics,
     profiling,
     tokens,
+    trainer,
     weights,
 )
 from tokenloom._api.native.request import GenerateRequest
@@ -90,6 +91,9 @@ ROUTES: tuple[Route, ...] = (
     ),
     _admin("/begin_weight_update", weights.begin_update, weights.BeginRequest, "Start to collect tensors"),
     _admin("/end_weight_update", weights.end_update, Body, "Apply the collected tensors"),
+    _admin("/init_weights_update_group", trainer.init_group, trainer.InitRequest, "Join a trainer's group"),
+    _admin("/update_weights_from_distributed", trainer.update, trainer.UpdateRequest, "Take broadcasts"),
+    _admin("/destroy_weights_update_group", trainer.destroy_group, trainer.GroupRequest, "Leave the group"),
     _admin("/update_weight_version", weights.update_version, weights.VersionRequest, "Rename the weights"),
     Route(("/get_internal_state",), _GET, info.get_internal_state, Body, "List the live settings"),
     _admin(
