@@ -56,7 +56,8 @@ NumpyFloats logits(Program& program, int first, int count) {
 
 template <void (Program::*read)(int, int, float*)>
 NumpyFloats final_states(Program& program, int first, int count) {
-    std::vector<float> states(size_t(std::max(count, 0)) * program.hidden_size());
+    program.final_rows(first, count);  // refuses a huge count before it takes memory
+    std::vector<float> states(size_t(count) * program.hidden_size());
     {
         const nb::gil_scoped_release released;
         (program.*read)(first, count, states.data());
@@ -65,7 +66,8 @@ NumpyFloats final_states(Program& program, int first, int count) {
 }
 
 NumpyFloats retained(Program& program, const std::vector<int>& pages, int start, int count) {
-    std::vector<float> rows(size_t(std::max(count, 0)) * program.retained_width());
+    if (size_t(count) > pages.size() * kPanel) throw std::out_of_range("the positions outrun their pages");
+    std::vector<float> rows(size_t(count) * program.retained_width());
     program.retained(pages, start, count, rows.data());
     return to_numpy(std::move(rows), {size_t(count), size_t(program.retained_width())});
 }

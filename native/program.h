@@ -38,6 +38,7 @@ class Program {
 
     void forward(const Batch& batch);
     // These take a range of the last step's outputs. The logits last until the next call.
+    FloatRows final_rows(int first, int count);
     FloatRows logits(int first, int count);
     void hidden_states(int first, int count, float* states);
     void raw_states(int first, int count, float* states);
@@ -127,7 +128,6 @@ class Program {
     void run(const GatherOp& op, const Turn& turn);
     void keep_only(const std::vector<int>& rows);
     Upcoming weights_from(size_t op) const;
-    FloatRows final_rows(int first, int count);
 
     std::shared_ptr<Device> device_;
     std::vector<Slot> slots_;
