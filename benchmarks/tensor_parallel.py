@@ -33,11 +33,13 @@ def gather_seconds(config: EngineConfig, meeting: Meeting) -> float:
     wholes = [backend.gather(half, [_WIDTH // 2] * 2) for _ in range(_GATHERS)]
     backend.head(wholes[-1], None, None)
     runner = backend.load(0, lambda done, total: None)
-    spans, times = [Span([0], 0, [], supplied=np.ones((1, _WIDTH // 2), np.float32))], []
-    for _ in range(20):
+    times = []
+    for step in range(20):
+        spans = [Span([0], 0, [], supplied=np.full((1, _WIDTH // 2), step + meeting.rank, np.float32))]
         start = time.perf_counter()
         runner.forward(spans, [0])
         times.append(time.perf_counter() - start)
+        assert runner.raw_states(0, 1)[0, [0, -1]].tolist() == [step, step + 1]
     return statistics.median(times) / _GATHERS
 
 
