@@ -319,6 +319,8 @@ class Frontend:
 
     def _deliver(self, output: Output, choice: Choice, generation: Generation) -> None:
         if output.finish is not None:
+            # First: if it raises, the shutdown that follows must still find the request.
+            delta = choice.advance(output, self._output_version, self._output_rank)
             del self._running[output.id]
             self._images.release(output.id)
             if output.drafts is not None:
@@ -327,7 +329,6 @@ class Frontend:
             siblings.remove(output.id)
             if not siblings:
                 del self._ids_by_rid[choice.rid]
-            delta = choice.advance(output, self._output_version, self._output_rank)
             generation.deliver(delta)
             self.monitor.on_finish(output.id, delta)
         elif choice.stopped is None:
