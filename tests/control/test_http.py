@@ -60,7 +60,8 @@ def test_a_trainers_cycle(http, old, on_old, on_new, trained, threads):
 
     assert post(http, "/begin_weight_update")["success"]
     for bucket in (dict(list(trained.items())[:5]), dict(list(trained.items())[5:])):
-        http.post("/update_weights_from_tensor?weight_version=v1", content=save(bucket)).raise_for_status()
+        taken = http.post("/update_weights_from_tensor?weight_version=v1", content=save(bucket)).json()
+        assert taken["success"] and "/end_weight_update" in taken["message"]
     assert post(http, "/end_weight_update")["weight_version"] == "v1"
     post(http, "/resume_memory_occupation")
     post(http, "/continue_generation", torch_empty_cache=True)
@@ -85,6 +86,7 @@ def test_every_reply_names_its_weights(http):
         assert reply["metadata"]["weight_version"] == reply["choices"][0]["weight_version"] == version
         events = http.post(path, json=body | {"max_tokens": 2, "stream": True}).text.split("data: ")
         assert json.loads(events[-2])["choices"][0]["weight_version"] == version
+        assert {json.loads(event)["metadata"]["weight_version"] for event in events[1:-1]} == {version}
     scores = post(http, "/v1/score", query="a", items=["b"], label_token_ids=[5])
     assert scores["metadata"]["weight_version"] == version
 

@@ -1,8 +1,9 @@
 import random
 import threading
 from collections import Counter
+from pathlib import Path
 
-from tests.control.helpers import LONG, answer, assert_no_page_is_held, bits, open_engine, tensors_of
+from tests.control.helpers import LONG, answer, assert_no_page_is_held, bits, open_engine, tensors_of, workers
 from tokenloom import RequestError
 
 CALLERS, CALLS = 4, 250
@@ -11,7 +12,9 @@ OPTIONS = {"seed": 1, "ignore_eos": True, "return_logprob": True}
 PROMPTS = [[*LONG[: 20 + 23 * index], index + 3] for index in range(6)]
 
 
-def test_a_thousand_overlapping_calls_under_load(old, new, on_old, on_new, threads):
+def test_a_thousand_overlapping_calls_under_load(old, new, on_old, on_new, threads, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+    monkeypatch.setenv("AUDIT_LOG", str(tmp_path / "audits"))
     folders = {"old": old, "new": new}
     tensors = {name: tensors_of(folder) for name, folder in folders.items()}
     references = {"old": on_old, "new": on_new}
@@ -53,7 +56,9 @@ def test_a_thousand_overlapping_calls_under_load(old, new, on_old, on_new, threa
         while not done.is_set():
             replies.extend(engine.generate(pick.sample(PROMPTS, 2), max_new_tokens=24, **OPTIONS))
 
-    with open_engine(old, max_total_tokens=384, weight_version="old") as engine:
+    audited = {"logit_processors": ["unused=tests.control.auditing:unused"]}
+    with open_engine(old, max_total_tokens=384, weight_version="old", **audited) as engine:
+        worker = workers()
         clients = [threads.submit(keep_asking, seed) for seed in range(CLIENTS)]
         outcomes = sum(threads.map(call_at_random, range(CALLERS)), Counter())
         done.set()
@@ -62,8 +67,11 @@ def test_a_thousand_overlapping_calls_under_load(old, new, on_old, on_new, threa
         for client in clients:
             client.result()
         assert_no_page_is_held(engine)
+        assert workers() == worker  # none has crashed and been replaced
         assert answer(engine) == answer(references[engine.get_model_info()["weight_version"]])
 
+    audits = Counter((tmp_path / "audits").read_text().splitlines())
+    assert audits.keys() == {"sound"} and audits.total() > 900
     assert outcomes.total() == 1000 and outcomes.keys() <= {200, 400, 409}
     assert any(len(reply.weight_versions) > 1 for reply in replies)
     assert any(reply.finish_reason == "length" for reply in replies)

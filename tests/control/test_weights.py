@@ -141,6 +141,42 @@ def test_a_folder_that_is_overwritten_during_sleep(engine, on_old, on_new, old, 
     assert (answer(engine), version(engine)) == (answer(on_new), "2")
 
 
+def test_a_trainer_may_delete_its_older_checkpoints(on_old, on_new, old, new, tmp_path):
+    first, second, third = (
+        shutil.copytree(source, tmp_path / str(step)) for step, source in enumerate([old, new, old])
+    )
+    tool = {"type": "function", "function": {"name": "now"}}
+
+    def constrained(engine):
+        options = {"max_new_tokens": 40, "seed": 1}
+        called = engine.chat(
+            [{"role": "user", "content": "a"}], tools=[tool], tool_choice="required", **options
+        )
+        return called[0].token_ids, engine.generate("a", regex="[a-z]{5}", **options)[0].text
+
+    with open_engine(first) as engine:
+        engine.update_weights_from_disk(second)
+        shutil.rmtree(first)
+        assert constrained(engine) == constrained(on_new)
+
+        engine.release_memory_occupation()
+        shutil.rmtree(second)
+        engine.resume_memory_occupation(["weights"])
+        with pytest.raises(RequestError, match="config.json"):
+            engine.resume_memory_occupation(["kv_cache"])
+        engine.update_weights_from_disk(third, weight_version="3")
+        engine.resume_memory_occupation(["kv_cache"])
+        assert (answer(engine), version(engine)) == (answer(on_old), "3")
+
+
+def test_a_checkpoint_supersedes_the_tensors_collected_before_it(engine, on_new, old, new):
+    engine.begin_weight_update()
+    engine.update_weights_from_tensor(tensors_of(old), weight_version="stale")
+    engine.update_weights_from_disk(new, weight_version="new")
+    engine.end_weight_update()
+    assert (answer(engine), version(engine)) == (answer(on_new), "new")
+
+
 def test_some_tensors_are_never_laid_over_changed_files(engine, on_new, old, new, trained, tmp_path):
     folder = shutil.copytree(old, tmp_path / "policy")
     engine.update_weights_from_disk(folder)

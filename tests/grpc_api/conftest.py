@@ -7,7 +7,7 @@ from tests.support import start_server
 @pytest.fixture(scope="package")
 def worker():
     keys = ("--api-key", KEY, "--admin-api-key", ADMIN_KEY)
-    with start_server("--grpc-port", 0, "--threads", 1, *keys) as running:
+    with start_server("--grpc-port", 0, "--threads", 1, "--reasoning-parser", "qwen3", *keys) as running:
         yield running
         assert "Traceback" not in running.log()
 

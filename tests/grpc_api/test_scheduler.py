@@ -7,6 +7,8 @@ import pytest
 
 from tests.grpc_api.clients import failure
 from tests.support import MODEL_ID, wait_until
+from tokenloom._frontend.thought import Thought
+from tokenloom._frontend.tokenizer import Tokenizer
 
 ENDLESS = {"ignore_eos": True}
 
@@ -52,6 +54,21 @@ def test_a_whole_reply_has_the_bits_of_http(rpc, prompt):
         rows(scores.complete.output_logprobs.token_ids_logprobs)
         == http_rows(meta["output_token_ids_logprobs"])[:1]
     )
+
+
+def test_reasoning_is_counted_only_on_request(rpc, prompt):
+    for stream in (False, True):
+        for wanted, count in [(True, 3), (False, 0)]:
+            *_, last = generate(rpc, prompt, {"max_new_tokens": 3}, require_reasoning=wanted, stream=stream)
+            assert last.complete.reasoning_tokens == count
+
+
+def test_a_thought_ends_with_the_token_that_completes_its_closer(model_dir):
+    tokenizer = Tokenizer(model_dir)
+    thinking, answer = tokenizer.encode("Well, </thin ice.\n</think>"), tokenizer.encode(" Yes.</think>")
+    thought = Thought(tokenizer, "</think>")
+    counts = [thought.add([token]) for token in thinking + answer]
+    assert counts == [*range(1, len(thinking) + 1), *[len(thinking)] * len(answer)]
 
 
 def test_samples_share_one_stream_and_chunks_hold_every_token(rpc, prompt):

@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
 import pytest
+from safetensors.numpy import load_file, save
 
 from tests.api.helpers import HI, post, refusal
 from tests.operations.helpers import HOOKS, PROMPT, body, stream
-from tests.support import TOKENLOOM, wait_until
-from tokenloom import RequestError, StartupError
+from tests.support import TOKENLOOM, copy_model, wait_until
+from tokenloom import Engine, RequestError, StartupError
 from tokenloom._frontend.detokenizer import Detokenizer
 from tokenloom._frontend.monitor import crash_dump
 
@@ -108,6 +110,24 @@ def test_a_frontend_crash_saves_only_so_much(make_engine, tmp_path, monkeypatch,
         with pytest.raises(RequestError, match="frontend failed with ZeroDivisionError"):
             engine.generate("Hi", rid="last")
     assert list(read_dump(tmp_path)[2]) == ["c", "d", "last"]
+
+
+def test_a_dump_is_replayed_on_the_checkpoint_that_was_serving(tiny, tmp_path, monkeypatch):
+    tensors = load_file(tiny / "model.safetensors")
+    tensors["model.norm.weight"] *= -20
+    first = copy_model(tiny, tmp_path / "1", {})
+    second = copy_model(tiny, tmp_path / "2", {"model.safetensors": save(tensors)})
+    with Engine(first, threads=1, max_total_tokens=512, crash_dump_folder=tmp_path) as engine:
+        engine.update_weights_from_disk(second, weight_version="2")
+        engine.set_internal_state(chunked_prefill_size=7)
+        shutil.rmtree(first)
+        engine.generate(PROMPT, max_new_tokens=8, ignore_eos=True)
+        monkeypatch.setattr(Detokenizer, "add", lambda *_: 1 / 0)
+        with pytest.raises(RequestError):
+            engine.generate("Hi", max_new_tokens=1)
+    path, header, _ = read_dump(tmp_path)
+    assert (header["weight_version"], header["config"]["chunked_prefill_size"]) == ("2", 7)
+    assert "2 of 2 requests gave the same tokens" in replay(path)[1]
 
 
 def test_a_folder_that_cannot_be_made_ends_the_start(make_engine, tmp_path):

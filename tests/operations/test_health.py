@@ -84,6 +84,18 @@ def test_a_resting_server_is_alive_and_sigterm_ends_what_waits(serving, rest):
         assert server.process.wait(60) == 0 and "stuck" not in server.log()
 
 
+def test_sigterm_in_a_wait_ends_what_is_held_once_the_rest_has_finished(serving):
+    with ThreadPoolExecutor() as pool, serving() as (server, http), stream(http, 50, "dawdle") as response:
+        pool.submit(http.post, "/pause_generation", json={"mode": "wait"})
+        wait_until(lambda: http.get("/is_paused").json()["is_paused"], "it is paused")
+        held = pool.submit(http.post, "/generate", json=body())
+        wait_until(lambda: scrape(http)["num_queue_reqs"] == 1, "the request waits")
+        server.process.terminate()
+        assert len(last_event(response)["output_ids"]) == 50
+        assert server.process.wait(10) == 0  # half of the grace
+        assert "shutting down" in refusal(held.result(), 503)
+
+
 def test_a_worker_that_takes_no_step_is_replaced(serving, tmp_path, monkeypatch):
     monkeypatch.setenv("LOAD_GATE", str(may_load := tmp_path / "load"))
     may_load.touch()

@@ -127,10 +127,11 @@ def test_penalties_and_bias_reach_the_worker(routed, direct, stream):
 
 @both_ways
 def test_samples_are_told_apart(routed, direct, mode, stream):
-    # The scheduler service has no field for a seed, so there only greedy samples can be compared.
-    options = {"n": 3, "logprobs": True} | ({"temperature": 0.9, "seed": 7} if mode == "http" else {})
+    options = {"n": 3, "logprobs": True, "temperature": 0.9, "seed": 7}
     expected = chat(direct, stream, **options)
-    assert sorted(expected[0]) == [0, 1, 2]
+    assert sorted(expected[0]) == [0, 1, 2] and expected[0][0] != expected[0][1]
+    if mode == "grpc":  # where the router drops the seed
+        options["extra_body"] = {"rid": f"{stream}-seed=7"}
     assert chat(routed, stream, **options) == expected
 
 

@@ -34,6 +34,7 @@ _NOT_REPLAYED = (
     "dp_size",
     "ray_address",
     "cluster_secret",
+    "enable_hierarchical_cache",
 )
 
 
@@ -45,9 +46,10 @@ class _Version(msgspec.Struct):
 def replay(arguments: argparse.Namespace) -> int:
     """Returns 0 if every request gave the same tokens, and otherwise 1."""
     header, requests = _read(Path(arguments.file))
-    settings = {name: value for name, value in header.config.items() if name not in _NOT_REPLAYED}
-    if "model_path" in arguments and settings.get("tokenizer_path") == settings.get("model_path"):
-        settings["tokenizer_path"] = None
+    settings = {name: value for name, value in header.config.items() if _is_replayed(name)}
+    tokenizer = settings.get("tokenizer_path")
+    if tokenizer == settings.get("model_path") or not os.path.isdir(str(tokenizer)):
+        settings["tokenizer_path"] = None  # the model's own, wherever that now is
     if "logit_processors" in arguments:
         sys.path.append(os.getcwd())
     config = resolve_config(settings | engine_settings(arguments))
@@ -66,6 +68,10 @@ def replay(arguments: argparse.Namespace) -> int:
         results = uvloop.run(run())
     print(f"{sum(results)} of {len(results)} requests gave the same tokens.")
     return 0 if all(results) else 1
+
+
+def _is_replayed(setting: str) -> bool:
+    return setting not in _NOT_REPLAYED and not setting.startswith(("disaggregation_", "hicache_"))
 
 
 def _read(path: Path) -> tuple[Header, list[SavedRequest]]:

@@ -75,10 +75,7 @@ class Generation:
         if delta.finish is not None:
             self._unfinished -= 1
             if self._reader_gave_up:
-                message = (
-                    f"The reply was aborted because nobody read it for {self._reader_timeout:g} seconds."
-                )
-                delta.finish = Finish("abort", message=message, status=408)
+                delta.finish = Finish("abort", message=unread_message(self._reader_timeout), status=408)
             self._wake_for_each |= delta.finish.status is not None
             if not self._unfinished and self._reader_check is not None:
                 self._reader_check.cancel()
@@ -108,6 +105,10 @@ class Generation:
         else:
             self._reader_gave_up = True
             self.close()
+
+
+def unread_message(seconds: float) -> str:
+    return f"The reply was aborted because nobody read it for {seconds:g} seconds."
 
 
 def raise_if_failed(delta: Delta) -> None:

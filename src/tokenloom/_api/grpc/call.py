@@ -1,5 +1,6 @@
 """One gRPC call: its keys, its way to the handlers, and how it ends."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from tokenloom._api.decoding import convert, supported_fields
 from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Service
+from tokenloom._frontend.generation import unread_message
 from tokenloom._frontend.trace_headers import continue_trace
 from tokenloom._protocol.errors import RequestError
 
@@ -116,15 +118,23 @@ class _Endpoint:
             await _fail(context, error)
 
     async def stream(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
-        """A write waits for the client, so a slow one leaves its backlog to the frontend's limits."""
+        """A write waits for the client, so a slow one leaves its backlog to the frontend, which merges it."""
         try:
             async with aclosing(self._begin(data, context)) as replies:
                 async for reply in replies:
-                    await context.write(self._reply_type(**reply).SerializeToString())
+                    await self._write(context, reply)
         except grpc.aio.InternalError:  # how a write fails when the client has just left
             pass
         except Exception as error:
             await _fail(context, error)
+
+    async def _write(self, context: grpc.aio.ServicerContext[bytes, bytes], reply: Reply) -> None:
+        seconds = self._service.frontend.config.slow_reader_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                await context.write(self._reply_type(**reply).SerializeToString())
+        except TimeoutError:
+            raise RequestError(unread_message(seconds), 408) from None
 
     def _begin(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> Any:
         headers = {

@@ -14,7 +14,8 @@ from tokenloom._api.grpc import scheduler_generate, scheduler_info
 from tokenloom._api.grpc.call import Call, Method, Reply
 from tokenloom._api.grpc.fields import refuse, rename, set_fields
 from tokenloom._api.grpc.scheduler_adapters import AdapterIds
-from tokenloom._api.grpc.tokenizer_bundle import bundle
+from tokenloom._api.grpc.tokenizer_bundle import bundle, read_files
+from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 
@@ -23,7 +24,9 @@ SCHEMA: ServiceDescriptor = sglang_scheduler_pb2.DESCRIPTOR.services_by_name["Sg
 _CHUNK_BYTES = 64 << 10
 
 
-def methods() -> dict[str, Method]:
+def methods(frontend: Frontend) -> dict[str, Method]:
+    # Read now, since a trainer may delete the first checkpoint before a router asks.
+    tokenizer_files = read_files(frontend.tokenizer.folder, Path(frontend.config.model_path))
     adapters = AdapterIds()
     return {
         "Generate": partial(scheduler_generate.generate, adapters),
@@ -36,7 +39,7 @@ def methods() -> dict[str, Method]:
         "FlushCache": partial(_attempt, "/flush_cache"),
         "StartProfile": partial(_attempt, "/start_profile"),
         "StopProfile": partial(_attempt, "/stop_profile"),
-        "GetTokenizer": _tokenizer,
+        "GetTokenizer": partial(_tokenizer, tokenizer_files),
         "LoadLoRAAdapter": adapters.load,
         "UnloadLoRAAdapter": adapters.unload,
         "ListLoadedLoRAAdapters": adapters.describe,
@@ -82,9 +85,8 @@ async def _abort(call: Call, message: Any) -> Reply:
     return {"success": True}
 
 
-async def _tokenizer(call: Call, message: Any) -> AsyncGenerator[Reply, None]:
-    frontend = call.service.frontend
-    data = await asyncio.to_thread(bundle, frontend.tokenizer.folder, Path(frontend.config.model_path))
+async def _tokenizer(files: dict[str, bytes], call: Call, message: Any) -> AsyncGenerator[Reply, None]:
+    data = await asyncio.to_thread(bundle, files)
     for start in range(0, len(data), _CHUNK_BYTES):
         end = start + _CHUNK_BYTES
         yield {

@@ -1,6 +1,7 @@
 """The scheduler service's Generate: tokens in, tokens out."""
 
 import base64
+import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -11,6 +12,7 @@ from tokenloom._api.grpc.call import Call, Reply
 from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
 from tokenloom._api.grpc.scheduler_adapters import AdapterIds
 from tokenloom._frontend.generation import join_deltas, raise_if_failed
+from tokenloom._frontend.thought import Thought
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import TokenLogprob
@@ -26,6 +28,8 @@ _SAMPLING_WHEN_ZERO = {
 """What a field means when the wire leaves it out. The router applies the checkpoint's defaults."""
 
 _CONSTRAINTS = ("regex", "json_schema", "ebnf")
+# The schema has no seed, and the id is the only free field that the router passes on.
+_SEED_IN_ID = re.compile(r"(?<![A-Za-z0-9])seed=(-?[0-9]{1,20})(?![0-9])")
 
 
 async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGenerator[Reply, None]:
@@ -38,9 +42,12 @@ async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGener
     only_scores = requests[0].sampling.max_new_tokens == 0 and bool(message.token_ids_logprob)
     if only_scores:
         requests[0].sampling.max_new_tokens = 1
+    closer = call.service.chat.thought_closer if message.require_reasoning else None
+    thoughts: dict[int, Thought] = defaultdict(lambda: Thought(frontend.tokenizer, closer))
     if only_scores or not message.stream:
         for result in await call.service.results(requests):
-            complete = _scores(result) if only_scores else _complete(result)
+            thought = {"reasoning_tokens": thoughts[result.index].add(result.tokens)}
+            complete = _scores(result) if only_scores else _complete(result) | thought
             yield {"request_id": result.rid, "complete": complete}
         return
 
@@ -52,10 +59,12 @@ async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGener
             raise_if_failed(delta)
             deltas[delta.index].append(delta)
             token_counts[delta.index] += len(delta.tokens)
+            thought = {"reasoning_tokens": thoughts[delta.index].add(delta.tokens)}
             if delta.tokens or delta.prompt_logprobs or delta.hidden_states:
-                yield {"request_id": delta.rid, "chunk": _chunk(delta, token_counts[delta.index])}
+                yield {"request_id": delta.rid, "chunk": _chunk(delta, token_counts[delta.index]) | thought}
             if delta.finish is not None:
-                yield {"request_id": delta.rid, "complete": _complete(join_deltas(deltas.pop(delta.index)))}
+                complete = _complete(join_deltas(deltas.pop(delta.index))) | thought
+                yield {"request_id": delta.rid, "complete": complete}
     finally:
         generation.close()
 
@@ -83,6 +92,8 @@ def _body_fields(message: Any, hidden_size: int) -> Fields:
     # Alone, the flag only asks for a count. With a constraint, it asks that reasoning be exempt from it.
     if message.require_reasoning and any(name in sampling for name in _CONSTRAINTS):
         raise RequestError("require_reasoning is not supported together with a constraint.")
+    if seed := _SEED_IN_ID.search(message.request_id):
+        sampling["sampling_seed"] = int(seed[1])
     fields["sampling_params"] = _SAMPLING_WHEN_ZERO | sampling
     fields["logprob_start_len"] = message.logprob_start_len
     if numbers := fields.get("input_embeds"):

@@ -29,7 +29,7 @@ class GrpcServer:
     def __init__(self, service: Service, access: Access, host: str, port: int) -> None:
         most_connections = ("grpc.max_allowed_incoming_connections", connection_limit())
         self._server = grpc.aio.server(options=(*_OPTIONS, most_connections))
-        services = {scheduler.SCHEMA: scheduler.methods(), runtime.SCHEMA: runtime.methods()}
+        services = {scheduler.SCHEMA: scheduler.methods(service.frontend), runtime.SCHEMA: runtime.methods()}
         self._server.add_generic_rpc_handlers(
             [service_handler(schema, methods, service, access) for schema, methods in services.items()]
         )

@@ -17,11 +17,16 @@ _FILES = (
 )
 
 
-def bundle(*folders: Path) -> bytes:
-    """Takes each file from the first folder that has it. The same files always give the same bytes."""
+def read_files(*folders: Path) -> dict[str, bytes]:
+    """Takes each file from the first folder that has it."""
+    paths = {name: folder / name for name in _FILES for folder in folders[::-1] if (folder / name).is_file()}
+    return {name: path.read_bytes() for name, path in paths.items()}
+
+
+def bundle(files: dict[str, bytes]) -> bytes:
+    """The same files always give the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in _FILES:
-            if path := next((folder / name for folder in folders if (folder / name).is_file()), None):
-                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED, 1)
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
     return buffer.getvalue()

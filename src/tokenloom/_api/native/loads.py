@@ -23,7 +23,7 @@ async def loads(service: Service, request: LoadsRequest) -> dict[str, Any] | Pla
     return {
         "timestamp": datetime.now(UTC).isoformat(),
         "version": package_version(),
-        "accelerator": "cpu",
+        "accelerator": service.frontend.info.device,
         "num_accelerators": len(ranks),
         "num_unhandled_reqs": service.frontend.unfinished_choices,
         "loads": ranks,

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _COUNTERS = (
     ("prompt_tokens_total", "prompt_tokens", "Prompt tokens, cached ones included."),
     ("cached_tokens_total", "cached_tokens", "Prompt tokens that came from the prefix cache."),
+    ("host_cached_tokens_total", "host_cached_tokens", "Cached tokens that came from the second tier."),
+    ("transferred_tokens_total", "transferred_tokens", "Prompt tokens whose KV came from a prefill worker."),
     ("generation_tokens_total", "generated_tokens", "Tokens generated."),
     ("num_requests_total", "requests", "Requests that have ended."),
     ("num_aborted_requests_total", "aborted_requests", "Requests that were aborted or failed."),
@@ -36,7 +38,7 @@ _GAUGES = (
     ("max_total_num_tokens", "max_total_num_tokens", "The size of the KV pool."),
     ("token_usage", "token_usage", "The share of the KV pool that running requests hold."),
     ("gen_throughput", "gen_throughput", "Tokens generated a second, lately."),
-    ("cache_hit_rate", "cache_hit_rate", "The share of recent prompt tokens that came from the cache."),
+    ("cache_hit_rate", "cache_hit_rate", "The share of all prompt tokens that came from the cache."),
     ("utilization", "utilization", "How full the rank is."),
     ("spec_accept_length", "accept_length", "Tokens that a decode step yields, on average."),
     ("spec_accept_rate", "accept_rate", "The share of drafted tokens that were accepted."),

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokenloom._frontend.control import Control
 from tokenloom._frontend.monitor.record import Record
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
@@ -33,7 +34,7 @@ class Header(msgspec.Struct):
     version: int
     reason: str
     numerics: str
-    weight_version: str  # at the start
+    weight_version: str  # of the weights in the config's `model_path`
     config: dict[str, Any]
 
 
@@ -52,9 +53,11 @@ class SavedRequest(msgspec.Struct):
 
 
 class CrashDump:
-    def __init__(self, folder: str, config: EngineConfig, numerics: str, weight_version: str) -> None:
+    def __init__(self, folder: str, config: EngineConfig, numerics: str, control: Control) -> None:
         self._folder = Path(folder).absolute()
-        self._header = Header(FORMAT, VERSION, "", numerics, weight_version, config.public_settings())
+        self._config = config
+        self._numerics = numerics
+        self._control = control
         self._recent: deque[bytes] = deque()
         self._recent_bytes = 0
         try:
@@ -77,8 +80,7 @@ class CrashDump:
         try:
             # Prompts are private.
             with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                reason = reason.encode(errors="replace").decode()
-                file.write(msgspec.json.encode(replace(self._header, reason=reason)) + b"\n")
+                file.write(msgspec.json.encode(self._header(reason)) + b"\n")
                 file.writelines(self._recent)
                 file.writelines(map(_line, running))
         except OSError as error:
@@ -86,11 +88,18 @@ class CrashDump:
         else:
             _log.error("Recent and running requests are saved in %s", path)
 
+    def _header(self, reason: str) -> Header:
+        """The checkpoint and the settings are those in force, since they are what failed."""
+        weights = self._control.weights
+        settings = self._config.public_settings() | self._control.settings | {"model_path": weights.folder}
+        reason = reason.encode(errors="replace").decode()
+        return Header(FORMAT, VERSION, reason, self._numerics, weights.folder_version, settings)
+
 
 def _line(record: Record) -> bytes:
     plan = record.plan
-    sampling = replace(record.request.sampling, sampling_seed=plan.seed)
-    request = replace(record.request, rid=record.rid, sampling=sampling, routed_dp_rank=None)
+    sampling = replace(plan.request.sampling, sampling_seed=plan.seed)  # a prefill leg's stops at one token
+    request = replace(record.request, rid=record.rid, sampling=sampling, routed_dp_rank=None, pairing=None)
     if request.session is not None:  # its history will be gone
         request = replace(request, session=None, text=None, input_ids=plan.submit.prompt)
     saved = SavedRequest(

@@ -30,7 +30,7 @@ class Monitor:
         if config.crash_dump_folder is not None:
             from tokenloom._frontend.monitor.crash_dump import CrashDump
 
-            self._dump = CrashDump(config.crash_dump_folder, config, info.numerics, control.weight_version)
+            self._dump = CrashDump(config.crash_dump_folder, config, info.numerics, control)
         if config.enable_trace:
             from tokenloom._frontend.monitor.tracing import Tracer
 
@@ -79,6 +79,9 @@ class Monitor:
                 stats.first_token_seconds.add(now - record.arrived_at)
                 stats.prompt_tokens += len(record.plan.submit.prompt)
                 stats.cached_tokens += reply.cached_tokens
+                if fetched := output.fetched:
+                    stats.host_cached_tokens += fetched.host
+                    stats.transferred_tokens += fetched.transferred
                 rank.replies += 1
                 rank.first_tokens += count
                 rank.first_token_seconds += now - record.arrived_at
@@ -93,6 +96,7 @@ class Monitor:
             return
         (record, reply), stats = entry, self.stats
         reply.ended_at, reply.finish, reply.timings = monotonic(), delta.finish, delta.timings
+        record.weight_version = delta.weight_version  # it may have waited through an update
         stats.requests += 1
         stats.aborted_requests += delta.finish.type == "abort"
         stats.retractions += delta.retractions

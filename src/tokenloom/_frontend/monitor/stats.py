@@ -50,6 +50,8 @@ class Stats:
         self.retractions = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.host_cached_tokens = 0
+        self.transferred_tokens = 0
         self.generated_tokens = 0
         self.first_token_seconds = Histogram(_BOUNDS)
         self.inter_token_seconds = Histogram(_BOUNDS[:24])
