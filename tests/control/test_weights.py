@@ -162,7 +162,7 @@ def test_a_trainer_may_delete_its_older_checkpoints(on_old, on_new, old, new, tm
         engine.release_memory_occupation()
         shutil.rmtree(second)
         engine.resume_memory_occupation(["weights"])
-        with pytest.raises(RequestError, match="config.json"):
+        with pytest.raises(RequestError, match=r"config\.json"):
             engine.resume_memory_occupation(["kv_cache"])
         engine.update_weights_from_disk(third, weight_version="3")
         engine.resume_memory_occupation(["kv_cache"])
