@@ -260,7 +260,8 @@ class Engine:
         """Takes the tensors that the group's rank 0 broadcasts meanwhile, in this order."""
         tensors = convert(names, list[str]), list(map(str, dtypes)), convert(shapes, list[list[int]])
         options = convert(group_name, str), load_format, weight_version, abort_all_requests
-        self._runtime.run(lambda: self._control.trainers.update(*tensors, *options))
+        arguments = tensors + options
+        self._runtime.run(lambda: self._control.trainers.update(*arguments))
 
     def destroy_weights_update_group(self, group_name: str = DEFAULT_GROUP) -> None:
         self._runtime.run(partial(self._control.trainers.destroy, convert(group_name, str)))
