@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 from tests.api.helpers import refusal
@@ -43,3 +44,17 @@ def test_every_admin_route_needs_the_admin_key_and_probes_need_none(serving):
         assert {http.get(path).status_code for path in ("/health", "/metrics")} == {200}
         info = http.get("/server_info", headers=user)
         assert info.status_code == 200 and "secret" not in info.text
+
+
+def test_a_web_page_cannot_make_admin_calls_on_a_server_with_no_key(server):
+    with httpx.Client(base_url=server.url) as http:
+        for headers in ({"origin": "http://elsewhere.test"}, {"sec-fetch-site": "cross-site"}):
+            assert "web page" in refusal(http.post("/stop_profile", headers=headers), 403)
+            assert http.get("/v1/models", headers=headers).status_code == 200
+        assert "No profile" in refusal(http.get("/stop_profile", headers={"sec-fetch-site": "none"}))
+
+
+def test_one_rank_takes_any_routed_rank_and_a_flush_any_query(server):
+    body = {"text": "a", "data_parallel_rank": 1, "sampling_params": {"max_new_tokens": 1}}
+    assert httpx.post(f"{server.url}/generate", json=body, timeout=60).status_code == 200
+    assert httpx.post(f"{server.url}/flush_cache?timeout=60&unknown=1", timeout=90).status_code == 200

@@ -14,7 +14,7 @@ class Access:
         self._admin_key = _as_bytes(admin_key or "")
         self._is_loopback = ipaddress.ip_address(address).is_loopback
 
-    def check(self, authorization: bytes | str, admin: bool = False) -> None:
+    def check(self, authorization: bytes | str, admin: bool = False, from_web_page: bool = False) -> None:
         """Raises `RequestError` (401 or 403) unless a call with this Authorization value may go on."""
         if admin and self._admin_key:
             if not _bears(authorization, self._admin_key):
@@ -28,6 +28,8 @@ class Access:
                 "with no key: start it with --admin-api-key.",
                 403,
             )
+        elif admin and from_web_page:  # any site that the operator visits can send requests to loopback
+            raise RequestError("A web page may make this call only with a key: see --admin-api-key.", 403)
 
 
 def _bears(authorization: bytes | str, key: bytes) -> bool:

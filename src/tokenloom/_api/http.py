@@ -77,7 +77,8 @@ class _Endpoint:
         try:
             headers = dict(scope["headers"])
             if self._route.needs_key:
-                self._access.check(headers.get(b"authorization", b""), self._route.admin)
+                from_web_page = b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none"
+                self._access.check(headers.get(b"authorization", b""), self._route.admin, from_web_page)
             request = await self._read_request(scope, receive, int(headers.get(b"content-length", 0)))
             # Also when there are none: a connection's next request may inherit this one's context.
             continue_trace({name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers})

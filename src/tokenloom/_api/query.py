@@ -3,7 +3,7 @@
 import mmap
 import tempfile
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -17,6 +17,8 @@ MAX_UPLOAD_BYTES = 256 << 30
 
 class Query(Body):
     """Every field has a default. One in the query string replaces that of the body."""
+
+    ignores_unknown_query: ClassVar[bool] = False
 
 
 class Upload(Query, dict=True):
@@ -46,6 +48,8 @@ _Query = TypeVar("_Query", bound=Query)
 def with_query(request: _Query, query_string: bytes) -> _Query:
     given = dict(parse_qsl(query_string.decode(errors="replace")))
     given = {name: value for name, value in given.items() if name not in request.ignored}
+    if request.ignores_unknown_query:
+        given = {name: value for name, value in given.items() if name in request.__struct_fields__}
     try:
         parsed = msgspec.convert(given, type(request), strict=False)
     except msgspec.ValidationError as error:

@@ -231,7 +231,8 @@ class Frontend:
         return plan, lambda rid, reply: session.record(rid, parent, params.replace, prompt, reply)
 
     def _note_route(self, request: GenerationRequest, submit: Submit) -> None:
-        rank, count = request.routed_dp_rank, self.config.dp_size
+        count = self.config.dp_size
+        rank = request.routed_dp_rank if count > 1 else None  # a router's numbering may span servers
         if rank is not None and not 0 <= rank < count:
             message = f"routed_dp_rank must be from 0 to {count - 1}, since dp_size is {count}."
             raise RequestError(message, param="routed_dp_rank")

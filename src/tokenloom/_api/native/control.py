@@ -24,6 +24,8 @@ class MemoryRequest(Body):
 class FlushRequest(Query):
     timeout: float = 0.0
 
+    ignores_unknown_query: ClassVar[bool] = True  # callers may count on it
+
 
 class AbortRequest(Body):
     rid: str | None = None
