@@ -83,7 +83,8 @@ class Sessions:
         if timeout is not None and not 0 < timeout <= limits.MAX_SESSION_TIMEOUT:
             rule = f"above 0 and at most {limits.MAX_SESSION_TIMEOUT:.0f} seconds"
             raise RequestError(f"timeout must be {rule}, not {timeout}.", param="timeout")
-        self._open = {id: session for id, session in self._open.items() if not session.expired}
+        if session_id in self._open or len(self._open) >= limits.MAX_SESSIONS:
+            self._open = {id: session for id, session in self._open.items() if not session.expired}
         if session_id in self._open:
             raise RequestError(f"Session {session_id!r} is already open.", param="session_id")
         if len(self._open) >= limits.MAX_SESSIONS:
