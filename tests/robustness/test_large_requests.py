@@ -71,11 +71,11 @@ def test_options_count_once_for_each_reply(http, text, n):
     ids=["chat", "rendering", "tokenizing"],
 )
 def test_many_replies_begin_and_end_while_one_huge_request_is_read(http, path, body):
-    """With the event loop held, only the one or two that were under way could end first."""
+    """With the event loop held, only the few that fit before and after it could end first."""
     with ThreadPoolExecutor() as pool:
         sending = pool.submit(http.post, path, content=json.dumps(body))
         overtaking = 0
         while not sending.done():
             generate(http, {"max_new_tokens": 1}, input_ids=[5])
             overtaking += 1
-    assert sending.result().is_success and overtaking > 5
+    assert sending.result().is_success and overtaking > 20
