@@ -18,7 +18,6 @@ _ADDRESS = re.compile(r"(?:://|(?=localhost:|\d+\.\d+\.\d+\.\d+:))([\w.-]+)(?::(
 _SHORTENED = {
     "tokenloom bench": "--requests 2 --prompt-words 4 --max-tokens 4",
     "tokenloom verify": "--num-prompts 1 --crowd 1 --rounds 1 --max-tokens 2",
-    "tokenloom profile": "--streams 2 --context 32 --prompt-tokens 32",
     "tokenloom chat": "--max-tokens 8",
     "tokenloom batch": "--max-tokens 8",
 }

@@ -28,6 +28,7 @@ NOT_RUN = {
     r"--device cuda|benchmarks/gpu\.py": "needs a GPU",
     r"--ray-address": "needs other machines",
     r"benchmarks[/.]|examples/train_eagle\.py": "runs for minutes",
+    r"^tokenloom profile ": "is a long run, since it measures for a fixed time",
     r"^\./run-tests": "runs this suite",
 }
 
@@ -50,7 +51,7 @@ def shell_examples():
 def running_server():
     """The reader's first or second server, started when an example first needs it."""
     with contextlib.ExitStack() as stack:
-        flags = ("--grpc-port", 0, "--context-length", 64)  # which keeps a chat's reply short
+        flags = ("--grpc-port", 0, "--context-length", 192)  # which keeps a chat's reply short
         yield functools.cache(lambda number: stack.enter_context(start_server(*flags)))
 
 
