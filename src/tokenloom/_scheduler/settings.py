@@ -28,12 +28,11 @@ class Settings(NamedTuple):
     max_queued: int
     queue_timeout: float | None
     whole_prompts: bool = False
+    max_adapters: int | None = None
 
     def for_encoder(self) -> "Settings":
         """An encoder keeps no KV, so each prompt is read in one step, and its pages are only counted."""
         return self._replace(cache_prefixes=False, whole_prompts=True)
-
-    max_adapters: int | None = None
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> "Settings":

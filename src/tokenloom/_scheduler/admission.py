@@ -1,0 +1,124 @@
+"""Decides which waiting sequences get pages, and how many prompt tokens each reads in a step."""
+
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.prefix_cache import Hit
+from tokenloom._scheduler.prompt_budget import PromptBudget
+from tokenloom._scheduler.roster import Roster, claim_to_memory
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.settings import Settings
+from tokenloom._scheduler.waiting_queue import is_overdue
+from tokenloom._scheduler.whole_budget import WholeBudget
+
+PageCopy = tuple[int, int]
+"""Source and target."""
+
+
+class Admission:
+    def __init__(self, settings: Settings, kv: KVManager, roster: Roster) -> None:
+        self.settings = settings
+        self.prompt_tokens = self.cached_tokens = 0  # of all that have started
+        self._kv = kv
+        self._roster = roster
+
+    def plan(self, copies: list[PageCopy], now: float) -> list[tuple[Sequence, int]]:
+        """Each sequence that reads in this step, with its token count. Adds the copies that they need."""
+        settings, reading = self.settings, self._roster.reading
+        budget = WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, reading)
+        self._admit(budget, copies, now)
+        return budget.close()
+
+    def _admit(self, budget: PromptBudget | WholeBudget, copies: list[PageCopy], now: float) -> None:
+        exchange, supplier = self._roster.exchange, self._roster.exchange.supplier
+        for sequence in sorted(exchange.received, key=claim_to_memory, reverse=True):
+            sequence.is_long = sequence.pending > self.settings.long_threshold
+            if budget.room and budget.allows(sequence.pending, sequence.is_long):
+                exchange.received.remove(sequence)
+                self._roster.reading.append(sequence)
+                budget.add(sequence)
+        if not budget.room:
+            return
+        for sequence in self._roster.queue.ranked():
+            hit = self._kv.match(sequence)
+            pending = len(sequence.tokens) - hit.token_count
+            sequence.is_long = pending > self.settings.long_threshold
+            is_supplied = supplier is not None and supplier.may_supply(sequence, len(hit.shared))
+            may_start = is_supplied or budget.allows(pending, sequence.is_long)
+            if not may_start or self._is_worth_waiting(sequence, hit):
+                if not budget.room:
+                    return
+                continue
+            if sequence.adapter and not self._has_room_for(sequence.adapter):
+                return  # nor may anybody pass this one, or the adapters in use might never give way
+            while not self._fits(sequence, hit):
+                if self._roster.running_count() >= self.settings.max_running or not exchange.make_room():
+                    victim = self._preemption_victim(sequence, hit)
+                    if victim is None:
+                        return  # nobody passes a sequence that waits for memory, or a large one might starve
+                    budget.discard(victim)
+                    self._roster.retract(victim)
+                hit = self._kv.match(sequence)
+
+            self._roster.queue.admit(sequence)
+            if supplier is not None and is_supplied:
+                supplier.start(sequence, len(hit.shared))  # before evictions can push out what it has
+            if copy := self._kv.attach(sequence, hit):
+                copies.append(copy)
+            if sequence.started_at is None:
+                sequence.started_at = now
+                sequence.cached_tokens = hit.token_count
+                self.prompt_tokens += len(sequence.tokens)
+                self.cached_tokens += hit.token_count
+            if is_supplied:
+                exchange.receiving[sequence.id] = sequence
+                continue
+            self._roster.reading.append(sequence)
+            budget.add(sequence)
+            if not budget.room:
+                return
+
+    def _is_worth_waiting(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether a prompt that is being read will add a page's worth to the hit, or all that it lacks."""
+        start = hit.token_count
+        goal = min(start + PAGE_TOKENS, sequence.reuse_limit)
+        if goal == start or not self._kv.caches_prefixes:
+            return False
+        if goal < start + PAGE_TOKENS:
+            goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
+        next_tokens = sequence.tokens[start:goal]
+        ahead = self._roster.reading + self._roster.exchange.worth_waiting_for(sequence)
+        return any(
+            other.tokens[start:goal] == next_tokens
+            and other.salt == sequence.salt
+            and other.tokens[:start] == sequence.tokens[:start]
+            for other in ahead
+        )
+
+    def _has_room_for(self, adapter: str) -> bool:
+        limit = self.settings.max_adapters
+        return (
+            limit is None
+            or len({other.adapter for other in self._roster.running()} - {None, adapter}) < limit
+        )
+
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        # A page is kept back for each running sequence, so that a newcomer is not retracted at once.
+        running = self._roster.running_count()
+        return (
+            running < self.settings.max_running
+            and self._kv.cost(sequence, hit) + running <= self._kv.available
+        )
+
+    def _preemption_victim(self, sequence: Sequence, hit: Hit) -> Sequence | None:
+        if self.settings.policy != "priority":
+            return None
+        lower = [
+            other
+            for other in self._roster.running()
+            if other.priority < sequence.priority and not is_overdue(other)
+        ]
+        staying = self._roster.running_count() - len(lower)
+        most_available = self._kv.available + sum(len(other.pages) for other in lower)
+        if not lower or self._kv.cost(sequence, hit) + staying > most_available:
+            return None
+        return min(lower, key=claim_to_memory)

@@ -1,0 +1,57 @@
+"""Where each sequence stands, and the ways in which one loses its pages."""
+
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._scheduler.exchange import Exchange
+from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
+
+
+class Roster:
+    """A sequence is in the queue, in the exchange, reading or decoding. The lists change only in place."""
+
+    def __init__(self, kv: KVManager, policy: str) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.queue = WaitingQueue(policy, lambda sequence: kv.match(sequence).token_count)
+        self.exchange = Exchange(kv)
+        self.reading: list[Sequence] = []  # have pages, and tokens to catch up on
+        self.decoding: list[Sequence] = []  # have pages, and one token pending
+        self.is_stalled = False  # none that waits can start until a sequence comes or goes
+        self._kv = kv
+
+    def retract(self, sequence: Sequence) -> None:
+        self.stop_running(sequence)
+        sequence.retractions += 1
+        self.queue.add(sequence)
+
+    def grow_decoding(self) -> None:
+        """Find a page for each stream that has filled its last, retracting sequences if there is none."""
+        for sequence in list(self.decoding):
+            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
+                while sequence.pages and not self._kv.available:
+                    if not self.exchange.make_room():
+                        self.retract(min(self.running(), key=claim_to_memory))
+                if sequence.pages:
+                    self._kv.grow(sequence)
+
+    def stop_running(self, sequence: Sequence, keeps_pages: bool = False) -> None:
+        if not self.exchange.remove(sequence):
+            (self.reading if sequence in self.reading else self.decoding).remove(sequence)
+        if keeps_pages:
+            self.exchange.kept[sequence.id] = sequence
+        else:
+            self._kv.release(sequence)
+        self.is_stalled = False
+
+    def running(self) -> list[Sequence]:
+        return self.decoding + self.reading + self.exchange.running()
+
+    def running_count(self) -> int:
+        return len(self.sequences) - len(self.queue.sequences)
+
+
+def claim_to_memory(sequence: Sequence) -> tuple[bool, int, int]:
+    """The weakest claim is retracted first, so the strongest always runs to its end."""
+    if is_overdue(sequence):
+        return True, 0, -sequence.arrival
+    return False, sequence.priority, -sequence.arrival
