@@ -19,8 +19,10 @@ from tests.cluster.helpers import (
     serving,
     strikes,
     trapped,
+    wait_for_ranks,
     workers_of,
 )
+from tests.control.helpers import workers
 from tests.images import pictures
 from tests.support import wait_until
 from tokenloom import RequestError
@@ -51,10 +53,10 @@ def test_fifty_kills_under_sixteen_clients_change_no_reply(model, undisturbed_st
     with serving(model, "--dp-size", 2) as (server, http), busy_clients(http, undisturbed_streams) as moves:
 
         def kill_one():
-            if workers := sorted(set(workers_of(server)) - killed, key=lambda worker: worker.pid):
-                killed.add(worker := draw.choice(workers))
+            if alive := sorted(set(workers_of(server)) - killed, key=lambda worker: worker.pid):
+                killed.add(worker := draw.choice(alive))
                 worker.kill()
-            return workers
+            return alive
 
         for kill in range(50):
             if kill % 3:  # or on a slow machine every kill would meet a worker that is still loading
@@ -97,6 +99,38 @@ def test_the_streams_of_a_stuck_worker_resume_on_another(model, undisturbed, tmp
         wait_until(lambda: not psutil.pid_exists(int((tmp_path / "log").read_text())), "it is ended")
 
 
+def test_streams_outlive_either_role_of_a_split(model, undisturbed, tmp_path):
+    others = workers()
+    with open_engine(model, disaggregation_mode="both") as engine, ThreadPoolExecutor() as pool:
+        engine.pause_generation("in_place")
+        replies = pool.submit(engine.generate, PROMPTS)
+        wait_until(lambda: engine.get_loads()[1]["num_waiting_reqs"], "prefill has its legs")
+        psutil.Process(max(workers() - others)).kill()
+        engine.continue_generation()
+        assert bits(replies.result()) == undisturbed
+        wait_for_ranks(engine, 2)
+        engine.flush_cache()
+        assert bits(engine.generate([*PROMPTS, trapped(tmp_path / "log")])[:-1]) == undisturbed
+        assert strikes(tmp_path / "log") == 1
+        assert engine.get_loads()[1]["disaggregation"]["transferred_tokens"] > 0
+
+
+def test_stop_strings_and_sessions_span_a_death(single, tmp_path):
+    def conversation(**options):
+        session = {"id": single.open_session(streaming=True)}
+        prompt = trapped(tmp_path / "log", at=20, logit_bias=letters, **options)
+        replies = single.generate([prompt], session_params=session)
+        return replies + single.generate(PROMPT[:5], session_params=session, max_new_tokens=8, seed=1)
+
+    letters = dict.fromkeys(range(67, 93), 100)  # so that each token is one character
+    (tmp_path / "log").touch()
+    stop = conversation()[0].text[16:24]
+    expected = conversation(stop=stop)
+    (tmp_path / "log").unlink()
+    assert bits(conversation(stop=stop)) == bits(expected)
+    assert (strikes(tmp_path / "log"), len(expected[0].text)) == (1, 16)
+
+
 def test_a_reply_about_an_image_resumes(tmp_path):
     pictures.save_tiny(tmp_path)
     prompt = trapped(tmp_path / "log", at=5, n=2, return_logprob=True, image_data=pictures.noise(64, 20))
@@ -114,11 +148,11 @@ def test_an_embedding_that_was_lost_with_its_worker_is_made_again(model):
         body = {"input_ids": [PROMPT, PROMPT[3:]], "routed_dp_rank": 1}
         expected = post(http, "/encode", **body)
         assert [each["meta_info"]["dp_rank"] for each in expected] == [1, 1]
-        for worker in (workers := workers_of(server)):
+        for worker in (both := workers_of(server)):
             worker.suspend()
         reply = pool.submit(post, http, "/encode", **body)
         time.sleep(0.2)
-        for worker in workers:
+        for worker in both:
             worker.kill()
         assert [each["embedding"] for each in reply.result()] == [each["embedding"] for each in expected]
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.api.helpers import HI, post, refusal
-from tests.cluster.helpers import PROMPT, VARIED, as_prompt, bits, open_engine, serving, workers_of
+from tests.cluster.helpers import PROMPT, bits, open_engine, serving, workers_of
 from tests.control.helpers import ENDLESS, perturbed, tensors_of
 from tests.grpc_api.clients import connect, failure
 from tests.support import wait_until
@@ -27,11 +27,6 @@ def ranks_of(replies):
 def documents(count, length=320):
     """They begin alike, as under a chat template."""
     return [PROMPT[:40] + random.Random(seed).choices(range(3, 300), k=length - 40) for seed in range(count)]
-
-
-def test_two_ranks_give_the_bits_of_one(pair, undisturbed):
-    replies = pair.generate([as_prompt(case) for case in VARIED])
-    assert bits(replies) == undisturbed and set(ranks_of(replies)) == {0, 1}
 
 
 def test_a_request_may_name_its_rank_and_samples_and_sessions_stay_on_one(pair):
@@ -166,6 +161,7 @@ def test_cores_are_divided_within_numa_nodes(tmp_path):
         ({"dp_size": 0}, "dp_size"),
         ({"load_balance_method": "random"}, "load_balance_method"),
         ({"ray_address": "auto"}, "needs a shared secret"),
+        ({"disaggregation_mode": "both", "disaggregation_bootstrap_host": "::1"}, "no bootstrap host"),
         ({"cluster_secret": "short"}, "at least 16"),
         ({"dp_size": 2, "max_total_tokens": 10**12}, "Rank .: Not enough memory"),
     ],

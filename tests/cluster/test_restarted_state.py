@@ -1,17 +1,21 @@
 """A restarted worker is in the state of the one that it replaces, whatever is asked meanwhile."""
 
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.cluster.helpers import PROMPT, bits, open_engine, strikes, trapped
-from tests.control.helpers import ENDLESS, perturbed, save_like, tensors_of, workers
+from tests.cluster.helpers import PROMPT, bits, open_engine, strikes, trapped, wait_for_ranks
+from tests.control.helpers import ENDLESS, perturbed, save_like, tensors_of, wait_for, workers
 from tests.models.adapters import save_adapter
 from tests.support import wait_until
+from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.cluster import Cluster
-from tokenloom._protocol.control import CommitWeights
+from tokenloom._cluster.worker import Death
+from tokenloom._protocol.adapters import LoadAdapter
+from tokenloom._protocol.control import CommitWeights, PrepareWeights
 
 ASKED = {"seed": 1, "max_new_tokens": 8, "ignore_eos": True, "return_logprob": True}
 SLOW = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True, "custom_logit_processor": "dawdle"}
@@ -40,11 +44,11 @@ def answer(engine, **options):
     return bits([reply]), reply.weight_version
 
 
-def kill(pids):
+def kill(pids, by=signal.SIGKILL):
     """Returns once a successor has been started."""
     known = workers()
     for pid in pids:
-        psutil.Process(pid).kill()
+        psutil.Process(pid).send_signal(by)
     wait_until(lambda: new_workers(known), "it restarts")
 
 
@@ -71,7 +75,8 @@ def test_weights_adapters_and_settings_come_back_without_the_first_checkpoint(
         assert before[0] != before[1] and engine.get_loads()[0]["max_running_requests"] == 7
 
 
-def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter):
+@pytest.mark.parametrize("is_asleep", [False, True])
+def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, is_asleep):
     others = workers()
     with open_engine(model, lora_paths={"a": str(adapter)}) as engine:
         [expected] = engine.generate(PROMPT, lora_path="a", **SLOW)
@@ -79,7 +84,10 @@ def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter):
         tokens = next(stream).token_ids
         engine.pause_generation("in_place")
         engine.unload_lora_adapter("a")
+        if is_asleep:
+            engine.release_memory_occupation()
         kill(workers() - others)
+        engine.resume_memory_occupation()
         assert engine.get_loads()[0]["num_waiting_reqs"] == 1  # so it is paused too
         engine.continue_generation()
         assert tokens + [token for piece in stream for token in piece.token_ids] == expected.token_ids
@@ -104,20 +112,103 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
             assert replies[0] == replies[1] != old
 
 
-def test_an_update_outlives_a_death_between_its_two_halves(model, trained, monkeypatch):
+def test_calls_outlive_the_death_of_the_worker_that_was_to_answer(model, trained, adapter, monkeypatch):
     def kill_first(self, call, original=Cluster._call):
-        if isinstance(call.command, CommitWeights):
-            psutil.Process(pid).kill()
+        if isinstance(call.command, PrepareWeights | CommitWeights | LoadAdapter):
+            killed.append(self._ranks[0].worker)
+            killed[-1].kill()
         original(self, call)
 
-    with open_engine(trained, weight_version="new") as engine:
-        expected = answer(engine)
-    others = workers()
+    with open_engine(trained, weight_version="new", lora_paths={"a": str(adapter)}) as engine:
+        expected, killed = answer(engine, lora_path="a"), []
     with open_engine(model) as engine:
-        [pid] = workers() - others
         monkeypatch.setattr(Cluster, "_call", kill_first)
         engine.update_weights_from_disk(trained, weight_version="new")
-        assert answer(engine) == expected and pid not in workers()
+        engine.load_lora_adapter("a", adapter)
+        assert answer(engine, lora_path="a") == expected and len(set(killed)) == 3
+
+
+def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(model, adapter, monkeypatch):
+    def move_the_stream(self, call, original=Cluster._call):
+        original(self, call)
+        if isinstance(call.command, LoadAdapter):
+            self._lose(self._ranks[0], Death("Ended by the test.", "outside"))
+
+    with open_engine(model, dp_size=2, lora_paths={"a": str(adapter)}) as engine:
+        expected = answer(engine, lora_path="a")
+        stream = engine.stream(PROMPT, lora_path="a", routed_dp_rank=0, **SLOW)
+        next(stream)
+        engine.unload_lora_adapter("a")
+        monkeypatch.setattr(Cluster, "_call", move_the_stream)
+        engine.load_lora_adapter("a", adapter)
+        assert list(stream)[-1].dp_rank == 1
+        assert answer(engine, lora_path="a", routed_dp_rank=1) == expected
+
+
+def test_a_rank_that_hangs_in_an_update_is_replaced(model, trained, monkeypatch):
+    monkeypatch.setattr("tokenloom._cluster.cluster.SILENT_SECONDS", 0)
+    others = workers()
+    with open_engine(model, dp_size=2, watchdog_timeout=1.5) as engine:
+        old = answer(engine)
+        psutil.Process(max(workers() - others)).suspend()
+        engine.update_weights_from_disk(trained)
+        wait_for_ranks(engine, 2)
+        assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) != old
+
+
+def test_a_rank_that_cannot_wake_with_the_others_is_replaced(model, single, tmp_path, monkeypatch):
+    def hide_the_files_from_the_late_rank(self, rank, result, original=Broadcast.record):
+        errors.append(result.error)
+        if len(errors) == 1:
+            folder.rename(tmp_path / "hidden")
+            late.resume()
+        elif len(errors) == 2:
+            (tmp_path / "hidden").rename(folder)
+        original(self, rank, result)
+
+    folder, others, errors = shutil.copytree(model, tmp_path / "model"), workers(), []
+    with open_engine(folder, dp_size=2) as engine:
+        engine.release_memory_occupation()
+        (late := psutil.Process(max(workers() - others))).suspend()
+        monkeypatch.setattr(Broadcast, "record", hide_the_files_from_the_late_rank)
+        engine.resume_memory_occupation()
+        wait_for_ranks(engine, 2)
+        assert errors[0] is None and errors[1] is not None
+        assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) == answer(single)
+
+
+def test_a_stream_that_spans_an_update_resumes_on_the_new_weights(model, trained):
+    others = workers()
+    with open_engine(model) as engine:
+        stream = engine.stream(PROMPT, return_logprob=True, **SLOW)
+        pieces = [next(stream)]
+        engine.pause_generation("in_place")
+        engine.update_weights_from_disk(trained, weight_version="new")
+        kill(workers() - others)
+        engine.continue_generation()
+        pieces += stream
+        tokens = [token for piece in pieces for token in piece.token_ids]
+        later = [each.logprob for piece in pieces if piece.weight_version == "new" for each in piece.logprobs]
+        [scored] = engine.generate(
+            PROMPT + tokens, max_new_tokens=1, return_logprob=True, logprob_start_len=0
+        )
+        assert 0 < len(later) < len(tokens) == 300
+        assert later == [each.logprob for each in scored.prompt_logprobs[-len(later) :]]
+
+
+def test_a_request_that_a_pause_holds_does_not_keep_a_crashed_worker_from_draining(model, threads):
+    others = workers()
+    with open_engine(model) as engine:
+        stream = engine.stream(PROMPT, **SLOW)
+        next(stream)
+        engine.pause_generation("in_place")
+        held = threads.submit(answer, engine)
+        wait_for(engine, num_waiting_reqs=1)
+        kill(workers() - others, by=signal.SIGUSR2)  # which counts as a crash
+        threads.submit(engine.pause_generation, "wait").result(60)
+        assert list(stream)[-1].finish_reason == "length" and not held.done()
+        engine.continue_generation()
+        assert held.result() == answer(engine)
 
 
 def test_a_sleeping_engine_wakes_after_a_restart(single, model):

@@ -84,6 +84,8 @@ def test_decode_recomputes_when_prefill_dies_or_is_not_there(model, plain, decod
         [worker] = psutil.Process(prefill.server.process.pid).children()
         worker.kill()
         assert bits(decoding.result()) == bits(plain.ask(request))
+        wait_until(lambda: "serves again" in prefill.server.log(), "it is back, at the port that it chose")
+        assert moved(split(prefill, decode, body(new_prompt()))) == 192
     request = body(new_prompt()) | room_at(free_ports(1)[0])
     assert bits(decode.ask(request)) == bits(plain.ask(request))
     decode.wait_until_drained()

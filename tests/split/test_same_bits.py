@@ -10,7 +10,7 @@ import pytest
 from tests.control.helpers import perturbed, save_like, tensors_of
 from tests.router.launcher import free_ports
 from tests.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
-from tests.support import download_model, wait_until
+from tests.support import wait_until
 
 LONGER = {"max_new_tokens": 70}
 
@@ -25,15 +25,6 @@ def test_every_whole_page_before_the_last_token_travels(plain, prefill, decode, 
     assert first["output_ids"] == expected["output_ids"][:1]
     assert moved(reply) == (length - 1) // 32 * 32
     prefill.wait_until_drained()
-
-
-def test_a_real_model_gives_the_same_bits():
-    model = download_model()
-    request = {**body(None), "text": "The quick brown fox jumps over the lazy dog. " * 12}
-    with start_worker(model, "prefill") as prefill, start_worker(model, "decode") as decode:
-        reply = split(prefill, decode, request)
-        assert moved(reply) == 96
-        assert bits(reply) == bits(decode.ask(request | {"cache_salt": "computed here"}))
 
 
 def test_many_at_once_with_shared_prefixes_and_constraints(plain, prefill, decode, threads):

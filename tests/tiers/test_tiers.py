@@ -10,7 +10,7 @@ import pytest
 from tests.control.helpers import answer, bits, load, open_engine, perturbed, save_like, tensors_of
 from tests.split.helpers import bits as reply_bits
 from tests.split.helpers import body, new_prompt, split, start_worker
-from tests.support import download_model, wait_until
+from tests.support import wait_until
 from tokenloom import StartupError
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, Submit
@@ -122,9 +122,9 @@ def test_host_memory_is_bounded_and_keeps_the_heads_of_prefixes(model, plain):
         assert cached(engine, plain, prompt) == 96
 
 
-def test_a_real_model_reports_host_hits():
+def test_host_hits_are_reported(model):
     flags = ("--enable-hierarchical-cache", "--hicache-size", 0.05, "--max-total-tokens", 128)
-    with start_worker(download_model(), "null", *flags) as server:
+    with start_worker(model, "null", *flags) as server:
         request = body(new_prompt(100))
         first, _, again = map(server.ask, (request, body(new_prompt(100)), request))
         assert reply_bits(again) == reply_bits(first)

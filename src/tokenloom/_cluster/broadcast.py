@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tokenloom._cluster.link import encode
 from tokenloom._cluster.rank import Rank
+from tokenloom._protocol.adapters import UnloadAdapter
 from tokenloom._protocol.control import (
     AwaitDrain,
     Command,
@@ -14,11 +15,14 @@ from tokenloom._protocol.control import (
     FlushCache,
     GetLoad,
     PrepareWeights,
+    SetReleased,
 )
 from tokenloom._protocol.profiling import StartProfile, StopProfile
 from tokenloom._protocol.worker import Call, CallResult
 
 _PASSING = (AwaitDrain, FlushCache, GetLoad, StartProfile, StopProfile)  # a later worker need not hear these
+_PATIENT = (AwaitDrain, UnloadAdapter)  # these are answered when requests end, however long that takes
+_FINAL = (CommitWeights, SetReleased)  # these cannot be taken back, so a rank that differs is replaced
 _MOST_DEATHS = 3  # of all the workers that had a call, since the call may be what ends them
 _DRAIN_RETRY_SECONDS = 0.05
 
@@ -29,7 +33,7 @@ class OpenCall:
         self.command: Command = call.command
         self.frame = encode(call)
         self.is_lasting = not isinstance(call.command, _PASSING)
-        self.waiting: set[Rank] = set()
+        self.waiting: dict[Rank, asyncio.TimerHandle] = {}  # each with its time limit
         self.results: dict[Rank, CallResult] = {}
         self.deaths = 0
         self.succeeded: bool | None = None  # until it is answered
@@ -41,6 +45,7 @@ class Broadcast:
     def __init__(
         self,
         ranks: list[Rank],
+        patience: float,
         on_result: Callable[[Command, CallResult], None],
         on_dissent: Callable[[Rank, str], None],
         has_begun_replies: Callable[[], bool],
@@ -49,6 +54,7 @@ class Broadcast:
         self.prepared: PrepareWeights | None = None  # and not yet committed
         self.journals: dict[Rank, deque[OpenCall]] = {}
         self._ranks = ranks
+        self._patience = patience
         self._on_result = on_result
         self._on_dissent = on_dissent
         self._has_begun_replies = has_begun_replies
@@ -64,7 +70,7 @@ class Broadcast:
     def record(self, rank: Rank, result: CallResult) -> None:
         call = self._open.get(result.call_id)
         if call is not None and rank in call.waiting:
-            call.waiting.remove(rank)
+            call.waiting.pop(rank).cancel()
             call.results[rank] = result
             self._conclude(call)
 
@@ -75,7 +81,7 @@ class Broadcast:
         """The rank no longer serves."""
         for call in list(self._open.values()):
             if rank in call.waiting:
-                call.waiting.remove(rank)
+                call.waiting.pop(rank).cancel()
                 call.deaths += not (call.waiting or call.results)
                 if call.deaths < _MOST_DEATHS:
                     self._conclude(call)
@@ -106,8 +112,17 @@ class Broadcast:
 
     def _ask(self, rank: Rank, call: OpenCall) -> None:
         if rank.serves and rank not in call.waiting and call.succeeded is None:
-            call.waiting.add(rank)
+            call.waiting[rank] = asyncio.get_running_loop().call_later(
+                self._patience, self._on_overdue, rank, call
+            )
             rank.send(call.frame)
+
+    def _on_overdue(self, rank: Rank, call: OpenCall) -> None:
+        """The watchdog rests during an update, so without this one hung worker would hold it up for ever."""
+        if not isinstance(call.command, _PATIENT):
+            self._on_dissent(
+                rank, f"The worker was stuck: it answered no call in {self._patience:g} seconds."
+            )
 
     def _conclude(self, call: OpenCall) -> None:
         if call.waiting or not call.results:
@@ -115,8 +130,9 @@ class Broadcast:
         results = sorted(call.results.items(), key=lambda item: item[0].index)
         answers = [answer for _, result in results for answer in result.answers]
         refusals = [(rank, result) for rank, result in results if result.error is not None]
-        # A restarted rank has no profile, and weights that one rank has committed cannot be taken back.
-        if refusals and not (answers and isinstance(call.command, StopProfile | CommitWeights)):
+        is_final = isinstance(call.command, _FINAL)
+        # A restarted rank has no profile to stop.
+        if refusals and not (answers and (is_final or isinstance(call.command, StopProfile))):
             rank, refusal = refusals[0]
             error = f"Rank {rank.index}: {refusal.error}" if answers else refusal.error
             self._close(call, CallResult(call.id, error=error, status=refusal.status))
@@ -124,9 +140,11 @@ class Broadcast:
             call.results = {}  # they have moved to a rank that had already answered
             asyncio.get_running_loop().call_later(_DRAIN_RETRY_SECONDS, self._ask_all, call)
         else:
-            self._close(call, CallResult(call.id, answers))
-            for rank, refusal in refusals if isinstance(call.command, CommitWeights) else ():
-                self._on_dissent(rank, f"The worker refused the new weights. {refusal.error}")
+            dissent = _dissent(call.command, results) if is_final else {}
+            agreed = [answer for rank, result in results if rank not in dissent for answer in result.answers]
+            self._close(call, CallResult(call.id, agreed))
+            for rank, cause in dissent.items():
+                self._on_dissent(rank, cause)
 
     def _close(self, call: OpenCall, result: CallResult) -> None:
         if self._open.pop(call.id, None) is None:
@@ -138,3 +156,16 @@ class Broadcast:
         elif isinstance(call.command, PrepareWeights | CommitWeights | DiscardWeights):
             self.prepared = None
         self._on_result(call.command, result)
+
+
+def _dissent(command: Command, results: list[tuple[Rank, CallResult]]) -> dict[Rank, str]:
+    """The ranks that a final command has left in another state than the rest, and why."""
+    identities = {rank: result.answers[0]["identity"] for rank, result in results if result.error is None}
+    wanted = next(iter(identities.values()))
+    if isinstance(command, CommitWeights) and command.identity in identities.values():
+        wanted = command.identity
+    return {
+        rank: f"The worker could not follow the others. {result.error or 'It has read other weights.'}"
+        for rank, result in results
+        if identities.get(rank) != wanted
+    }

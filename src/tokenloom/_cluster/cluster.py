@@ -12,10 +12,18 @@ from tokenloom._cluster.prefill import PrefillRank
 from tokenloom._cluster.rank import Rank
 from tokenloom._cluster.restart import NotBack, Restart
 from tokenloom._cluster.routing import Router
-from tokenloom._cluster.worker import Death, Host
+from tokenloom._cluster.worker import SILENT_SECONDS, Death, Host
 from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.control import Command, CommitWeights, FlushCache, Pause, PrepareWeights, SetReleased
+from tokenloom._protocol.control import (
+    Command,
+    CommitWeights,
+    Continue,
+    FlushCache,
+    Pause,
+    PrepareWeights,
+    SetReleased,
+)
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import (
     Abort,
@@ -61,8 +69,9 @@ class Cluster:
         self._prefill = PrefillRank(ranks[-1]) if len(ranks) > config.dp_size else None
         self._router = Router(config, self._replicas)
         self._ledger = Ledger(self._replicas, self._router, self._prefill, self._end_soon)
+        patience = max(SILENT_SECONDS, config.watchdog_timeout)
         self._calls = Broadcast(
-            ranks, self._on_result, self._on_dissent, lambda: self._ledger.has_begun_replies
+            ranks, patience, self._on_result, self._on_dissent, lambda: self._ledger.has_begun_replies
         )
         self._restarts: dict[Rank, asyncio.Task[None]] = {}
         self._hopeless: set[Rank] = set()
@@ -123,19 +132,26 @@ class Cluster:
                 raise RequestError(
                     "Tensors cannot be sent to workers under --ray-address: update from a checkpoint instead."
                 )
+            case LoadAdapter(digest=digest):  # at once, or a stream that moves meanwhile would unload it
+                self._ledger.adapters[digest] = call.command
             case UnloadAdapter(digest=digest):
                 self._ledger.adapters.pop(digest, None)
+            case SetReleased(parts=parts) if "weights" in parts:
+                self._ledger.has_weights = False
             case command if _aborts(command):
                 self._ledger.abort_interrupted()
         self._calls.send(call)
+        if isinstance(call.command, Pause | Continue):
+            self._ledger.is_paused = isinstance(call.command, Pause)
+            self._ledger.dispatch()
 
     def _on_result(self, command: Command, result: CallResult) -> None:
-        if result.error is None:
-            if isinstance(command, LoadAdapter):
-                self._ledger.adapters[command.digest] = command
-            elif isinstance(command, FlushCache | CommitWeights | SetReleased):
-                for rank in self._ranks:
-                    self._router.forget_cache(rank)
+        if result.error is None and isinstance(command, FlushCache | CommitWeights | SetReleased):
+            for rank in self._ranks:
+                self._router.forget_cache(rank)
+        if result.error is None and isinstance(command, SetReleased) and "weights" not in command.parts:
+            self._ledger.has_weights = True
+            self._ledger.dispatch()
         self._deliver(result)
 
     def _on_dissent(self, rank: Rank, cause: str) -> None:

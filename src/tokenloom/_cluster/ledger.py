@@ -24,7 +24,9 @@ class Ledger:
     def __init__(
         self, ranks: list[Rank], router: Router, prefill: PrefillRank | None, on_end: Callable[[Output], None]
     ) -> None:
-        self.adapters: dict[str, LoadAdapter] = {}  # that every serving rank has, by digest
+        self.adapters: dict[str, LoadAdapter] = {}  # that every serving rank has been sent, by digest
+        self.is_paused = False
+        self.has_weights = True
         self._ranks = ranks
         self._router = router
         self._prefill = prefill
@@ -118,13 +120,22 @@ class Ledger:
 
     def _hold_trials(self) -> None:
         court = self._court
-        if not self._suspects:
+        due = [id for id, stream in self._suspects.items() if self._may_be_tried(stream)]
+        if not due:
             if court is not None and not any(stream.is_suspect for stream in court.streams.values()):
                 self._court = None
             return
         court = self._court = court or self._choose_court()
         if court is not None and not court.streams:
-            self._send(court, self._suspects.pop(min(self._suspects)))
+            self._send(court, self._suspects.pop(min(due)))
+
+    def _may_be_tried(self, stream: Stream) -> bool:
+        """A paused worker would hold one that has not begun, and so keep the others from draining."""
+        return bool(stream.reply or not self.is_paused) and self._may_be_sent(stream)
+
+    def _may_be_sent(self, stream: Stream) -> bool:
+        """An adapter that has been unloaded goes with its stream, and cannot be loaded without weights."""
+        return self.has_weights or stream.adapter is None or stream.adapter.digest in self.adapters
 
     def _choose_court(self) -> Rank | None:
         """An idle rank, or the one that is restarting. If that fails, another is left to fall idle."""
@@ -136,7 +147,7 @@ class Ledger:
         return [rank for rank in self._ranks if rank.serves and rank is not self._court]
 
     def _place(self, stream: Stream) -> None:
-        if ranks := self._open_ranks():
+        if (ranks := self._open_ranks()) and self._may_be_sent(stream):
             self._send(self._router.choose(stream, ranks), stream)
         else:
             self._parked[stream.id] = stream

@@ -30,6 +30,8 @@ def plan_ranks(config: EngineConfig) -> list[tuple[EngineConfig, Seat]]:
     if config.disaggregation_mode == "both":
         if config.ray_address is not None:
             raise StartupError("--disaggregation-mode both does not work with --ray-address.")
+        if config.disaggregation_bootstrap_host is not None:
+            raise StartupError("--disaggregation-mode both stays on loopback, so it takes no bootstrap host.")
         prefill = replace(config, disaggregation_mode="prefill", disaggregation_bootstrap_port=0, dp_size=1)
         configs = [*[replace(config, disaggregation_mode="decode")] * config.dp_size, prefill]
     count = len(configs)

@@ -9,12 +9,11 @@ from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.link import Link, encode
 from tokenloom._cluster.rank import Rank
 from tokenloom._cluster.startup import difference
-from tokenloom._cluster.worker import Death, Host
+from tokenloom._cluster.worker import SILENT_SECONDS, Death, Host
 from tokenloom._protocol.control import Command, CommitWeights, PrepareWeights, SetReleased
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Call, CallResult, FromWorker, Ready
 
-_SILENT_SECONDS = 900.0  # as long as a weight update may take
 _OWN_CALL = -1
 
 
@@ -65,6 +64,8 @@ class Restart:
         await asyncio.to_thread(rank.worker.stop)
         # Requests were accepted for a pool of this size, and the first checkpoint may be gone.
         config = replace(rank.config, max_total_tokens=self._info.max_total_tokens)
+        if (port := self._info.bootstrap_port) and not config.disaggregation_bootstrap_port:
+            config = replace(config, disaggregation_bootstrap_port=port)  # the router has been told this one
         for command in self._replay():
             if isinstance(command, PrepareWeights):
                 config = replace(config, model_path=command.folder, context_length=self._info.context_length)
@@ -107,11 +108,11 @@ class Restart:
 
     async def _next(self) -> FromWorker:
         try:
-            async with asyncio.timeout(_SILENT_SECONDS):
+            async with asyncio.timeout(SILENT_SECONDS):
                 message = await self._inbox.get()
         except TimeoutError:
             raise StartupError(
-                f"The worker was silent for {_SILENT_SECONDS:g} seconds as it loaded."
+                f"The worker was silent for {SILENT_SECONDS:g} seconds as it loaded."
             ) from None
         if isinstance(message, Death):
             raise NotBack(message)

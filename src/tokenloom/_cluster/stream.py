@@ -56,8 +56,7 @@ class Stream:
         limit = self.submit.max_new_tokens
         if self.is_suspect:
             limit = min(limit, len(self.reply) + _TRIAL_TOKENS * max(self._crashes, 1))
-        pairing = None if self.reply else self.submit.pairing  # its pages have come and gone
-        return replace(self.submit, reply=self.reply, max_new_tokens=limit, pairing=pairing)
+        return replace(self.submit, reply=self.reply, max_new_tokens=limit)
 
     def has_passed_trial(self, output: Output) -> bool:
         """Whether the finish is that of the trial and not of the reply."""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tokenloom._protocol.cluster import Seat
     from tokenloom._protocol.config import EngineConfig
 
+SILENT_SECONDS = 900.0  # a worker may take so long to read weights
+
 
 class Death(NamedTuple):
     cause: str

@@ -20,6 +20,7 @@ from tokenloom._worker.pages.pool import Pool
 from tokenloom._worker.pages.settings import peer_timeout
 
 _CONNECT_SECONDS = 5.0
+_MAX_CANCELS = 1024  # that wait to be sent; a room that gets none closes by its time limit
 _SHORTFALLS = {
     "absent": "its leg of the request did not come in time",
     "aborted": "its leg of the request was aborted",
@@ -39,6 +40,7 @@ class DecodeSide:
         self._started: dict[int, float] = {}
         self._interrupted: dict[int, Pairing] = {}  # lost their pages while they waited, and go on alone
         self._cancels = ThreadPoolExecutor(4, "page-cancels")
+        self._cancel_places = threading.Semaphore(_MAX_CANCELS)
         self._last_shortfall: str | None = None
         self._page_count = self._transfers = self._shortfalls = 0
         self._seconds = 0.0
@@ -85,8 +87,10 @@ class DecodeSide:
 
     def ended(self, sequence_id: int, finish: Finish) -> None:
         pairing = self._legs.pop(sequence_id, None) or self._interrupted.pop(sequence_id, None)
-        if pairing is not None and finish.type == "abort":
-            self._cancels.submit(self._cancel, pairing)
+        if pairing is not None and finish.type == "abort" and self._cancel_places.acquire(blocking=False):
+            self._cancels.submit(self._cancel, pairing).add_done_callback(
+                lambda _: self._cancel_places.release()
+            )
 
     def load(self) -> dict[str, Any]:
         return {
