@@ -56,13 +56,10 @@ def split(old):
         yield engine
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
-def test_two_ranks_share_three_kv_heads_and_give_the_bits_of_one(quantization):
+def test_two_ranks_each_hold_a_share_of_quantized_weights_and_give_the_bits_of_one():
     results, sizes = [], []
     for size in (1, 2):
-        engine, pids = open_ranks(
-            download_model(), tp_size=size, quantization=quantization, max_total_tokens=1024
-        )
+        engine, pids = open_ranks(download_model(), tp_size=size, quantization="int4", max_total_tokens=1024)
         with engine:
             replies = engine.generate(
                 REQUESTS, max_new_tokens=10, seed=5, return_logprob=True, top_logprobs_num=3

@@ -34,7 +34,7 @@ class Weights:
         self.identity = info.identity
         self._calls = calls
         self._on_change = on_change
-        self._at_start = info.identity
+        self._at_start = folder, info.identity
         self._spool = Spool()
         self._overlays: dict[str, str] = {}
         self._staged: _Update | None = None
@@ -118,7 +118,7 @@ class Weights:
     def replay(self) -> list[Command]:
         """A worker that finds the files changed serves them under another version, and says so."""
         name = CommitWeights(self.version, self.identity)
-        if self.identity == self._at_start:
+        if (self.folder, self.identity) == self._at_start:
             return [name]
         return [PrepareWeights(self.folder, tuple(self._overlays.values())), name]
 
