@@ -75,6 +75,15 @@ def test_weights_adapters_and_settings_come_back_without_the_first_checkpoint(
         assert before[0] != before[1] and engine.get_loads()[0]["max_running_requests"] == 7
 
 
+def test_the_same_weights_come_back_from_their_new_folder(model, single, tmp_path):
+    first = shutil.copytree(model, tmp_path / "first")
+    with open_engine(first, enable_hierarchical_cache=True) as engine:  # which names weights by content
+        engine.update_weights_from_disk(model)
+        shutil.rmtree(first)
+        engine.generate([trapped(tmp_path / "log")])
+        assert strikes(tmp_path / "log") == 1 and answer(engine)[0] == answer(single)[0]
+
+
 @pytest.mark.parametrize("is_asleep", [False, True])
 def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, is_asleep):
     others = workers()
