@@ -96,7 +96,9 @@ def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, is
         if is_asleep:
             engine.release_memory_occupation()
         kill(workers() - others)
-        engine.resume_memory_occupation()
+        if is_asleep:
+            wait_for_ranks(engine, 1)
+            engine.resume_memory_occupation()
         assert engine.get_loads()[0]["num_waiting_reqs"] == 1  # so it is paused too
         engine.continue_generation()
         assert tokens + [token for piece in stream for token in piece.token_ids] == expected.token_ids
