@@ -47,13 +47,34 @@ void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& pr
                      prepared.sums.data<int32_t>()};
     prepared.rows = rows;
 
+    if (deltas.rows) return prepare_with_deltas(device, input, prepared, deltas);
     const Preparation how = preparation();
-    const auto work = [&](int task, int thread) {
-        const int row = deltas.rows ? deltas.order[task] : task;
-        device.kernels.prepare(how, input.row(row), prepared.view, row,
-                               deltas.rows ? deltas.rows + row : nullptr, device.scratch(thread));
+    const auto work = [&](int row, int thread) {
+        device.kernels.prepare(how, input.row(row), prepared.view, row, nullptr, device.scratch(thread));
     };
     device.pool.run(rows, work, weights());
+}
+
+// A task takes a few neighbours in the adapters' order, unless that would leave a thread with nothing.
+void Linear::prepare_with_deltas(Device& device, FloatRows input, const PreparedRows& prepared,
+                                 Deltas deltas) const {
+    const Preparation how = preparation();
+    const int rows = prepared.rows, each = rows >= kShrunkRows * device.pool.threads() ? kShrunkRows : 1;
+    const size_t copy_bytes = round_up(how.width, kInputMultiple) * 2;
+    const auto work = [&](int task, int thread) {
+        uint8_t *const scratch = device.scratch(thread), *const copies =
+                                                             scratch + row_scratch_bytes(how.width);
+        const RowDelta* adapted[kShrunkRows];
+        int count = 0;
+        for (int index = task * each; index < std::min(rows, (task + 1) * each); ++index) {
+            const int row = deltas.order[index];
+            uint8_t* const copy = deltas.rows[row].ranks ? copies + count * copy_bytes : nullptr;
+            device.kernels.prepare(how, input.row(row), prepared.view, row, copy, scratch);
+            if (copy) adapted[count++] = deltas.rows + row;
+        }
+        device.kernels.shrink(adapted, count, copies, int(copy_bytes / kLine));
+    };
+    device.pool.run(int(ceil_div(rows, each)), work, weights());
 }
 
 // Every panel passes over a block of rows, so a block should stay in the second-level cache. Where there

@@ -48,6 +48,8 @@ class Linear {
     int input_chunk_bytes(const Device& device) const {
         return device.kernels.input_chunk_bytes(arithmetic_of(matrix_->format()));
     }
+    void prepare_with_deltas(Device& device, FloatRows input, const PreparedRows& prepared,
+                             Deltas deltas) const;
     int row_blocks(const Device& device, int rows) const;
 
     std::shared_ptr<Matrix> matrix_;

@@ -37,6 +37,8 @@ struct RowDelta {
     uint16_t* shrunk;     // the row times `down`
 };
 
+constexpr int kShrunkRows = 4;  // that read an adapter's `down` together
+
 enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh };
 
 enum class Epilogue {
@@ -144,7 +146,9 @@ struct Kernels {
     int (*input_chunk_bytes)(Arithmetic);  // of a row of Activations
 
     void (*prepare)(const Preparation&, const float* row, const Activations& into, int index,
-                    const RowDelta* delta, uint8_t* scratch);
+                    uint8_t* bf16_copy, uint8_t* scratch);
+    // Takes up to kShrunkRows of `prepare`'s copies, end to end, with those of one adapter together.
+    void (*shrink)(const RowDelta* const*, int rows, const uint8_t* units, int chunks);
     void (*normalize)(const Preparation&, const float* row, float* output, bool adds, uint8_t* scratch);
     void (*multiply)(const Product&, uint8_t* scratch);
     void (*softmax)(const float* scores, int count, float* shares);

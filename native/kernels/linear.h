@@ -43,10 +43,7 @@ NOINLINE void activate_rows(const Product& product, int rows, const float* value
 }
 
 NOINLINE void finish_values(const Product& product, int first_row, int rows, float* values, float* output) {
-    for (int row = 0; product.deltas && row < rows; ++row) {
-        const RowDelta& delta = product.deltas[first_row + row];
-        if (delta.ranks) expand(delta, product.panel_index, values + row * kPanel);
-    }
+    if (product.deltas) expand(product.deltas + first_row, rows, product.panel_index, values);
     switch (product.activation) {
         using enum Activation;
         case none: return activate_rows<none>(product, rows, values, output);

@@ -144,17 +144,14 @@ INLINE float* scaled_row(const Preparation& how, const float* row, uint8_t* scra
     return values;
 }
 
-void prepare(const Preparation& how, const float* row, const Activations& into, int index,
-             const RowDelta* delta, uint8_t* scratch) {
+void prepare(const Preparation& how, const float* row, const Activations& into, int index, uint8_t* bf16_copy,
+             uint8_t* scratch) {
     const int count = padded(how.width), chunks = count * value_bytes(how.arithmetic) / kLine;
     uint8_t* const lines = into.lines + size_t(index) * input_chunk_bytes(how.arithmetic);
     uint8_t* const units = scratch + size_t(count) * 8;
     for (int chunk = 0; chunk < chunks; ++chunk) __builtin_prefetch(lines + chunk * into.stride, 1);
     float* const values = scaled_row(how, row, scratch);
-    if (delta && delta->ranks) {
-        write_bf16(values, count, units);
-        shrink(*delta, units, count * 2 / kLine);
-    }
+    if (bf16_copy) write_bf16(values, count, bf16_copy);
     const Quantized result = write_units(how.arithmetic, values, count, units, row + how.width);
     if (how.arithmetic == Arithmetic::bf16) store_inputs<Bf16Dot>(units, chunks, lines, into.stride);
     else store_inputs<F32Dot>(units, chunks, lines, into.stride);  // one pass: the units as they are

@@ -27,23 +27,9 @@ namespace tokenloom {
 namespace {
 
 constexpr Kernels kernel_table(const char* isa) {
-    return {isa,
-            input_chunk_bytes,
-            prepare,
-            normalize,
-            multiply,
-            softmax,
-            pack,
-            unpack_row,
-            widen_row,
-            measure_row,
-            store_token,
-            attend,
-            finish_head,
-            sample,
-            log_normalizer,
-            read_memory,
-            multiply_only};
+    return {isa,    input_chunk_bytes, prepare,     shrink,       normalize,   multiply, softmax,
+            pack,   unpack_row,        widen_row,   measure_row,  store_token, attend,   finish_head,
+            sample, log_normalizer,    read_memory, multiply_only};
 }
 
 }  // namespace
