@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import msgspec
 import zmq
 
 from tokenloom._hub import resolve_model
+from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, StepOutputs, Submit
 from tokenloom._worker import process
+from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
 
 _STEPS = 200
@@ -49,7 +50,7 @@ def main() -> None:
     frontend = zmq.Context().socket(zmq.DEALER)
     link = Link(f"tcp://127.0.0.1:{frontend.bind_to_random_port('tcp://127.0.0.1')}")
     with mock.patch.object(process, "load_model", return_value=model):
-        stepper = process._start(msgspec.json.encode(config), link)
+        stepper = process._start(config, Seat(), link, Commands())
     gc.unfreeze()  # or the core reports its objects as leaked at exit
 
     for streams in (1, 16):
