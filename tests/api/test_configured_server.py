@@ -38,11 +38,11 @@ def client(configured):
         yield sdk
 
 
-def test_every_route_but_health_needs_the_key(configured, http, client):
+def test_every_route_but_health_and_metrics_needs_the_key(configured, http, client):
     with httpx.Client(base_url=configured.url) as stranger:
         for path, operations in http.get("/openapi.json").json()["paths"].items():
             for method in operations.keys() - {"parameters"}:
-                expected = 200 if path in ("/health", "/health_generate", "/ready") else 401
+                expected = 200 if path in ("/health", "/health_generate", "/ready", "/metrics") else 401
                 assert stranger.request(method, path).status_code == expected, path
         assert "API key" in refusal(
             stranger.get("/v1/models", headers={"authorization": b"Bearer \xff"}), 401

@@ -32,7 +32,7 @@ def test_the_names_are_sglangs_and_gauges_name_their_rank(served):
         "gauge": "num_running_reqs num_queue_reqs num_used_tokens max_total_num_tokens token_usage "
         "gen_throughput cache_hit_rate utilization spec_accept_length spec_accept_rate",
         "counter": "prompt_tokens generation_tokens cached_tokens num_requests num_aborted_requests "
-        "num_retracted_requests",
+        "num_retracted_requests host_cached_tokens transferred_tokens",
         "histogram": "time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds "
         "queue_time_seconds",
     }

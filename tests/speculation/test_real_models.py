@@ -118,7 +118,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(config, model_dir, tmp
 
 
 def test_both_pools_must_fit_in_memory(config, model, monkeypatch):
-    monkeypatch.setattr(factory, "available_bytes", lambda: model.page_count * model.page_bytes)
+    monkeypatch.setattr(factory, "available_bytes", lambda _: model.page_count * model.page_bytes)
     settings = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": config.model_path}
     with pytest.raises(StartupError, match="lower --max-total-tokens"):
         factory.load_drafter(replace(config, **settings), model)
