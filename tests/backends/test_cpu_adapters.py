@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.backends.oracle import Parts, error, expected, in_chunks, load, states
+from tokenloom._backends.cpu import _core
 from tokenloom._backends.graph import Heads
 from tokenloom._backends.runner import LowRank, Span
 
@@ -12,6 +13,7 @@ RANKS = {
     2: {"q": 3, "v": 256},
     3: {"k": 9, "up": 1},
     4: {"gate": 20, "down": 8},
+    5: dict.fromkeys(SHAPES, 16),
 }
 
 
@@ -67,6 +69,17 @@ def test_mixed_adapters_get_the_bits_they_get_alone(quantization):
     last_rows = (np.cumsum([len(span.tokens) for span in spans]) - 1).tolist()
     runner.forward(spans, last_rows)
     assert runner.hidden_states(0, len(spans)).tobytes() == alone[last_rows].tobytes()
+
+
+@pytest.mark.parametrize("isa", _core.usable_isas())
+def test_rows_that_are_multiplied_together_get_the_bits_of_single_rows(isa, monkeypatch):
+    """Four rows of an adapter go down together, wherever they lie; neighbours of equal rank go up so."""
+    monkeypatch.setenv("TOKENLOOM_ISA", isa)
+    numbers = [1, 5, 5, 1, 1, 5, 1, 5, 0, 2, 2, 2, 2, 3, 1, 4, 0, 5, 1, 1, 1, 1, 4]
+    spans = [Span([row], 0, [row], adapter=number) for row, number in enumerate(numbers)]
+    runner = adapted()
+    alone = np.concatenate([states(runner, span) for span in spans])
+    assert states(runner, *spans).tobytes() == alone.tobytes()
 
 
 def test_a_removed_adapter_is_refused_and_the_others_stay():

@@ -9,6 +9,7 @@ from tests.models.adapters import save_adapter
 from tests.models.checker import MAX_DIVERGENCE, divergence_of
 from tests.models.test_families import save
 from tests.models.tiny import TOKENS, edit_config, edit_tensors, load, logits_of
+from tokenloom._models import lora_patterns
 from tokenloom._models.lora import read_adapter
 from tokenloom._protocol.errors import RequestError
 
@@ -135,3 +136,17 @@ def test_a_damaged_or_foreign_adapter_is_refused(llama, tmp_path, damage, cause)
         edit_tensors(weights, damage)
     with pytest.raises(RequestError, match=cause):
         deltas_of(load(llama), folder)
+
+
+def test_a_pattern_that_would_backtrack_for_ever_is_refused(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora_patterns, "_MOST_SECONDS", 0.05)
+    folder = shutil.copytree(llama / "adapter", tmp_path / "adapter")
+    edit_config(folder, file="adapter_config.json", alpha_pattern={"((.*)*)*!": 2})
+    with pytest.raises(RequestError, match=r"bad pattern '.*!': matching takes more than"):
+        deltas_of(load(llama), folder)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_the_first_pattern_wins_and_an_odd_one_matches_without_a_warning():
+    modules, patterns = ["a.q_proj", "a.k_proj", "a.qk_proj"], {"[[q]_proj": 1, "._proj": 2}
+    assert lora_patterns.values_by_module(modules, patterns) == {"a.q_proj": 1, "a.k_proj": 2}

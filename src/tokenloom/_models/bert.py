@@ -59,13 +59,13 @@ class _Family(NamedTuple):
 
 
 _ROBERTA = _Family("roberta", _BERT, ("classifier.dense", "tanh", "classifier.out_proj"))
-ENCODERS = {
+_FAMILIES = {
     "bert": _Family("bert", _BERT, ("bert.pooler.dense", "tanh", "classifier")),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "distilbert": _Family("distilbert", _DISTILBERT, ("pre_classifier", "relu", "classifier")),
 }
-"""By `model_type`."""
+"""By `model_type`: one for each of `families.ENCODERS`."""
 
 
 class _Config(msgspec.Struct):
@@ -86,7 +86,7 @@ class Encoder:
     """Has the `settings`, `check_context` and `describe_states` of a `Decoder`."""
 
     def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self._family = family = ENCODERS[settings["model_type"]]
+        self._family = family = _FAMILIES[settings["model_type"]]
         for name in ("is_decoder", "add_cross_attention", "pruned_heads"):
             if settings.get(name):
                 raise StartupError(f"{name} in config.json is not supported.")

@@ -16,7 +16,6 @@ from tokenloom._files import read_json
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Ends, Tap
 from tokenloom._models.llama import Llama
-from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 
 # Later variants, which have the same tensor names and would load but draft badly.
@@ -58,15 +57,6 @@ class Head:
         other, mark = ("EAGLE", "layers.0") if is_eagle3 else ("EAGLE3", "midlayer")
         if f"{mark}.self_attn.q_proj.weight" in checkpoint:
             raise StartupError(f"{self._title} has the tensors of {other}: {mark}.*.")
-
-    @classmethod
-    def from_config(cls, config: EngineConfig) -> "Head | None":
-        algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
-        if algorithm not in ("EAGLE", "EAGLE3"):
-            return None
-        if path is None:
-            raise StartupError(f"{algorithm} needs --speculative-draft-model-path.")
-        return cls(Path(path), algorithm == "EAGLE3")
 
     def tap(self, target: Graph[Value], settings: dict[str, Any]) -> Tap[Value] | None:
         """Refuses a target that the head was not made for. EAGLE3's feature fuses three layers' inputs."""

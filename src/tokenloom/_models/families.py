@@ -1,12 +1,15 @@
-"""The table of decoder families. Only the file of the family in use is imported."""
+"""The families, and which a checkpoint is served as. Only the file of the one in use is imported."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from tokenloom._files import read_text
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Decoder
+from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 
 
@@ -29,6 +32,27 @@ DECODERS = {
     "idefics3": Family("Idefics3ForConditionalGeneration", "idefics3", "Idefics3"),
 }
 """By `model_type`, which a family's embedding and reward models share with it."""
+
+ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
+CLASSIFIER = "ForSequenceClassification"
+
+
+def gives_vectors(config: EngineConfig, settings: dict[str, Any]) -> bool:
+    """Whether the checkpoint is served by a `PooledModel`, instead of generating."""
+    name = next(iter(msgspec.convert(settings.get("architectures") or [], list[str])), "")
+    return (
+        config.is_embedding
+        or str(settings.get("model_type")) in ENCODERS
+        or name.endswith(CLASSIFIER)
+        or (name.endswith("Model") and "Head" not in name)
+        or _has_pooling_modules(Path(config.model_path))
+    )
+
+
+def _has_pooling_modules(folder: Path) -> bool:
+    """A reranker that ends in LogitScore reads the next token's logits, so it is a model that generates."""
+    listing = folder / "modules.json"
+    return listing.exists() and '.LogitScore"' not in read_text(listing)
 
 
 def generating_architecture(settings: dict[str, Any]) -> str:

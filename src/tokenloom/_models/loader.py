@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import numpy as np
@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from tokenloom._backends.registry import Backend, open_backend
 from tokenloom._backends.runner import Runner
 from tokenloom._files import read_json
-from tokenloom._models import eagle, families
+from tokenloom._models import budget, families
 from tokenloom._models.checkpoint import Checkpoint
-from tokenloom._models.pooled import LoadedPooler, PooledModel, gives_vectors, pooling_architecture
+from tokenloom._models.decoder import Decoder
 from tokenloom._models.vision import TakesImages, TileEncoder
-from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
+from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
 
-# The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
-_KV_SHARE_OF_FREE_MEMORY = 0.4
-_WORKING_BYTES = 128 << 20
+if TYPE_CHECKING:
+    from tokenloom._models.eagle import Head
+    from tokenloom._models.pooled import LoadedPooler, PooledModel
 
 
 class _CommonConfig(msgspec.Struct):
@@ -57,7 +57,7 @@ class LoadedModel:
     isa: str
     numerics: str
     eagle_head: LoadedHead | None = None
-    pooler: LoadedPooler | None = None
+    pooler: "LoadedPooler | None" = None
     vision: TileEncoder | None = None
 
     @property
@@ -80,34 +80,32 @@ def load_model(
     folder = Path(config.model_path)
     settings = read_json(folder / "config.json")
     backend = (opener or open_backend)(config)
-    head = eagle.Head.from_config(config)
+    head = _eagle_head(config)
     try:
-        architecture = _architecture(config, settings)
-        checkpoint = checkpoint or Checkpoint(folder)
-        pooled = PooledModel(config, settings, checkpoint) if gives_vectors(config, settings) else None
-        decoder = pooled or families.open_decoder(settings, checkpoint)
-        common = msgspec.convert(decoder.settings, _CommonConfig)
-        if isinstance(decoder, PooledModel):
-            decoder.describe(backend)
+        architecture, model = _open_model(config, settings, checkpoint)
+        common = msgspec.convert(model.settings, _CommonConfig)
+        if isinstance(model, Decoder):
+            ends = model.describe(backend, head.tap(backend, model.settings) if head else None)
         else:
-            ends = decoder.describe(backend, head.tap(backend, decoder.settings) if head else None)
+            model.describe(backend)
     except (msgspec.ValidationError, ArithmeticError) as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
+    pooled = None if isinstance(model, Decoder) else model
     backends = [backend]
     if head:
         backends.append(backend.companion(_draft_quantization(config)))
         head.describe(backends[1], backend, ends)
-    vision = decoder.describe_vision(backend, folder) if isinstance(decoder, TakesImages) else None
+    vision = model.describe_vision(backend, folder) if isinstance(model, TakesImages) else None
     backends += vision.backends if vision else ()
 
     context_length = config.context_length or (
         pooled.context_length if pooled else common.max_position_embeddings
     )
-    decoder.check_context(context_length)
+    model.check_context(context_length)
     if page_count is None:
-        page_count = _page_count(config, backends, context_length, memory_share)
+        page_count = budget.choose_page_count(config, backends, context_length, memory_share)
     else:
-        _spare_bytes(backends)
+        budget.spare_bytes(backends)
         for each in backends:
             each.saves_packed_weights = False  # a trainer's every step would push real models out
     try:
@@ -144,51 +142,33 @@ def _draft_quantization(config: EngineConfig) -> Quantization | None:
     return None if chosen == "unquant" else chosen
 
 
-def _architecture(config: EngineConfig, settings: dict[str, Any]) -> str:
-    name = (pooling_architecture if gives_vectors(config, settings) else families.generating_architecture)(
-        settings
-    )
+def _open_model(
+    config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint | None
+) -> "tuple[str, Decoder | PooledModel]":
+    """Also returns the architecture, which is refused before a fault in the weight files is."""
+    if families.gives_vectors(config, settings):
+        from tokenloom._models.pooled import PooledModel, pooling_architecture
+
+        architecture = pooling_architecture(settings)
+        return architecture, PooledModel(config, settings, _open_weights(config, settings, checkpoint))
+    architecture = families.generating_architecture(settings)
+    return architecture, families.open_decoder(settings, _open_weights(config, settings, checkpoint))
+
+
+def _open_weights(config: EngineConfig, settings: dict[str, Any], given: Checkpoint | None) -> Checkpoint:
     if settings.get("quantization_config"):
         raise StartupError(
             "A checkpoint with a quantization_config is not supported; load the original with --quantization."
         )
-    return name
+    return given or Checkpoint(Path(config.model_path))
 
 
-def _spare_bytes(backends: list[Backend], memory_share: float = 1.0) -> int:
-    """The memory beside the weights. Refuses if it would not hold one page."""
-    available = int(backends[0].available_bytes() * memory_share)
-    weights = sum(backend.weight_bytes() for backend in backends)
-    page = sum(backend.page_bytes() for backend in backends)
-    spare = available - weights - _WORKING_BYTES
-    if spare < page:
-        raise StartupError(
-            f"Not enough memory: the model needs {_gib(weights + _WORKING_BYTES + page)} "
-            f"and {_gib(available)} is available."
-        )
-    return spare
+def _eagle_head(config: EngineConfig) -> "Head | None":
+    algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
+    if algorithm not in ("EAGLE", "EAGLE3"):
+        return None
+    if path is None:
+        raise StartupError(f"{algorithm} needs --speculative-draft-model-path.")
+    from tokenloom._models.eagle import Head
 
-
-def _page_count(
-    config: EngineConfig, backends: list[Backend], context_length: int, memory_share: float
-) -> int:
-    spare = _spare_bytes(backends, memory_share)
-    page = sum(backend.page_bytes() for backend in backends) or 1  # an encoder's pages hold nothing
-    if config.max_total_tokens is None:
-        one_context = -(-context_length // PAGE_TOKENS)
-        # A GPU's memory is the server's own, up to `mem_fraction_static`, unless a draft model is to come.
-        takes_all = config.device == "cuda" and config.speculative_algorithm != "STANDALONE"
-        budget = spare if takes_all else int(spare * _KV_SHARE_OF_FREE_MEMORY)
-        share = max(budget // page, min(one_context, spare // page))
-        return min(share, one_context * max(config.max_running_requests, 16))
-    pages = -(-config.max_total_tokens // PAGE_TOKENS)
-    if pages * page > spare:
-        raise StartupError(
-            f"Not enough memory: --max-total-tokens {config.max_total_tokens} needs {_gib(pages * page)} "
-            f"and {_gib(spare)} is available beside the weights."
-        )
-    return pages
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB"
+    return Head(Path(path), algorithm == "EAGLE3")

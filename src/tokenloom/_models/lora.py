@@ -5,17 +5,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from tokenloom._backends.runner import Floats, LowRank
 from tokenloom._models.checkpoint import floats_in
+from tokenloom._models.lora_patterns import values_by_module
 from tokenloom._models.weights import whole_of
 from tokenloom._protocol.errors import RequestError, StartupError
 
-_Number = TypeVar("_Number", int, float)
 _Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 _UNSUPPORTED = (
@@ -63,15 +63,18 @@ def read_adapter(
         whole, first = whole_of(name)
         parts[_WRAPPERS.sub("", whole)].append((name, first))
 
+    factors = _read_factors(weights)
+    ranks = values_by_module(factors, config.rank_pattern)
+    alphas = values_by_module(factors, config.alpha_pattern)
     deltas = {}
-    for module, (down, up) in _read_factors(weights).items():
+    for module, (down, up) in factors.items():
         bare_name = _WRAPPERS.sub("", module)
         if bare_name.startswith(_OFTEN_UNTRAINED) and not up.any():
             continue
         own_parts = parts.get(bare_name)
         if not own_parts:
             raise RequestError(f"The adapter changes {module}, which this model lacks or cannot adapt.")
-        rank = _setting_for(module, config.rank_pattern, config.r)
+        rank = ranks.get(module, config.r)
         if max_rank is not None and rank > max_rank:
             raise RequestError(f"The adapter has rank {rank}, above --max-lora-rank {max_rank}.")
         outputs, inputs = sum(targets[name][0] for name, _ in own_parts), targets[own_parts[0][0]][1]
@@ -80,7 +83,7 @@ def read_adapter(
                 f"The adapter's matrices for {module} have the shapes {down.shape} and {up.shape}, but at "
                 f"rank {rank} this model needs {(rank, inputs)} and {(outputs, rank)}."
             )
-        alpha = _setting_for(module, config.alpha_pattern, config.lora_alpha)
+        alpha = alphas.get(module, config.lora_alpha)
         with np.errstate(all="ignore"):
             up = up * np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank))
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
@@ -130,14 +133,3 @@ def _read_factors(weights: bytes) -> dict[str, tuple[Floats, Floats]]:
         if len(pair) < 2:
             raise RequestError(f"The adapter has only one of lora_A and lora_B for {module}.")
     return {module: (pair["A"], pair["B"]) for module, pair in found.items()}
-
-
-def _setting_for(module: str, patterns: Mapping[str, _Number] | None, default: _Number) -> _Number:
-    """The value of the first pattern that matches the end of the module's name, from a dot on."""
-    for pattern, value in (patterns or {}).items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        except (re.error, OverflowError, RecursionError) as error:
-            raise RequestError(f"adapter_config.json has the bad pattern {pattern!r}: {error}.") from None
-    return default

@@ -9,18 +9,24 @@ import msgspec
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._files import read_optional_json
-from tokenloom._models.bert import ENCODERS, Encoder, Stage
+from tokenloom._models.bert import Encoder, Stage
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Count
-from tokenloom._models.families import DECODERS, open_decoder
-from tokenloom._models.sentence_modules import Mode, SentenceModules, has_pooling_modules
+from tokenloom._models.families import CLASSIFIER, DECODERS, ENCODERS, open_decoder
+from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.pooling import PoolerInfo
 
-_CLASSIFIER = "ForSequenceClassification"
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")  # whose own head, if any, is left out
-_GENERATION_OPTIONS = ("chat_template", "tool_call_parser", "reasoning_parser", "logit_processors")
+_GENERATION_OPTIONS = (
+    "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
+    "logit_processors",
+    "speculative_num_steps",
+    "speculative_num_draft_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,11 @@ class PooledModel:
         self.context_length = self._context_length(Path(config.tokenizer_path or config.model_path))
 
         self._modes: list[Mode]
-        if pooling_architecture(settings).endswith(_CLASSIFIER) and not modules.modes:
+        if pooling_architecture(settings).endswith(CLASSIFIER) and not modules.modes:
             self._modes, self._normalizes = ["cls" if is_encoder else "lasttoken"], False
             self._stages, about = self._classifier()
         elif modules.model.model_type == "CrossEncoder":
-            raise StartupError(f"A CrossEncoder must be a ...{_CLASSIFIER} with no further module.")
+            raise StartupError(f"A CrossEncoder must be a ...{CLASSIFIER} with no further module.")
         else:
             self._modes = modules.modes or ["mean" if is_encoder else "lasttoken"]
             self._normalizes = modules.normalizes or not modules.modes
@@ -138,18 +144,6 @@ class PooledModel:
         return [(score, None)], about | {"skipped_last_token": config.pad_token_id}
 
 
-def gives_vectors(config: EngineConfig, settings: dict[str, Any]) -> bool:
-    """Whether the checkpoint is served by a `PooledModel`, instead of generating."""
-    name = next(iter(msgspec.convert(settings.get("architectures") or [], list[str])), "")
-    return (
-        config.is_embedding
-        or str(settings.get("model_type")) in ENCODERS
-        or name.endswith(_CLASSIFIER)
-        or (name.endswith("Model") and "Head" not in name)
-        or has_pooling_modules(Path(config.model_path))
-    )
-
-
 def pooling_architecture(settings: dict[str, Any]) -> str:
     """The checkpoint's architecture, which must be one whose states can be pooled."""
     kind = msgspec.convert(settings.get("model_type"), str)
@@ -163,19 +157,16 @@ def pooling_architecture(settings: dict[str, Any]) -> str:
     # A class of the checkpoint's own may have any name, and may attend or pool in any way.
     own_classes = msgspec.convert(settings.get("auto_map") or {}, dict[str, Any]).values()
     is_custom = any(str(path).endswith(f".{name}") for path in own_classes)
-    if is_custom or not name.endswith((*_BODIES, _CLASSIFIER)) or "Reward" in name:
+    if is_custom or not name.endswith((*_BODIES, CLASSIFIER)) or "Reward" in name:
         raise StartupError(
             f"The architecture {name!r} is not supported: a {kind} model must be one of transformers' own, "
-            f"and bare, a language model or a ...{_CLASSIFIER}."
+            f"and bare, a language model or a ...{CLASSIFIER}."
         )
     return name
 
 
 def _refuse_generation_options(config: EngineConfig) -> None:
     given = [name for name in _GENERATION_OPTIONS if getattr(config, name)]
-    given += [
-        name for name in ("speculative_num_steps", "speculative_num_draft_tokens") if getattr(config, name)
-    ]
     if config.speculative_algorithm not in ("NONE", "NGRAM"):  # NGRAM is the default, and drafts nothing here
         given.append("speculative_algorithm")
     if given:

@@ -157,12 +157,6 @@ class SentenceModules:
         self._width = dense.out_features
 
 
-def has_pooling_modules(folder: Path) -> bool:
-    """A reranker that ends in LogitScore reads the next token's logits, so it is a model that generates."""
-    listing = folder / "modules.json"
-    return listing.exists() and '.LogitScore"' not in read_text(listing)
-
-
 def _read(path: Path, kind: type[_T]) -> _T:
     """An option that is null, or one that we lack and that is empty, asks for nothing."""
     known = kind.__struct_fields__  # type: ignore[attr-defined]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from tokenloom._backends.graph import Dtype, Projection, Weight
@@ -35,11 +34,6 @@ def transposed(weight: Weight) -> Weight:
         return np.ascontiguousarray(values.T).view(np.uint8)
 
     return _Derived(weight.shape[::-1], weight.dtype, f"{weight.identity} transposed", read)
-
-
-def from_array(values: Floats) -> Weight:
-    raw = np.array(values, "<f4", order="C").view(np.uint8)
-    return _Derived(values.shape, "f32", f"{values.shape} {xxhash.xxh3_128_hexdigest(raw.data)}", lambda: raw)
 
 
 def as_floats(raw: NDArray[np.uint8], dtype: Dtype) -> Floats:
