@@ -1,17 +1,14 @@
-"""Turns a hub id or a folder into a local folder.
-
-Files are fetched one by one, by name, because some mirrors cannot list a repository.
-"""
+"""Turns a hub id or a folder into a local folder, and knows which files a model needs."""
 
 import contextlib
 import json
 import os
 import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from tokenloom._files import read_json, read_text
+from tokenloom._hub.repository import Repository, is_settled
 from tokenloom._protocol.errors import StartupError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -35,17 +32,17 @@ def resolve_model(name: str, revision: str | None = None, is_embedding: bool = F
         if not (folder / "config.json").exists():
             raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.")
         return folder
-    repository = _Repository(name, revision, "model")
+    repository = Repository(name, revision, "model")
     cached = repository.cached_folder()
     if cached is None or not _has_weights(cached):
         return _download_model(repository)
     # Another program may have filled the cache with only the files that it needs.
     wanted = _side_files(cached, is_embedding or not _generates(cached))
-    if not (_has_tokenizer(cached) and all(_is_settled(cached, filename) for filename in wanted)):
+    if not (_has_tokenizer(cached) and all(is_settled(cached, filename) for filename in wanted)):
         try:
             return _download_model(repository)
         except StartupError:  # without the hub, what is here may still do
-            if _MODULES in wanted and not _is_settled(cached, _MODULES):
+            if _MODULES in wanted and not is_settled(cached, _MODULES):
                 print(f"Cannot ask the hub for {_MODULES}, so pooling takes its defaults.", file=sys.stderr)
     return cached
 
@@ -66,14 +63,26 @@ def resolve_adapter(name: str) -> Path:
     """The folder of a PEFT adapter."""
     if folder := _local_folder(name, None, "adapter"):
         return folder
-    repository = _Repository(name, None, "adapter")
+    repository = Repository(name, None, "adapter")
     folder = repository.cached_folder()
     if folder and all((folder / filename).exists() for filename in _ADAPTER):
         return folder
     return [repository.fetch_required(filename) for filename in _ADAPTER][-1].parent
 
 
-def _download_model(repository: "_Repository") -> Path:
+def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
+    if folder := _local_folder(name, None, "tokenizer"):
+        return folder
+    repository = Repository(name, revision, "tokenizer")
+    if (folder := repository.cached_folder()) and _has_tokenizer(folder):
+        return folder
+    found = repository.fetch(_TOKENIZER) or repository.fetch(_WORD_LIST)
+    folder = (found or repository.fetch_required(_TOKENIZER)).parent
+    _download_tokenizer(repository, folder)
+    return folder
+
+
+def _download_model(repository: Repository) -> Path:
     # The weights come last, so a folder that has them has everything.
     folder = repository.fetch_required("config.json").parent
     _download_tokenizer(repository, folder)
@@ -88,19 +97,7 @@ def _download_model(repository: "_Repository") -> Path:
     return folder
 
 
-def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
-    if folder := _local_folder(name, None, "tokenizer"):
-        return folder
-    repository = _Repository(name, revision, "tokenizer")
-    if (folder := repository.cached_folder()) and _has_tokenizer(folder):
-        return folder
-    found = repository.fetch(_TOKENIZER) or repository.fetch(_WORD_LIST)
-    folder = (found or repository.fetch_required(_TOKENIZER)).parent
-    _download_tokenizer(repository, folder)
-    return folder
-
-
-def _download_tokenizer(repository: "_Repository", folder: Path) -> None:
+def _download_tokenizer(repository: Repository, folder: Path) -> None:
     repository.settle(folder, [_TOKENIZER, *_TOKENIZER_EXTRAS])
     if not (folder / _TOKENIZER).exists():
         repository.settle(folder, [_WORD_LIST, "added_tokens.json"])
@@ -148,25 +145,14 @@ def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    has_words = (folder / _WORD_LIST).exists() and _is_settled(folder, _TOKENIZER)
-    return ((folder / _TOKENIZER).exists() or has_words) and _is_settled(folder, "tokenizer_config.json")
+    has_words = (folder / _WORD_LIST).exists() and is_settled(folder, _TOKENIZER)
+    return ((folder / _TOKENIZER).exists() or has_words) and is_settled(folder, "tokenizer_config.json")
 
 
 def _has_weights(folder: Path) -> bool:
     index = folder / _WEIGHT_INDEX
     weights = _shard_names(index) if index.exists() else [_WEIGHTS]
     return all((folder / name).exists() for name in ("config.json", *weights))
-
-
-def _is_settled(folder: Path, filename: str) -> bool:
-    """Whether the cache holds the file, or the hub's word that there is none."""
-    places = (folder, folder.parents[1] / ".no_exist" / folder.name, _absences(folder))
-    return any((place / filename).exists() for place in places)
-
-
-def _absences(folder: Path) -> Path:
-    """Our own note of missing files: huggingface_hub keeps none of a mirror's plain 404."""
-    return folder.parents[1] / ".tokenloom_no_exist" / folder.name
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -177,70 +163,3 @@ def _shard_names(index: Path) -> list[str]:
     except (KeyError, TypeError, AttributeError):
         pass
     raise StartupError(f"{index} does not list the checkpoint's shards by file name.")
-
-
-def _cache_root() -> Path:
-    """Where huggingface_hub keeps its files, found without the time that importing it takes."""
-    environment = os.environ
-    home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    root = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(os.path.expanduser(root))).absolute()
-
-
-class _Repository:
-    def __init__(self, hub_id: str, revision: str | None, what: str) -> None:
-        self._id = hub_id
-        self._revision = revision
-        self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
-
-    def cached_folder(self) -> Path | None:
-        root = _cache_root() / f"models--{self._id.replace('/', '--')}"
-        commit = self._revision or "main"
-        if os.path.isfile(reference := root / "refs" / commit):
-            commit = reference.read_text().strip()
-        folder = root / "snapshots" / commit
-        return folder if commit.isalnum() and os.path.isdir(folder) else None
-
-    def settle(self, folder: Path, filenames: Iterable[str]) -> None:
-        """Downloads those of the files that exist, and notes the others so that no later start asks."""
-        for filename in filenames:
-            if not _is_settled(folder, filename) and self.fetch(filename) is None:
-                note = _absences(folder) / filename
-                with contextlib.suppress(OSError):  # the cache may be read-only
-                    note.parent.mkdir(parents=True, exist_ok=True)
-                    note.touch()
-
-    def fetch_required(self, filename: str) -> Path:
-        path = self.fetch(filename)
-        if path is None:
-            raise StartupError(
-                f"Cannot load {self._title}: it is not a folder, and the hub has no {filename} for it."
-            )
-        return path
-
-    def fetch(self, filename: str) -> Path | None:
-        """Downloads a file, showing progress. None if the repository has no such file."""
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            path = hf_hub_download(self._id, filename, revision=self._revision, cache_dir=_cache_root())
-        except errors.GatedRepoError:
-            reason = "it is gated, so accept its terms on the hub and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
-            reason = "the hub has no such revision"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "it is not a folder, and the hub has no such repository (a private one needs HF_TOKEN)"
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            uncached = isinstance(error, errors.LocalEntryNotFoundError)
-            # A mirror's plain 404 or 403 arrives as the cause of a "not cached" error.
-            answer = error.__cause__ if uncached else error
-            status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
-            if status == 404 or (status is None and not uncached):
-                return None
-            hub = "cannot be reached" if status is None else f"answered with status {status}"
-            reason = f"it is not a folder, its {filename} is not cached, and the hub {hub}"
-        except Exception as error:  # the HTTP library's own errors, or a full disk
-            reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
-        else:
-            return Path(path)
-        raise StartupError(f"Cannot load {self._title}: {reason}.")
