@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.helpers import VARIED, as_prompt, bits, open_engine, serving, streamed, wait_for_ranks
-from tests.control.helpers import save_tiny
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -14,8 +13,8 @@ def importable_hooks():
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
+def model(tiny_model):
+    return tiny_model
 
 
 @pytest.fixture(scope="module")

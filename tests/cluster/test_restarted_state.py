@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -31,12 +30,6 @@ def trained(model, tmp_path_factory):
 def adapter(model, tmp_path_factory):
     save_adapter(model, folder := tmp_path_factory.mktemp("adapter"))
     return folder
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor() as pool:
-        yield pool
 
 
 def answer(engine, **options):

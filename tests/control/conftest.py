@@ -7,15 +7,14 @@ from tests.control.helpers import (
     open_engine,
     perturbed,
     save_like,
-    save_tiny,
     tensors_of,
 )
 from tokenloom._protocol.control import LIVE_SETTINGS
 
 
 @pytest.fixture(scope="session")
-def old(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("old"))
+def old(tiny_model):
+    return tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +50,7 @@ def shared_engine(old):
 
 @pytest.fixture
 def threads():
+    """Not waited for: a call may be held by a pause, which `engine` ends only afterwards."""
     pool = ThreadPoolExecutor(8)
     yield pool
     pool.shutdown(wait=False)

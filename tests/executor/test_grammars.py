@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
@@ -158,3 +159,27 @@ def test_checking_the_pick_first_draws_what_masking_first_does(harness):
     grammar = schema_grammar(record(first_name=WORD, tags={"type": "array", "items": WORD, "maxItems": 2}))
     masked = sample(harness, grammar, top_k=VOCAB_SIZE - 1)
     assert sample(harness, grammar) == masked
+
+
+@pytest.mark.parametrize("begun", ["", "1"])
+def test_a_stream_that_has_moved_outwaits_queue_timeout_while_it_compiles(model_dir, tokenizer, begun):
+    gate = threading.Event()
+
+    class GatedCompiler(GrammarCompiler):
+        def matcher(self, grammar):
+            assert gate.wait(120)
+            return super().matcher(grammar)
+
+    gated = GatedCompiler(str(model_dir), VOCAB_SIZE, [END])
+    harness = fake_harness(vocab_size=VOCAB_SIZE, compiler=gated, queue_timeout=0.01, max_running_requests=1)
+    moved = [
+        harness.submit([5], 9, grammar=Grammar("regex", "123"), reply=tokenizer.encode(begun).ids)
+        for _ in range(2)  # so that one waits for a place too
+    ]
+    fresh = harness.submit([5], 9, grammar=Grammar("regex", "123"))
+    while fresh.finish is None:
+        harness.step()
+    gate.set()
+    harness.drain()
+    assert fresh.finish.status == 503
+    assert [begun + tokenizer.decode(reply.tokens) for reply in moved] == ["123", "123"]

@@ -132,3 +132,9 @@ def test_it_says_why_it_cannot_start(model_dir):
     with start_worker(model_dir, chunked_prefill_size=0) as worker:
         assert "chunked_prefill_size" in worker.wait_for(Failed).message
         assert worker.process.wait(PATIENCE_SECONDS) == 1
+
+
+def test_its_start_waits_for_no_module_that_only_a_feature_needs():
+    code = "import sys, tokenloom._worker.process; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"hashlib", "logging", "llguidance", "tokenloom._worker.pages.traffic"} & set(imported)

@@ -4,8 +4,9 @@ import random
 from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
-from tokenloom._scheduler.scheduler import Chunk, Scheduler
+from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
 
 _REJECTED = -1

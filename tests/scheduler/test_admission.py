@@ -142,6 +142,15 @@ def test_only_a_request_that_never_started_times_out():
     assert sim.ended[preempted].finish.type == "length"
 
 
+def test_a_request_from_a_lost_worker_never_times_out():
+    sim = Simulator(max_running_requests=1, queue_timeout=3.0)
+    sim.add(text(1, 5), 10)
+    moved, late = sim.add(text(2, 5), reply=[]), sim.add(text(3, 5))
+    sim.drain()
+    assert sim.ended[late].finish.status == 503
+    assert sim.ended[moved].finish.type == "length"
+
+
 def test_timings():
     sim = Simulator(max_running_requests=1, chunked_prefill_size=10)
     sim.add(text(1, 5), 2)

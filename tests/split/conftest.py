@@ -1,14 +1,11 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tests.control.helpers import save_tiny
 from tests.split.helpers import start_worker
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("split"))
+def model(tiny_model):
+    return tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -28,9 +25,3 @@ def prefill(model):
 def decode(model):
     with start_worker(model, "decode", "--grpc-port", 0) as worker:
         yield worker
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor(16) as pool:
-        yield pool

@@ -194,9 +194,7 @@ def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
     )
     tier = Tier(config, pool, 4, Buffer(4, lambda: None), lambda: None)
     in_memory, elsewhere, probe = (
-        Sequence(
-            Submit(id=0, prompt=new_prompt(), max_new_tokens=1, sampling=Sampling(seed=0)), arrival, 0, 0
-        )
+        Sequence(Submit(id=0, prompt=new_prompt(), max_new_tokens=1, sampling=Sampling(seed=0)), arrival, 0)
         for arrival in (1, 2, 16)
     )
     node = Node(None, (), 0)

@@ -12,9 +12,8 @@ from tokenloom._cluster.routing import Router
 from tokenloom._cluster.stream import Stream
 from tokenloom._cluster.worker import Death
 from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
-from tokenloom._protocol.worker import Abort, Call, Finish, Output, Submit, ToWorker
+from tokenloom._protocol.worker import ABORTED, Abort, Call, Finish, Output, Submit, ToWorker
 
-_ABORTED = Finish("abort", message="The request was aborted.")
 _UNHEEDED = -1  # nobody waits for the answer to a call with this id or a lower one
 
 
@@ -51,7 +50,7 @@ class Ledger:
         for stream in filter(None, map(self._streams.get, ids)):
             stream.is_aborted = True
             if stream.rank is None:
-                self._end(stream, _ABORTED)
+                self._end(stream, ABORTED)
             else:
                 by_rank.setdefault(stream.rank, []).append(stream.id)
         for index, own in by_rank.items():
@@ -90,7 +89,7 @@ class Ledger:
             rank.remove(stream)
             verdict = stream.judge(death, was_alone=len(streams) == 1)
             if stream.is_aborted:
-                self._end(stream, _ABORTED)
+                self._end(stream, ABORTED)
             elif verdict is not None:
                 self._end(stream, Finish("abort", message=verdict, status=500))
             else:
@@ -109,7 +108,7 @@ class Ledger:
     def _finish(self, stream: Stream, output: Output) -> None:
         if stream.has_passed_trial(output):
             stream.acquit()
-            output.finish = _ABORTED if stream.is_aborted else None
+            output.finish = ABORTED if stream.is_aborted else None
             if output.finish is None:
                 self._parked[stream.id] = stream
                 return

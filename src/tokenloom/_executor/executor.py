@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
-from tokenloom._executor.drafting.speculator import Chunk, PageLender, Speculator
+from tokenloom._executor.drafting.speculator import PageLender, Speculator
 from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.job import Job
@@ -14,6 +14,7 @@ from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.suspended import Suspended
 from tokenloom._executor.verification import pick_accepted
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.steps import Chunk, PageCopy
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
 
 
@@ -81,23 +82,23 @@ class Executor:
         return Suspended(job.request, job.grammar, job.edits, self.remove(request_id))
 
     def resume(self, suspended: Suspended, reply: list[int]) -> None:
-        """A prompt's readout starts again, unless it has gone out with the reply's first token."""
-        self.add(suspended.request, suspended.grammar)
-        if reply:
-            job = self._jobs[suspended.request.id]
-            job.length, job.edits, job.readout = job.length + len(reply), suspended.edits, None
-            if self._speculator is not None:
-                self._speculator.resume(job.id, reply, suspended.drafts)
+        """Add a request whose reply has begun, in another executor or on another worker.
 
-    def replay(self, request_id: int, reply: list[int]) -> None:
-        """Follows `add`, for a reply that another worker began. Its grammar has taken the tokens."""
-        job = self._jobs[request_id]
-        for edit in job.edits:
-            for token in reply:
-                edit.accept(token)
+        A prompt's readout starts again, unless it has gone out with the reply's first token.
+        """
+        self.add(suspended.request, suspended.grammar)
+        if not reply:
+            return
+        job = self._jobs[suspended.request.id]
+        if suspended.edits is not None:
+            job.edits = suspended.edits
+        else:
+            for edit in job.edits:
+                for token in reply:
+                    edit.accept(token)
         job.length, job.readout = job.length + len(reply), None
         if self._speculator is not None:
-            self._speculator.resume(request_id, reply, None)
+            self._speculator.resume(job.id, reply, suspended.drafts)
 
     def release_kv(self) -> None:
         """No page may be in use or cached."""
@@ -110,8 +111,8 @@ class Executor:
         if self._speculator is not None:
             self._speculator.flush()
 
-    def run(self, copies: list[tuple[int, int]], chunks: list[Chunk], lender: PageLender) -> list[Output]:
-        """Copy pages (source, target), then run chunks (id, tokens, position of the first, pages).
+    def run(self, copies: list[PageCopy], chunks: list[Chunk], lender: PageLender) -> list[Output]:
+        """Make the copies, in order, and then run the chunks.
 
         Returns an output for each request that failed or whose chunk reached its last known token.
         """

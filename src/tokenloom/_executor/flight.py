@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any, cast
 
 from tokenloom._backends.runner import QueueingRunner
-from tokenloom._executor.drafting.speculator import Chunk
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.picking import LENGTH, failure, no_token
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Finish, Output
 
 

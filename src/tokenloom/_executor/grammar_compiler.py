@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
 
 if TYPE_CHECKING:
@@ -19,13 +20,10 @@ _CACHED_GRAMMARS = 128
 _MAX_REASON_CHARACTERS = 300
 _MAX_FORCED_BYTES = 16 << 10
 
-# One optional space after a separator and no other: given free whitespace, small models never stop
-# writing it. These override a schema's own options, so that no keyword is skipped or approximated.
+# These override a schema's own options, so that no keyword is skipped or approximated.
 _JSON_OPTIONS: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
+    **JSON_SPACING,
     "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
     "lenient": False,
     "coerce_one_of": False,
 }
@@ -39,9 +37,8 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer_folder: str, vocab_size: int, eos_token_ids: list[int]) -> None:
         file = Path(tokenizer_folder, "tokenizer.json")
-        self._tokenizer_json = (
-            file.read_bytes() if file.is_file() else b""
-        )  # now: trainers delete old folders
+        # Read now, since trainers delete old folders.
+        self._tokenizer_json = file.read_bytes() if file.is_file() else b""
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first

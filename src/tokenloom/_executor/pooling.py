@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenloom._backends.runner import Floats, Runner, Span
-from tokenloom._executor.drafting.speculator import Chunk
 from tokenloom._executor.job import Job
 from tokenloom._executor.picking import LENGTH, failure
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pooling import Pooling
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Output, Submit
 
 if TYPE_CHECKING:

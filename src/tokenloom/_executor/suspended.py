@@ -8,9 +8,9 @@ from tokenloom._protocol.worker import DraftCounts, Submit
 
 
 class Suspended(NamedTuple):
-    """All that depends on the reply so far, and nothing that refers to a model."""
+    """With the reply so far, all that an executor needs to go on. Nothing here refers to a model."""
 
     request: Submit
-    grammar: GrammarMask | None
-    edits: list[LogitEdit]
-    drafts: DraftCounts | None
+    grammar: GrammarMask | None  # has taken the reply's tokens
+    edits: list[LogitEdit] | None = None  # have taken them too; None if they stayed on another worker
+    drafts: DraftCounts | None = None

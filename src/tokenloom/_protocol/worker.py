@@ -88,6 +88,9 @@ class Finish(msgspec.Struct, omit_defaults=True):
     status: int | None = None  # set when the abort is an error rather than the caller's wish
 
 
+ABORTED = Finish("abort", message="The request was aborted.")
+
+
 class TokenLogprob(msgspec.Struct, array_like=True):
     """Log-softmax of the model's raw logits: before temperature, penalties, bias and grammar."""
 

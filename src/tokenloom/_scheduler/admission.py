@@ -1,6 +1,7 @@
 """Decides which waiting sequences get pages, and how many prompt tokens each reads in a step."""
 
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import PageCopy
 from tokenloom._scheduler.kv_manager import KVManager
 from tokenloom._scheduler.prefix_cache import Hit
 from tokenloom._scheduler.prompt_budget import PromptBudget
@@ -9,9 +10,6 @@ from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
 from tokenloom._scheduler.waiting_queue import is_overdue
 from tokenloom._scheduler.whole_budget import WholeBudget
-
-PageCopy = tuple[int, int]
-"""Source and target."""
 
 
 class Admission:

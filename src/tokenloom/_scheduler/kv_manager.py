@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import PageCopy
 from tokenloom._scheduler.page_pool import PagePool
 from tokenloom._scheduler.prefix_cache import MISS, Hit, PrefixCache, Watcher
 from tokenloom._scheduler.sequence import Sequence
@@ -46,8 +47,8 @@ class KVManager:
         """How far `attach` must lower `available`."""
         return pages_for(len(sequence.tokens)) - sum(1 for node in hit.shared if node.users)
 
-    def attach(self, sequence: Sequence, hit: Hit) -> tuple[int, int] | None:
-        """Give pages to a sequence that has none. Returns a (source, target) copy that it needs.
+    def attach(self, sequence: Sequence, hit: Hit) -> PageCopy | None:
+        """Give pages to a sequence that has none. Returns any copy that it needs.
 
         The source is not protected from eviction: a step makes its copies, in order, before it writes.
         """

@@ -5,8 +5,9 @@ from itertools import count
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pairing import Fetched
+from tokenloom._protocol.steps import Chunk, PageCopy
 from tokenloom._protocol.worker import Finish, Output, Submit
-from tokenloom._scheduler.admission import Admission, PageCopy
+from tokenloom._scheduler.admission import Admission
 from tokenloom._scheduler.kv_manager import KVManager, pages_for
 from tokenloom._scheduler.prefix_cache import Watcher
 from tokenloom._scheduler.roster import Roster
@@ -14,9 +15,6 @@ from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
 from tokenloom._scheduler.usage import Usage
 from tokenloom._scheduler.waiting_queue import PREFIX_RANKED
-
-Chunk = tuple[int, list[int], int, list[int]]
-"""A sequence's id, its tokens in this step, the position of the first, and its pages."""
 
 
 class Scheduler:
@@ -57,22 +55,17 @@ class Scheduler:
 
     def check_room(self, held_elsewhere: int = 0) -> None:
         """Raise `RequestError` if the queue is full."""
+        settings = self._admission.settings
         # A burst that the next step has places for is not a queue.
-        places = (
-            0
-            if self._has_backlog
-            else max(self._admission.settings.max_running - self._roster.running_count(), 0)
-        )
-        if len(self._queue.sequences) + held_elsewhere - places >= self._admission.settings.max_queued:
-            raise RequestError(
-                f"The queue is full: max_queued_requests is {self._admission.settings.max_queued}.", 429
-            )
+        places = 0 if self._has_backlog else max(settings.max_running - self._roster.running_count(), 0)
+        if len(self._queue.sequences) + held_elsewhere - places >= settings.max_queued:
+            raise RequestError(f"The queue is full: max_queued_requests is {settings.max_queued}.", 429)
 
     def add(self, request: Submit, submitted_at: float) -> None:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
         if request.reply is None:  # otherwise another worker has already accepted it
             self.check_room()
-        sequence = Sequence(request, next(self._arrivals), request.priority, submitted_at)
+        sequence = Sequence(request, next(self._arrivals), submitted_at)
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
         self._roster.is_stalled = False

@@ -1,12 +1,10 @@
 """One request as the scheduler sees it."""
 
-from hashlib import blake2b
-
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.legs import pairing_of
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
-from tokenloom._scheduler.digests import next_digest, root_digest
+from tokenloom._scheduler.digests import embedding_key, next_digest, root_digest
 from tokenloom._scheduler.prefix_cache import Node
 from tokenloom._scheduler.tiles import TileRuns, keys_with_tiles
 
@@ -22,6 +20,7 @@ class Sequence:
         "digests",
         "fetched",
         "first_output_at",
+        "has_moved",
         "id",
         "is_claimed",
         "is_later_sample",
@@ -42,10 +41,10 @@ class Sequence:
         "tokens",
     )
 
-    def __init__(self, request: Submit, arrival: int, priority: int, submitted_at: float) -> None:
+    def __init__(self, request: Submit, arrival: int, submitted_at: float) -> None:
         self.id = request.id
         self.arrival = arrival
-        self.priority = priority
+        self.priority = request.priority
         self.adapter = request.adapter
         self.salt = _cache_partition(request)
         self.tokens = _prompt_keys(request)
@@ -73,6 +72,7 @@ class Sequence:
         self.submitted_at = submitted_at
         self.started_at: float | None = None
         self.first_output_at: float | None = None
+        self.has_moved = request.reply is not None  # from a worker that ended, perhaps before any token
         if request.reply:
             self.tokens += request.reply
             self.started_at = self.first_output_at = submitted_at
@@ -115,17 +115,14 @@ def _cache_partition(request: Submit) -> str | None:
 
 
 def _prompt_keys(request: Submit) -> list[int]:
-    """The prompt, with a negative digest standing for each supplied embedding."""
+    """The prompt, with a key standing for each image tile's position and each supplied embedding."""
     if request.tiles is not None:
         return keys_with_tiles(request.prompt, request.tiles)
     if request.input_embeds is None:
         return list(request.prompt)
     embeds = memoryview(request.input_embeds)
     row_bytes = len(embeds) // len(request.prompt)
-    return [
-        ~int.from_bytes(blake2b(embeds[start : start + row_bytes], digest_size=16).digest())
-        for start in range(0, len(embeds), row_bytes)
-    ]
+    return [embedding_key(embeds[start : start + row_bytes]) for start in range(0, len(embeds), row_bytes)]
 
 
 def _prompt_reuse_limit(request: Submit) -> int:

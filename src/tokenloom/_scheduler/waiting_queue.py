@@ -43,11 +43,11 @@ class WaitingQueue:
         return overdue + rest
 
     def unstarted_since(self, moment: float) -> list[Sequence]:
-        """Those that were submitted before `moment` and have not had a step."""
+        """Those that were submitted before `moment` and have not had a step. Failover exempts one."""
         found = []
         for sequence in self.sequences:
             if sequence.submitted_at >= moment:
                 break
-            if sequence.started_at is None:
+            if sequence.started_at is None and not sequence.has_moved:
                 found.append(sequence)
         return found

@@ -26,6 +26,7 @@ from tokenloom._protocol.control import (
 )
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
+from tokenloom._worker.adapters import Adapters
 from tokenloom._worker.commands import Commands, Later
 from tokenloom._worker.stepper import Stepper
 from tokenloom._worker.weights import Weights
@@ -34,11 +35,15 @@ _GIB = 1 << 30
 
 
 class Control:
-    def __init__(self, config: EngineConfig, stepper: Stepper, weights: Weights) -> None:
+    def __init__(
+        self, config: EngineConfig, rank: int, stepper: Stepper, weights: Weights, adapters: Adapters
+    ) -> None:
         self.load_sections: dict[str, Callable[[], Any]] = {}  # the fields of `Load` that features fill in
         self._config = config
+        self._rank = rank
         self._stepper = stepper
         self._weights = weights
+        self._adapters = adapters
         self._paused: PauseMode | None = None
         self._released: frozenset[MemoryPart] = frozenset()
         if config.speculative_algorithm != "NONE":
@@ -125,6 +130,7 @@ class Control:
         }
         used, capacity = usage.used_pages * PAGE_TOKENS, usage.page_count * PAGE_TOKENS
         return Load(
+            dp_rank=self._rank,
             num_running_reqs=usage.running,
             num_waiting_reqs=sum(queues.values()),
             num_waiting_uncached_tokens=usage.waiting_uncached_tokens + unscheduled,
@@ -144,5 +150,6 @@ class Control:
                 "token_capacity": capacity,
             },
             queues=queues,
+            lora=self._adapters.usage(stepper.scheduler.sequences.values(), self._config.max_loras_per_batch),
             **{name: section() for name, section in self.load_sections.items()},
         )

@@ -4,8 +4,8 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -13,8 +13,11 @@ from tokenloom._executor.grammar_compiler import GrammarCompiler, one_line
 from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar, Submit
+from tokenloom._worker.alarm import Alarm
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_COMPILE_SECONDS = 10.0
@@ -42,8 +45,7 @@ class GrammarQueue:
         self._on_compiled = on_compiled
         self._open: dict[Grammar, _Compilation] = {}
         self._done: deque[_Compilation] = deque()
-        self._threads = ThreadPoolExecutor(_THREADS, "grammars")
-        self._alarm: threading.Timer | None = None
+        self._alarm = Alarm(self._ring)
         self._has_rung = False
 
     def add(self, request: Submit, grammar: Grammar, submitted_at: float) -> None:
@@ -84,7 +86,7 @@ class GrammarQueue:
                 elif result is not None:
                     yield request, self.held.pop(request.id), result
         if self._has_rung:
-            self._has_rung, self._alarm = False, None
+            self._has_rung = False
             yield from self._take_overdue(math.inf if queue_timeout is None else queue_timeout)
             if self.held:
                 self._set_alarm()
@@ -108,6 +110,12 @@ class GrammarQueue:
                 del compilation.requests[request.id]
                 yield request, self.held.pop(request.id), refusal
 
+    @cached_property
+    def _threads(self) -> "Executor":
+        from concurrent.futures import ThreadPoolExecutor  # brings in `logging`, which would delay the start
+
+        return ThreadPoolExecutor(_THREADS, "grammars")
+
     def _start(self, compilation: _Compilation) -> None:
         usual = threading.stack_size(_STACK_BYTES)
         try:
@@ -129,10 +137,7 @@ class GrammarQueue:
         self._on_compiled()
 
     def _set_alarm(self) -> None:
-        if self._alarm is None:
-            self._alarm = threading.Timer(_LOOK_SECONDS, self._ring)
-            self._alarm.daemon = True
-            self._alarm.start()
+        self._alarm.ring_by(monotonic() + _LOOK_SECONDS)
 
     def _ring(self) -> None:
         self._has_rung = True

@@ -8,7 +8,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Abort, StepOutputs, Submit, ToWorker
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
-from tokenloom._worker.profiling import Profiler
+from tokenloom._worker.profiling.profiler import Profiler
 from tokenloom._worker.stepper import Stepper
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
@@ -18,7 +18,7 @@ class _SubmitHeader(msgspec.Struct):
     id: int
 
 
-def serve(link: Link, stepper: Stepper, commands: Commands, rank: int = 0) -> NoReturn:
+def serve(link: Link, stepper: Stepper, commands: Commands, rank: int) -> NoReturn:
     profiler = Profiler(stepper, commands, rank)
     while True:
         while (frame := link.receive()) is not None:

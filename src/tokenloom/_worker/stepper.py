@@ -4,18 +4,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from tokenloom._executor.drafting.speculator import Chunk
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._executor.suspended import Suspended
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.worker import Finish, Output, Submit, Timings
+from tokenloom._protocol.steps import Chunk
+from tokenloom._protocol.worker import ABORTED, Finish, Output, Submit, Timings
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._worker.grammar_queue import GrammarQueue
 from tokenloom._worker.meter import Meter
-
-_ABORTED = Finish("abort", message="The request was aborted.")
 
 
 class Traffic(Protocol):
@@ -131,14 +129,14 @@ class Stepper:
         now = monotonic()
         for request_id in request_ids:
             if request_id in self.scheduler.sequences:
-                output = self.scheduler.abort(request_id, _ABORTED, now)
+                output = self.scheduler.abort(request_id, ABORTED, now)
                 suspended = self._suspended.pop(request_id, None)
                 output.drafts = suspended.drafts if suspended else self.executor.remove(request_id)
                 self._ended.append(output)
             elif request_id in self._grammars.held:
-                self._end_unscheduled(request_id, _ABORTED, now - self._grammars.held.pop(request_id))
+                self._end_unscheduled(request_id, ABORTED, now - self._grammars.held.pop(request_id))
             elif request_id in self.held:
-                self._end_unscheduled(request_id, _ABORTED, now - self.held.pop(request_id)[1])
+                self._end_unscheduled(request_id, ABORTED, now - self.held.pop(request_id)[1])
 
     def fail(self, request_id: int, finish: Finish) -> None:
         """End a request that waits for pages from outside."""
@@ -197,9 +195,10 @@ class Stepper:
         except RequestError as error:
             self.refuse(request.id, error)
         else:
-            self.executor.add(request, grammar)
             if request.reply:
-                self.executor.replay(request.id, request.reply)
+                self.executor.resume(Suspended(request, grammar), request.reply)
+            else:
+                self.executor.add(request, grammar)
 
     def _end_unscheduled(self, request_id: int, finish: Finish, queued: float) -> None:
         if self.traffic is not None:

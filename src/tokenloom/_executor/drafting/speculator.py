@@ -11,9 +11,8 @@ from tokenloom._executor.drafting.interface import Drafter, DraftRequest, Run
 from tokenloom._executor.job import Job
 from tokenloom._executor.verification import DraftCheck
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
-
-Chunk = tuple[int, list[int], int, list[int]]
 
 
 class PageLender(Protocol):

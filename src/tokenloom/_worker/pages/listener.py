@@ -37,10 +37,8 @@ class Listener:
         self._timeout = peer_timeout(config)
         self._wake = wake
         self._places = threading.Semaphore(_MAX_CONNECTIONS)
-        host, first = (
-            config.disaggregation_bootstrap_host or "127.0.0.1",
-            config.disaggregation_bootstrap_port,
-        )
+        host = config.disaggregation_bootstrap_host or "127.0.0.1"
+        first = config.disaggregation_bootstrap_port
         host, port = loopback_address(host) or host.strip("[]"), first and first + rank
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -11,7 +11,7 @@ from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.legs import pairing_of
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.pages.alarm import Alarm
+from tokenloom._worker.alarm import Alarm
 from tokenloom._worker.pages.frames import Cancel, End
 from tokenloom._worker.pages.listener import Listener, Reader
 from tokenloom._worker.pages.pool import Pool

@@ -9,9 +9,9 @@ from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
+from tokenloom._worker.alarm import Alarm
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
-from tokenloom._worker.pages.alarm import Alarm
 from tokenloom._worker.pages.decode import DecodeSide
 from tokenloom._worker.pages.inflow import Buffer, Inflow
 from tokenloom._worker.pages.pool import Pool

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Profiler:
     """`step` is the stepper's own while there is no profile, so then it costs nothing."""
 
-    def __init__(self, stepper: Stepper, commands: Commands, rank: int = 0) -> None:
+    def __init__(self, stepper: Stepper, commands: Commands, rank: int) -> None:
         self.step: Callable[[], list[Output]] = stepper.step
         self._stepper = stepper
         self._rank = rank

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from tokenloom._backends.registry import Meeting, Splittable, join_ranks
+from tokenloom._backends.ranks import Meeting, Splittable, join_ranks
 from tokenloom._backends.runner import LowRank
 from tokenloom._backends.sharding import ShardedGraph
 from tokenloom._files import read_json

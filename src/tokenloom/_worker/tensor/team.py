@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from tokenloom._backends import shard
 from tokenloom._backends.cpu import machine
-from tokenloom._backends.registry import Backend, Meeting, Splittable, join_ranks, open_meeting
+from tokenloom._backends.ranks import Meeting, Splittable, join_ranks, open_meeting
+from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._backends.sharding import ShardedGraph
 from tokenloom._models.revision import Revision

@@ -1,0 +1,139 @@
+"""Loads the model, and joins the parts of a worker around it."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tokenloom._backends.registry import settle_device
+from tokenloom._executor.drafting.factory import check_speculation, load_drafter
+from tokenloom._executor.drafting.interface import Drafter
+from tokenloom._executor.drafting.speculator import Speculator
+from tokenloom._executor.executor import Executor
+from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.image_features import ImageReader
+from tokenloom._executor.logit_processors import LogitProcessor, load_processors
+from tokenloom._executor.pooling import Pooler
+from tokenloom._models.loader import LoadedModel, load_model
+from tokenloom._models.revision import Revision
+from tokenloom._protocol.cluster import Seat
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.worker import Loading, Ready
+from tokenloom._scheduler.scheduler import Scheduler
+from tokenloom._scheduler.settings import Settings
+from tokenloom._worker.adapters import Adapters
+from tokenloom._worker.commands import Commands
+from tokenloom._worker.control import Control
+from tokenloom._worker.link import Link
+from tokenloom._worker.overlap import OverlappingStepper, may_overlap
+from tokenloom._worker.pages.settings import moves_pages
+from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.weights import Weights
+
+if TYPE_CHECKING:
+    from tokenloom._worker.tensor.team import Team
+
+
+class Parts(NamedTuple):
+    """Only the stepper's executor keeps the model, or it could not be freed."""
+
+    stepper: Stepper
+    commands: Commands
+    ready: Ready
+    before_exit: Callable[[], None] | None  # safe in any thread, and in a signal handler
+
+
+def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
+    """Raises `StartupError`, for most bad settings before any weight is read."""
+    settings = Settings.from_config(config)
+    has_traffic = moves_pages(config)
+    check_speculation(config)
+    config = settle_device(config)
+    processors = load_processors(config.logit_processors)
+
+    revision = Revision(Path(config.model_path), by_content=has_traffic or config.ray_address is not None)
+    team = _start_team(config)
+    model = load_model(
+        config,
+        lambda done, total: link.send(Loading(done, total)),
+        revision,
+        memory_share=seat.memory_share,
+        opener=team.opener(revision) if team else None,
+    )
+    drafter = load_drafter(config, model)
+
+    adapters = Adapters(config.max_lora_rank)
+    build_executor = partial(_build_executor, processors, adapters)
+    stepper = _build_stepper(config, settings, model, build_executor(model, drafter), link)
+    weights = Weights(config, revision, model, stepper, build_executor, team)
+    commands, control = Commands(), Control(config, seat.rank, stepper, weights, adapters)
+    control.register(commands)
+    adapters.register(commands, stepper.may_use_adapter)
+
+    ready, before_exit = _describe(config, model, revision, list(processors)), None
+    if has_traffic:
+        from tokenloom._worker.pages.traffic import PageTraffic
+
+        traffic = PageTraffic(config, seat.rank, model, stepper, weights, link.wake)
+        traffic.register(commands, control)
+        ready.bootstrap_port = traffic.port
+        if config.hicache_storage_dir is not None:
+            before_exit = traffic.finish
+    return Parts(stepper, commands, ready, before_exit)
+
+
+def _start_team(config: EngineConfig) -> "Team | None":
+    if config.tp_size == 1:
+        return None
+    from tokenloom._worker.tensor.team import Team
+
+    return Team(config)
+
+
+def _build_executor(
+    processors: Mapping[str, LogitProcessor], adapters: Adapters, model: LoadedModel, drafter: Drafter | None
+) -> Executor:
+    """Is called again for new weights."""
+    adapters.attach(model.runner)
+    speculator = Speculator(drafter) if drafter else None
+    images = ImageReader(model.vision)
+    pooler = Pooler(model.pooler) if model.pooler else None
+    return Executor(model.runner, model.vocab_size, processors, speculator, images, adapters.numbers, pooler)
+
+
+def _build_stepper(
+    config: EngineConfig, settings: Settings, model: LoadedModel, executor: Executor, link: Link
+) -> Stepper:
+    if model.pooler and not model.pooler.is_causal:
+        settings = settings.for_encoder()
+    compiler = GrammarCompiler(_tokenizer_folder(config), model.vocab_size, model.eos_token_ids)
+    kind = OverlappingStepper if may_overlap(config) else Stepper
+    return kind(Scheduler(settings, model.page_count), executor, compiler, link.wake)
+
+
+def _tokenizer_folder(config: EngineConfig) -> str:
+    """A worker that restarts after updates may find the first checkpoint gone."""
+    named = config.tokenizer_path
+    return named if named and os.path.isdir(named) else config.model_path
+
+
+def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, processors: list[str]) -> Ready:
+    pool_tokens = model.page_count * PAGE_TOKENS
+    return Ready(
+        model_type=model.model_type,
+        architectures=model.architectures,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        context_length=model.context_length,
+        max_total_tokens=pool_tokens,
+        max_sequence_tokens=min(model.context_length, pool_tokens),
+        threads=model.threads,
+        device=config.device,
+        isa=model.isa,
+        numerics=model.numerics,
+        weights_identity=revision.identity(),
+        logit_processors=processors,
+        pooler=model.pooler.info if model.pooler else None,
+        image_tiling=model.image_tiling,
+    )
