@@ -1,6 +1,6 @@
 """Served throughput of 16 streams spread over four random LoRA adapters, against the base model's.
 
-    python -m benchmarks.adapters MODEL [--quantization int8] [--rank 16] [--targets q_proj,v_proj]
+    python benchmarks/adapters.py MODEL [--quantization int8] [--rank 16] [--targets q_proj,v_proj]
 
 The two take turns on one server. Prompts are random token ids and speculation is off.
 Needs the `test` extra.
@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
+from serving import complete, running
 
-from benchmarks.serving import complete, running
 from tokenloom._hub import resolve_model
 from tokenloom._models.checkpoint import Checkpoint
 

@@ -1,6 +1,6 @@
 """The pauses in running streams while long prompts are read, with and without the split.
 
-    python -m benchmarks.decode_stalls MODEL [--quantization int8] [--streams 4] [--prompt-tokens 2000]
+    python benchmarks/decode_stalls.py MODEL [--quantization int8] [--streams 4] [--prompt-tokens 2000]
 
 Every layout has the whole machine. Prompts are random token ids and speculation is off.
 Needs the `test` extra.
@@ -15,7 +15,7 @@ import time
 from itertools import pairwise
 from urllib.request import urlopen
 
-from benchmarks.serving import complete, running
+from serving import complete, running
 
 _LAYOUTS = {
     "one worker": [],

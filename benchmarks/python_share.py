@@ -16,8 +16,7 @@ from tokenloom._hub import resolve_model
 from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, StepOutputs, Submit
-from tokenloom._worker import process
-from tokenloom._worker.commands import Commands
+from tokenloom._worker import assembly
 from tokenloom._worker.link import Link
 
 _STEPS = 200
@@ -43,15 +42,15 @@ def main() -> None:
     parser.add_argument("--quantization")
     args = parser.parse_args()
     config = EngineConfig(model_path=str(resolve_model(args.model)), quantization=args.quantization)
-    model, clock = process.load_model(config, lambda done, total: None), NativeClock()
+    model, clock = assembly.load_model(config, lambda done, total: None), NativeClock()
     for name in ("forward", "logits", "sample"):
         setattr(model.runner, name, clock.timed(getattr(model.runner, name)))
 
     frontend = zmq.Context().socket(zmq.DEALER)
     link = Link(f"tcp://127.0.0.1:{frontend.bind_to_random_port('tcp://127.0.0.1')}")
-    with mock.patch.object(process, "load_model", return_value=model):
-        stepper = process._start(config, Seat(), link, Commands())
-    gc.unfreeze()  # or the core reports its objects as leaked at exit
+    with mock.patch.object(assembly, "load_model", return_value=model):
+        stepper = assembly.assemble(config, Seat(), link).stepper
+    gc.set_threshold(50_000)  # as a worker does
 
     for streams in (1, 16):
         for index in range(streams):

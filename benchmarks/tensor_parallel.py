@@ -1,6 +1,6 @@
 """One rank with two threads against two ranks with one each, and the time of one gather on each path.
 
-    python -m benchmarks.tensor_parallel MODEL [--quantization int8] [--threads 2] [--gathers-only]
+    python benchmarks/tensor_parallel.py MODEL [--quantization int8] [--threads 2] [--gathers-only]
 
 The engines take turns. Prompts are random token ids and speculation is off. The gloo rows need torch.
 """
@@ -15,7 +15,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from tokenloom import Engine
-from tokenloom._backends.registry import Meeting, join_ranks, open_meeting
+from tokenloom._backends.ranks import Meeting, join_ranks, open_meeting
 from tokenloom._backends.runner import Span
 from tokenloom._protocol.config import EngineConfig
 

@@ -86,8 +86,9 @@ def test_an_engine_with_no_gpu_is_refused(model_dir, monkeypatch):
 def test_the_cpu_needs_no_torch():
     code = """
 import sys
-from tokenloom._worker.process import EngineConfig, settle_device
-from tokenloom._backends.registry import open_backend, return_device_memory
+import tokenloom._worker.process
+from tokenloom._backends.registry import open_backend, return_device_memory, settle_device
+from tokenloom._protocol.config import EngineConfig
 open_backend(settle_device(EngineConfig(model_path="", threads=1)))
 return_device_memory()
 assert not {"torch", "triton"} & set(sys.modules)

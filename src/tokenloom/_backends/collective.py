@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tokenloom._backends.registry import Meeting
+from tokenloom._backends.ranks import Meeting
 
 _JOIN_LIMIT = timedelta(seconds=300)  # the others may still be importing torch
 

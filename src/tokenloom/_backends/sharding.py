@@ -12,7 +12,8 @@ from typing import Any, Literal, NoReturn
 import xxhash
 
 from tokenloom._backends.graph import Activation, Expert, Heads, Mixture, Norm, Projection, Weight
-from tokenloom._backends.registry import Backend, Splittable
+from tokenloom._backends.ranks import Splittable
+from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._backends.shard import Shard, divide
 from tokenloom._protocol.config import Quantization

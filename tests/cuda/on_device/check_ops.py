@@ -36,16 +36,6 @@ def states(runner, spans, outputs=None):
 
 
 @pytest.fixture(scope="module")
-def scalar(on_scalar):
-    return on_scalar(graphs.decoder)
-
-
-@pytest.fixture(scope="module")
-def runner(on_cuda):
-    return on_cuda(graphs.decoder)
-
-
-@pytest.fixture(scope="module")
 def whole(runner):
     """Leaves the KV of `TOKENS` in `PAGES`, whose other contents must not matter."""
     runner.write_pages(PAGES, np.full_like(runner.read_pages(PAGES), 0xFF))  # NaN

@@ -16,16 +16,6 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def scalar(on_scalar):
-    return on_scalar(graphs.decoder)
-
-
-@pytest.fixture(scope="module")
-def runner(on_cuda):
-    return on_cuda(graphs.decoder)
-
-
 @pytest.mark.parametrize(("vocab", "count"), [(53, 60), (9000, 12)])
 def test_picks_and_normalizers_are_the_cpus(runner, scalar, vocab, count):
     random = np.random.default_rng(vocab)

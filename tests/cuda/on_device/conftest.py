@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tests.cuda import graphs
 from tokenloom._backends.registry import open_backend
 from tokenloom._protocol.config import EngineConfig
 
@@ -44,3 +45,13 @@ def on_scalar():
             return _load(describe)
 
     return load
+
+
+@pytest.fixture(scope="module")
+def scalar(on_scalar):
+    return on_scalar(graphs.decoder)
+
+
+@pytest.fixture(scope="module")
+def runner(on_cuda):
+    return on_cuda(graphs.decoder)
