@@ -4,7 +4,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tokenloom._cli.flags import engine_settings, parse_arguments
+from tokenloom._cli.engine_flags import engine_settings
+from tokenloom._cli.flags import parse_arguments
 from tokenloom._protocol.config import EngineConfig
 
 

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from tests.frontend.scripted import END, VOCABULARY, ScriptedWorker, in_loop, request
 from tests.support import copy_model
 from tokenloom._frontend.detokenizer import Detokenizer
-from tokenloom._frontend.frontend import join_deltas
+from tokenloom._frontend.generation import join_deltas
 from tokenloom._frontend.stop_strings import StopStrings
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError, StartupError

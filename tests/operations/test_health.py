@@ -1,5 +1,6 @@
 """Starting, ready, draining and stuck."""
 
+import asyncio
 import signal
 import socket
 import struct
@@ -12,6 +13,8 @@ import pytest
 from tests.api.helpers import refusal
 from tests.operations.helpers import body, last_event, scrape, stream
 from tests.support import wait_until
+from tokenloom import RequestError
+from tokenloom._frontend.pooling import PoolingCall, pool
 
 PROBES = ["/health", "/ready", "/health_generate"]
 
@@ -127,3 +130,17 @@ def test_health_stays_200_through_prefills_that_outlast_the_watchdog(serving, mo
         wait_until(lambda: seen.append(statuses(http)) or reply.done(), "the prompts are read")
         assert reply.result().status_code == 200 and "stuck" not in server.log()
         assert len(seen) > 3 and set().union(*seen) == {200}
+
+
+def test_a_drain_lets_in_the_rest_of_an_embedding_call_and_no_new_one(make_engine):
+    async def drain_under_a_call(frontend):
+        call = asyncio.create_task(pool(frontend, PoolingCall(inputs=[[1, 2]] * 300)))  # sent in slices
+        await asyncio.sleep(0)
+        frontend.health.drain()
+        return await call
+
+    with make_engine(is_embedding=True) as engine:
+        runtime = engine._runtime
+        assert len(runtime.run(lambda: drain_under_a_call(runtime.frontend))) == 300
+        with pytest.raises(RequestError, match="draining"):
+            engine.embed("Hi")

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from tokenloom import Engine, StartupError
-from tokenloom._cli.flags import engine_settings, parse_arguments
+from tokenloom._cli.engine_flags import engine_settings
+from tokenloom._cli.flags import parse_arguments
 
 FILES = {
     "a.yaml": """# a comment
@@ -136,5 +137,6 @@ def test_serve_imports_none_of_the_tools():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name.removeprefix("tokenloom.") for name in loaded}
-    assert {name for name in ours if name.startswith(("_cli.", "_bench", "_api.page"))} == {"_cli.flags"}
+    parser = {"_cli.flags", "_cli.engine_flags", "_cli.flag_types"}
+    assert {name for name in ours if name.startswith(("_cli.", "_bench", "_api.page"))} == parser
     assert not ours & {"yaml", "difflib"}

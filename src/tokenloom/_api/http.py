@@ -1,24 +1,22 @@
 """Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would tax each token."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 
 import msgspec
-from starlette import routing
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenloom._api.access import Access
+from tokenloom._api.asgi import ASGIApp, Receive, Scope, Send
 from tokenloom._api.decoding import Body, convert, decode
 from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.openapi import openapi
-from tokenloom._api.query import MAX_UPLOAD_BYTES, Query, Upload, with_query
+from tokenloom._api.query import Query, Upload, with_query
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Document, Events, PlainText, Service
 from tokenloom._frontend.aside import aside_if_large
+from tokenloom._frontend.limits import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
 from tokenloom._frontend.trace_headers import continue_trace
 from tokenloom._protocol.errors import RequestError
-
-MAX_BODY_BYTES = 32 << 20
 
 _encode = msgspec.json.Encoder().encode
 
@@ -34,7 +32,6 @@ _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after"
 
 
 def make_app(service: Service, access: Access, probes_only: bool = False) -> ASGIApp:
-    """A bare router: Starlette's application class would wrap `send` twice."""
     routes = (*ROUTES, Route(("/openapi.json",), ("GET",), openapi, Body, "Describe this API"))
     if probes_only:
         routes = tuple(route for route in routes if not route.needs_key)
@@ -43,11 +40,28 @@ def make_app(service: Service, access: Access, probes_only: bool = False) -> ASG
             Route(("/",), ("GET",), _page, Body, "Show the page, which holds no data", needs_key=False),
             Route(("/page/state",), ("GET",), _page_state, Body, "Report to the page"),
         )
-    return routing.Router(
-        [routing.Route(path, _Endpoint(service, route, access)) for route in routes for path in route.paths],
-        redirect_slashes=False,
-        default=_not_found,
-    )
+    return _Router({path: _Endpoint(service, route, access) for route in routes for path in route.paths})
+
+
+class _Router:
+    """A path is exact, or ends in `{name}`, which takes the rest. A framework is slow to import."""
+
+    def __init__(self, endpoints: Mapping[str, ASGIApp]) -> None:
+        self._exact = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
+        self._open_ended = {path: endpoint for path, endpoint in endpoints.items() if "{" in path}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint, scope["path_params"] = self._find(scope["path"])
+        await endpoint(scope, receive, send)
+
+    def _find(self, path: str) -> tuple[ASGIApp, dict[str, str]]:
+        if path in self._exact:
+            return self._exact[path], {}
+        for pattern, endpoint in self._open_ended.items():
+            prefix, _, name = pattern.removesuffix("}").partition("{")
+            if path.startswith(prefix):
+                return endpoint, {name: path.removeprefix(prefix)}
+        return _not_found, {}
 
 
 async def _page(service: Service, request: Body) -> Document:

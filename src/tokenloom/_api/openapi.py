@@ -44,7 +44,6 @@ def _describe() -> dict[str, Any]:
             },
         }
         for path in route.paths:
-            path = path.replace(":path}", "}")
             names = [name for name in route.body_type.__struct_fields__ if f"{{{name}}}" in path]
             parameters = [
                 {"name": name, "in": "path", "required": True, "schema": schema(str)} for name in names

@@ -12,8 +12,6 @@ from tokenloom._api.decoding import Body
 from tokenloom._frontend.spool import no_room
 from tokenloom._protocol.errors import RequestError
 
-MAX_UPLOAD_BYTES = 256 << 30
-
 
 class Query(Body):
     """Every field has a default. One in the query string replaces that of the body."""

@@ -60,19 +60,12 @@ ROUTES: tuple[Route, ...] = (
     Route(("/v1/rerank",), ("POST", "PUT"), scoring.rerank, scoring.RerankRequest, "Rank documents"),
     Route(("/v1/score",), _POST, scoring.score, scoring.ScoreRequest, "Get label tokens' probabilities"),
     Route(("/v1/models",), _GET, models.list_models, Body, "List the served model"),
-    Route(("/v1/models/{model:path}",), _GET, models.retrieve_model, models.ModelRequest, "Describe a model"),
+    Route(("/v1/models/{model}",), _GET, models.retrieve_model, models.ModelRequest, "Describe a model"),
     Route(("/health", "/ready"), _GET, health.health, Body, "Check that the engine is up", needs_key=False),
     Route(("/health_generate",), _GET, health.health_generate, Body, "Generate one token", needs_key=False),
     Route(("/metrics",), _GET, metrics.metrics, Body, "Report to Prometheus", needs_key=False),
-    Route(
-        ("/start_profile",),
-        _EITHER,
-        profiling.start_profile,
-        profiling.StartProfileRequest,
-        "Record steps",
-        admin=True,
-    ),
-    Route(("/stop_profile",), _EITHER, profiling.stop_profile, Body, "Finish the profile", admin=True),
+    _admin("/start_profile", profiling.start_profile, profiling.StartProfileRequest, "Record steps", _EITHER),
+    _admin("/stop_profile", profiling.stop_profile, Body, "Finish the profile", _EITHER),
     Route(("/tokenize", "/v1/tokenize"), _POST, tokens.tokenize, tokens.TokenizeRequest, "Text to token ids"),
     Route(
         ("/detokenize", "/v1/detokenize"), _POST, tokens.detokenize, tokens.DetokenizeRequest, "Ids to text"
@@ -109,15 +102,8 @@ ROUTES: tuple[Route, ...] = (
     Route(
         ("/close_session",), _EITHER, control.close_session, control.CloseSessionRequest, "Close a session"
     ),
-    Route(("/load_lora_adapter",), _POST, adapters.load, adapters.LoadRequest, "Load an adapter", admin=True),
-    Route(
-        ("/unload_lora_adapter",),
-        _POST,
-        adapters.unload,
-        adapters.UnloadRequest,
-        "Unload an adapter",
-        admin=True,
-    ),
+    _admin("/load_lora_adapter", adapters.load, adapters.LoadRequest, "Load an adapter"),
+    _admin("/unload_lora_adapter", adapters.unload, adapters.UnloadRequest, "Unload an adapter"),
     Route(("/model_info", "/get_model_info"), _GET, info.model_info, Body, "Describe the model"),
     Route(("/server_info", "/get_server_info"), _GET, info.server_info, Body, "List the settings in force"),
 )

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import uvicorn
-from starlette.types import ASGIApp
 
+from tokenloom._api.asgi import ASGIApp
 from tokenloom._api.connection import connection_type
 from tokenloom._frontend.frontend import Frontend
 
@@ -123,7 +123,8 @@ class _Server(uvicorn.Server):
         control = self._frontend.control
         if control.released or control.paused not in (None, "wait"):
             return False
-        return not self._frontend.is_idle or bool(self.server_state.tasks)  # a handler may be between batches
+        # A handler may be between batches.
+        return bool(self._frontend.unfinished_choices or self.server_state.tasks)
 
     async def _stop_others_if_hurried(self) -> None:
         await self._hurried.wait()

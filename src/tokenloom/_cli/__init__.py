@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 
-from tokenloom._cli.flags import engine_settings, parse_arguments
+from tokenloom._cli.engine_flags import engine_settings
+from tokenloom._cli.flags import parse_arguments
 from tokenloom._protocol.errors import TokenloomError
 
 

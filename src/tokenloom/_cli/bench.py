@@ -13,9 +13,10 @@ from tokenloom._bench.load import poisson_times, run_together
 from tokenloom._bench.plot import plot
 from tokenloom._bench.prompts import made_up_prompt, read_prompts
 from tokenloom._bench.summary import as_table, summarize
+from tokenloom._cli.client_flags import add_server_flags, connect
+from tokenloom._cli.flag_types import count, non_negative, positive, streams
 from tokenloom._cli.progress import ProgressBar
 from tokenloom._cli.reports import check_destinations, report, save
-from tokenloom._cli.tool_flags import add_server_flags, connect, count, non_negative, positive, streams
 
 _DEFAULT_CONCURRENCY, _CONCURRENCY_AT_A_RATE = 8, 1000
 

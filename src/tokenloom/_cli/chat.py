@@ -11,9 +11,9 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from tokenloom._cli.flags import add_engine_flags
+from tokenloom._cli.engine_flags import add_engine_flags, engine_settings, prepare_process
+from tokenloom._cli.flag_types import count, non_negative
 from tokenloom._cli.terminal import printable
-from tokenloom._cli.tool_flags import count, local_settings, non_negative
 from tokenloom._protocol.errors import RequestError
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
-    settings = local_settings(arguments)
+    prepare_process(arguments)
+    settings = engine_settings(arguments)
     if interactive:
         _note(f"Loading {settings['model_path']}...")
     with Engine(settings.pop("model_path"), **settings) as engine:

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import sys
 from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from tokenloom._cli.flags import engine_settings
+from tokenloom._cli.engine_flags import engine_settings, prepare_process
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._files import read_text
 from tokenloom._frontend.frontend import Frontend
@@ -50,8 +49,7 @@ def replay(arguments: argparse.Namespace) -> int:
     tokenizer = settings.get("tokenizer_path")
     if tokenizer == settings.get("model_path") or not os.path.isdir(str(tokenizer)):
         settings["tokenizer_path"] = None  # the model's own, wherever that now is
-    if "logit_processors" in arguments:
-        sys.path.append(os.getcwd())
+    prepare_process(arguments)
     config = resolve_config(settings | engine_settings(arguments))
     print(f"Replaying {len(requests)} requests, saved after: {header.reason!r}", flush=True)
     with WorkerProcess() as process, closing(Launch(process, config)) as launch:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import gc
-import os
 import sys
 import time
 
-from tokenloom._cli.flags import engine_settings
+from tokenloom._cli.engine_flags import engine_settings, prepare_process
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._protocol.errors import StartupError
 
@@ -20,9 +19,7 @@ if TYPE_CHECKING:
 def serve(arguments: argparse.Namespace) -> None:
     started = time.monotonic()
     gc.disable()  # start-up makes many objects and little garbage
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are for the kernels
-    if "logit_processors" in arguments:
-        sys.path.append(os.getcwd())
+    prepare_process(arguments)
     http_port, grpc_port = _ports(arguments)
     with WorkerProcess() as process:
         from contextlib import closing

@@ -9,9 +9,10 @@ from pathlib import Path
 from tokenloom._bench.client import Prompt
 from tokenloom._bench.prompts import made_up_prompt, read_prompts
 from tokenloom._bench.verify import Trial, as_report, compare
+from tokenloom._cli.client_flags import add_server_flags, connect
+from tokenloom._cli.flag_types import count, non_negative, streams
 from tokenloom._cli.progress import ProgressBar
 from tokenloom._cli.reports import check_destinations, report
-from tokenloom._cli.tool_flags import add_server_flags, connect, count, non_negative, streams
 
 _PROMPT_WORDS = 100
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from tokenloom._files import read_text
 from tokenloom._frontend.control import Control
+from tokenloom._frontend.limits import MAX_ADAPTER_BYTES
 from tokenloom._frontend.validation import check_name
 from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
-
-MAX_ADAPTER_BYTES = 2 << 30
 
 
 class Adapter(NamedTuple):

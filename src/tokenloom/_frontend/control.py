@@ -42,9 +42,7 @@ class Control:
     def __init__(self, calls: Calls, config: EngineConfig, info: Ready) -> None:
         self.paused: PauseMode | None = None
         self.released: frozenset[MemoryPart] = frozenset()
-        self.kept: dict[
-            str, Command
-        ] = {}  # what other features need `replay` to repeat, under their own keys
+        self.kept: dict[str, Command] = {}  # what other features need `replay` to repeat
         self.watchers: list[Callable[[], None]] = []  # called when the pause, memory or weights change
         loaded = WeightsInfo(config.weight_version, info.weights_identity)
         self.weights = Weights(calls, config.model_path, loaded, self._announce)

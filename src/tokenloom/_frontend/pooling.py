@@ -102,7 +102,7 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
             if failures:
                 raise failures[0]
             try:
-                generation = await frontend.generate(requests)
+                generation = await frontend.generate(requests, accepted=True)
                 return require_finished(await generation.results())
             except RequestError as error:
                 failures.append(error)

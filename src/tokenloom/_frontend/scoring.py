@@ -16,8 +16,6 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import LogprobOptions
 
-_MAX_REPEATED_QUERY = 32 << 20  # characters or ids, counted once for each item that it goes with
-
 _ONE_TOKEN = SamplingParams(max_new_tokens=1, temperature=0, ignore_eos=True, sampling_seed=0)
 
 
@@ -96,10 +94,10 @@ def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationReques
 
 
 def _check_repeats(query: str | list[int], count: int) -> None:
-    if len(query) * count > _MAX_REPEATED_QUERY:
+    if len(query) * count > limits.MAX_REPEATED_QUERY:
         raise RequestError(
             f"The query's length, {len(query)}, times the {count} inputs that it goes with "
-            f"is above the limit of {_MAX_REPEATED_QUERY}.",
+            f"is above the limit of {limits.MAX_REPEATED_QUERY}.",
             param="query",
         )
 

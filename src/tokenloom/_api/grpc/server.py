@@ -9,8 +9,8 @@ from tokenloom._api.arrival import connection_limit
 from tokenloom._api.grpc import runtime, scheduler
 from tokenloom._api.grpc.call import service_handler
 from tokenloom._api.grpc.health import StandardHealth
-from tokenloom._api.http import MAX_BODY_BYTES
 from tokenloom._api.service import Service
+from tokenloom._frontend.limits import MAX_BODY_BYTES
 from tokenloom._protocol.errors import StartupError
 
 _OPTIONS = (

@@ -24,7 +24,7 @@ async def health_generate(service: Service, request: Body) -> PlainText:
     """Probes only an idle engine: the watchdog speaks for a busy one, and a resting one would not answer."""
     frontend = service.frontend
     frontend.health.require_ready()
-    if frontend.is_idle and not frontend.health.is_resting:
+    if not frontend.unfinished_choices and not frontend.health.is_resting:
         rid = os.urandom(16).hex()
         frontend.monitor.unwatched.add(rid)
         probe = asyncio.create_task(_generate_a_token(service, rid))

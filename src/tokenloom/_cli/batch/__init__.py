@@ -2,8 +2,8 @@
 
 import argparse
 
-from tokenloom._cli.flags import add_engine_flags
-from tokenloom._cli.tool_flags import count
+from tokenloom._cli.engine_flags import add_engine_flags
+from tokenloom._cli.flag_types import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,9 +16,9 @@ from tokenloom._api.errors import as_request_error
 from tokenloom._api.service import Service
 from tokenloom._cli.batch.files import Input, Output
 from tokenloom._cli.batch.lines import Refusal, parse_line
+from tokenloom._cli.engine_flags import engine_settings, prepare_process
 from tokenloom._cli.progress import ProgressBar
 from tokenloom._cli.terminal import printable
-from tokenloom._cli.tool_flags import local_settings
 from tokenloom._engine.runtime import Runtime
 from tokenloom._files import read_text
 from tokenloom._frontend.frontend import Frontend
@@ -35,10 +35,11 @@ _Answer = tuple[str | int | None, object]
 
 def run_job(arguments: argparse.Namespace) -> int:
     """Returns 0 if every line has a reply, and 3 if some have errors instead."""
+    prepare_process(arguments)
     source = Input(Path(arguments.input))
     with (
         closing(Output(Path(arguments.output), source)) as output,
-        closing(Runtime(local_settings(arguments))) as runtime,
+        closing(Runtime(engine_settings(arguments))) as runtime,
     ):
         output.begin(runtime.call(lambda: _model_digest(runtime.frontend, arguments.max_tokens)))
         if output.done:

@@ -8,11 +8,10 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import Function
 from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.schemas import with_real_dates
+from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
 
 _ANY_TEXT = "/(?s:.*)/"
-# The rules of a plain `json_schema` request: no free white space to pad with, and no keyword skipped.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -28,7 +27,7 @@ class GrammarWriter:
 
     def json(self, schema: Any) -> str:
         if isinstance(schema, dict):
-            schema = {**schema, "x-guidance": _JSON_OPTIONS}
+            schema = {**schema, "x-guidance": JSON_SPACING}
         return self._rule(f"%json {with_real_dates(json.dumps(schema))}")
 
     def thought(self, closer: str) -> str:
