@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.helpers import HOOKS
 from tests.control.helpers import LONG, NORM, answer, bits, open_engine, resident_bytes, save_tiny, workers
 from tests.images import pictures
 from tests.models.adapters import save_adapter
@@ -156,6 +157,18 @@ def test_a_stream_outlives_a_follower_that_dies_or_hangs(old, on_old, harm):
         os.kill(pids[1], harm)
         assert [pair for piece in stream for pair in bits(piece)] == answer(on_old, **options)
         wait_until(lambda: not any(map(is_running, pids)), "the first ranks have ended")
+
+
+def test_a_follower_that_dies_in_mid_reply_changes_no_bit(old, on_old, caplog):
+    options = {"max_new_tokens": 300, "seed": 1, "ignore_eos": True, "return_logprob": True}
+    engine, pids = open_ranks(old, tp_size=2, logit_processors=HOOKS)
+    with engine:
+        stream = engine.stream(LONG, custom_logit_processor="dawdle", **options)
+        first = next(stream)
+        os.kill(pids[1], signal.SIGKILL)
+        pieces = [first, *stream]
+        assert [pair for piece in pieces for pair in bits(piece)] == answer(on_old, **options)
+        assert "restarting, with 1 unfinished" in caplog.text
 
 
 @pytest.mark.parametrize(
