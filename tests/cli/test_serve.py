@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -113,6 +114,48 @@ def test_no_signal_leaves_a_worker_behind(number, loaded):
         if number == signal.SIGKILL and not loaded:  # before the worker connects, nobody can clean up
             shutil.rmtree(socket_folder, ignore_errors=True)
         assert not socket_folder.exists()
+
+
+SIGNAL_IN_AN_IMPORT = """
+import os, sys
+from tokenloom._cli import main
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == sys.argv[1]:
+            sys.meta_path.remove(self)
+            os.kill(os.getpid(), int(sys.argv[2]))
+
+sys.meta_path.insert(0, Finder())
+sys.exit(main(["serve", sys.argv[3], "--port", "0"]))
+"""
+
+
+@pytest.mark.parametrize("module", ["datetime", "uvloop.loop"])  # msgspec's C code imports the first
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0)])
+def test_a_signal_in_the_middle_of_an_import_ends_the_start(model_dir, module, number, status):
+    command = [sys.executable, "-c", SIGNAL_IN_AN_IMPORT, module, str(number.value), model_dir]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == status
+    assert "Traceback" not in result.stderr
+
+
+SWALLOWED_SIGNAL = """
+import signal, time
+from tokenloom._cli.signals import exit_on_signals
+
+with exit_on_signals({signal.SIGTERM: 7}):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    except BaseException:
+        print("dropped", flush=True)
+    time.sleep(30)
+"""
+
+
+def test_an_exit_that_is_swallowed_comes_again():
+    result = subprocess.run([sys.executable, "-c", SWALLOWED_SIGNAL], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (7, "dropped\n", "")
 
 
 def test_a_worker_that_dies_while_loading_ends_the_start():

@@ -7,17 +7,17 @@ import sys
 
 from tokenloom._cli.engine_flags import engine_settings
 from tokenloom._cli.flags import parse_arguments
+from tokenloom._cli.signals import exit_on_signals
 from tokenloom._protocol.errors import TokenloomError
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
-    # Exiting unwinds, so the worker is stopped. Only a server has succeeded when it is told to stop.
+    # Only a server has succeeded when it is told to stop.
     terminated = 0 if arguments.command == "serve" else 128 + signal.SIGTERM
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(terminated))
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(128 + signal.SIGINT))
     try:
-        return _run(arguments)
+        with exit_on_signals({signal.SIGTERM: terminated, signal.SIGINT: 128 + signal.SIGINT}):
+            return _run(arguments)
     except TokenloomError as error:
         from tokenloom._cli.terminal import printable
 

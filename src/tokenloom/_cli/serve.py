@@ -6,8 +6,10 @@ import argparse
 import gc
 import sys
 import time
+from contextlib import ExitStack, closing
 
 from tokenloom._cli.engine_flags import engine_settings, prepare_process
+from tokenloom._cli.signals import exit_held
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._protocol.errors import StartupError
 
@@ -21,56 +23,56 @@ def serve(arguments: argparse.Namespace) -> None:
     gc.disable()  # start-up makes many objects and little garbage
     prepare_process(arguments)
     http_port, grpc_port = _ports(arguments)
-    with WorkerProcess() as process:
-        from contextlib import closing
+    with ExitStack() as opened:
+        with exit_held():
+            process = opened.enter_context(WorkerProcess())
 
-        from tokenloom._cli.doorman import Doorman
-        from tokenloom._cli.listener import listen, url_of
-        from tokenloom._launch import Launch, resolve_config
+            from tokenloom._cli.doorman import Doorman
+            from tokenloom._cli.listener import listen, url_of
+            from tokenloom._launch import Launch, resolve_config
 
-        with (
-            listen(arguments.host, http_port) as listener,
-            closing(Doorman(listener)) as doorman,
-            closing(Launch(process, resolve_config(engine_settings(arguments)))) as launch,
-        ):
-            import uvloop
+            listener = opened.enter_context(listen(arguments.host, http_port))
+            doorman = opened.enter_context(closing(Doorman(listener)))
+        launch = opened.enter_context(closing(Launch(process, resolve_config(engine_settings(arguments)))))
 
-            from tokenloom._api import server
-            from tokenloom._api.access import Access
-            from tokenloom._api.http import make_app
-            from tokenloom._api.service import Service
-            from tokenloom._cli.progress import LoadProgress
-            from tokenloom._frontend.chat import Chat
-            from tokenloom._hub import resolve_adapter
+        import uvloop
 
+        from tokenloom._api import server
+        from tokenloom._api.access import Access
+        from tokenloom._api.http import make_app
+        from tokenloom._api.service import Service
+        from tokenloom._cli.progress import LoadProgress
+        from tokenloom._frontend.chat import Chat
+        from tokenloom._hub import resolve_adapter
+
+        if grpc_port is not None:
+            from tokenloom._api.grpc import GrpcServer
+
+        _start_log(arguments.log_level)
+        with closing(LoadProgress(sys.stderr)) as progress:
+            launch.wait(progress.show if arguments.log_level in ("debug", "info") else None)
+
+        async def run() -> None:
+            frontend = launch.frontend()
+            await frontend.adapters.start(resolve_adapter)
+            service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
+            address = listener.getsockname()[0]
+            access = Access(arguments.api_key, arguments.admin_api_key, address)
+            urls = [url_of(listener)]
+            others: list[server.Listener] = []
             if grpc_port is not None:
-                from tokenloom._api.grpc import GrpcServer
+                others.append(grpc := GrpcServer(service, access, address, grpc_port))
+                urls.append(grpc.url)
+            await server.serve(
+                frontend,
+                make_app(service, access, probes_only=arguments.grpc_mode),
+                listener,
+                others=others,
+                early_connections=doorman.hand_over,
+                on_ready=lambda: _on_ready(frontend, " and ".join(urls), time.monotonic() - started),
+            )
 
-            _start_log(arguments.log_level)
-            with closing(LoadProgress(sys.stderr)) as progress:
-                launch.wait(progress.show if arguments.log_level in ("debug", "info") else None)
-
-            async def run() -> None:
-                frontend = launch.frontend()
-                await frontend.adapters.start(resolve_adapter)
-                service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
-                address = listener.getsockname()[0]
-                access = Access(arguments.api_key, arguments.admin_api_key, address)
-                urls = [url_of(listener)]
-                others: list[server.Listener] = []
-                if grpc_port is not None:
-                    others.append(grpc := GrpcServer(service, access, address, grpc_port))
-                    urls.append(grpc.url)
-                await server.serve(
-                    frontend,
-                    make_app(service, access, probes_only=arguments.grpc_mode),
-                    listener,
-                    others=others,
-                    early_connections=doorman.hand_over,
-                    on_ready=lambda: _on_ready(frontend, " and ".join(urls), time.monotonic() - started),
-                )
-
-            uvloop.run(run())
+        uvloop.run(run())
 
 
 def _ports(arguments: argparse.Namespace) -> tuple[int, int | None]:
