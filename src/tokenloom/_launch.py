@@ -19,6 +19,7 @@ from tokenloom._hub import resolve_model, resolve_tokenizer
 from tokenloom._protocol.cluster import SECRET_VARIABLE
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.model_types import check_servable
 
 if TYPE_CHECKING:
     from tokenloom._frontend.frontend import Frontend
@@ -48,7 +49,7 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     if config.threads is not None and config.threads > _MAX_THREADS:
         raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
     secret = _cluster_secret(config)
-    model = resolve_model(config.model_path, config.revision, config.is_embedding)
+    model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable)
     tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
     draft = config.speculative_draft_model_path
     if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it

@@ -13,12 +13,13 @@ import pytest
 
 SHARDS = {"a.safetensors": b"first", "b.safetensors": b"second"}
 INDEX = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
-FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors.index.json": INDEX, **SHARDS}
+CONFIG = b'{"model_type": "llama"}'
+FILES = {"config.json": CONFIG, "tokenizer.json": b"[]", "model.safetensors.index.json": INDEX, **SHARDS}
 COMMITS = {"main": "1" * 40, "old": "2" * 40}
 RESOLVE = """
-import sys, tokenloom._hub
+import sys, tokenloom._launch
 try:
-    print(tokenloom._hub.resolve_model(*sys.argv[1:]))
+    print(tokenloom._launch.resolve_config(dict(zip(["model_path", "revision"], sys.argv[1:]))).model_path)
 except tokenloom.StartupError as error:
     print(error)
 """
@@ -109,6 +110,19 @@ def test_a_sentence_model_brings_its_modules_and_a_mirror_is_asked_only_once(hub
     (folder / "modules.json").unlink()  # as in a cache that transformers filled
     hub.resolve("owner/model")
     assert (folder / "modules.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "'T5Model' of model_type 't5' is not supported"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub, monkeypatch, config, cause):
+    monkeypatch.setitem(FILES, "config.json", json.dumps(config).encode())
+    assert cause in hub.resolve("owner/model")
+    assert {path.rpartition("/")[2] for path in hub.requests} & FILES.keys() == {"config.json"}
 
 
 def test_a_revision_picks_its_commit(hub):

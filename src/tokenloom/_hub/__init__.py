@@ -5,7 +5,9 @@ import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tokenloom._files import read_json, read_text
 from tokenloom._hub.repository import Repository, is_settled
@@ -26,8 +28,16 @@ _TOKENIZER_EXTRAS = (
 )
 
 
-def resolve_model(name: str, revision: str | None = None, is_embedding: bool = False) -> Path:
-    """The folder with the model's configuration, weights and, if it has one, tokenizer."""
+def resolve_model(
+    name: str,
+    revision: str | None = None,
+    is_embedding: bool = False,
+    check: Callable[[dict[str, Any]], None] | None = None,
+) -> Path:
+    """The folder with the model's configuration, weights and, if it has one, tokenizer.
+
+    `check` sees the configuration before any weights are downloaded.
+    """
     if folder := _local_folder(name, revision, "model"):
         if not (folder / "config.json").exists():
             raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.")
@@ -35,6 +45,8 @@ def resolve_model(name: str, revision: str | None = None, is_embedding: bool = F
     repository = Repository(name, revision, "model")
     cached = repository.cached_folder()
     if cached is None or not _has_weights(cached):
+        if check:
+            check(read_json(repository.fetch_required("config.json")))
         return _download_model(repository)
     # Another program may have filled the cache with only the files that it needs.
     wanted = _side_files(cached, is_embedding or not _generates(cached))

@@ -65,7 +65,7 @@ _FAMILIES = {
     "xlm-roberta": _ROBERTA,
     "distilbert": _Family("distilbert", _DISTILBERT, ("pre_classifier", "relu", "classifier")),
 }
-"""By `model_type`: one for each of `families.ENCODERS`."""
+"""By `model_type`: one for each of `model_types.ENCODERS`."""
 
 
 class _Config(msgspec.Struct):

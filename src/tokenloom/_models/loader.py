@@ -19,6 +19,7 @@ from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
+from tokenloom._protocol.model_types import check_servable
 
 if TYPE_CHECKING:
     from tokenloom._models.eagle import Head
@@ -146,21 +147,15 @@ def _open_model(
     config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint | None
 ) -> "tuple[str, Decoder | PooledModel]":
     """Also returns the architecture, which is refused before a fault in the weight files is."""
+    check_servable(settings)
+    folder = Path(config.model_path)
     if families.gives_vectors(config, settings):
         from tokenloom._models.pooled import PooledModel, pooling_architecture
 
         architecture = pooling_architecture(settings)
-        return architecture, PooledModel(config, settings, _open_weights(config, settings, checkpoint))
+        return architecture, PooledModel(config, settings, checkpoint or Checkpoint(folder))
     architecture = families.generating_architecture(settings)
-    return architecture, families.open_decoder(settings, _open_weights(config, settings, checkpoint))
-
-
-def _open_weights(config: EngineConfig, settings: dict[str, Any], given: Checkpoint | None) -> Checkpoint:
-    if settings.get("quantization_config"):
-        raise StartupError(
-            "A checkpoint with a quantization_config is not supported; load the original with --quantization."
-        )
-    return given or Checkpoint(Path(config.model_path))
+    return architecture, families.open_decoder(settings, checkpoint or Checkpoint(folder))
 
 
 def _eagle_head(config: EngineConfig) -> "Head | None":

@@ -12,10 +12,11 @@ from tokenloom._files import read_optional_json
 from tokenloom._models.bert import Encoder, Stage
 from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Count
-from tokenloom._models.families import CLASSIFIER, DECODERS, ENCODERS, open_decoder
+from tokenloom._models.families import CLASSIFIER, open_decoder
 from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.model_types import ENCODERS
 from tokenloom._protocol.pooling import PoolerInfo
 
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")  # whose own head, if any, is left out
@@ -146,14 +147,9 @@ class PooledModel:
 
 def pooling_architecture(settings: dict[str, Any]) -> str:
     """The checkpoint's architecture, which must be one whose states can be pooled."""
-    kind = msgspec.convert(settings.get("model_type"), str)
+    kind = settings["model_type"]
     names = msgspec.convert(settings.get("architectures") or [], list[str])
     name = names[0] if names else f"{kind.capitalize()}Model"
-    if kind not in ENCODERS and kind not in DECODERS:
-        raise StartupError(
-            f"The architecture {name!r} is not supported: tokenloom runs the model types "
-            f"{', '.join([*DECODERS, *ENCODERS])}, and not {kind!r}."
-        )
     # A class of the checkpoint's own may have any name, and may attend or pool in any way.
     own_classes = msgspec.convert(settings.get("auto_map") or {}, dict[str, Any]).values()
     is_custom = any(str(path).endswith(f".{name}") for path in own_classes)
