@@ -68,6 +68,14 @@ def test_flags_override_the_file_even_with_their_default_values(tmp_path):
     assert arguments.allowed_media_domains == ["c.example"]
 
 
+@pytest.mark.parametrize("name", ["hicache_storage_dir", "crash_dump_folder", "chat_template"])
+def test_a_tilde_is_the_home_folder_though_no_shell_has_seen_it(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", "/home/someone")
+    (tmp_path / "a.yaml").write_text(f"{name}: ~/a")
+    arguments = parse_arguments(["serve", "m", "--config", str(tmp_path / "a.yaml")])
+    assert engine_settings(arguments)[name] == "/home/someone/a"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -99,6 +107,7 @@ def test_a_bad_config_file_gets_one_line_that_names_it(tmp_path, capsys, text, c
         ("serve m --max_total_tokens=5", "--max-total-tokens"),
         ("serve m --quant int8", "--quantization"),
         ("chat m --temprature 0", "--temperature"),
+        ("batch m in --ouput out", "--output"),
         ("bench u --concurency 2", "--concurrency"),
     ],
 )
@@ -110,6 +119,18 @@ def test_a_mistyped_word_gets_a_suggestion(capsys, words, meant):
 def test_batch_takes_flags_between_its_files(words):
     arguments = parse_arguments(["batch", *words.split()])
     assert (arguments.model_path, arguments.input, arguments.output) == ("m", "in", "out")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("batch m in", "tokenloom batch: name the output with -o"),
+        ("batch m -o out", "tokenloom batch: name both MODEL and IN.jsonl"),
+        ("chat", "tokenloom chat: name the model"),
+    ],
+)
+def test_what_is_missing_is_named_with_its_command(capsys, words, cause):
+    assert refusal(capsys, *words.split()).startswith(cause)
 
 
 def test_a_word_that_is_like_nothing_gets_no_suggestion(capsys):
@@ -137,6 +158,6 @@ def test_serve_imports_none_of_the_tools():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name.removeprefix("tokenloom.") for name in loaded}
-    parser = {"_cli.flags", "_cli.engine_flags", "_cli.flag_types"}
+    parser = {"_cli.flags", "_cli.engine_flags", "_cli.flag_types", "_cli.signals"}
     assert {name for name in ours if name.startswith(("_cli.", "_bench", "_api.page"))} == parser
     assert not ours & {"yaml", "difflib"}

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from tokenloom._cli.flag_types import count, key, port
+from tokenloom._cli.flag_types import count, key, path, port
 
 TYPE_CHECKING = False  # importing `typing` would delay the worker's start
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--log-interval", type=float, metavar="SECONDS", help="between throughput lines (default: 10)")
     add("--enable-trace", action="store_true", help="send OpenTelemetry spans")
     add("--otlp-traces-endpoint", metavar="ADDRESS", help="their collector (default: localhost:4317)")
-    add("--crash-dump-folder", metavar="FOLDER", help="save recent and running requests here after a crash")
+    add("--crash-dump-folder", type=path, metavar="FOLDER", help="for recent and running requests")
 
     add = parser.add_argument_group("GPU").add_argument
     add("--device", choices=["cpu", "cuda", "auto"], help="auto takes a GPU if there is one (default: cpu)")
@@ -108,7 +108,12 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--enable-hierarchical-cache", action="store_true", help="keep prefixes that the KV pool evicts")
     add("--hicache-size", type=float, metavar="GB", help="host memory for them; overrides the ratio")
     add("--hicache-ratio", type=float, metavar="F", help="the same, in KV pools (default: 2, if it fits)")
-    add("--hicache-storage-dir", metavar="FOLDER", help="also keep prefixes on disk, across restarts")
+    add(
+        "--hicache-storage-dir",
+        type=path,
+        metavar="FOLDER",
+        help="also keep prefixes on disk, across restarts",
+    )
     add("--hicache-storage-size", type=float, metavar="GB", help="the folder's limit (default: 16)")
 
     add = parser.add_argument_group("speculative decoding").add_argument
@@ -150,7 +155,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--max-loras-per-batch", type=count, metavar="N", help="adapters in one step (default: no limit)")
 
     add = parser.add_argument_group("chat and sampling").add_argument
-    add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")
+    add("--chat-template", type=path, metavar="FILE", help="a Jinja template to replace the checkpoint's")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")
     add(
         "--reasoning-parser", metavar="NAME", help="such as qwen3 or deepseek-r1 (default: from the template)"

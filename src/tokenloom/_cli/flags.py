@@ -76,8 +76,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
     if arguments.command in ("replay", "bench", "verify"):
         return arguments
+    if arguments.command == "batch":
+        if "output" not in arguments:  # argparse would say so before a mistyped --output gets its suggestion
+            command.error("name the output with -o")
+        if "model" not in arguments and "model_path" not in arguments:  # a lone word is taken for the input
+            command.error("name both MODEL and IN.jsonl")
     if ("model" in arguments) == ("model_path" in arguments):
-        parser.error("name the model once, as MODEL or with --model-path")
+        command.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:
         arguments.model_path = arguments.model
     if "disaggregation_mode" in arguments and arguments.command != "serve":
@@ -87,7 +92,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if "enable_priority_scheduling" in arguments:
         policy = getattr(arguments, "schedule_policy", "fcfs")
         if policy == "lpm":
-            parser.error("--enable-priority-scheduling excludes --schedule-policy lpm")
+            command.error("--enable-priority-scheduling excludes --schedule-policy lpm")
         arguments.schedule_policy = "priority"  # which is first-come among equals
     return arguments
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("batch").add_argument
     add_engine_flags(parser)
     add("input", metavar="IN.jsonl", help='lines of OpenAI\'s batch format, or such as {"prompt": "..."}')
-    add("-o", "--output", required=True, metavar="OUT.jsonl", help="is created, or continued")
+    add("-o", "--output", metavar="OUT.jsonl", help="is created, or continued")
     add("--max-tokens", type=count, default=None, metavar="N", help="for the lines that give none")
     add("--parallel", type=count, default=256, metavar="N", help="lines at once (default: 256)")
 
