@@ -102,3 +102,9 @@ def test_embeddings_and_another_model_is_refused(words, tmp_path):
         len(one[0]["embedding"]) == 384 and one[0]["embedding"] == two[1]["embedding"] != two[0]["embedding"]
     )
     assert "another model" in tokenloom(*words).stderr
+
+
+def test_lines_that_named_another_model_are_not_kept_once_it_is_served(words, tmp_path):
+    write_lines(tmp_path / "in", [{"model": "theirs", "prompt": "a", "max_tokens": 1}])
+    assert tokenloom(*words).returncode == 3
+    assert "other settings" in tokenloom(*words, "--served-model-name", "theirs").stderr

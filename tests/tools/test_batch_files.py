@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -127,6 +128,12 @@ def test_an_empty_input_is_refused(tmp_path):
     (tmp_path / "in").write_text("\n")
     with pytest.raises(StartupError, match="no request"):
         Input(tmp_path / "in")
+
+
+def test_a_dash_is_not_taken_for_a_files_name(tmp_path, source, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StartupError, match="must be a regular file"):
+        Output(Path("-"), source)
 
 
 def test_a_changed_input_is_refused(tmp_path, source):

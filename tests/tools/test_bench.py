@@ -13,6 +13,7 @@ import pytest
 from tests.tools.helpers import KEY
 from tokenloom._bench.client import Reply
 from tokenloom._bench.load import poisson_times, run_together
+from tokenloom._bench.prompts import read_prompts
 from tokenloom._bench.summary import summarize
 from tokenloom._cli.flags import parse_arguments
 from tokenloom._protocol.errors import StartupError
@@ -128,6 +129,11 @@ def test_bench_shows_every_kind_of_failure(tmp_path, capsys):
     assert ElementTree.parse(tmp_path / "a.svg").findtext("{*}text").startswith("<fake> at ")
 
 
+def test_joined_prompt_files_may_keep_their_byte_order_marks(tmp_path):
+    (tmp_path / "prompts").write_bytes('{"prompt": "a"}\n'.encode("utf-8-sig") * 2)
+    assert read_prompts(tmp_path / "prompts", 2) == ["a", "a"]
+
+
 def test_what_stops_a_run_is_named(locked_server, tmp_path):
     (tmp_path / "prompts").write_text('{"prompt": "a"}\n{"text": "b"}')
     with socket.socket() as unheard:
@@ -140,6 +146,7 @@ def test_what_stops_a_run_is_named(locked_server, tmp_path):
             (["bench", locked_server.url, "--prompts", tmp_path / "prompts"], "Line 2"),
             (["bench", locked_server.url, "--prompts", tmp_path / "p", "--json", tmp_path / "p"], "twice"),
             (["bench", locked_server.url, "--plot", tmp_path / "missing/a.svg"], "Cannot write"),
+            (["bench", locked_server.url, "--plot", tmp_path / "a.PNG"], "is an SVG"),
         ]:
             with pytest.raises(StartupError, match=cause):
                 run(*words)

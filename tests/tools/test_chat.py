@@ -1,10 +1,13 @@
 import os
 import pty
 import re
+import readline
 import select
 import subprocess
 import sys
 from contextlib import contextmanager
+
+import pytest
 
 from tests.encoders.samples import MINILM
 from tests.support import download_model, wait_until
@@ -36,11 +39,11 @@ class Terminal:
 
 
 @contextmanager
-def chat_on_a_terminal(*words):
+def chat_on_a_terminal(*words, kind="dumb"):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", ON_TERMINAL, "chat", *map(str, words), "--threads", "1"]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen(command, **streams, env=os.environ | {"TERM": "dumb"}) as process:
+    with subprocess.Popen(command, **streams, env=os.environ | {"TERM": kind}) as process:
         try:
             yield Terminal(ours), process
         finally:
@@ -74,6 +77,16 @@ def test_ctrl_c_stops_only_the_reply_and_the_history_is_kept(model_dir, tmp_path
         terminal.read_until("> ")
         terminal.type("\x04")
         assert process.wait(60) == 0
+
+
+@pytest.mark.skipif("libedit" in readline.__doc__, reason="only GNU readline knows a paste from typing")
+def test_pasted_lines_are_one_message(model_dir, tmp_path):
+    (tmp_path / "lines.jinja").write_text("{{ ' ' ~ messages[-1].content.split('\\n') | length * 12 }}" * 12)
+    flags = "--temperature", 0, "--max-tokens", 6, "--chat-template", tmp_path / "lines.jinja"
+    with chat_on_a_terminal(model_dir, *flags, kind="xterm") as (terminal, _):
+        assert "\x1b[?2004h" in terminal.read_until("> ")  # without it, a terminal marks no paste
+        terminal.type("\x1b[200~one\rtwo\rthree\x1b[201~\r")
+        assert " 36" in terminal.read_until("length limit")
 
 
 def test_a_model_cannot_send_escape_sequences(model_dir, tmp_path):

@@ -30,7 +30,8 @@ def made_up_prompt(chance: random.Random, words: int) -> str:
 
 def read_prompts(path: Path, most: int) -> list[Prompt]:
     """One a line: text or, if the first line starts with a brace, JSON as `tokenloom batch` takes it."""
-    numbered = enumerate(read_lines(path, _MAX_LINE_CHARACTERS, "prompt file"), 1)
+    read = read_lines(path, _MAX_LINE_CHARACTERS, "prompt file")
+    numbered = enumerate((line.removeprefix("\ufeff") for line in read), 1)  # joined files keep their marks
     lines = list(islice(((number, line) for number, line in numbered if line.strip()), most))
     if not lines:
         raise StartupError(f"{path} holds no prompt.")

@@ -17,6 +17,7 @@ from tokenloom._cli.client_flags import add_server_flags, connect
 from tokenloom._cli.flag_types import count, non_negative, positive, streams
 from tokenloom._cli.progress import ProgressBar
 from tokenloom._cli.reports import check_destinations, report, save
+from tokenloom._protocol.errors import StartupError
 
 _DEFAULT_CONCURRENCY, _CONCURRENCY_AT_A_RATE = 8, 1000
 
@@ -48,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Returns 0 if every request succeeded, and otherwise 3."""
     check_destinations(arguments.prompts, arguments.json, arguments.plot)
+    if arguments.plot and arguments.plot.lower().endswith((".png", ".jpg", ".jpeg", ".pdf")):
+        raise StartupError(f"The plot is an SVG image, so {arguments.plot} would not open; end it in .svg.")
     requests, rate = arguments.requests, arguments.rate
     concurrency = getattr(arguments, "concurrency", _CONCURRENCY_AT_A_RATE if rate else _DEFAULT_CONCURRENCY)
     seed = getattr(arguments, "seed", random.randrange(10**9))

@@ -62,7 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _converse(conversation: _Conversation) -> None:
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing and the up arrow)
+        import readline  # gives `input` line editing and the up arrow
+
+        if os.environ.get("TERM") != "dumb":
+            # Python turns this off, and then each line of a paste is sent as a message.
+            readline.parse_and_bind("set enable-bracketed-paste on")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     _note("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
     while True:

@@ -66,7 +66,7 @@ class Output:
         self._whole_bytes = 0
         if path.exists() and path.samefile(source.path):
             raise StartupError(f"The output {path} is the input; choose another.")
-        if path.exists() and not path.is_file():
+        if str(path) == "-" or (path.exists() and not path.is_file()):
             raise StartupError(f"The output {path} must be a regular file, so that a run can be continued.")
         try:
             self._file = path.open("a+b", buffering=0)

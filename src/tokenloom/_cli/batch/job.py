@@ -41,7 +41,7 @@ def run_job(arguments: argparse.Namespace) -> int:
         closing(Output(Path(arguments.output), source)) as output,
         closing(Runtime(engine_settings(arguments))) as runtime,
     ):
-        output.begin(runtime.call(lambda: _model_digest(runtime.frontend, arguments.max_tokens)))
+        output.begin(runtime.call(lambda: _model_digest(runtime.frontend, arguments)))
         if output.done:
             print(f"{output.done:,} of {source.count:,} lines are already answered.", file=sys.stderr)
         service = Service(runtime.frontend, runtime.chat)
@@ -52,7 +52,7 @@ def run_job(arguments: argparse.Namespace) -> int:
     return 3 if output.failed else 0
 
 
-def _model_digest(frontend: Frontend, max_tokens: int | None) -> str:
+def _model_digest(frontend: Frontend, arguments: argparse.Namespace) -> str:
     """Covers what can change an answer, and leaves out what only changes the speed."""
     config, template = frontend.config, frontend.config.chat_template
     facts = (
@@ -68,7 +68,8 @@ def _model_digest(frontend: Frontend, max_tokens: int | None) -> str:
         config.reasoning_parser,
         config.sampling_defaults,
         config.logit_processors,
-        max_tokens,
+        getattr(arguments, "served_model_name", None),  # the config's would tell two spellings of MODEL apart
+        arguments.max_tokens,
     )
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(facts))
 
