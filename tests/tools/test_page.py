@@ -120,6 +120,15 @@ def test_model_and_user_text_stay_text_on_a_narrow_dark_screen(page, locked_serv
     assert page.locator("html").evaluate("root => root.scrollWidth") == 340
 
 
+def test_a_lone_token_that_is_part_of_a_character_is_spelled_as_the_api_does(page, locked_server):
+    unlock(page, locked_server)
+    add_to_requests(page, regex="😀", max_tokens=1)
+    page.keyboard.type("Hi\n")
+    page.locator(".picked").wait_for()
+    assert page.locator(".picked code").text_content().startswith(r"bytes:\xf0")
+    assert page.locator(".reply footer").text_content().startswith("1 token ")
+
+
 def test_escape_stops_a_reply_and_a_refusal_is_shown(page, locked_server):
     unlock(page, locked_server)
     add_to_requests(page, ignore_eos=True)

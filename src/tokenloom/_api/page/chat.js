@@ -21,7 +21,8 @@ function inspect(token) {
     const bar = element("i", "");
     bar.style.width = `${share}%`;
     const figure = element("span", "", share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`);
-    const spelling = element("code", "", JSON.stringify(rival.token));
+    const isPartial = rival.token.startsWith("bytes:"); // part of a character, which comes escaped
+    const spelling = element("code", "", isPartial ? rival.token : JSON.stringify(rival.token));
     return element("div", isPicked(rival) ? "rival picked" : "rival", spelling, bar, figure);
   });
   byId("inspector").replaceChildren(element("h3", "", "The likeliest tokens here, before temperature"), ...rows);
@@ -55,7 +56,7 @@ class Reply {
 
   end(error) {
     const { tokens = this.#text.childElementCount, reason } = this.#outcome;
-    const facts = [`${tokens} tokens`];
+    const facts = [`${tokens} token${tokens === 1 ? "" : "s"}`];
     if (tokens > 1) facts.push(`${rounded((1000 * (tokens - 1)) / (performance.now() - this.#firstAt))} tokens/s`);
     if (tokens) facts.push(`the first after ${rounded(this.#firstAt - this.#askedAt)} ms`);
     if (reason !== "stop") facts.push(reason === "length" ? "reached the length limit" : "stopped");
