@@ -82,6 +82,12 @@ def test_what_routers_and_clients_add_is_tolerated(http, path):
     assert post(http, path, **VALID[path], **added)
 
 
+def test_a_body_from_a_file_with_a_byte_order_mark_is_read(http):
+    body = '{"prompt": "Hello"}'
+    marked, plain = (http.post("/tokenize", content=body.encode(name)) for name in ("utf-8-sig", "utf-8"))
+    assert (marked.status_code, marked.json()) == (200, plain.json())
+
+
 @pytest.mark.parametrize("declared", [True, False])
 def test_an_oversize_body_is_refused(http, declared):
     body = b" " * (MAX_BODY_BYTES + 1)

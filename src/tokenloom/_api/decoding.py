@@ -1,6 +1,7 @@
 """Turns the bytes of a request into its typed form, or into one sentence that says what is wrong."""
 
 import re
+from codecs import BOM_UTF8  # as in a file that `curl -d @FILE` sends
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -60,7 +61,7 @@ _Value = TypeVar("_Value")
 
 
 def decode(data: bytes, body_type: type[_Body]) -> _Body:
-    fields = _parse(data) if data else {}
+    fields = _parse(data.removeprefix(BOM_UTF8)) if data else {}
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object.")
     return convert(supported_fields(fields, body_type.unsupported, body_type.ignored), body_type)
