@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MAX_THREADS = 1024
 _MIN_SECRET_CHARACTERS = 16
+_LOCAL_PATHS = ("hicache_storage_dir", "crash_dump_folder", "chat_template", "allowed_local_media_path")
 
 
 def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
@@ -56,6 +57,7 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
         draft = str(resolve_model(draft))
     return msgspec.structs.replace(
         config,
+        **{name: os.path.expanduser(path) for name in _LOCAL_PATHS if (path := getattr(config, name))},
         cluster_secret=secret,
         speculative_draft_model_path=draft,
         model_path=str(model),

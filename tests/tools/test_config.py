@@ -6,6 +6,7 @@ import pytest
 from tokenloom import Engine, StartupError
 from tokenloom._cli.engine_flags import engine_settings
 from tokenloom._cli.flags import parse_arguments
+from tokenloom._launch import resolve_config
 
 FILES = {
     "a.yaml": """# a comment
@@ -68,12 +69,19 @@ def test_flags_override_the_file_even_with_their_default_values(tmp_path):
     assert arguments.allowed_media_domains == ["c.example"]
 
 
-@pytest.mark.parametrize("name", ["hicache_storage_dir", "crash_dump_folder", "chat_template"])
-def test_a_tilde_is_the_home_folder_though_no_shell_has_seen_it(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    "name", ["hicache_storage_dir", "crash_dump_folder", "chat_template", "allowed_local_media_path"]
+)
+def test_a_tilde_is_the_home_folder_though_no_shell_has_seen_it(tiny_model, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HOME", "/home/someone")
     (tmp_path / "a.yaml").write_text(f"{name}: ~/a")
-    arguments = parse_arguments(["serve", "m", "--config", str(tmp_path / "a.yaml")])
-    assert engine_settings(arguments)[name] == "/home/someone/a"
+    arguments = parse_arguments(["serve", str(tiny_model), "--config", str(tmp_path / "a.yaml")])
+    assert getattr(resolve_config(engine_settings(arguments)), name) == "/home/someone/a"
+
+
+def test_the_short_flags_of_sglang_launch_lines_work():
+    settings = engine_settings(parse_arguments(["serve", "m", "--tp", "2", "--dp", "3"]))
+    assert (settings["tp_size"], settings["dp_size"]) == (2, 3)
 
 
 @pytest.mark.parametrize(

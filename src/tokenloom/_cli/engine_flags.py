@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from tokenloom._cli.flag_types import count, key, path, port
+from tokenloom._cli.flag_types import count, key, port
 
 TYPE_CHECKING = False  # importing `typing` would delay the worker's start
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--log-interval", type=float, metavar="SECONDS", help="between throughput lines (default: 10)")
     add("--enable-trace", action="store_true", help="send OpenTelemetry spans")
     add("--otlp-traces-endpoint", metavar="ADDRESS", help="their collector (default: localhost:4317)")
-    add("--crash-dump-folder", type=path, metavar="FOLDER", help="for recent and running requests")
+    add("--crash-dump-folder", metavar="FOLDER", help="for recent and running requests")
 
     add = parser.add_argument_group("GPU").add_argument
     add("--device", choices=["cpu", "cuda", "auto"], help="auto takes a GPU if there is one (default: cpu)")
@@ -70,13 +70,13 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--disable-overlap-schedule", action="store_true", help="finish each step before planning the next")
 
     add = parser.add_argument_group("cluster").add_argument
-    add("--dp-size", "--data-parallel-size", type=count, metavar="N", help="copies of the model (default: 1)")
+    add("--dp-size", "--dp", "--data-parallel-size", type=count, metavar="N", help="copies of the model")
     add(
         "--load-balance-method",
         choices=["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"],
         help="which copy gets a request (default: auto, which is cache_aware)",
     )
-    add("--tp-size", "--tensor-parallel-size", type=count, metavar="N", help="ranks that split each copy")
+    add("--tp-size", "--tp", "--tensor-parallel-size", type=count, metavar="N", help="ranks in each copy")
     add(
         "--tp-backend",
         choices=["auto", "shared_memory", "gloo", "nccl"],
@@ -108,12 +108,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--enable-hierarchical-cache", action="store_true", help="keep prefixes that the KV pool evicts")
     add("--hicache-size", type=float, metavar="GB", help="host memory for them; overrides the ratio")
     add("--hicache-ratio", type=float, metavar="F", help="the same, in KV pools (default: 2, if it fits)")
-    add(
-        "--hicache-storage-dir",
-        type=path,
-        metavar="FOLDER",
-        help="also keep prefixes on disk, across restarts",
-    )
+    add("--hicache-storage-dir", metavar="FOLDER", help="also keep prefixes on disk, across restarts")
     add("--hicache-storage-size", type=float, metavar="GB", help="the folder's limit (default: 16)")
 
     add = parser.add_argument_group("speculative decoding").add_argument
@@ -155,7 +150,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--max-loras-per-batch", type=count, metavar="N", help="adapters in one step (default: no limit)")
 
     add = parser.add_argument_group("chat and sampling").add_argument
-    add("--chat-template", type=path, metavar="FILE", help="a Jinja template to replace the checkpoint's")
+    add("--chat-template", metavar="FILE", help="a Jinja template to replace the checkpoint's")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")
     add(
         "--reasoning-parser", metavar="NAME", help="such as qwen3 or deepseek-r1 (default: from the template)"

@@ -1,7 +1,6 @@
 """Parses and checks the value of one flag."""
 
 import argparse
-import os
 
 
 def count(text: str) -> int:
@@ -20,11 +19,6 @@ def key(text: str) -> str:
     if not text:  # an unset shell variable must not open the server
         raise argparse.ArgumentTypeError("the key is empty")
     return text
-
-
-def path(text: str) -> str:
-    """No shell expands a ~ in a config file, or in `--flag=~/folder`."""
-    return os.path.expanduser(text)
 
 
 def non_negative(text: str) -> float:

@@ -26,7 +26,7 @@ def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, 
     """What `--chat-template` means: a Jinja file, a JSON file, or one of the checkpoint's names."""
     if choice in checkpoint:
         return {"default": checkpoint[choice]}
-    path = Path(choice).expanduser()
+    path = Path(choice)
     text = read_text(path, "chat template")
     if path.suffix != ".json":
         templates = _by_name(text)

@@ -25,7 +25,7 @@ class Sources:
         self._hosts = AllowedHosts(config.allowed_media_domains)
         self._folder = None
         if (folder := config.allowed_local_media_path) is not None:
-            self._folder = Path(os.path.realpath(os.path.expanduser(folder)))
+            self._folder = Path(os.path.realpath(folder))
             if not folder or not self._folder.is_dir():
                 raise StartupError(f"--allowed-local-media-path {folder!r} is not a folder.")
 
