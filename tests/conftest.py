@@ -1,3 +1,4 @@
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -6,6 +7,16 @@ from pathlib import Path
 import pytest
 
 from tests import support
+
+
+def pytest_collection_finish() -> None:
+    """Walking all that the test modules import stops every thread for 0.7 seconds, in the midst of a test."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure() -> None:
+    gc.unfreeze()  # or Triton reports its modules as leaks at the exit
 
 
 @pytest.fixture(scope="session")

@@ -7,15 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from tokenloom._hub import resolve_model
 
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENLOOM = [sys.executable, "-m", "tokenloom"]
 _READY_LINE = re.compile(r"ready.* (http://\S+)")
+_WRAPPED_PID_GAP = 16_384  # ids start again from the bottom, on some machines at 32,768
 
 
 @functools.cache
@@ -29,6 +32,17 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 120)
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.02)
+
+
+def worker_processes(parent: int | None = None, others: Container[int] = ()) -> list[psutil.Process]:
+    """The workers of `parent`, or of this process, but for `others`. Those of one start come by rank."""
+    found = []
+    for child in psutil.Process(parent).children():
+        with contextlib.suppress(psutil.Error):  # it has just ended
+            if child.pid not in others and "tokenloom._worker" in child.cmdline():
+                found.append(child)
+    highest = max((worker.pid for worker in found), default=0)
+    return sorted(found, key=lambda worker: (highest - worker.pid > _WRAPPED_PID_GAP, worker.pid))
 
 
 @dataclass

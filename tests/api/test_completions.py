@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import math
 
 import openai
@@ -6,7 +7,7 @@ import pytest
 from openai.types import Completion
 
 from tests.api.helpers import COUNT, events, forced, generate, is_drained, post
-from tests.support import MODEL_ID
+from tests.support import MODEL_ID, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK marks this whole route so
 
@@ -57,8 +58,12 @@ def test_usage_is_the_last_event(http):
     *chunks, last = events(http, "/v1/completions", **body, stream_options={"include_usage": True})
     assert last["choices"] == [] and last["usage"]["completion_tokens"] == 3
     assert not any(chunk.get("usage") for chunk in chunks + events(http, "/v1/completions", **body))
-    running = events(http, "/v1/completions", **body, stream_options={"continuous_usage_stats": True})
-    assert [chunk["usage"]["completion_tokens"] for chunk in running] == [1, 2, 3]
+    options = {"logprobs": 0, "stream_options": {"continuous_usage_stats": True}}
+    running = events(http, "/v1/completions", **body, **options)
+    sent = (len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in running)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in running]
+    assert counts == list(itertools.accumulate(sent))
+    assert counts in ([1, 2, 3], [1, 3])  # the second step may accept a draft
 
 
 def test_no_part_of_a_stop_string_is_sent(both_ways):
@@ -123,7 +128,7 @@ def test_scores_are_the_same_cold_and_cached(http, complete, length):
         return complete(ids, echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.token_logprobs
 
     ids = list(range(1000, 1000 + length))
-    assert is_drained(http)
+    wait_until(lambda: is_drained(http), "the cache is flushed")
     cold = score([*ids, 500, 501])
     assert len(cold) == length + 2
     assert score(ids) == cold[:length] == score([*ids, 600])[:length]

@@ -39,7 +39,7 @@ def client(configured):
 
 
 def test_every_route_but_health_and_metrics_needs_the_key(configured, http, client):
-    with httpx.Client(base_url=configured.url) as stranger:
+    with httpx.Client(base_url=configured.url, timeout=120) as stranger:
         for path, operations in http.get("/openapi.json").json()["paths"].items():
             for method in operations.keys() - {"parameters"}:
                 expected = 200 if path in ("/health", "/health_generate", "/ready", "/metrics") else 401
@@ -52,7 +52,8 @@ def test_every_route_but_health_and_metrics_needs_the_key(configured, http, clie
 
 
 def test_the_key_is_never_shown(configured, http):
-    assert KEY not in http.get("/server_info").text + http.get("/model_info").text + configured.log()
+    shown = [http.get(path).raise_for_status().text for path in ("/server_info", "/model_info")]
+    assert KEY not in "".join(shown) + configured.log()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -64,7 +65,7 @@ def test_a_prompt_that_does_not_fit_is_refused_with_both_numbers(http, length, s
 
 
 def test_the_reply_is_clamped_to_the_context(http):
-    reply = post(http, "/v1/completions", prompt=[100] * 511, max_tokens=50)
+    reply = post(http, "/v1/completions", prompt=[100] * 511, max_tokens=50, ignore_eos=True)
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (512, "length")
 
 
@@ -80,7 +81,9 @@ def test_a_chat_has_exactly_one_bos(http, folder):
 
 
 def test_text_offsets_skip_the_bos_that_the_tokenizer_added(http):
-    reply = post(http, "/v1/completions", prompt="The sky", echo=True, logprobs=0, max_tokens=1)
+    reply = post(
+        http, "/v1/completions", prompt="The sky", echo=True, logprobs=0, max_tokens=1, temperature=0
+    )
     assert reply["choices"][0]["logprobs"]["text_offset"] == [0, 0, 3, 7]
 
 

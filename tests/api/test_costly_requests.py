@@ -89,10 +89,13 @@ def test_aborting_retracted_requests_leaves_memory_flat(start_server):
         "stream": True,
     }
     resident = []
-    with start_server("--max-total-tokens", 512) as server, httpx.Client(base_url=server.url) as http:
+    with (
+        start_server("--max-total-tokens", 512) as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
         (worker,) = psutil.Process(server.process.pid).children()
         for _ in range(6):
-            with http.stream("POST", "/generate", json=body, timeout=120) as response:
+            with http.stream("POST", "/generate", json=body) as response:
                 events = (json.loads(line[6:]) for line in response.iter_lines() if "{" in line)
                 # Eight sequences outgrow the pool's 16 pages at their 65th token.
                 next(event for event in events if event["meta_info"]["completion_tokens"] > 40)

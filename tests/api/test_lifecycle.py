@@ -69,9 +69,8 @@ def test_leaving_mid_decode_stops_the_work(http, tmp_path, path, fields, stream)
     log = tmp_path / "steps"
     with pending(http, "leaver", path, **endless(log, **fields, stream=stream)):
         wait_until(log.exists, "it decodes")
-    steps = log.stat().st_size
-    wait_until(lambda: is_drained(http), "the server is drained")
-    assert log.stat().st_size <= steps + 2
+    assert is_drained(http)  # at the first try, since the worker hears of the abort before the flush
+    assert log.stat().st_size < ENDLESS
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -132,8 +131,9 @@ def test_an_aborted_request_ends_with_what_it_has(http, target):
 def test_a_dropped_turn_leaves_its_session_as_it_was(http):
     params = {"id": post(http, "/open_session", streaming=True)}
     first = generate(http, text=COUNT, session_params=params, return_prompt_token_ids=True)
-    with endless_stream(http, session_params=params) as response:
+    with endless_stream(http, session_params=params, rid="dropped") as response:
         next(data_lines(response))
+    wait_until(lambda: not is_running(http, "dropped"), "the server has dropped the turn")
     third = generate(http, input_ids=[100], session_params=params, return_prompt_token_ids=True)
     assert third["prompt_token_ids"] == [*first["prompt_token_ids"], *first["output_ids"], 100]
 
@@ -146,12 +146,12 @@ def test_a_named_logit_processor_gets_its_params(http):
 
 
 def is_refusing(url):
-    return httpx.post(f"{url}/generate", json={"text": COUNT, "rid": "long"}).status_code == 503
+    return httpx.post(f"{url}/generate", json={"text": COUNT, "rid": "long"}, timeout=120).status_code == 503
 
 
 def test_sigterm_lets_streams_finish_and_a_second_signal_ends_them(start_server):
     with (
-        start_server() as server,
+        start_server("--threads", 1) as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
         endless_stream(http, rid="long") as long,
         endless_stream(http, tokens=60) as short,

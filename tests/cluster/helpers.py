@@ -6,9 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 
-from tests.support import start_server, wait_until
+from tests.support import start_server, wait_until, worker_processes
 from tokenloom import Engine
 
 HOOKS = [f"{name}=tests.cluster.hooks:{name}" for name in ("trap", "echo", "dawdle")]
@@ -114,6 +113,12 @@ def trapped(log, by="kill", at=20, once=True, **options):
     return own | _LONG | options
 
 
+def braked(brake):
+    """Options for a reply that is still under way, however late the test acts, until `brake` is unlinked."""
+    brake.touch()
+    return {"custom_logit_processor": "dawdle", "custom_params": {"brake": str(brake)}}
+
+
 def strikes(log):
     return len(log.read_text().split()) if log.exists() else 0
 
@@ -134,12 +139,7 @@ def serving(folder, *flags, wait=True, hooks=True):
 
 
 def workers_of(server):
-    found = []
-    for child in psutil.Process(server.process.pid).children():
-        with contextlib.suppress(psutil.Error):
-            if "tokenloom._worker" in child.cmdline():
-                found.append(child)
-    return found
+    return worker_processes(server.process.pid)
 
 
 def wait_for_ranks(engine, count):

@@ -27,8 +27,14 @@ def echo(logits, prompt_ids, output_ids, params):
 
 
 def dawdle(logits, prompt_ids, output_ids, params):
-    time.sleep(0.002)
+    """Far slower while the file `brake` exists. The worker still answers calls between steps."""
+    time.sleep(0.1 if params and Path(params["brake"]).exists() else 0.002)
 
+
+if free_bytes := os.environ.get("FREE_BYTES"):
+    from tokenloom._backends.cpu import machine
+
+    machine.available_bytes = lambda: int(free_bytes)
 
 if folder := os.environ.get("LOAD_CONTROLS"):
     while Path(folder, "hold").exists():

@@ -22,7 +22,7 @@ from tests.cluster.helpers import (
     wait_for_ranks,
     workers_of,
 )
-from tests.control.helpers import workers
+from tests.control.helpers import last_rank, workers
 from tests.images import pictures
 from tests.support import wait_until
 from tokenloom import RequestError
@@ -53,7 +53,7 @@ def test_fifty_kills_under_sixteen_clients_change_no_reply(model, undisturbed_st
     with serving(model, "--dp-size", 2) as (server, http), busy_clients(http, undisturbed_streams) as moves:
 
         def kill_one():
-            if alive := sorted(set(workers_of(server)) - killed, key=lambda worker: worker.pid):
+            if alive := [worker for worker in workers_of(server) if worker not in killed]:
                 killed.add(worker := draw.choice(alive))
                 worker.kill()
             return alive
@@ -93,7 +93,7 @@ def test_a_request_whose_kills_seem_to_come_from_outside_fails_in_the_end(single
 
 
 def test_the_streams_of_a_stuck_worker_resume_on_another(model, undisturbed, tmp_path):
-    with open_engine(model, dp_size=2, watchdog_timeout=2) as engine:
+    with open_engine(model, dp_size=2, watchdog_timeout=4) as engine:
         replies = engine.generate([*PROMPTS, trapped(tmp_path / "log", "hanging")], routed_dp_rank=1)
         assert bits(replies[:-1]) == undisturbed and replies[-1].dp_rank == 0
         wait_until(lambda: not psutil.pid_exists(int((tmp_path / "log").read_text())), "it is ended")
@@ -105,7 +105,7 @@ def test_streams_outlive_either_role_of_a_split(model, undisturbed, tmp_path):
         engine.pause_generation("in_place")
         replies = pool.submit(engine.generate, PROMPTS)
         wait_until(lambda: engine.get_loads()[1]["num_waiting_reqs"], "prefill has its legs")
-        psutil.Process(max(workers() - others)).kill()
+        last_rank(others).kill()
         engine.continue_generation()
         assert bits(replies.result()) == undisturbed
         wait_for_ranks(engine, 2)
@@ -148,12 +148,13 @@ def test_an_embedding_that_was_lost_with_its_worker_is_made_again(model):
         body = {"input_ids": [PROMPT, PROMPT[3:]], "routed_dp_rank": 1}
         expected = post(http, "/encode", **body)
         assert [each["meta_info"]["dp_rank"] for each in expected] == [1, 1]
-        for worker in (both := workers_of(server)):
-            worker.suspend()
+        post(http, "/pause_generation", mode="in_place")
         reply = pool.submit(post, http, "/encode", **body)
-        time.sleep(0.2)
-        for worker in both:
+        wait_until(lambda: http.get("/v1/loads").json()["loads"][1]["num_waiting_reqs"] == 2, "both wait")
+        for worker in workers_of(server):
             worker.kill()
+        wait_until(lambda: "Rank 1 is restarting, with 2 unfinished" in server.log(), "they are lost")
+        post(http, "/continue_generation")
         assert [each["embedding"] for each in reply.result()] == [each["embedding"] for each in expected]
 
 
@@ -164,7 +165,7 @@ def test_a_rank_that_dies_under_load_and_again_as_it_loads_leaves_the_other_serv
         (loading / "hold").touch()
         wait_until(lambda: moves, "there is load")
         known = set(workers_of(server))
-        max(known, key=lambda worker: worker.pid).kill()
+        workers_of(server)[-1].kill()
         wait_until(lambda: set(workers_of(server)) - known, "it loads again")
         (set(workers_of(server)) - known).pop().kill()
         wait_until(lambda: "Rank 1 could not restart" in server.log(), "that is noticed")
@@ -183,7 +184,7 @@ def test_a_rank_that_dies_at_the_start_ends_it_though_another_still_loads(model,
     (loading / "hold").touch()
     with serving(model, "--dp-size", 2, wait=False) as (server, _):
         wait_until(lambda: len(workers_of(server)) == 2, "both load")
-        first, second = sorted(workers_of(server), key=lambda worker: worker.pid)
+        first, second = workers_of(server)
         second.kill()
         assert server.process.wait(60) == 1 and not first.is_running()
         assert "Rank 1: The worker process was killed" in server.log().splitlines()[-1]

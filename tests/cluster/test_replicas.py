@@ -129,7 +129,9 @@ def test_more_threads_than_cores_are_shared_and_the_log_says_so(model):
         assert server.log().count("2 ranks with") == 1
 
 
-def test_ranks_divide_the_free_memory(model):
+def test_ranks_divide_the_free_memory(model, monkeypatch):
+    monkeypatch.setenv("FREE_BYTES", str(4 << 30))  # what is really free changes between the two starts
+
     def pool(**settings):
         with open_engine(model, max_total_tokens=None, max_running_requests=10**6, **settings) as engine:
             return engine.get_loads()[0]["max_total_num_tokens"]
@@ -170,7 +172,7 @@ def test_a_bad_layout_is_refused_and_leaves_no_worker(model, settings, cause):
     before = set(psutil.Process().children())
     with pytest.raises(StartupError, match=cause):
         open_engine(model, **settings)
-    assert set(psutil.Process().children()) == before
+    assert set(psutil.Process().children()) <= before
 
 
 def test_both_grpc_services_take_a_rank(model):

@@ -6,8 +6,8 @@ import signal
 import psutil
 import pytest
 
-from tests.cluster.helpers import PROMPT, bits, open_engine, strikes, trapped, wait_for_ranks
-from tests.control.helpers import ENDLESS, perturbed, save_like, tensors_of, wait_for, workers
+from tests.cluster.helpers import PROMPT, bits, braked, open_engine, strikes, trapped, wait_for_ranks
+from tests.control.helpers import ENDLESS, last_rank, save_trained, tensors_of, wait_for, workers
 from tests.models.adapters import save_adapter
 from tests.support import wait_until
 from tokenloom._cluster.broadcast import Broadcast
@@ -17,19 +17,23 @@ from tokenloom._protocol.adapters import LoadAdapter
 from tokenloom._protocol.control import CommitWeights, PrepareWeights
 
 ASKED = {"seed": 1, "max_new_tokens": 8, "ignore_eos": True, "return_logprob": True}
-SLOW = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True, "custom_logit_processor": "dawdle"}
+LONG = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
-    tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(model)).items()}
-    return save_like(model, tmp_path_factory.mktemp("trained"), tensors)
+    return save_trained(model, tmp_path_factory.mktemp("trained"))
 
 
 @pytest.fixture(scope="module")
 def adapter(model, tmp_path_factory):
     save_adapter(model, folder := tmp_path_factory.mktemp("adapter"))
     return folder
+
+
+@pytest.fixture
+def brake(tmp_path):
+    return tmp_path / "brake"
 
 
 def answer(engine, **options):
@@ -42,14 +46,7 @@ def kill(pids, by=signal.SIGKILL):
     known = workers()
     for pid in pids:
         psutil.Process(pid).send_signal(by)
-    wait_until(lambda: new_workers(known), "it restarts")
-
-
-def new_workers(known):
-    try:
-        return workers() - known
-    except OSError:  # one has just ended
-        return set()
+    wait_until(lambda: workers() - known, "it restarts")
 
 
 def test_weights_adapters_and_settings_come_back_without_the_first_checkpoint(
@@ -78,13 +75,14 @@ def test_the_same_weights_come_back_from_their_new_folder(model, single, tmp_pat
 
 
 @pytest.mark.parametrize("is_asleep", [False, True])
-def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, is_asleep):
+def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, brake, is_asleep):
     others = workers()
     with open_engine(model, lora_paths={"a": str(adapter)}) as engine:
-        [expected] = engine.generate(PROMPT, lora_path="a", **SLOW)
-        stream = engine.stream(PROMPT, lora_path="a", **SLOW)
+        [expected] = engine.generate(PROMPT, lora_path="a", **LONG)
+        stream = engine.stream(PROMPT, lora_path="a", **LONG | braked(brake))
         tokens = next(stream).token_ids
         engine.pause_generation("in_place")
+        brake.unlink()
         engine.unload_lora_adapter("a")
         if is_asleep:
             engine.release_memory_occupation()
@@ -103,7 +101,7 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
     with open_engine(model, dp_size=2) as engine:
         old = answer(engine)
         (loading / "hold").touch()
-        kill([max(workers() - others)])
+        kill([last_rank(others).pid])
         engine.update_weights_from_disk(trained, weight_version="new")
         engine.load_lora_adapter("a", adapter)
         (loading / "hold").unlink()
@@ -132,7 +130,9 @@ def test_calls_outlive_the_death_of_the_worker_that_was_to_answer(model, trained
         assert answer(engine, lora_path="a") == expected and len(set(killed)) == 3
 
 
-def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(model, adapter, monkeypatch):
+def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(
+    model, adapter, brake, monkeypatch
+):
     def move_the_stream(self, call, original=Cluster._call):
         original(self, call)
         if isinstance(call.command, LoadAdapter):
@@ -140,11 +140,12 @@ def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(m
 
     with open_engine(model, dp_size=2, lora_paths={"a": str(adapter)}) as engine:
         expected = answer(engine, lora_path="a")
-        stream = engine.stream(PROMPT, lora_path="a", routed_dp_rank=0, **SLOW)
+        stream = engine.stream(PROMPT, lora_path="a", routed_dp_rank=0, **LONG | braked(brake))
         next(stream)
         engine.unload_lora_adapter("a")
         monkeypatch.setattr(Cluster, "_call", move_the_stream)
         engine.load_lora_adapter("a", adapter)
+        brake.unlink()
         assert list(stream)[-1].dp_rank == 1
         assert answer(engine, lora_path="a", routed_dp_rank=1) == expected
 
@@ -152,9 +153,9 @@ def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(m
 def test_a_rank_that_hangs_in_an_update_is_replaced(model, trained, monkeypatch):
     monkeypatch.setattr("tokenloom._cluster.cluster.SILENT_SECONDS", 0)
     others = workers()
-    with open_engine(model, dp_size=2, watchdog_timeout=1.5) as engine:
+    with open_engine(model, dp_size=2, watchdog_timeout=4) as engine:
         old = answer(engine)
-        psutil.Process(max(workers() - others)).suspend()
+        last_rank(others).suspend()
         engine.update_weights_from_disk(trained)
         wait_for_ranks(engine, 2)
         assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) != old
@@ -173,7 +174,7 @@ def test_a_rank_that_cannot_wake_with_the_others_is_replaced(model, single, tmp_
     folder, others, errors = shutil.copytree(model, tmp_path / "model"), workers(), []
     with open_engine(folder, dp_size=2) as engine:
         engine.release_memory_occupation()
-        (late := psutil.Process(max(workers() - others))).suspend()
+        (late := last_rank(others)).suspend()
         monkeypatch.setattr(Broadcast, "record", hide_the_files_from_the_late_rank)
         engine.resume_memory_occupation()
         wait_for_ranks(engine, 2)
@@ -181,12 +182,13 @@ def test_a_rank_that_cannot_wake_with_the_others_is_replaced(model, single, tmp_
         assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) == answer(single)
 
 
-def test_a_stream_that_spans_an_update_resumes_on_the_new_weights(model, trained):
+def test_a_stream_that_spans_an_update_resumes_on_the_new_weights(model, trained, brake):
     others = workers()
     with open_engine(model) as engine:
-        stream = engine.stream(PROMPT, return_logprob=True, **SLOW)
+        stream = engine.stream(PROMPT, return_logprob=True, **LONG | braked(brake))
         pieces = [next(stream)]
         engine.pause_generation("in_place")
+        brake.unlink()
         engine.update_weights_from_disk(trained, weight_version="new")
         kill(workers() - others)
         engine.continue_generation()
@@ -200,12 +202,13 @@ def test_a_stream_that_spans_an_update_resumes_on_the_new_weights(model, trained
         assert later == [each.logprob for each in scored.prompt_logprobs[-len(later) :]]
 
 
-def test_a_request_that_a_pause_holds_does_not_keep_a_crashed_worker_from_draining(model, threads):
+def test_a_request_that_a_pause_holds_does_not_keep_a_crashed_worker_from_draining(model, threads, brake):
     others = workers()
     with open_engine(model) as engine:
-        stream = engine.stream(PROMPT, **SLOW)
+        stream = engine.stream(PROMPT, **LONG | braked(brake))
         next(stream)
         engine.pause_generation("in_place")
+        brake.unlink()
         held = threads.submit(answer, engine)
         wait_for(engine, num_waiting_reqs=1)
         kill(workers() - others, by=signal.SIGUSR2)  # which counts as a crash
@@ -227,15 +230,16 @@ def test_a_sleeping_engine_wakes_after_a_restart(single, model):
 
 @pytest.mark.parametrize(("mode", "dies_first"), [("abort", True), ("abort", False), ("wait", True)])
 def test_a_pause_around_a_death_treats_the_interrupted_streams_as_running(
-    model, loading, threads, mode, dies_first
+    model, loading, threads, brake, mode, dies_first
 ):
     others = workers()
     with open_engine(model) as engine:
-        stream = engine.stream(PROMPT, **SLOW | (ENDLESS if mode == "abort" else {}))
+        stream = engine.stream(PROMPT, **LONG | braked(brake) | (ENDLESS if mode == "abort" else {}))
         next(stream)
         (loading / "hold").touch()
         [pid] = workers() - others
         psutil.Process(pid).suspend()
+        brake.unlink()
         if dies_first:
             kill([pid])
         pause = threads.submit(engine.pause_generation, mode)

@@ -6,7 +6,7 @@ from tests.control.helpers import (
     assert_no_page_is_held,
     open_engine,
     perturbed,
-    save_like,
+    save_trained,
     tensors_of,
 )
 from tokenloom._protocol.control import LIVE_SETTINGS
@@ -23,10 +23,8 @@ def trained(old):
 
 
 @pytest.fixture(scope="session")
-def new(old, trained, tmp_path_factory):
-    return save_like(
-        old, tmp_path_factory.mktemp("new"), {name: each.bfloat16() for name, each in trained.items()}
-    )
+def new(old, tmp_path_factory):
+    return save_trained(old, tmp_path_factory.mktemp("new"))
 
 
 @pytest.fixture(scope="module")

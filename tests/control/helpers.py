@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.models.tiny import save_llama
-from tests.support import wait_until
+from tests.support import wait_until, worker_processes
 from tokenloom import Engine
 
 LONG = [(7 * index) % 250 + 3 for index in range(200)]
@@ -51,6 +51,12 @@ def perturbed(tensors):
     }
 
 
+def save_trained(original, folder):
+    """The checkpoint that a trainer would save from the perturbed tensors."""
+    tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(original)).items()}
+    return save_like(original, folder, tensors)
+
+
 def open_engine(folder, **settings):
     return Engine(folder, **{"threads": 1, "max_total_tokens": 32_768} | settings)
 
@@ -81,9 +87,12 @@ def assert_no_page_is_held(engine):
 
 def workers():
     """The ids of this process's worker processes."""
-    files = Path(f"/proc/{os.getpid()}/task").glob("*/children")
-    children = [pid for file in files for pid in file.read_text().split()]
-    return {int(pid) for pid in children if b"tokenloom._worker" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+    return {worker.pid for worker in worker_processes()}
+
+
+def last_rank(others):
+    """The worker that started last, leaving out the ids in `others`."""
+    return worker_processes(others=others)[-1]
 
 
 def resident_bytes(pid):

@@ -26,8 +26,9 @@ def test_an_adapter_trained_on_the_body_of_a_pretraining_checkpoint(tmp_path):
     torch.optim.Adam([each for each in adapted.parameters() if each.requires_grad], 0.1).step()
     adapted.requires_grad_(False).save_pretrained(tmp_path / "adapter")
     with start_server("--threads", 1, "--lora-paths", f"tuned={tmp_path}/adapter", model=tmp_path) as server:
+        url = f"{server.url}/encode"
         plain, tuned = (
-            np.array([one["embedding"] for one in httpx.post(f"{server.url}/encode", json=body).json()])
+            np.array([one["embedding"] for one in httpx.post(url, json=body, timeout=120).json()])
             for body in ({"text": TEXTS, "model": "any"}, {"text": TEXTS, "model": "tuned"})
         )
     assert_same_vectors(tuned, [unit(states_of(model, ids).mean(0)) for ids in inputs])

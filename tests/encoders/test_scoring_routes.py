@@ -79,5 +79,5 @@ def test_label_scores_are_the_next_tokens_probabilities(server, model_dir):
 @pytest.mark.parametrize("route", ["/v1/embeddings", "/encode", "/classify", "/v1/classify"])
 def test_a_generative_model_refuses_to_pool(server, route):
 
-    reply = httpx.post(server.url + route, json={"input" if "v1" in route else "text": "a"})
+    reply = httpx.post(server.url + route, json={"input" if "v1" in route else "text": "a"}, timeout=120)
     assert (reply.status_code, "This model generates text" in reply.text) == (400, True)

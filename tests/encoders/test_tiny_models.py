@@ -136,6 +136,7 @@ def test_every_pooling_mode_matches_and_no_chunk_or_cache_changes_its_bits(tmp_p
 
 @pytest.fixture(scope="module")
 def dense_folder(tmp_path_factory):
+    torch.manual_seed(0)
     later = (
         Pooling(64, "cls"),
         Dense(64, 50),

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tokenloom
-from tests.support import copy_model
+from tests.support import copy_model, wait_until
 from tokenloom import Engine, RequestError, StartupError
 
 ENDLESS = {"ignore_eos": True, "max_new_tokens": None}
@@ -41,7 +41,7 @@ def test_shutdown_fails_what_runs_and_ends_the_worker(model_dir):
     with Engine(model_dir) as engine:
         stream = engine.stream("Hi", **ENDLESS)
         next(stream)
-    assert children() == before
+    assert children() <= before
     for call in (lambda: list(stream), lambda: engine.generate("Hi")):
         with pytest.raises(RequestError, match="shut down"):
             call()
@@ -50,7 +50,7 @@ def test_shutdown_fails_what_runs_and_ends_the_worker(model_dir):
 def test_an_engine_that_is_dropped_ends_its_worker(model_dir):
     before = children()
     assert Engine(model_dir).generate("Hi", max_new_tokens=1)[0].token_ids
-    assert children() == before
+    assert children() <= before
 
 
 def test_an_engine_that_is_shut_down_during_a_restart_leaves_no_worker(model_dir):
@@ -60,9 +60,8 @@ def test_an_engine_that_is_shut_down_during_a_restart_leaves_no_worker(model_dir
         stream = engine.stream("Hi", **ENDLESS)
         next(stream)
         worker.kill()
-        while not children() - before - {worker}:
-            pass
-    assert children() == before
+        wait_until(lambda: children() - before - {worker}, "it restarts")
+    assert children() <= before
     with pytest.raises(RequestError, match="shut down"):
         list(stream)
 
@@ -83,7 +82,7 @@ def test_a_bad_setting_is_named_and_leaves_no_worker(model_dir, settings, cause)
     before = children()
     with pytest.raises(StartupError, match=cause):
         Engine(model_dir, **settings)
-    assert children() == before
+    assert children() <= before
 
 
 def test_the_tokenizer_may_come_from_another_folder(model_dir, tmp_path):

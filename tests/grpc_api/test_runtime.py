@@ -42,9 +42,8 @@ def test_a_choice_is_taken_literally_and_hints_are_accepted(rpc):
     values = ["a.b (c)", "[x|y]*"]
     sampling = {"guided_decoding": {"choice": {"values": values}}, "n": 4, "temperature": 5, "seed": 1}
     hints = {"session_id": "s", "routing_key": "r", "routed_dp_rank": 0, "kv_hints": {"message_id": "m"}}
-    assert {r.text for r in rpc.runtime.TextGenerate(text="Say:", sampling_params=sampling, **hints)} <= set(
-        values
-    )
+    texts = [reply.text for reply in rpc.runtime.TextGenerate(text="Say:", sampling_params=sampling, **hints)]
+    assert len(texts) == 4 and set(texts) <= set(values)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_a_thought_ends_with_the_token_that_completes_its_closer(model_dir):
 def test_samples_share_one_stream_and_chunks_hold_every_token(rpc, prompt):
     sampling = {"max_new_tokens": 6, "temperature": 1.5, "n": 3} | ENDLESS
     tokens, logprobs, ended = {0: [], 1: [], 2: []}, {0: [], 1: [], 2: []}, []
-    for reply in generate(rpc, prompt, sampling, stream=True, return_logprob=True):
+    for reply in generate(rpc, prompt, sampling, stream=True, return_logprob=True, request_id="seed=1"):
         if reply.HasField("chunk"):
             index = reply.chunk.index
             tokens[index] += reply.chunk.token_ids

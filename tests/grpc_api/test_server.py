@@ -1,5 +1,3 @@
-import contextlib
-import socket
 import subprocess
 import sys
 
@@ -93,11 +91,7 @@ def test_grpc_alone_drains_on_sigterm_and_ends_its_watches():
 
 
 def test_grpc_mode_takes_the_main_port_and_health_takes_the_next():
-    with contextlib.ExitStack() as stack:  # finds two free ports in a row
-        for port in free_ports(20):
-            with contextlib.suppress(OSError):
-                stack.enter_context(socket.create_server(("127.0.0.1", port + 1)))
-                break
+    port, _ = free_ports(2)
     with start_server("--smg-grpc-mode", "--port", port, "--threads", 1) as server, connect(server) as rpc:
         assert (grpc_url(server), server.url) == (f"grpc://127.0.0.1:{port}", f"http://127.0.0.1:{port + 1}")
         assert rpc.scheduler.HealthCheck().healthy and rpc.http.get("/health").is_success

@@ -97,8 +97,10 @@ def test_shared_pixels_equal_inline_ones_and_a_late_worker_reads_nothing_else(mo
     assert reply == expected
     assert shared_pixels("self") == 0
 
-    successor = Pixels()
-    successor.write(tile(2))
-    assert successor.shared.path == pixels.shared.path
+    successors = [Pixels()]
+    while successors[-1].shared.path != pixels.shared.path:  # lower descriptors may have been closed too
+        successors.append(Pixels())
+    successors[-1].write(tile(2))
     assert harness.run(max_new_tokens=5, **shared(pixels)).finish.status == 503
-    successor.close()
+    for successor in successors:
+        successor.close()

@@ -70,7 +70,8 @@ def check_same_bits(folder, **settings):
     assert cached == alone
     assert [reply.cached_tokens for reply in cached] == [len(prompt) - 1 for prompt in prompts]
 
-    drafting = harness(speculator=Speculator(load_drafter(config, model)))
+    # With a clock that stands still, what is drafted does not depend on the machine's load.
+    drafting = harness(speculator=Speculator(load_drafter(config, model), lambda: 0.0))
     assert replies(drafting, together=True) == alone
     drafted = replies(drafting, together=True)  # from the replies just given
     assert drafted == alone

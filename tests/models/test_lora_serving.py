@@ -16,6 +16,7 @@ from tokenloom import Engine, RequestError, StartupError
 
 LONG = TOKENS[:200]
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+STILL_CLOCK = {"logit_processors": ["unused=tests.models.still_clock:unused"]}
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +205,11 @@ def test_requests_finish_with_an_adapter_that_is_unloaded_under_them(files):
 
 
 def test_drafts_and_chunks_leave_the_bits_alone(files, cold):
-    settings = {"speculative_num_steps": 3, "chunked_prefill_size": 37, "max_loras_per_batch": 1}
+    settings = {
+        "speculative_num_steps": 3,
+        "chunked_prefill_size": 37,
+        "max_loras_per_batch": 1,
+    } | STILL_CLOCK
     with Engine(
         files / "base", threads=1, lora_paths=[str(files / "a"), f"b={files / 'b'}"], **settings
     ) as engine:
@@ -217,7 +222,7 @@ def test_drafts_and_chunks_leave_the_bits_alone(files, cold):
 
 
 def test_a_draft_model_without_the_adapter_leaves_the_bits_alone(files, cold):
-    drafts = {"speculative_draft_model_path": files / "base", "speculative_num_steps": 3}
+    drafts = {"speculative_draft_model_path": files / "base", "speculative_num_steps": 3} | STILL_CLOCK
     with Engine(files / "base", threads=1, speculative_algorithm="STANDALONE", **drafts) as engine:
         engine.load_lora_adapter("b", files / "b")
         [reply] = engine.generate(LONG, **GREEDY, lora_path="b", return_logprob=True)

@@ -67,7 +67,7 @@ def test_sigterm_refuses_new_work_lets_streams_finish_and_exits_0(serving, tmp_p
         server.process.terminate()
         wait_until(lambda: statuses(http) == {503}, "it drains")
         assert all_say(http, "draining")
-        assert "draining" in refusal(httpx.post(f"{server.url}/generate", json=body()), 503)
+        assert "draining" in refusal(httpx.post(f"{server.url}/generate", json=body(), timeout=120), 503)
         (tmp_path / "gate").touch()
         assert len(last_event(response)["output_ids"]) == 50
         assert server.process.wait(60) == 0 and "Traceback" not in server.log()
@@ -102,7 +102,7 @@ def test_sigterm_in_a_wait_ends_what_is_held_once_the_rest_has_finished(serving)
 def test_a_worker_that_takes_no_step_is_replaced(serving, tmp_path, monkeypatch):
     monkeypatch.setenv("LOAD_GATE", str(may_load := tmp_path / "load"))
     may_load.touch()
-    with serving("--watchdog-timeout", 1, "--crash-dump-folder", tmp_path) as (server, http):
+    with serving("--watchdog-timeout", 3, "--crash-dump-folder", tmp_path) as (server, http):
         may_load.unlink()
         with stream(http, gate=tmp_path / "gate"):
             wait_until((tmp_path / "gate.reached").exists, "the worker hangs")
@@ -121,9 +121,9 @@ def test_a_worker_that_takes_no_step_is_replaced(serving, tmp_path, monkeypatch)
 
 
 def test_health_stays_200_through_prefills_that_outlast_the_watchdog(serving, monkeypatch):
-    monkeypatch.setenv("PROMPT_STEP_SECONDS", "0.025")  # so each prompt takes at least 2.7 seconds
+    monkeypatch.setenv("PROMPT_STEP_SECONDS", "0.04")  # so each prompt takes at least 4.4 seconds
     prompts = [[token] * 7000 for token in (100, 101)]
-    flags = "--watchdog-timeout", 2, "--chunked-prefill-size", 64
+    flags = "--watchdog-timeout", 4, "--chunked-prefill-size", 64
     with ThreadPoolExecutor() as pool, serving(*flags) as (server, http):
         reply = pool.submit(http.post, "/generate", json=body(1, input_ids=prompts))
         seen = []

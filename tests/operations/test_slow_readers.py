@@ -62,10 +62,11 @@ def test_an_engine_stream_that_nobody_reads_is_aborted(make_engine, in_a_loop):
         with pytest.raises(RequestError, match=r"nobody read it for 0\.2 seconds") as failure:
             if in_a_loop:
                 asyncio.run(read_late())
-            reading = engine.stream(PROMPT, **options)
-            next(reading)
-            wait_until(lambda: not is_running(engine, "idle"), "it is aborted")
-            list(reading)
+            else:
+                reading = engine.stream(PROMPT, **options)
+                next(reading)
+                wait_until(lambda: not is_running(engine, "idle"), "it is aborted")
+                list(reading)
         assert failure.value.status == 408
 
 
@@ -112,6 +113,7 @@ def unread_stream(http, **fields):
     """A cumulative stream, whose events soon fill the socket's buffers."""
     data = json.dumps(body(stream=True, return_logprob=True, top_logprobs_num=20, **fields)).encode()
     connection = socket.socket()
+    connection.settimeout(120)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect((http.base_url.host, http.base_url.port))
     head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
@@ -147,7 +149,7 @@ def test_a_connection_that_is_blocked_in_send_is_dropped(serving, tokens):
         def is_open():
             return any(one.raddr == connection.getsockname() for one in process.net_connections())
 
-        wait_until(is_open, "it is accepted")
+        assert connection.recv(1, socket.MSG_PEEK)  # so it was accepted, and the reply has begun
         wait_until(lambda: not is_open(), "it is dropped", 30)
         wait_until(lambda: scrape(http)["num_running_reqs"] == 0, "its work stops")
         assert scrape(http)["num_requests_total"] == 1 and "Traceback" not in server.log()

@@ -13,6 +13,9 @@ import httpx
 
 from tests.support import Server, wait_until
 
+_UNASSIGNED_PORTS = iter(range(21_000, 28_000))
+_claims = []  # held until this process ends
+
 
 def grpc_url(worker):
     """Such as grpc://127.0.0.1:41234, for a worker that serves gRPC."""
@@ -20,9 +23,23 @@ def grpc_url(worker):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [sock.getsockname()[1] for sock in sockets]
+    """Consecutive ports that stay free until the caller uses them, whatever other tests start meanwhile.
+
+    They lie below those that the kernel hands out, and each is claimed by holding the UDP port of its number.
+    """
+    ports = []
+    while len(ports) < count:
+        port = next(_UNASSIGNED_PORTS)
+        _claims.append(claim := socket.socket(type=socket.SOCK_DGRAM))
+        try:
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            ports.append(port)
+        except OSError:
+            _claims.pop().close()
+            ports.clear()
+    return ports
 
 
 @contextlib.contextmanager
@@ -61,7 +78,7 @@ def start_router(*flags, workers, api_key=None):
 
         try:
             try:
-                wait_until(is_ready, "the router has its workers", seconds=60)
+                wait_until(is_ready, "the router has its workers")
             except AssertionError as error:
                 error.add_note(router.log()[-6000:])
                 raise

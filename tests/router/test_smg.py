@@ -108,7 +108,7 @@ def test_chat_has_the_bits_of_a_direct_request_from_either_worker(routed, direct
     expected = chat(direct, stream, **options)
     assert len(expected[0][0]["logprobs"]) == 8
     for worker in workers:
-        httpx.post(f"{worker.url}/flush_cache").raise_for_status()
+        httpx.post(f"{worker.url}/flush_cache?timeout=60", timeout=120).raise_for_status()
     assert [chat(routed, stream, **options) for _ in workers] == [expected, expected]
     for worker in workers:  # each has served one, and so has cached it
         with sdk(worker) as client:
@@ -206,7 +206,7 @@ def test_a_refusal_reaches_the_client(routed):
 
 def test_a_client_that_leaves_frees_its_worker(routed, workers):
     def running():
-        loads = [httpx.get(f"{worker.url}/v1/loads").json()["loads"][0] for worker in workers]
+        loads = [httpx.get(f"{worker.url}/v1/loads", timeout=120).json()["loads"][0] for worker in workers]
         return sum(load["num_running_reqs"] for load in loads)
 
     options = GREEDY | {

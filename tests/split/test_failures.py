@@ -1,7 +1,7 @@
 """One side fails. Unless a test shortens it, the wait for a peer is longer than the client's."""
 
 import contextlib
-import os
+import random
 import socket
 
 import psutil
@@ -100,7 +100,8 @@ def test_prefill_answers_and_drains_when_decode_dies(model, prefill, threads):
         wait_until(lambda: prefill.load()["num_waiting_reqs"], "prefill holds the request")
         server = psutil.Process(decode.server.process.pid)
         for process in [server, *server.children()]:
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # the worker ends with its server
+                process.kill()
     assert len(reading.result()["output_ids"]) == 1
     prefill.wait_until_drained()
 
@@ -160,8 +161,9 @@ def test_only_the_pages_before_a_damaged_frame_are_used(plain, prefill, decode, 
             data = bytearray(far.makefile("rb").read())
             place = 2 * len(encode(b"", 0, bytes(page_bytes))) + 100
             data[place] ^= 1
-            near.sendall(data if fault == "flipped bit" else data[:place])
-            near.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # decode hangs up as soon as it meets the damage
+                near.sendall(data if fault == "flipped bit" else data[:place])
+                near.shutdown(socket.SHUT_WR)
             reply = decoding.result()
     assert (bits(reply), moved(reply)) == (bits(plain.ask(request)), 64)
 
@@ -185,7 +187,7 @@ def test_noise_on_the_bootstrap_port_harms_nothing(prefill, decode):
     address = "127.0.0.1", prefill.room()["bootstrap_port"]
     with socket.create_connection(address) as noisy, socket.create_connection(address) as silent:
         Channel(silent, 30).greet_server(None)
-        noisy.sendall(os.urandom(1000))
+        noisy.sendall(random.Random(0).randbytes(1000))
         assert moved(split(prefill, decode, body(new_prompt()))) == 192
 
 

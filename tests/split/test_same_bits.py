@@ -1,13 +1,11 @@
 """A split request gets one plain worker's reply, and its pages really travel."""
 
-import contextlib
 import random
 import shutil
-import socket
 
 import pytest
 
-from tests.control.helpers import perturbed, save_like, tensors_of
+from tests.control.helpers import save_trained
 from tests.router.launcher import free_ports
 from tests.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
 from tests.support import wait_until
@@ -102,8 +100,7 @@ def test_another_precision_gets_no_pages(model, prefill):
 
 def test_weights_match_by_content_and_follow_updates(model, decode, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copy)
-    tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(model)).items()}
-    trained = save_like(model, tmp_path / "trained", tensors)
+    trained = save_trained(model, tmp_path / "trained")
     with start_worker(copy, "prefill", "--disable-radix-cache") as prefill:
         for folder, expected in ((None, 192), (trained, 0), (model, 192)):
             if folder:
@@ -111,13 +108,8 @@ def test_weights_match_by_content_and_follow_updates(model, decode, tmp_path):
             assert moved(split(prefill, decode, body(new_prompt()))) == expected
 
 
-def is_free(port):
-    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-
-
 def test_each_prefill_rank_is_found_by_room_or_by_name(model, plain, decode):
-    port = next(port for port in free_ports(20) if is_free(port + 1))
+    port, _ = free_ports(2)
     with start_worker(model, "prefill", "--dp-size", 2, "--disaggregation-bootstrap-port", port) as prefill:
         for room, rank in ((10**6, None), (10**6 + 1, None), (10**6 + 2, 1)):
             request = body(new_prompt(), bootstrap_room=room, bootstrap_port=port)

@@ -6,9 +6,10 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.cluster.helpers import HOOKS
+from tests.cluster.helpers import HOOKS, braked
 from tests.control.helpers import LONG, NORM, answer, bits, open_engine, resident_bytes, save_tiny, workers
 from tests.images import pictures
 from tests.models.adapters import save_adapter
@@ -23,14 +24,6 @@ REQUESTS = [
 ]
 
 
-def children(pid):
-    return [
-        int(child)
-        for file in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in file.read_text().split()
-    ]
-
-
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -43,7 +36,7 @@ def open_ranks(folder, **settings):
     before = workers()
     engine = open_engine(folder, **settings)
     [first] = workers() - before
-    return engine, [first, *children(first)]
+    return engine, [first, *(child.pid for child in psutil.Process(first).children())]
 
 
 def context_switches(pids):
@@ -143,14 +136,14 @@ def test_idle_ranks_do_not_wake_and_none_loads_torch(old):
     engine, pids = open_ranks(old, tp_size=2)
     with engine:
         answer(engine)
-        wait_until(is_asleep, "the ranks are asleep", 20)
+        wait_until(is_asleep, "the ranks are asleep")
         assert not any("libtorch" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_stream_outlives_a_follower_that_dies_or_hangs(old, on_old, harm):
     options = {"max_new_tokens": 40, "seed": 1, "ignore_eos": True, "return_logprob": True}
-    engine, pids = open_ranks(old, tp_size=2, watchdog_timeout=2)
+    engine, pids = open_ranks(old, tp_size=2, watchdog_timeout=4)
     with engine:
         os.kill(pids[1], signal.SIGSTOP)
         stream = engine.stream(LONG, **options)
@@ -159,13 +152,14 @@ def test_a_stream_outlives_a_follower_that_dies_or_hangs(old, on_old, harm):
         wait_until(lambda: not any(map(is_running, pids)), "the first ranks have ended")
 
 
-def test_a_follower_that_dies_in_mid_reply_changes_no_bit(old, on_old, caplog):
+def test_a_follower_that_dies_in_mid_reply_changes_no_bit(old, on_old, caplog, tmp_path):
     options = {"max_new_tokens": 300, "seed": 1, "ignore_eos": True, "return_logprob": True}
     engine, pids = open_ranks(old, tp_size=2, logit_processors=HOOKS)
     with engine:
-        stream = engine.stream(LONG, custom_logit_processor="dawdle", **options)
+        stream = engine.stream(LONG, **options | braked(tmp_path / "brake"))
         first = next(stream)
         os.kill(pids[1], signal.SIGKILL)
+        (tmp_path / "brake").unlink()
         pieces = [first, *stream]
         assert [pair for piece in pieces for pair in bits(piece)] == answer(on_old, **options)
         assert "restarting, with 1 unfinished" in caplog.text

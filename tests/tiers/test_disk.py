@@ -1,9 +1,9 @@
 """The folder on its own."""
 
-import multiprocessing
 import os
-
-import pytest
+import subprocess
+import sys
+from pathlib import Path
 
 from tokenloom._protocol.worker import Sampling, Submit
 from tokenloom._scheduler.sequence import Sequence
@@ -78,20 +78,26 @@ def test_only_its_own_entries_are_ever_deleted(tmp_path):
     assert (tmp_path / "notes" / "mine.kv").exists()
 
 
-def _write_and_read(folder, first):
-    disk = Disk(folder, 20 * ENTRY_BYTES, len(PAGE))
+def write_and_read(folder, first):
+    disk = Disk(Path(folder), 20 * ENTRY_BYTES, len(PAGE))
+    print(flush=True)
+    sys.stdin.read()  # so that all begin together
     for number in range(first, first + 300):
         assert disk.write(IDENTITY, digest(number), number.to_bytes(8))
         assert disk.read(IDENTITY, digest(number)) in (None, number.to_bytes(8))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_processes_that_share_a_folder_keep_to_one_limit(tmp_path):
-    fork = multiprocessing.get_context("fork")
-    writers = [fork.Process(target=_write_and_read, args=(tmp_path, 100 * index)) for index in range(3)]
-    for writer in writers:
-        writer.start()
-    for writer in writers:
-        writer.join()
-    assert [writer.exitcode for writer in writers] == [0, 0, 0]
+    def start(first):  # not by a bare fork, which could inherit a lock that another test's thread holds
+        call = f"import tests.tiers.test_disk as own; own.write_and_read({str(tmp_path)!r}, {first})"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-c", call], cwd=Path(__file__).parents[2], **pipes)
+
+    with start(0) as first, start(100) as second, start(200) as third:
+        writers = first, second, third
+        for writer in writers:
+            writer.stdout.readline()
+        for writer in writers:
+            writer.stdin.close()
+    assert [writer.returncode for writer in writers] == [0, 0, 0]
     assert 15 * ENTRY_BYTES <= size(tmp_path) <= 20 * ENTRY_BYTES

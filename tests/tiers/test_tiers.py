@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.control.helpers import answer, bits, load, open_engine, perturbed, save_like, tensors_of
+from tests.control.helpers import answer, bits, load, open_engine, save_trained
 from tests.split.helpers import bits as reply_bits
 from tests.split.helpers import body, new_prompt, split, start_worker
 from tests.support import wait_until
@@ -23,8 +23,11 @@ OPTIONS = {"max_new_tokens": 12, "seed": 1, "ignore_eos": True, "return_logprob"
 
 
 def open_tiered(model, **settings):
-    """The pool holds one prompt of 200 tokens."""
-    return open_engine(model, **{"max_total_tokens": 224, "enable_hierarchical_cache": True} | settings)
+    """The pool holds one prompt of 200 tokens. A stall in a timed load would turn later hits to misses."""
+    hook = {"logit_processors": ["unused=tests.tiers.always_loading:unused"]}
+    return open_engine(
+        model, **{"max_total_tokens": 224, "enable_hierarchical_cache": True} | hook | settings
+    )
 
 
 def on_disk(model, folder, **settings):
@@ -39,11 +42,12 @@ def cached(engine, plain, prompt, **options):
 
 
 def evict(engine):
+    wait_until_written(engine)
     answer(engine, new_prompt())
 
 
 def wait_until_written(engine):
-    wait_until(lambda: not load(engine)["hicache"]["storage_pending_tokens"], "the disk has caught up")
+    wait_until(lambda: not load(engine)["hicache"].get("storage_pending_tokens"), "the disk has caught up")
 
 
 def entries(folder):
@@ -52,8 +56,7 @@ def entries(folder):
 
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
-    tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(model)).items()}
-    return save_like(model, tmp_path_factory.mktemp("trained"), tensors)
+    return save_trained(model, tmp_path_factory.mktemp("trained"))
 
 
 @pytest.fixture(scope="module", params=["memory", "disk", "both"])
@@ -168,7 +171,6 @@ def test_a_disk_that_hangs_or_fails_harms_no_request(model, plain, tmp_path):
         prompt = new_prompt()
         answer(engine, prompt)
         evict(engine)
-        wait_until_written(engine)
         assert cached(engine, plain, prompt) == 192
 
 
@@ -185,6 +187,20 @@ def test_a_prefill_server_sends_what_another_left_on_disk(model, plain, tmp_path
         reply = split(prefill, decode, request)
         assert (reply_bits(reply), reply["meta_info"]["transferred_tokens"]) == (reply_bits(expected), 192)
         assert prefill.load()["hicache"]["storage_read_tokens"] == 192
+
+
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_the_costs_that_a_worker_measures_favour_loading(model, plain, tmp_path, tier):
+    settings = {"hicache_ratio": 0, "hicache_storage_dir": str(tmp_path)} if tier == "disk" else {}
+    with open_tiered(model, logit_processors=[], **settings) as engine:
+
+        def comes_back():
+            answer(engine, prompt := new_prompt())
+            evict(engine)
+            return cached(engine, plain, prompt) == 192
+
+        # A first load is tried unmeasured, and so is a rare later one, but not three in a row.
+        wait_until(lambda: all(comes_back() for _ in range(3)), "three prompts in a row come back")
 
 
 def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
