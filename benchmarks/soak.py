@@ -10,16 +10,19 @@ import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import shlex
+import socket
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from safetensors.numpy import save_file
 from served import Served, serve
 from soak_traffic import Case, Client, Refused, Reply, make_cases
@@ -152,8 +155,16 @@ def write_adapters(model: Path, folder: Path) -> list[Path]:
     return paths
 
 
+def hang_up() -> None:
+    """httpx loses a connection that is cancelled as it opens, and the server rightly keeps its own end."""
+    for stray in psutil.Process().net_connections("tcp"):
+        with suppress(OSError), socket.socket(fileno=os.dup(stray.fd)) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+
+
 async def settle(server: Served) -> dict[str, int]:
     """What the server holds once its clients have gone and its cache is flushed."""
+    hang_up()
     async with aclosing(Client(server.url, server.grpc_address)) as client:
         await client.post("/flush_cache?timeout=60")
         report = (await client.http.get("/v1/loads")).json()
