@@ -94,7 +94,7 @@ def idle(server: psutil.Process, seconds: float = 10) -> None:
     print(f"idle: {(used() - before) / seconds:.2%} of a core")
 
 
-def launch(commands: dict[str, list[str]], rounds: int = 5) -> None:
+def launch(commands: dict[str, list[str]], rounds: int = 15) -> None:
     times: dict[str, list[float]] = {name: [] for name in commands}
     for name, command in [*commands.items()] * rounds:
         start = time.perf_counter()
