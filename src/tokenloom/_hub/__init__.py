@@ -45,9 +45,7 @@ def resolve_model(
     repository = Repository(name, revision, "model")
     cached = repository.cached_folder()
     if cached is None or not _has_weights(cached):
-        if check:
-            check(read_json(repository.fetch_required("config.json")))
-        return _download_model(repository)
+        return _download_model(repository, check)
     # Another program may have filled the cache with only the files that it needs.
     wanted = _side_files(cached, is_embedding or not _generates(cached))
     if not (_has_tokenizer(cached) and all(is_settled(cached, filename) for filename in wanted)):
@@ -94,9 +92,11 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
     return folder
 
 
-def _download_model(repository: Repository) -> Path:
+def _download_model(repository: Repository, check: Callable[[dict[str, Any]], None] | None = None) -> Path:
     # The weights come last, so a folder that has them has everything.
     folder = repository.fetch_required("config.json").parent
+    if check:
+        check(read_json(folder / "config.json"))
     _download_tokenizer(repository, folder)
     repository.settle(folder, [_MODULES])  # which names further files
     repository.settle(folder, _side_files(folder, may_pool=True))
