@@ -60,7 +60,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--log-interval", type=float, metavar="SECONDS", help="between throughput lines (default: 10)")
     add("--enable-trace", action="store_true", help="send OpenTelemetry spans")
     add("--otlp-traces-endpoint", metavar="ADDRESS", help="their collector (default: localhost:4317)")
-    add("--crash-dump-folder", metavar="FOLDER", help="for recent and running requests")
+    add("--crash-dump-folder", metavar="FOLDER", help="save recent and running requests here after a crash")
 
     add = parser.add_argument_group("GPU").add_argument
     add("--device", choices=["cpu", "cuda", "auto"], help="auto takes a GPU if there is one (default: cpu)")
@@ -70,13 +70,27 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--disable-overlap-schedule", action="store_true", help="finish each step before planning the next")
 
     add = parser.add_argument_group("cluster").add_argument
-    add("--dp-size", "--dp", "--data-parallel-size", type=count, metavar="N", help="copies of the model")
+    add(
+        "--dp-size",
+        "--dp",
+        "--data-parallel-size",
+        type=count,
+        metavar="N",
+        help="copies of the model (default: 1)",
+    )
     add(
         "--load-balance-method",
         choices=["auto", "round_robin", "total_requests", "total_tokens", "cache_aware"],
         help="which copy gets a request (default: auto, which is cache_aware)",
     )
-    add("--tp-size", "--tp", "--tensor-parallel-size", type=count, metavar="N", help="ranks in each copy")
+    add(
+        "--tp-size",
+        "--tp",
+        "--tensor-parallel-size",
+        type=count,
+        metavar="N",
+        help="ranks that split each copy",
+    )
     add(
         "--tp-backend",
         choices=["auto", "shared_memory", "gloo", "nccl"],
@@ -150,7 +164,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add("--max-loras-per-batch", type=count, metavar="N", help="adapters in one step (default: no limit)")
 
     add = parser.add_argument_group("chat and sampling").add_argument
-    add("--chat-template", metavar="FILE", help="a Jinja template to replace the checkpoint's")
+    add("--chat-template", metavar="FILE", help="a Jinja template to use instead of the checkpoint's")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3 or mistral (default: from the template)")
     add(
         "--reasoning-parser", metavar="NAME", help="such as qwen3 or deepseek-r1 (default: from the template)"
