@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import MODEL_ID, TOKENLOOM, copy_model, start_server, wait_until
+from tests.support import MODEL_ID, TOKENLOOM, copy_model, start_server, wait_until, worker_processes
 
 COUNT = {"text": "1, 2, 3, 4, 5,", "sampling_params": {"temperature": 0, "max_new_tokens": 2}}
 
@@ -27,11 +27,8 @@ def refusal(model, *flags):
 
 
 def worker_of(server):
-    parent = psutil.Process(server.process.pid)
-    wait_until(
-        lambda: any("tokenloom._worker" in child.cmdline() for child in parent.children()), "it starts"
-    )
-    return parent.children()[0]
+    wait_until(lambda: worker_processes(server.process.pid), "it starts")
+    return worker_processes(server.process.pid)[0]
 
 
 def has_ended(process):
