@@ -1,4 +1,5 @@
 import gc
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -7,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests import support
+
+# Ray forks its daemons from this process, and gRPC's fork handlers abort some of those children.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
 def pytest_collection_finish() -> None:

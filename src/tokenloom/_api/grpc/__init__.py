@@ -6,6 +6,8 @@ from tokenloom._protocol.errors import StartupError
 
 # Its own log would repeat a start-up error, and report each client that leaves.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Where Python has no vfork, gRPC's threads would start again in a new worker, and could abort it before exec.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 try:
     from tokenloom._api.grpc.server import GrpcServer
