@@ -20,21 +20,30 @@ def read_text(path: Path, kind: str = "file") -> str:
 def read_lines(path: Path, longest: int, kind: str = "file") -> Iterator[str]:
     """Holds one line at a time, cut just past `longest`. What is not text comes as lone surrogates."""
     with _opened(path, kind, strict=False) as file:
-        while line := file.readline(longest + 1):
+        while line := file.readline(longest + 2):
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = file.readline(longest)
-            yield line.removesuffix("\n")
+            yield bare_line(line)[: longest + 1]
+
+
+def bare_line(line: str) -> str:
+    """Joined files keep their byte-order marks, so any line may begin with one."""
+    return line.removeprefix("\ufeff").removesuffix("\n")
+
+
+def as_text(file: io.BufferedReader, errors: str) -> io.TextIOWrapper:
+    utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if utf16 and errors == "surrogateescape":  # which cannot stand for half of a pair
+        errors = "surrogatepass"
+    return io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors)
 
 
 @contextmanager
 def _opened(path: Path, kind: str, strict: bool) -> Iterator[io.TextIOWrapper]:
     try:
-        with path.open("rb") as file:
-            utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            errors = "strict" if strict else "surrogatepass" if utf16 else "surrogateescape"
-            with io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", errors) as text:
-                yield text
+        with path.open("rb") as file, as_text(file, "strict" if strict else "surrogateescape") as text:
+            yield text
     except OSError as error:
         raise StartupError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

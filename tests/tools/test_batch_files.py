@@ -151,3 +151,9 @@ def test_the_input_is_never_the_output_and_two_runs_never_share_one(tmp_path, so
         Output(tmp_path / "link", source)
     with closing(Output(tmp_path / "out", source)), pytest.raises(StartupError, match="Another run"):
         Output(tmp_path / "out", source)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_mark_in_a_joined_file_does_not_count_towards_a_lines_length(tmp_path, mark):
+    (tmp_path / "in").write_text("".join(f"{mark}{'a' * length}\n" for length in (1, 0, 4, 5, 6, 20, 2)))
+    assert list(read_lines(tmp_path / "in", 4)) == ["a" * length for length in (1, 0, 4, 5, 5, 5, 2)]

@@ -97,6 +97,21 @@ def test_a_model_cannot_send_escape_sequences(model_dir, tmp_path):
     assert "\\x1b[31m" in result.stdout and "\x1b" not in result.stdout
 
 
+def test_piped_messages_read_alike_however_they_were_saved(model_dir, tmp_path):
+    (tmp_path / "echo.jinja").write_text("{{ (' one ' ~ messages[-1].content ~ ' two') * 12 }}")
+    flags = "--temperature", 0, "--max-tokens", 6, "--chat-template", tmp_path / "echo.jinja", "--threads", 1
+
+    def replies(saved):
+        (tmp_path / "in").write_bytes(saved)
+        with (tmp_path / "in").open() as messages:
+            return tokenloom("chat", model_dir, *flags, stdin=messages).stdout.splitlines()
+
+    first, second = clean = replies("café\ntea\n".encode())
+    assert "one café two" in first and "one tea two" in second
+    assert replies("café\r\n\r\ntea".encode("utf-16")) == clean
+    assert replies("\ufeffcafé\r\n\ufeff\n\ufefftea\n".encode()) == clean
+
+
 def test_every_control_character_but_tab_and_newline_is_spelled_out():
     assert printable("a\tb\r\né\x9b\x07\r\x08\x7f") == "a\tb\né\\x9b\\x07\\x0d\\x08\\x7f"
 

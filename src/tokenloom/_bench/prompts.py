@@ -30,8 +30,7 @@ def made_up_prompt(chance: random.Random, words: int) -> str:
 
 def read_prompts(path: Path, most: int) -> list[Prompt]:
     """One a line: text or, if the first line starts with a brace, JSON as `tokenloom batch` takes it."""
-    read = read_lines(path, _MAX_LINE_CHARACTERS, "prompt file")
-    numbered = enumerate((line.removeprefix("\ufeff") for line in read), 1)  # joined files keep their marks
+    numbered = enumerate(read_lines(path, _MAX_LINE_CHARACTERS, "prompt file"), 1)
     lines = list(islice(((number, line) for number, line in numbered if line.strip()), most))
     if not lines:
         raise StartupError(f"{path} holds no prompt.")

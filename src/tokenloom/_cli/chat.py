@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tokenloom._cli.engine_flags import add_engine_flags, engine_settings, prepare_process
 from tokenloom._cli.flag_types import count, non_negative
 from tokenloom._cli.terminal import printable
+from tokenloom._files import as_text, bare_line
 from tokenloom._protocol.errors import RequestError
 
 if TYPE_CHECKING:
@@ -55,8 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
         if interactive:
             _converse(conversation)
         else:
-            for line in filter(str.strip, sys.stdin):
-                conversation.say(line.removeprefix("\ufeff").rstrip("\r\n"))
+            with open(sys.stdin.fileno(), "rb", closefd=False) as pipe, as_text(pipe, "replace") as lines:
+                for line in filter(str.strip, map(bare_line, lines)):
+                    conversation.say(line)
     return 0
 
 

@@ -38,7 +38,7 @@ def parse_line(text: str, max_tokens: int | None = None) -> Request | Refusal:
     try:
         if len(text) > MAX_LINE_CHARACTERS:
             raise RequestError(f"The line is longer than {MAX_LINE_CHARACTERS} characters.", 413)
-        fields = _object(text.removeprefix("\ufeff").encode(), "The line")  # joined files keep their marks
+        fields = _object(text.encode(), "The line")
         custom_id = _label(fields.pop("custom_id", None), "custom_id")
         url, fields = _unwrap(fields) if fields.keys() & _ENVELOPE else (_url_for(fields), fields)
         return Request(custom_id, _ROUTES[url], _body(fields, _ROUTES[url], max_tokens))
