@@ -91,6 +91,8 @@ def test_a_line_that_a_busy_engine_refused_is_left_for_the_next_run(words, tmp_p
     records = read_records(tmp_path / "out")
     assert result.returncode == 1 and f"Stopped at line {len(records) + 1};" in result.stderr
     assert records and not any(record["error"] for record in records)
+    assert "a higher --max-queued-requests" in result.stderr
+    assert tokenloom(*words, "--max-running-requests", 1, "--max-queued-requests", 6).returncode == 0
 
 
 def test_embeddings_and_another_model_is_refused(words, tmp_path):

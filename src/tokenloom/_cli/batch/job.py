@@ -28,7 +28,8 @@ from tokenloom._protocol.errors import RequestError, StartupError
 _WINDOW_ROUNDS = 4
 _WINDOW_CHARACTERS = 64 << 20
 _ERRORS_SHOWN = 20
-_NOT_THE_LINES_FAULT = (429, 503)
+# Refusals that are not the line's fault, and what gets past them.
+_REMEDIES = {429: "run again with a lower --parallel or a higher --max-queued-requests", 503: "run again"}
 
 _Answer = tuple[str | int | None, object]
 
@@ -123,8 +124,8 @@ class _Job:
         self._window_characters -= length
         custom_id, answer = await task
         if isinstance(answer, RequestError):
-            if answer.status in _NOT_THE_LINES_FAULT:  # written down, it would never be tried again
-                raise StartupError(f"Stopped at line {number}; run again to go on from there. {answer}")
+            if remedy := _REMEDIES.get(answer.status):  # written down, it would never be tried again
+                raise StartupError(f"Stopped at line {number}; {remedy} to go on from there. {answer}")
             self._show_error(number, answer)
         self._output.write(number, custom_id, answer)
         self._show_progress()
