@@ -114,6 +114,9 @@ def test_a_bad_config_file_gets_one_line_that_names_it(tmp_path, capsys, text, c
         ("serve m --prot 80", "--port"),
         ("serve m --max_total_tokens=5", "--max-total-tokens"),
         ("serve m --quant int8", "--quantization"),
+        ("serve m --ctx-size 512", "--context-length"),
+        ("serve m --max-num-seqs 4", "--max-running-requests"),
+        ("serve m --chat-template-file t", "--chat-template"),
         ("chat m --temprature 0", "--temperature"),
         ("batch m in --ouput out", "--output"),
         ("bench u --concurency 2", "--concurrency"),
@@ -146,9 +149,12 @@ def test_a_word_that_is_like_nothing_gets_no_suggestion(capsys):
     assert "no flag '--port'" in refusal(capsys, "chat", "m", "--port", "1")
 
 
-def test_a_mistyped_engine_setting_gets_a_suggestion():
-    with pytest.raises(StartupError, match="'max_total_token'; did you mean 'max_total_tokens'"):
-        Engine("m", max_total_token=5)
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("max_total_token", "max_total_tokens"), ("max_model_len", "context_length")]
+)
+def test_a_mistyped_engine_setting_gets_a_suggestion(typed, meant):
+    with pytest.raises(StartupError, match=f"'{typed}'; did you mean '{meant}'"):
+        Engine("m", **{typed: 5})
 
 
 @pytest.mark.parametrize("command", ["serve", "chat", "batch", "bench", "verify"])
