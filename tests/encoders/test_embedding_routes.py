@@ -32,7 +32,9 @@ def test_the_openai_client_gets_what_sentence_transformers_gives(minilm, referen
     assert reply.usage.total_tokens == sum(map(len, reference.tokenizer(TEXTS).input_ids))
 
 
-@pytest.mark.parametrize("name", ["intfloat/e5-small-v2", "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["intfloat/e5-small-v2", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
 def test_other_real_encoders_match_sentence_transformers(name):
     folder = download_model(name)
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, normalize_embeddings=True)
