@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from safetensors.torch import save_file
 
@@ -17,6 +18,7 @@ from tests.control.helpers import LONG, NORM, answer, open_engine, workers
 from tests.support import start_server, wait_until
 from tokenloom import RequestError
 from tokenloom._frontend.trainer import groups
+from tokenloom._frontend.trainer.interface import interface_towards
 
 
 @pytest.fixture
@@ -142,3 +144,12 @@ def test_refusals(on_old, silent_port, monkeypatch):
     monkeypatch.setattr(groups, "find_spec", lambda name: None)
     with pytest.raises(RequestError, match=r"tokenloom\[torch\]"):
         on_old.init_weights_update_group(**place, backend="gloo")
+
+
+def test_gloo_is_given_the_interface_that_leads_to_the_trainer():
+    assert interface_towards("localhost", 29600) == interface_towards("127.0.1.1", 29600) == "lo"
+    assert interface_towards("::1", 29600) is None
+    for name, addresses in psutil.net_if_addrs().items():
+        own = [each.address for each in addresses if each.family == socket.AF_INET]
+        if own and ":" not in name:  # not an alias
+            assert interface_towards(own[0], 29600) == name

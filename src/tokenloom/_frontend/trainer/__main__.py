@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from tokenloom._frontend.trainer.interface import interface_towards
 from tokenloom._frontend.trainer.messages import Broadcast, Join
 
 _SLACK_SECONDS = 5  # so that the parent's limit, whose message is clearer, comes first
@@ -27,8 +28,9 @@ def _join(join: Join) -> Any:
     import torch
     from torch.distributed import distributed_c10d as c10d
 
-    if join.address in ("localhost", "127.0.0.1"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # Left alone, gloo offers its peers the address of this machine's name, which is often a loopback one.
+    if interface := interface_towards(join.address, join.port):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if join.backend == "nccl":
         torch.cuda.set_device(join.index)
     limit = timedelta(seconds=join.seconds + _SLACK_SECONDS)
