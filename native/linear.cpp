@@ -4,6 +4,18 @@
 #include <stdexcept>
 
 namespace tokenloom {
+namespace {
+
+constexpr int kLocatedAhead = 4;  // panels
+
+// An adapter's weights cannot be fetched before the entries that say where they are, so those go first.
+// GCC deletes a call that only prefetches, unless it is inlined first.
+[[gnu::always_inline]] inline void fetch_expansions(const Deltas& deltas, int panel, int panels) {
+    if (panel >= panels) return;
+    for (const Expansion* const up : deltas.ups) __builtin_prefetch(up + 2 * panel);
+}
+
+}  // namespace
 
 void PreparedRows::reserve(size_t line_bytes, size_t row_count) {
     lines.reserve(line_bytes);
@@ -64,6 +76,8 @@ void Linear::prepare_with_deltas(Device& device, FloatRows input, const Prepared
     const auto work = [&](int task, int thread) {
         uint8_t *const scratch = device.scratch(thread), *const copies =
                                                              scratch + row_scratch_bytes(how.width);
+        const int panels = matrix_->panels(), first = device.pool.first_task(thread, panels);
+        for (int ahead = 0; ahead < kLocatedAhead; ++ahead) fetch_expansions(deltas, first + ahead, panels);
         const RowDelta* adapted[kShrunkRows];
         int count = 0;
         for (int index = task * each; index < std::min(rows, (task + 1) * each); ++index) {
@@ -127,6 +141,7 @@ void Linear::multiply(Device& device, const PreparedRows& prepared, FloatRows ou
         Product piece = product(panel, input, end - first, output.from(first));
         piece.ahead = {&next_panel, 1, std::min(next.task_bytes, own.task_bytes)};
         if (deltas.rows) piece.deltas = deltas.rows + first;
+        fetch_expansions(deltas, panel + kLocatedAhead, panels);
         // The adapters' share of the panel arrives while the first tile is multiplied.
         for (const Expansion* const up : deltas.ups) {
             const Expansion &low = up[2 * panel], &high = up[2 * panel + 1];
