@@ -1,7 +1,9 @@
 """A restarted worker is in the state of the one that it replaces, whatever is asked meanwhile."""
 
+import asyncio
 import shutil
 import signal
+import threading
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from tests.models.adapters import save_adapter
 from tests.support import wait_until
 from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.cluster import Cluster
+from tokenloom._cluster.restart import Restart
 from tokenloom._cluster.worker import Death
 from tokenloom._protocol.adapters import LoadAdapter
 from tokenloom._protocol.control import CommitWeights, PrepareWeights
@@ -112,6 +115,29 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
         for lora_path in (None, "a"):
             replies = [answer(engine, routed_dp_rank=rank, lora_path=lora_path) for rank in (0, 1)]
             assert replies[0] == replies[1] != old
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, loading, monkeypatch, dies):
+    async def slowly(self, command, original=Restart._tell, **options):
+        catching_up.set()
+        await asyncio.sleep(0.5)
+        if dies:
+            (loading / "hold").touch()  # so that only this failure can let the updates go on
+            self._rank.worker.kill()
+        await original(self, command, **options)
+
+    monkeypatch.setattr(Restart, "_tell", slowly)
+    others, catching_up = workers(), threading.Event()
+    with open_engine(model, dp_size=2) as engine:
+        old = answer(engine)
+        kill([last_rank(others).pid])
+        assert catching_up.wait(60)
+        for folder in (trained, model, trained):
+            engine.update_weights_from_disk(folder)
+        assert len(engine.get_loads()) == (1 if dies else 2)
+        replies = [answer(engine, routed_dp_rank=rank) for rank in range(1 if dies else 2)]
+        assert replies[0] == replies[-1] != old
 
 
 def test_calls_outlive_the_death_of_the_worker_that_was_to_answer(model, trained, adapter, monkeypatch):

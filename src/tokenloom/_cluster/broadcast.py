@@ -59,8 +59,13 @@ class Broadcast:
         self._on_dissent = on_dissent
         self._has_begun_replies = has_begun_replies
         self._open: dict[int, OpenCall] = {}
+        self._held: list[Call] = []
 
     def send(self, message: Call) -> None:
+        # A rank repeats updates no faster than they are made, so it might never catch up with a run of them.
+        if self.journals and isinstance(message.command, PrepareWeights):
+            self._held.append(message)
+            return
         call = self._open[message.call_id] = OpenCall(message)
         if call.is_lasting:
             for journal in self.journals.values():
@@ -93,9 +98,16 @@ class Broadcast:
         self.journals[rank] = deque(call for call in self._open.values() if call.is_lasting)
         return self.journals[rank]
 
+    def end_journal(self, rank: Rank) -> None:
+        """The rank has caught up, or never will."""
+        self.journals.pop(rank, None)
+        held, self._held = self._held, []
+        for message in held:
+            self.send(message)
+
     def admit(self, rank: Rank, send_sequences: Callable[[], None]) -> None:
         """The rank serves again. Its state is settled before it gets sequences, and looked at after."""
-        unheard = self.journals.pop(rank)
+        unheard = self.journals[rank]
         calls = [
             call for call in self._open.values() if call in unheard or not (call.waiting or call.results)
         ]
@@ -105,6 +117,7 @@ class Broadcast:
         send_sequences()
         for call in calls:
             self._ask(rank, call)
+        self.end_journal(rank)
 
     def _ask_all(self, call: OpenCall) -> None:
         for rank in self._ranks:

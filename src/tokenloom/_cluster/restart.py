@@ -48,7 +48,7 @@ class Restart:
             while not self._inbox.empty():
                 await self._next()  # which can only be its death
         except BaseException as error:
-            self._calls.journals.pop(rank, None)
+            self._calls.end_journal(rank)
             rank.unlink()
             rank.worker.kill()
             if isinstance(error, StartupError):
