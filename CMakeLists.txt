@@ -9,10 +9,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-add_library(engine STATIC
-  native/adapter.cpp native/attention.cpp native/attention_plan.cpp native/device.cpp native/group.cpp
-  native/linear.cpp native/lookup.cpp native/matrix.cpp native/mixture.cpp native/pool.cpp native/program.cpp
-  native/program_build.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/ops/*.cpp native/cache/*.cpp)
+add_library(engine STATIC ${engine_sources})
 target_include_directories(engine PUBLIC native)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # A contracted multiply-add rounds differently, so only the fused ones that we wrote may exist.

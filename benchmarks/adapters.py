@@ -19,8 +19,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from serving import complete, running
 
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._hub import resolve_model
-from tokenloom._models.checkpoint import Checkpoint
 
 _ADAPTERS = ["a", "b", "c", "d"]
 _STREAMS = 16

@@ -27,8 +27,8 @@ from safetensors.numpy import save_file
 from served import Served, serve
 from soak_traffic import Case, Client, Refused, Reply, make_cases
 
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._hub import resolve_model
-from tokenloom._models.checkpoint import Checkpoint
 
 RUNNING, CLIENTS, POOL_TOKENS, QUEUED = 4, 40, 512, 56
 PATIENCE_SECONDS = 600  # a request that takes longer is called a hang

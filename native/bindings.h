@@ -13,7 +13,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "matrix.h"
+#include "ops/matrix.h"
 
 namespace nb = nanobind;
 

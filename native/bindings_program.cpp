@@ -1,6 +1,6 @@
 // The Python face of a program and its ops.
 #include "bindings.h"
-#include "program.h"
+#include "runtime/program.h"
 
 namespace tokenloom {
 namespace {

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.api.helpers import COUNT, HI, post, refusal
-from tokenloom._frontend.limits import MAX_BODY_BYTES
+from tokenloom._frontend.requests.limits import MAX_BODY_BYTES
 
 VALID = {
     "/v1/completions": {"prompt": COUNT, "max_tokens": 1},

@@ -17,9 +17,10 @@ CONFIG = b'{"model_type": "llama"}'
 FILES = {"config.json": CONFIG, "tokenizer.json": b"[]", "model.safetensors.index.json": INDEX, **SHARDS}
 COMMITS = {"main": "1" * 40, "old": "2" * 40}
 RESOLVE = """
-import sys, tokenloom._launch
+import sys, tokenloom
+from tokenloom._serving.launch import resolve_config
 try:
-    print(tokenloom._launch.resolve_config(dict(zip(["model_path", "revision"], sys.argv[1:]))).model_path)
+    print(resolve_config(dict(zip(["model_path", "revision"], sys.argv[1:]))).model_path)
 except tokenloom.StartupError as error:
     print(error)
 """

@@ -14,9 +14,9 @@ from tests.cluster.helpers import PROMPT, VARIED, busy_clients, serving, streame
 from tests.control.helpers import perturbed, save_like, tensors_of
 from tests.support import MODEL_ID, wait_until
 from tokenloom import StartupError
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._cluster.secure import new_salt, secure_caller, secure_listener
 from tokenloom._hub import resolve_copy
-from tokenloom._models.revision import Revision
 
 SECRET = "sixteen characters or more"
 

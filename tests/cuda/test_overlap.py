@@ -10,7 +10,7 @@ from tests.executor.fake_runner import VOCAB_SIZE, FakeRunner, fake_harness
 from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Grammar, LogprobOptions
 from tokenloom._worker import overlap

@@ -19,7 +19,7 @@ from tests.docs.pages import all_blocks, blocks, commands
 from tests.docs.shell import Shell, ports_of, run_to_end
 from tests.router.launcher import free_ports
 from tests.support import MODEL_ID, start_server
-from tokenloom._models.qwen2 import Qwen2
+from tokenloom._models.families.qwen2 import Qwen2
 
 # The only reasons: a GPU, other machines, an install, or a long run.
 NOT_RUN = {

@@ -12,8 +12,8 @@ from tests.encoders.samples import TEXTS, assert_same_vectors, save_tiny, states
 from tests.encoders.test_tiny_models import DECODER, save_modules, start
 from tests.models.tiny import edit_tensors
 from tests.support import start_server
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._models.loader import load_model
-from tokenloom._models.revision import Revision
 from tokenloom._protocol.config import EngineConfig
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom._backends.runner import Runner
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import DraftCounts, Finish, Output, Sampling, Submit, TokenLogprob
 from tokenloom._scheduler.scheduler import Scheduler

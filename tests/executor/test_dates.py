@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from tokenloom._executor.grammar_compiler import GrammarCompiler
-from tokenloom._frontend.schemas import with_real_dates
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
+from tokenloom._frontend.requests.schemas import with_real_dates
 from tokenloom._protocol.worker import Grammar
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.executor.fake_runner import HIDDEN_SIZE, VOCAB_SIZE, fake_harness
-from tokenloom._executor.logit_processors import load_processors
+from tokenloom._executor.sampling.logit_processors import load_processors
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Finish, Grammar, LogprobOptions
 

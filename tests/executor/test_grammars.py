@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.executor.fake_runner import fake_harness
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.worker import Finish, Grammar, LogprobOptions
 
 VOCAB_SIZE = 49152 + 3  # models often have more logits than their tokenizer has tokens

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.executor.harness import Harness
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Finish, Grammar, LogprobOptions

@@ -3,8 +3,8 @@
 import asyncio
 import functools
 
-from tokenloom._frontend.defaults import Defaults
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Abort, Finish, Output, Ready, StepOutputs, Submit, TokenLogprob

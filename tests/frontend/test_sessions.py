@@ -1,8 +1,8 @@
 import pytest
 
 from tests.frontend.scripted import ScriptedWorker, in_loop, request
-from tokenloom._frontend import limits
-from tokenloom._frontend.sessions import Sessions
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import SessionParams
 

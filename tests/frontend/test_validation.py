@@ -7,7 +7,7 @@ import pytest
 
 from tests.frontend.scripted import CONTEXT, END, VOCABULARY, ScriptedWorker, in_loop, request
 from tests.support import copy_model
-from tokenloom._frontend.defaults import Defaults, read_defaults
+from tokenloom._frontend.requests.defaults import Defaults, read_defaults
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import LogprobOptions

@@ -7,7 +7,7 @@ import pytest
 
 from tests.grpc_api.clients import failure
 from tests.support import MODEL_ID, wait_until
-from tokenloom._frontend.thought import Thought
+from tokenloom._frontend.replies.reasoning_tokens import Thought
 from tokenloom._frontend.tokenizer import Tokenizer
 
 ENDLESS = {"ignore_eos": True}

@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.models.tiny import save_llama
 from tokenloom import Engine
-from tokenloom._frontend.detokenizer import Detokenizer
+from tokenloom._frontend.replies.detokenizer import Detokenizer
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_tokenizer
 

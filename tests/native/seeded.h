@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "program.h"
+#include "runtime/program.h"
 
 namespace tokenloom {
 

@@ -13,8 +13,8 @@ from tests.api.helpers import HI, post, refusal
 from tests.operations.helpers import HOOKS, PROMPT, body, stream
 from tests.support import TOKENLOOM, copy_model, wait_until
 from tokenloom import Engine, RequestError, StartupError
-from tokenloom._frontend.detokenizer import Detokenizer
 from tokenloom._frontend.monitor import crash_dump
+from tokenloom._frontend.replies.detokenizer import Detokenizer
 
 
 def read_dump(folder):

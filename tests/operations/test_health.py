@@ -14,7 +14,7 @@ from tests.api.helpers import refusal
 from tests.operations.helpers import body, last_event, scrape, stream
 from tests.support import wait_until
 from tokenloom import RequestError
-from tokenloom._frontend.pooling import PoolingCall, pool
+from tokenloom._frontend.pooling.vectors import PoolingCall, pool
 
 PROBES = ["/health", "/ready", "/health_generate"]
 

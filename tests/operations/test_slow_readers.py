@@ -11,7 +11,7 @@ import pytest
 from tests.operations.helpers import PROMPT, body, scrape
 from tests.support import wait_until
 from tokenloom import RequestError
-from tokenloom._frontend.generation import Generation
+from tokenloom._frontend.replies.generation import Generation
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import Finish
 

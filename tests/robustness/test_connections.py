@@ -14,9 +14,9 @@ from tests import support
 HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 LOW_LIMITS = """
 import resource, sys
-from tokenloom._api import server
+from tokenloom._api.transport import server
 from tokenloom._cli import main
-from tokenloom._frontend import limits
+from tokenloom._frontend.requests import limits
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 120))
 limits.ARRIVAL_SECONDS = server._KEEP_ALIVE_SECONDS = float(sys.argv.pop(1))
 main()

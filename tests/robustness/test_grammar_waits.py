@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.executor.fake_runner import fake_harness
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.worker import Grammar
 from tokenloom._worker import grammar_queue
 

@@ -13,8 +13,8 @@ from tests.models.tiny import load, logits_of
 from tests.robustness.fuzzing import damaged_json, damaged_safetensors, fuzz
 from tests.support import copy_model
 from tokenloom._cli.batch.lines import Refusal, Request, parse_line
-from tokenloom._frontend import json_shape, limits
-from tokenloom._frontend.spool import split_safetensors
+from tokenloom._frontend.control.tensor_staging import split_safetensors
+from tokenloom._frontend.requests import json_shape, limits
 from tokenloom._models.lora import read_adapter
 from tokenloom._protocol.errors import RequestError, StartupError
 

@@ -10,7 +10,7 @@ from tests.executor.harness import Harness
 from tests.support import copy_model
 from tokenloom._executor.drafting import factory
 from tokenloom._executor.drafting.speculator import Speculator
-from tokenloom._executor.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError

@@ -13,8 +13,8 @@ from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._backends.shard import divide
 from tokenloom._backends.sharding import ShardedGraph
-from tokenloom._models import families
-from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._models import lookup as families
 from tokenloom._worker.tensor.runner import own_deltas
 
 UNEVEN = {"hidden_size": 160, "num_attention_heads": 10, "num_key_value_heads": 5}

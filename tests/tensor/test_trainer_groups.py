@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 from tests.control.helpers import LONG, NORM, answer, open_engine, workers
 from tests.support import start_server, wait_until
 from tokenloom import RequestError
-from tokenloom._frontend.trainer import groups
-from tokenloom._frontend.trainer.interface import interface_towards
+from tokenloom._frontend.control.trainer import groups
+from tokenloom._frontend.control.trainer.interface import interface_towards
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.support import wait_until
 from tokenloom import StartupError
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, Submit
-from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.pages.inflow import Buffer
 from tokenloom._worker.pages.tier import Tier

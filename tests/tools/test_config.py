@@ -6,7 +6,7 @@ import pytest
 from tokenloom import Engine, StartupError
 from tokenloom._cli.engine_flags import engine_settings
 from tokenloom._cli.flags import parse_arguments
-from tokenloom._launch import resolve_config
+from tokenloom._serving.launch import resolve_config
 
 FILES = {
     "a.yaml": """# a comment
@@ -167,7 +167,7 @@ def test_help_is_in_groups(capsys, command):
 
 def test_serve_imports_none_of_the_tools():
     script = (
-        "import sys, tokenloom._cli as cli, tokenloom._api.http, tokenloom._launch;"
+        "import sys, tokenloom._cli as cli, tokenloom._api.transport.http, tokenloom._serving.launch;"
         "cli.parse_arguments(['serve', 'm']); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

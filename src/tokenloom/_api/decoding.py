@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from tokenloom._frontend.json_shape import has_too_many_items, is_too_deep
-from tokenloom._frontend.limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS
+from tokenloom._frontend.requests.json_shape import has_too_many_items, is_too_deep
+from tokenloom._frontend.requests.limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS
 from tokenloom._protocol.errors import RequestError
 
 _FIELD_IN_ERROR = re.compile(r"at `\$\.(\w+)|field `(\w+)`")

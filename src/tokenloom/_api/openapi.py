@@ -10,10 +10,10 @@ import msgspec
 
 from tokenloom._api.decoding import Body
 from tokenloom._api.errors import ErrorReply
-from tokenloom._api.query import Query, Upload
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import PlainText, Service
-from tokenloom._frontend.info import package_version
+from tokenloom._api.transport.query import Query, Upload
+from tokenloom._frontend.monitor.info import package_version
 from tokenloom._protocol.generation import SamplingParams
 
 _REFERENCE = "#/components/schemas/{name}"

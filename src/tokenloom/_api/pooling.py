@@ -7,8 +7,8 @@ import msgspec
 
 from tokenloom._api.decoding import Routed
 from tokenloom._api.service import check_batch_size
-from tokenloom._frontend.pooling import PoolingCall
-from tokenloom._frontend.pooling_inputs import Input
+from tokenloom._frontend.pooling.inputs import Input
+from tokenloom._frontend.pooling.vectors import PoolingCall
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, batch_rids
 from tokenloom._protocol.pooling import Task

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom._api.decoding import Body
-from tokenloom._api.native import (
+from tokenloom._api.openai import chat, completions, embeddings, models, scoring
+from tokenloom._api.service import Service
+from tokenloom._api.sglang import (
     adapters,
     control,
     encode,
@@ -19,9 +21,7 @@ from tokenloom._api.native import (
     trainer,
     weights,
 )
-from tokenloom._api.native.request import GenerateRequest
-from tokenloom._api.openai import chat, completions, embeddings, models, scoring
-from tokenloom._api.service import Service
+from tokenloom._api.sglang.request import GenerateRequest
 
 _GET, _POST, _EITHER = ("GET",), ("POST",), ("GET", "POST")
 

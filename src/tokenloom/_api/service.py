@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenloom._frontend import limits
 from tokenloom._frontend.chat import Chat
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest
 

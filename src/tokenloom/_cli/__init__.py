@@ -39,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return replay(arguments)
     elif arguments.command == "profile":
         from tokenloom._bench.profile import run
-        from tokenloom._launch import resolve_config
+        from tokenloom._serving.launch import resolve_config
 
         run(
             resolve_config(engine_settings(arguments)),

@@ -16,8 +16,8 @@ from tokenloom._files import read_text
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.monitor.crash_dump import FORMAT, VERSION, Header, SavedReply, SavedRequest
 from tokenloom._hub import resolve_adapter
-from tokenloom._launch import Launch, resolve_config
 from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._serving.launch import Launch, resolve_config
 
 # A file does not choose code to import or places to reach, and a replay is in no hurry.
 _NOT_REPLAYED = (

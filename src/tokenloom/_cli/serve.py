@@ -27,9 +27,9 @@ def serve(arguments: argparse.Namespace) -> None:
         with exit_held():
             process = opened.enter_context(WorkerProcess())
 
-            from tokenloom._cli.doorman import Doorman
             from tokenloom._cli.listener import listen, url_of
-            from tokenloom._launch import Launch, resolve_config
+            from tokenloom._cli.startup_probe import Doorman
+            from tokenloom._serving.launch import Launch, resolve_config
 
             listener = opened.enter_context(listen(arguments.host, http_port))
             doorman = opened.enter_context(closing(Doorman(listener)))
@@ -37,10 +37,10 @@ def serve(arguments: argparse.Namespace) -> None:
 
         import uvloop
 
-        from tokenloom._api import server
         from tokenloom._api.access import Access
-        from tokenloom._api.http import make_app
         from tokenloom._api.service import Service
+        from tokenloom._api.transport import server
+        from tokenloom._api.transport.http import make_app
         from tokenloom._cli.progress import LoadProgress
         from tokenloom._frontend.chat import Chat
         from tokenloom._hub import resolve_adapter

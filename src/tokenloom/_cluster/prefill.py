@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tokenloom._cluster.link import encode
 from tokenloom._cluster.rank import Rank
-from tokenloom._protocol.legs import pair
+from tokenloom._protocol.disaggregation import pair
 from tokenloom._protocol.worker import Abort, Output, Submit
 
 

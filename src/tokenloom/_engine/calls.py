@@ -7,9 +7,9 @@ from typing import Any, Self
 from tokenloom._engine.completion import Completion, to_completion
 from tokenloom._engine.options import Messages, Prompts, to_chat, to_requests
 from tokenloom._engine.runtime import Runtime
-from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.chat import Conversation, ReplyParser
-from tokenloom._frontend.generation import Generation
+from tokenloom._frontend.offload import aside_if_large
+from tokenloom._frontend.replies.generation import Generation
 from tokenloom._protocol.generation import GenerationRequest
 
 

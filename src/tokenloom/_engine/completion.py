@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
-from tokenloom._frontend.generation import raise_if_failed
+from tokenloom._frontend.replies.generation import raise_if_failed
 from tokenloom._protocol.generation import Delta, VersionSpan
 from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
 

@@ -14,10 +14,11 @@ from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, c
 from tokenloom._engine.runtime import Runtime
 from tokenloom._engine.tensors import NamedTensors, raw_tensors
 from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
-from tokenloom._frontend import info, profiling
-from tokenloom._frontend.control import Control
-from tokenloom._frontend.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
-from tokenloom._frontend.trainer.messages import Join
+from tokenloom._frontend.control import profiling
+from tokenloom._frontend.control.operations import Control
+from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
+from tokenloom._frontend.control.trainer.messages import Join
+from tokenloom._frontend.monitor import info
 from tokenloom._hub import resolve_model
 from tokenloom._protocol.control import PauseMode
 

@@ -15,8 +15,8 @@ from tokenloom._cluster.process import WorkerProcess
 from tokenloom._engine.pacer import Pacer
 from tokenloom._frontend.chat import Chat
 from tokenloom._hub import resolve_adapter
-from tokenloom._launch import Launch, resolve_config
 from tokenloom._protocol.errors import RequestError
+from tokenloom._serving.launch import Launch, resolve_config
 
 _T = TypeVar("_T")
 _SHUT_DOWN = "The engine has been shut down."

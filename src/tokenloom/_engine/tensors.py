@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenloom._frontend.spool import RawTensor
+from tokenloom._frontend.control.tensor_staging import RawTensor
 from tokenloom._protocol.errors import RequestError
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]

@@ -8,9 +8,9 @@ import msgspec
 
 from tokenloom._engine.options import convert
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.pooling import PoolingCall, floats, pool, require_pooler
-from tokenloom._frontend.pooling_inputs import Input
-from tokenloom._frontend.scoring import LabelQuery, label_scores, probabilities, relevance
+from tokenloom._frontend.pooling.inputs import Input
+from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities, relevance
+from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_pooler
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import batch_rids
 from tokenloom._protocol.pooling import Task

@@ -5,12 +5,12 @@ from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.speculator import PageLender, Speculator
-from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.job import Job
-from tokenloom._executor.logit_processors import LogitProcessor
-from tokenloom._executor.picking import LENGTH, failure, pick_tokens
 from tokenloom._executor.pooling import Pooler
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.logit_processors import LogitProcessor
+from tokenloom._executor.sampling.picking import LENGTH, failure, pick_tokens
 from tokenloom._executor.suspended import Suspended
 from tokenloom._executor.verification import pick_accepted
 from tokenloom._protocol.errors import RequestError

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from tokenloom._executor.grammar_mask import GrammarMask
 from tokenloom._executor.image_features import ImageFeatures
-from tokenloom._executor.logit_edits import MinimumLength, preference_edits
-from tokenloom._executor.logit_processors import LogitProcessor, ProcessorEdit
 from tokenloom._executor.prompt_extras import PromptReadout, SuppliedEmbeddings
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.logit_edits import MinimumLength, preference_edits
+from tokenloom._executor.sampling.logit_processors import LogitProcessor, ProcessorEdit
 from tokenloom._protocol.worker import Submit
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow

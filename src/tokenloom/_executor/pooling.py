@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom._backends.runner import Floats, Runner, Span
 from tokenloom._executor.job import Job
-from tokenloom._executor.picking import LENGTH, failure
+from tokenloom._executor.sampling.picking import LENGTH, failure
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.steps import Chunk

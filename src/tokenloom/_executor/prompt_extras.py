@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenloom._backends.runner import Floats, Runner, Span
-from tokenloom._executor.logprobs import PromptScorer
+from tokenloom._executor.sampling.logprobs import PromptScorer
 from tokenloom._protocol.worker import Output, Submit
 
 

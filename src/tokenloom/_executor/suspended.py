@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tokenloom._executor.grammar_mask import GrammarMask
-from tokenloom._executor.logit_edits import LogitEdit
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.logit_edits import LogitEdit
 from tokenloom._protocol.worker import DraftCounts, Submit
 
 

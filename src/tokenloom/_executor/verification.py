@@ -6,7 +6,7 @@ from typing import Any
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.interface import BorrowPages, Draft
 from tokenloom._executor.job import Job
-from tokenloom._executor.picking import pick_rows
+from tokenloom._executor.sampling.picking import pick_rows
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Output
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Protocol
 
-from tokenloom._frontend.adapters import Adapters
-from tokenloom._frontend.calls import Calls
-from tokenloom._frontend.control import Control
-from tokenloom._frontend.defaults import Defaults
-from tokenloom._frontend.generation import Generation
-from tokenloom._frontend.health import Health
+from tokenloom._frontend.control.adapters import Adapters
+from tokenloom._frontend.control.calls import Calls
+from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Arrival, Monitor
-from tokenloom._frontend.pairs import Pairs
-from tokenloom._frontend.planner import Planner
-from tokenloom._frontend.running import RunningChoices
-from tokenloom._frontend.sessions import Sessions
+from tokenloom._frontend.monitor.health import Health
+from tokenloom._frontend.replies.generation import Generation
+from tokenloom._frontend.replies.running import RunningChoices
+from tokenloom._frontend.requests.defaults import Defaults
+from tokenloom._frontend.requests.disaggregation import Pairs
+from tokenloom._frontend.requests.planner import Planner
+from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError

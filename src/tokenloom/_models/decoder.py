@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Generic
 import msgspec
 
 from tokenloom._backends.graph import Activation, Graph, Norm, Value, Weight
-from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._protocol.errors import StartupError
 
 Count = Annotated[int, msgspec.Meta(gt=0)]

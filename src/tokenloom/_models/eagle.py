@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._backends.graph import Graph, Value, Weight
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._files import read_json
-from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Ends, Tap
-from tokenloom._models.llama import Llama
+from tokenloom._models.families.llama import Llama
 from tokenloom._protocol.errors import StartupError
 
 # Later variants, which have the same tensor names and would load but draft badly.

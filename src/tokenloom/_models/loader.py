@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from tokenloom._backends.registry import Backend, open_backend
 from tokenloom._backends.runner import Runner
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._files import read_json
-from tokenloom._models import budget, families
-from tokenloom._models.checkpoint import Checkpoint
+from tokenloom._models import budget
+from tokenloom._models import lookup as families
 from tokenloom._models.decoder import Decoder
 from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import EngineConfig, Quantization

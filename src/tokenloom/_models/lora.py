@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from tokenloom._backends.runner import Floats, LowRank
-from tokenloom._models.checkpoint import floats_in
+from tokenloom._checkpoints.checkpoint import floats_in
+from tokenloom._checkpoints.weights import whole_of
 from tokenloom._models.lora_patterns import values_by_module
-from tokenloom._models.weights import whole_of
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _Rank = Annotated[int, msgspec.Meta(gt=0)]

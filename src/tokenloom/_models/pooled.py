@@ -8,11 +8,11 @@ import msgspec
 
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
+from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._files import read_optional_json
-from tokenloom._models.bert import Encoder, Stage
-from tokenloom._models.checkpoint import Checkpoint
 from tokenloom._models.decoder import Count
-from tokenloom._models.families import CLASSIFIER, open_decoder
+from tokenloom._models.families.bert import Encoder, Stage
+from tokenloom._models.lookup import CLASSIFIER, open_decoder
 from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError

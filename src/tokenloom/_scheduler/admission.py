@@ -2,8 +2,8 @@
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import PageCopy
-from tokenloom._scheduler.kv_manager import KVManager
-from tokenloom._scheduler.prefix_cache import Hit
+from tokenloom._scheduler.cache.kv_manager import KVManager
+from tokenloom._scheduler.cache.prefix_cache import Hit
 from tokenloom._scheduler.prompt_budget import PromptBudget
 from tokenloom._scheduler.roster import Roster, claim_to_memory
 from tokenloom._scheduler.sequence import Sequence

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Finish
-from tokenloom._scheduler.kv_manager import KVManager
+from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.sequence import Sequence
 
 

@@ -1,8 +1,8 @@
 """Where each sequence stands, and the ways in which one loses its pages."""
 
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.exchange import Exchange
-from tokenloom._scheduler.kv_manager import KVManager
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
 

@@ -8,8 +8,8 @@ from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.steps import Chunk, PageCopy
 from tokenloom._protocol.worker import Finish, Output, Submit
 from tokenloom._scheduler.admission import Admission
-from tokenloom._scheduler.kv_manager import KVManager, pages_for
-from tokenloom._scheduler.prefix_cache import Watcher
+from tokenloom._scheduler.cache.kv_manager import KVManager, pages_for
+from tokenloom._scheduler.cache.prefix_cache import Watcher
 from tokenloom._scheduler.roster import Roster
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings

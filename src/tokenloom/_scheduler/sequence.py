@@ -1,11 +1,11 @@
 """One request as the scheduler sees it."""
 
 from tokenloom._protocol.config import PAGE_TOKENS
-from tokenloom._protocol.legs import pairing_of
+from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
-from tokenloom._scheduler.digests import embedding_key, next_digest, root_digest
-from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.cache.digests import embedding_key, next_digest, root_digest
+from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.tiles import TileRuns, keys_with_tiles
 
 

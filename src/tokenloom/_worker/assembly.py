@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom._backends.registry import settle_device
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._executor.drafting.factory import check_speculation, load_drafter
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
-from tokenloom._executor.grammar_compiler import GrammarCompiler
 from tokenloom._executor.image_features import ImageReader
-from tokenloom._executor.logit_processors import LogitProcessor, load_processors
 from tokenloom._executor.pooling import Pooler
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.logit_processors import LogitProcessor, load_processors
 from tokenloom._models.loader import LoadedModel, load_model
-from tokenloom._models.revision import Revision
 from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.worker import Loading, Ready

@@ -9,8 +9,8 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tokenloom._executor.grammar_compiler import GrammarCompiler, one_line
-from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler, one_line
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar, Submit
 from tokenloom._worker.alarm import Alarm

@@ -6,7 +6,7 @@ and reuse pages meanwhile, because the device runs its work in order.
 
 from time import monotonic
 
-from tokenloom._executor.flight import Flight, can_fly
+from tokenloom._executor.queued_step import Flight, can_fly
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Output
 from tokenloom._scheduler.sequence import Sequence

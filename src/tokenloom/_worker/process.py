@@ -14,7 +14,7 @@ from tokenloom._protocol.worker import Failed
 from tokenloom._worker.assembly import assemble
 from tokenloom._worker.link import Link
 from tokenloom._worker.loop import serve
-from tokenloom._worker.seat import take_seat
+from tokenloom._worker.placement import take_seat
 
 
 def main(address: str) -> NoReturn:

@@ -5,8 +5,8 @@ from time import monotonic
 from typing import Protocol
 
 from tokenloom._executor.executor import Executor
-from tokenloom._executor.grammar_compiler import GrammarCompiler
-from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._executor.suspended import Suspended
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.steps import Chunk

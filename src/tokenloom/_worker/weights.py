@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.executor import Executor
 from tokenloom._models.loader import LoadedModel, load_model
-from tokenloom._models.revision import Revision
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import StartupError, TokenloomError
 from tokenloom._worker.memory import return_memory
-from tokenloom._worker.seat import own_folder
+from tokenloom._worker.placement import own_folder
 from tokenloom._worker.stepper import Stepper
 
 if TYPE_CHECKING:

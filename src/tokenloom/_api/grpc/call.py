@@ -16,8 +16,8 @@ from tokenloom._api.decoding import convert, supported_fields
 from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Service
-from tokenloom._frontend.generation import unread_message
-from tokenloom._frontend.trace_headers import continue_trace
+from tokenloom._frontend.monitor.trace_headers import continue_trace
+from tokenloom._frontend.replies.generation import unread_message
 from tokenloom._protocol.errors import RequestError
 
 Reply = dict[str, Any]

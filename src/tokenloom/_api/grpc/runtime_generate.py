@@ -9,7 +9,7 @@ import msgspec
 
 from tokenloom._api.grpc.call import Call, Reply
 from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
-from tokenloom._api.native.generate import GenerateResult
+from tokenloom._api.sglang.generate import GenerateResult
 from tokenloom._protocol.errors import RequestError
 
 _HINTS = ("kv_hints", "session_id")  # they steer routers and caches, and cannot change the reply

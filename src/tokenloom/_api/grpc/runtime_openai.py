@@ -9,7 +9,7 @@ import msgspec
 from tokenloom._api.decoding import decode
 from tokenloom._api.errors import as_request_error, error_reply
 from tokenloom._api.grpc.call import Call, Reply
-from tokenloom._frontend.aside import aside_if_large
+from tokenloom._frontend.offload import aside_if_large
 
 _encode = msgspec.json.Encoder().encode
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from tokenloom._api.grpc.call import Call, Reply
 from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
 from tokenloom._api.grpc.scheduler_adapters import AdapterIds
-from tokenloom._frontend.generation import join_deltas, raise_if_failed
-from tokenloom._frontend.thought import Thought
+from tokenloom._frontend.replies.generation import join_deltas, raise_if_failed
+from tokenloom._frontend.replies.reasoning_tokens import Thought
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import TokenLogprob

@@ -5,12 +5,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenloom._api.access import Access
-from tokenloom._api.arrival import connection_limit
 from tokenloom._api.grpc import runtime, scheduler
 from tokenloom._api.grpc.call import service_handler
 from tokenloom._api.grpc.health import StandardHealth
 from tokenloom._api.service import Service
-from tokenloom._frontend.limits import MAX_BODY_BYTES
+from tokenloom._api.transport.arrival import connection_limit
+from tokenloom._frontend.requests.limits import MAX_BODY_BYTES
 from tokenloom._protocol.errors import StartupError
 
 _OPTIONS = (

@@ -12,10 +12,10 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service
-from tokenloom._frontend.aside import aside_if_large
 from tokenloom._frontend.chat import Conversation, ReplyParser, ToolCallPiece, Turn
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
-from tokenloom._frontend.generation import raise_if_failed
+from tokenloom._frontend.offload import aside_if_large
+from tokenloom._frontend.replies.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, batch_rids

@@ -12,7 +12,7 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service, check_batch_size
-from tokenloom._frontend.generation import raise_if_failed
+from tokenloom._frontend.replies.generation import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, batch_rids

@@ -9,7 +9,7 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling import Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service
-from tokenloom._frontend.pooling import floats, pool
+from tokenloom._frontend.pooling.vectors import floats, pool
 
 
 class EmbeddingRequest(PoolingOptions, kw_only=True):

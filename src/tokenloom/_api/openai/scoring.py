@@ -12,8 +12,8 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling import InputInfo, Inputs, InputUsage, PoolingOptions, unfold
 from tokenloom._api.service import Service, check_batch_size
-from tokenloom._frontend.pooling import pool, require_pooler
-from tokenloom._frontend.scoring import LabelQuery, label_scores, probabilities, relevance
+from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities, relevance
+from tokenloom._frontend.pooling.vectors import pool, require_pooler
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 

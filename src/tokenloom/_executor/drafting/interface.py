@@ -11,7 +11,7 @@ another sequence, which then fills it through `copy_page` and the runs that `obs
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from tokenloom._executor.grammar_mask import GrammarMask
+from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._protocol.worker import Submit
 
 BorrowPages = Callable[[int], list[int]]

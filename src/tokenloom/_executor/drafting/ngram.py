@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
 from tokenloom._executor.drafting.reply_store import Place, ReplyStore
-from tokenloom._executor.grammar_mask import GrammarProbe
+from tokenloom._executor.sampling.grammar_mask import GrammarProbe
 from tokenloom._protocol.worker import Submit
 
 # A guess is graded by the length of its match. A request starts from the chances that all requests have

@@ -17,7 +17,7 @@ from tokenloom._frontend.chat.reply import ReplyParser
 from tokenloom._frontend.chat.template import Template
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.schemas import parse_schema
+from tokenloom._frontend.requests.schemas import parse_schema
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar

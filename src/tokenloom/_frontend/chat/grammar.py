@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom._frontend.chat.conversation import Function
 from tokenloom._frontend.chat.formats import ToolFormat
-from tokenloom._frontend.schemas import with_real_dates
+from tokenloom._frontend.requests.schemas import with_real_dates
 from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
 

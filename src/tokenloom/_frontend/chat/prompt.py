@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
 from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.chat.template import PlainMessage, Template
-from tokenloom._frontend.json_shape import load_shallow
+from tokenloom._frontend.requests.json_shape import load_shallow
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import IMAGE_TOKEN
 

@@ -14,7 +14,7 @@ from tokenloom._frontend.images.limits import BadImage
 from tokenloom._frontend.images.memory import Pixels, PixelStore
 from tokenloom._frontend.images.sources import Sources
 from tokenloom._frontend.images.tiling import Layout
-from tokenloom._frontend.validation import prompt_too_long
+from tokenloom._frontend.requests.validation import prompt_too_long
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import IMAGE_TOKEN, ImageInput, Tiles, Tiling
 from tokenloom._protocol.worker import Ready

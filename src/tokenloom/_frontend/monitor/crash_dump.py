@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenloom._frontend.control import Control
+from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.monitor.record import Record
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError

@@ -3,13 +3,13 @@
 import logging
 from time import monotonic
 
-from tokenloom._frontend.control import Control
-from tokenloom._frontend.health import Health
+from tokenloom._frontend.control.operations import Control
+from tokenloom._frontend.monitor.health import Health
 from tokenloom._frontend.monitor.record import Arrival, Record, Reply
 from tokenloom._frontend.monitor.stats import Stats
 from tokenloom._frontend.monitor.throughput_log import ThroughputLog
-from tokenloom._frontend.trace_headers import caller_headers
-from tokenloom._frontend.validation import Plan
+from tokenloom._frontend.monitor.trace_headers import caller_headers
+from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.generation import Delta

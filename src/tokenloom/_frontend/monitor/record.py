@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenloom._frontend.validation import Plan
+from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.generation import GenerationRequest
 from tokenloom._protocol.worker import Finish, Timings
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom._frontend.control import Control
+from tokenloom._frontend.control.operations import Control
 from tokenloom._protocol.control import GetLoad, Load
 from tokenloom._protocol.errors import RequestError
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from tokenloom._frontend.health import Health
+from tokenloom._frontend.monitor.health import Health
 from tokenloom._frontend.monitor.stats import Stats
 
 _log = logging.getLogger("tokenloom")

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._protocol.legs import pairing_of
+from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.pairing import Pairing, loopback_address
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import RefuseRooms
-from tokenloom._protocol.legs import pairing_of
+from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.alarm import Alarm

@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 
-from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._worker.pages.disk import Disk
 from tokenloom._worker.pages.inflow import Inflow
 from tokenloom._worker.pages.pool import Pool

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenloom._backends.cpu.machine import available_bytes
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
-from tokenloom._scheduler.prefix_cache import Node
+from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.pages.disk import Disk
 from tokenloom._worker.pages.inflow import Buffer, Inflow

@@ -12,9 +12,9 @@ import msgspec
 from tokenloom._backends.ranks import Meeting, Splittable, join_ranks
 from tokenloom._backends.runner import LowRank
 from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._files import read_json
-from tokenloom._models import families
-from tokenloom._models.revision import Revision
+from tokenloom._models import lookup as families
 from tokenloom._protocol.errors import StartupError
 from tokenloom._worker.memory import return_memory
 from tokenloom._worker.tensor.channel import Channel, Load, Start, frame

@@ -14,7 +14,7 @@ from tokenloom._backends.ranks import Meeting, Splittable, join_ranks, open_meet
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._backends.sharding import ShardedGraph
-from tokenloom._models.revision import Revision
+from tokenloom._checkpoints.revision import Revision
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._worker import cores

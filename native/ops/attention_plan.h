@@ -1,0 +1,52 @@
+// How a step's attention is cut into tasks. The layers that have the same window share a plan.
+#pragma once
+
+#include "runtime/batch.h"
+
+namespace tokenloom {
+
+class AttentionPlan {
+  public:
+    // A row sees the keys from position `hidden` up to, but without, `visible`.
+    struct Sight {
+        int hidden, visible;
+        int first_state;  // it has one for each segment in sight; -1 when a single task sees all its keys
+
+        int first_segment() const { return hidden / kSegment; }
+        int end_segment() const { return int(ceil_div(visible, kSegment)); }
+    };
+    // Some rows against some segments of one page table. Each KV head makes a task of it.
+    struct Item {
+        const int* pages;
+        int first_segment, end_segment;
+        int first_reader, readers;  // in `readers`
+    };
+
+    AttentionPlan(bool causal, int window, int rows_per_item)
+        : causal_(causal), window_(window), rows_per_item_(rows_per_item) {}
+
+    int window() const { return window_; }
+    // `batch` must outlive the step.
+    void make(const Batch& batch);
+
+    std::vector<Sight> sights;  // by row
+    std::vector<Item> items;
+    std::vector<int> readers, split_rows;
+    int state_count = 0;
+
+  private:
+    struct SegmentRead {
+        const int* pages;
+        int segment, row;
+        bool whole;  // the sequence reaches the segment's end
+    };
+
+    void add_span(const Span& span, const int* pages);
+    void share_segments();
+
+    bool causal_;
+    int window_, rows_per_item_;
+    std::vector<SegmentRead> segment_reads_;
+};
+
+}  // namespace tokenloom

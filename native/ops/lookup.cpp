@@ -1,0 +1,83 @@
+#include "ops/lookup.h"
+
+#include <cstring>
+
+namespace tokenloom {
+
+Table::Table(std::shared_ptr<Device> device, const Rows& rows) : device_(std::move(device)), rows_(rows) {
+    if (rows.count < 1 || rows.width < 1) throw std::invalid_argument("a table has an impossible shape");
+    const size_t bytes = size_t(rows.row(rows.count) - rows.data);
+    rows_.data = static_cast<uint8_t*>(std::memcpy(device_->allocate_weights(bytes), rows.data, bytes));
+}
+
+Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split)
+    : source_(std::move(source)), gains_(gains.begin(), gains.end()), by_(by), split_(std::move(split)) {
+    const auto* const matrix = std::get_if<0>(&source_);
+    if (matrix && (*matrix)->gated()) throw std::invalid_argument("a gated matrix is no table");
+    count_ = matrix ? (*matrix)->outputs() : std::get<1>(source_)->rows().count;
+    if (width() != (matrix ? (*matrix)->width() : std::get<1>(source_)->rows().width))
+        throw std::invalid_argument("the gains do not have their table's width");
+    if (split_ && (!embeds() || std::exchange(count_, split_->whole()) != split_->own()))
+        throw std::invalid_argument("a split does not fit its embeddings");
+}
+
+std::vector<int> Lookup::indices(const Batch& batch) const {
+    constexpr const char* kRefusals[] = {"a token is outside the vocabulary",
+                                         "a position is beyond its table", "a segment is beyond its table"};
+    std::vector<int> indices(batch.tokens.size());
+    for (const Span& span : batch.spans) {
+        for (int row = 0; row < span.rows; ++row) {
+            const int position = span.start + row;
+            const int index = by_ == LookupBy::token      ? batch.tokens[span.first_row + row]
+                              : by_ == LookupBy::position ? position
+                                                          : position >= span.second_segment;
+            if (index < 0 || index >= count_) throw std::out_of_range(kRefusals[int(by_)]);
+            indices[span.first_row + row] = index;
+        }
+    }
+    return indices;
+}
+
+void Lookup::read(Device& device, int index, float* values, uint8_t* scratch) const {
+    if (const auto* const packed = std::get_if<0>(&source_)) {
+        const Matrix& matrix = **packed;
+        device.kernels.unpack_row(matrix.format(), matrix.panel(index / kPanel), index % kPanel, width(),
+                                  values, scratch);
+    } else {
+        const Rows& rows = std::get<1>(source_)->rows();
+        device.kernels.widen_row(rows.dtype, rows.row(index), width(), values, scratch);
+    }
+}
+
+void Lookup::run(Device& device, const Batch& batch, FloatRows output) const {
+    const std::vector<int> picked = indices(batch);
+    device.pool.run(int(picked.size()), [&](int row, int thread) {
+        if (split_ && !split_->holds(split_->group().rank(), picked[row])) return;
+        uint8_t* const scratch = device.scratch(thread);
+        float* const values = reinterpret_cast<float*>(scratch + row_scratch_bytes(width()));
+        float* const total = output.row(row);
+        read(device, picked[row] - (split_ ? split_->first() : 0), values, scratch);
+        if (embeds())
+            for (size_t i = 0; i < gains_.size(); ++i) total[i] = values[i] * gains_[i];
+        else
+            for (size_t i = 0; i < gains_.size(); ++i) total[i] += values[i] * gains_[i];
+    });
+    if (split_) {
+        const auto take = [&](int rank, int row, const float* values) {
+            if (split_->holds(rank, picked[row])) std::copy_n(values, width(), output.row(row));
+        };
+        split_->group().share(device, output, int(picked.size()), width(), width(), take);
+    }
+    if (embeds())
+        for (const Span& span : batch.spans) place_embeds(span, output);
+}
+
+void Lookup::place_embeds(const Span& span, FloatRows output) const {
+    const size_t width = gains_.size();
+    if (span.embeds.size() % width || span.embeds.size() > span.rows * width)
+        throw std::invalid_argument("embeddings do not fit their span");
+    for (size_t row = 0; row < span.embeds.size() / width; ++row)
+        std::ranges::copy(span.embeds.subspan(row * width, width), output.row(span.first_row + row));
+}
+
+}  // namespace tokenloom

@@ -1,0 +1,108 @@
+#include "ops/matrix.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace tokenloom {
+
+// A patch names its place in a panel with 24 bits.
+constexpr int kMostWidth = (1 << 24) / kPanel - kInputMultiple;
+
+std::vector<float> padded_vector(std::span<const float> values, int width) {
+    if (values.size() != size_t(width))
+        throw std::invalid_argument("a vector does not have its matrix's length");
+    std::vector<float> padded(round_up(width, kInputMultiple));
+    std::ranges::copy(values, padded.begin());
+    return padded;
+}
+
+Matrix::Matrix(std::shared_ptr<Device> device, Format format, int outputs, int width, bool gated)
+    : device_(std::move(device)), format_(format), outputs_(outputs), width_(width), gated_(gated) {
+    if (outputs < 1 || width < 1 || width > kMostWidth || (gated && outputs % 2))
+        throw std::invalid_argument("a matrix has an impossible shape");
+    data_ = device_->allocate_weights(panels() * panel_bytes());
+    if (format == Format::bf12) exceptions_.resize(panels());
+    device_->reserve_scratch(panel_scratch_bytes(width));
+}
+
+Panel Matrix::panel(int index) const {
+    const uint8_t* const start = data_ + index * panel_bytes();
+    if (format_ == Format::bf12)
+        return {start, nullptr, exceptions_[index].patches.data(), exceptions_[index].top_exponent};
+    return {start + scale_bytes(), reinterpret_cast<const float*>(start), nullptr, 0};
+}
+
+int Matrix::output_at(int panel, int lane) const {
+    if (!gated_) return panel * kPanel + lane < outputs_ ? panel * kPanel + lane : -1;
+    const int half = outputs_ / 2, index = panel * (kPanel / 2) + lane % (kPanel / 2);
+    return index < half ? index + lane / (kPanel / 2) * half : -1;
+}
+
+void Matrix::pack(const std::vector<Rows>& parts, std::span<const float> gains) {
+    int64_t rows = 0;
+    for (const Rows& part : parts) {
+        if (part.width != width_ || part.dtype != parts[0].dtype ||
+            (format_ == Format::f16 && part.dtype != Dtype::f16))
+            throw std::invalid_argument("a part does not fit its matrix");
+        rows += part.count;
+    }
+    if (rows != outputs_) throw std::invalid_argument("the parts do not fill their matrix");
+
+    const std::vector<float> padded_gains = padded_vector(gains, width_);
+    if (pack_panels(parts, padded_gains.data()) * 64 <= size_t(outputs_) * width_) return;
+    device_->undo_last_allocation(data_);
+    *this = Matrix(device_, Format::bf16, outputs_, width_, gated_);
+    pack_panels(parts, padded_gains.data());
+}
+
+// Returns the number of patches.
+size_t Matrix::pack_panels(const std::vector<Rows>& parts, const float* gains) {
+    const size_t patch_room =
+        format_ == Format::bf12 ? round_up(width_, kInputMultiple) * kPanel * sizeof(Patch) : 0;
+    device_->reserve_scratch(panel_scratch_bytes(width_) + patch_room);
+    std::atomic<size_t> patches = 0;
+    device_->pool.run(panels(), [&](int index, int thread) {
+        PanelSource source{parts[0].dtype, {}, width_, gains};
+        for (int lane = 0; lane < kPanel; ++lane) {
+            int row = output_at(index, lane);
+            if (row < 0) continue;
+            const Rows* part = parts.data();
+            for (; row >= part->count; ++part) row -= part->count;
+            source.rows[lane] = part->row(row);
+        }
+        uint8_t *const start = data_ + index * panel_bytes(), *const scratch = device_->scratch(thread);
+        PackedPanel packed{start + scale_bytes(), reinterpret_cast<float*>(start),
+                           reinterpret_cast<Patch*>(scratch + panel_scratch_bytes(width_)), 0, 0};
+        device_->kernels.pack(format_, source, packed, scratch);
+        if (format_ != Format::bf12) return;
+        Exceptions& exceptions = exceptions_[index];
+        exceptions.top_exponent = packed.top_exponent;
+        exceptions.patches.insert(exceptions.patches.begin(), packed.patches,
+                                  packed.patches + packed.patch_count);
+        patches += packed.patch_count;
+    });
+    return patches;
+}
+
+Energies measure(Device& device, const Rows& rows, std::span<const float> gains) {
+    constexpr int kBlockRows = 128;  // fixed, so that the sums do not depend on the thread count
+    const std::vector<float> padded_gains = padded_vector(gains, rows.width);
+    const int blocks = int(ceil_div(rows.count, kBlockRows));
+    std::vector<float> shares(blocks * padded_gains.size());
+    Energies energies{std::vector<float>(rows.count), std::vector<float>(rows.width)};
+    device.reserve_scratch(row_scratch_bytes(rows.width));
+    device.pool.run(blocks, [&](int block, int thread) {
+        for (int row = block * kBlockRows; row < std::min(rows.count, (block + 1) * kBlockRows); ++row) {
+            energies.rows[row] =
+                device.kernels.measure_row(rows.dtype, rows.row(row), rows.width, padded_gains.data(),
+                                           &shares[block * padded_gains.size()], device.scratch(thread));
+        }
+    });
+    for (int block = 0; block < blocks; ++block) {
+        for (int column = 0; column < rows.width; ++column)
+            energies.columns[column] += shares[block * padded_gains.size() + column];
+    }
+    return energies;
+}
+
+}  // namespace tokenloom

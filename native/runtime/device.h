@@ -1,0 +1,38 @@
+// This machine, as the ops use it: the chosen kernels, the threads, their scratch, and room for weights.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "runtime/buffer.h"
+#include "runtime/pool.h"
+
+namespace tokenloom {
+
+// The instruction sets that this CPU can run, fastest first.
+std::vector<const Kernels*> usable_kernels();
+
+// Serves one caller at a time.
+class Device {
+  public:
+    // An empty `isa` takes the fastest.
+    Device(int threads, const std::string& isa);
+
+    const Kernels& kernels;
+    Pool pool;
+
+    void reserve_scratch(size_t bytes);
+    void release_scratch();
+    uint8_t* scratch(int thread) const { return scratch_[thread].data(); }
+
+    // Zeroed memory that lasts as long as the device. Matrices lie end to end so that they share huge pages.
+    uint8_t* allocate_weights(size_t bytes);
+    void undo_last_allocation(uint8_t* start);
+
+  private:
+    std::vector<Buffer> scratch_, slabs_;
+    size_t slab_used_ = 0;
+};
+
+}  // namespace tokenloom

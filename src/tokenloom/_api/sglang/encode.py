@@ -1,0 +1,44 @@
+"""/encode and /classify."""
+
+import msgspec
+
+from tokenloom._api.pooling import InputInfo, PoolingOptions, unfold
+from tokenloom._api.service import Service
+from tokenloom._frontend.pooling.vectors import floats, pool
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.pooling import Task
+
+
+class EncodeRequest(PoolingOptions, kw_only=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    dimensions: int | None = None
+    model: str | None = None  # may name an adapter
+
+
+class EncodeReply(msgspec.Struct):
+    embedding: list[float]  # or a classifier's logits
+    meta_info: InputInfo
+
+
+async def encode(service: Service, request: EncodeRequest) -> EncodeReply | list[EncodeReply]:
+    return await _answer(service, request, None)
+
+
+async def classify(service: Service, request: EncodeRequest) -> EncodeReply | list[EncodeReply]:
+    return await _answer(service, request, "classify")
+
+
+async def _answer(
+    service: Service, request: EncodeRequest, task: Task | None
+) -> EncodeReply | list[EncodeReply]:
+    if request.text is not None and request.input_ids is None:
+        inputs, is_batch = unfold(request.text, "text")
+    elif request.input_ids is not None and request.text is None:
+        inputs, is_batch = unfold(request.input_ids, "input_ids")
+    else:
+        raise RequestError("Give exactly one of text and input_ids.", param="text")
+    request.lora_path = service.frontend.adapters.choose(request.model, request.lora_path)
+    results = await pool(service.frontend, request.to_call(inputs, task, request.dimensions))
+    replies = [EncodeReply(floats(result), InputInfo.of(result)) for result in results]
+    return replies if is_batch else replies[0]

@@ -1,0 +1,211 @@
+"""/generate."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from tokenloom._api.service import Events, Service
+from tokenloom._api.sglang.request import GenerateRequest
+from tokenloom._frontend.replies.generation import raise_if_failed
+from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
+from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
+
+Triple = tuple[float | None, int, str | None]
+"""A logprob, its token and, on request, the token's text."""
+
+
+class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
+    id: str
+    finish_reason: dict[str, Any] | None
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    num_retractions: int
+    weight_version: str
+    seed: int
+    dp_rank: int | None = None
+    cached_tokens_details: dict[str, int] | None = None
+    transferred_tokens: int | None = None
+    weight_versions: list[VersionSpan] | None = None
+    e2e_latency: float | None = None
+    timings: Timings | None = None
+    spec_verify_ct: int | None = None
+    spec_num_correct_drafts: int | None = None
+    spec_num_proposed_drafts: int | None = None
+    spec_accept_rate: float | None = None
+    spec_accept_length: float | None = None
+    spec_correct_drafts_histogram: list[int] | None = None
+    input_token_logprobs: list[Triple] | None = None
+    output_token_logprobs: list[Triple] | None = None
+    output_token_logprobs_length: int | None = None
+    input_top_logprobs: list[list[Triple] | None] | None = None
+    output_top_logprobs: list[list[Triple] | None] | None = None
+    input_token_ids_logprobs: list[list[Triple] | None] | None = None
+    output_token_ids_logprobs: list[list[Triple] | None] | None = None
+    hidden_states: list[Any] | None = None
+
+
+class GenerateResult(msgspec.Struct, omit_defaults=True):
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | None = None  # in a stream of several choices
+    prompt_token_ids: list[int] | None = None
+
+
+async def generate(
+    service: Service, request: GenerateRequest
+) -> GenerateResult | list[GenerateResult] | Events[GenerateResult]:
+    requests, is_batch = request.unfold()
+    for one in requests:
+        one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
+    is_list = is_batch or requests[0].sampling.n > 1
+    config = service.frontend.config
+    writer = _ResultWriter(request, requests, service.frontend.tokenizer, config.enable_hierarchical_cache)
+    if config.disaggregation_mode == "decode" and not (request.stream or is_list):
+        writer.leave_prompt_logprobs_to_prefill()
+    if request.stream:
+        return _stream(service, requests, writer, is_list)
+    results = [writer.write(result) for result in await service.results(requests)]
+    return results if is_list else results[0]
+
+
+class _ResultWriter:
+    """Writes what each delta adds, with the running counts."""
+
+    def __init__(
+        self, body: GenerateRequest, requests: list[GenerationRequest], tokenizer: Tokenizer, has_tier: bool
+    ) -> None:
+        self._has_tier = has_tier
+        self._omits_prompt_logprobs = False
+        self._body = body
+        self._requests = requests
+        self._tokenizer = tokenizer
+        self._started = time.perf_counter()
+        self._request_of_choice: list[GenerationRequest] = []
+        self._token_counts: dict[int, int] = {}
+
+    def leave_prompt_logprobs_to_prefill(self) -> None:
+        """A router puts the prefill server's `input_token_logprobs` in front of ours, and merges no more."""
+        [request] = self._requests
+        if request.pairing is not None and (options := request.logprobs) is not None:
+            self._omits_prompt_logprobs = True
+            if not (options.top or options.token_ids):
+                options.prompt_start = None
+
+    def write(self, delta: Delta) -> GenerateResult:
+        if not self._request_of_choice:  # not earlier: only now is each `n` known to be sane
+            self._request_of_choice = [one for one in self._requests for _ in range(one.sampling.n)]
+        request = self._request_of_choice[delta.index]
+        is_first = delta.index not in self._token_counts
+        count = self._token_counts[delta.index] = self._token_counts.get(delta.index, 0) + len(delta.tokens)
+        meta = MetaInfo(
+            id=delta.rid,
+            finish_reason=None,
+            prompt_tokens=len(delta.prompt_ids),
+            completion_tokens=count,
+            cached_tokens=delta.cached_tokens,
+            num_retractions=delta.retractions,
+            weight_version=delta.weight_version,
+            seed=delta.seed,
+            dp_rank=delta.dp_rank,
+        )
+        if self._has_tier:
+            host = delta.fetched.host if delta.fetched else 0
+            meta.cached_tokens_details = {"device": delta.cached_tokens - host, "host": host}
+        if delta.fetched is not None:
+            meta.transferred_tokens = delta.fetched.transferred or None
+        if delta.finish is not None:
+            meta.finish_reason = _finish_reason(delta.finish, count)
+            meta.e2e_latency = time.perf_counter() - self._started
+            meta.timings = delta.timings
+            meta.weight_versions = delta.weight_versions
+            if drafts := delta.drafts:
+                meta.spec_verify_ct = drafts.steps
+                meta.spec_num_correct_drafts = drafts.accepted
+                meta.spec_num_proposed_drafts = drafts.drafted
+                meta.spec_accept_rate = drafts.accept_rate
+                meta.spec_accept_length = count / drafts.steps
+                meta.spec_correct_drafts_histogram = drafts.histogram
+        if request.logprobs is not None:
+            self._write_logprobs(meta, delta, bool(request.logprobs.top), bool(request.logprobs.token_ids))
+        if rows := delta.hidden_states:
+            prompt_rows = len(delta.prompt_ids)
+            if request.hidden_states == "last":
+                meta.hidden_states = rows[-1]
+            else:
+                meta.hidden_states = [rows[:prompt_rows], *rows[prompt_rows:]] if is_first else rows
+        prompt_ids = delta.prompt_ids if is_first and self._body.return_prompt_token_ids else None
+        return GenerateResult(delta.text, delta.tokens, meta, None, prompt_ids)
+
+    def _write_logprobs(self, meta: MetaInfo, delta: Delta, top: bool, chosen: bool) -> None:
+        prompt, reply = delta.prompt_logprobs or [], delta.logprobs or []
+        scored = [] if self._omits_prompt_logprobs else prompt
+        meta.input_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in scored]
+        meta.output_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in reply]
+        meta.output_token_logprobs_length = meta.completion_tokens
+        if top:
+            meta.input_top_logprobs = [self._row(entry, entry.top) for entry in prompt]
+            meta.output_top_logprobs = [self._row(entry, entry.top) for entry in reply]
+        if chosen:
+            meta.input_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in prompt]
+            meta.output_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in reply]
+
+    def _row(self, entry: TokenLogprob, rivals: list[tuple[float, int]]) -> list[Triple] | None:
+        return None if entry.logprob is None else [self._triple(*rival) for rival in rivals]
+
+    def _triple(self, logprob: float | None, token: int) -> Triple:
+        text = self._tokenizer.token_text(token) if self._body.return_text_in_logprobs else None
+        return logprob, token, text
+
+
+def _finish_reason(finish: Finish, length: int) -> dict[str, Any]:
+    if finish.type == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.type == "length":
+        return {"type": "length", "length": length}
+    return {"type": "abort", "message": finish.message, "status_code": finish.status, "err_type": None}
+
+
+_GROWING_FIELDS = (
+    "input_token_logprobs",
+    "output_token_logprobs",
+    "input_top_logprobs",
+    "output_top_logprobs",
+    "input_token_ids_logprobs",
+    "output_token_ids_logprobs",
+    "hidden_states",
+)
+
+
+def _accumulate(earlier: GenerateResult, latest: GenerateResult) -> None:
+    """Makes `latest` cumulative. New lists are built, so an event that was handed out never changes."""
+    latest.text = earlier.text + latest.text
+    latest.output_ids = earlier.output_ids + latest.output_ids
+    latest.prompt_token_ids = earlier.prompt_token_ids
+    for name in _GROWING_FIELDS:
+        if so_far := getattr(earlier.meta_info, name):
+            setattr(latest.meta_info, name, so_far + (getattr(latest.meta_info, name) or []))
+
+
+async def _stream(
+    service: Service, requests: list[GenerationRequest], writer: _ResultWriter, indexed: bool
+) -> Events[GenerateResult]:
+    earlier: dict[int, GenerateResult] = {}
+    generation = await service.frontend.generate(requests)
+    try:
+        async for delta in generation:
+            if delta.finish is not None:
+                raise_if_failed(delta)
+            result = writer.write(delta)
+            if indexed:
+                result.index = delta.index
+            if not service.incremental_streaming_output:
+                if delta.index in earlier:
+                    _accumulate(earlier[delta.index], result)
+                earlier[delta.index] = result
+            yield result
+    finally:
+        generation.close()

@@ -1,0 +1,1 @@
+"""Carries the handlers over HTTP: connections, ASGI and query strings."""

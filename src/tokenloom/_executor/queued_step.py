@@ -1,0 +1,70 @@
+"""A step that has been queued on the device, and whose tokens the host has not yet seen."""
+
+from collections.abc import Collection
+from typing import Any, cast
+
+from tokenloom._backends.runner import QueueingRunner
+from tokenloom._executor.executor import Executor
+from tokenloom._executor.sampling.picking import LENGTH, failure, no_token
+from tokenloom._protocol.steps import Chunk
+from tokenloom._protocol.worker import Finish, Output
+
+
+def can_fly(executor: Executor) -> bool:
+    """Whether every open request needs nothing from a step but a token drawn from the raw logits."""
+    return all(
+        job.is_plain and job.readout is None and job.request.max_new_tokens > 0
+        for job in executor.jobs.values()
+    )
+
+
+class Flight:
+    """Until `land`, an output's token is a stand-in that only the very next flight can read.
+
+    A reply that reaches its length is known to at once, so its output already has that finish.
+    """
+
+    def __init__(self, executor: Executor, chunks: list[Chunk]) -> None:
+        runner = cast(QueueingRunner, executor.runner)
+        self.outputs: list[Output] = []
+        spans: list[Any] = []
+        draws: list[Any] = []
+        wanted_rows: list[int] = []
+        row_count = 0
+        for job_id, tokens, start, pages in chunks:
+            job = executor.jobs[job_id]
+            embeddings = job.embeddings
+            span = (
+                (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
+            )
+            spans.append((*span[:4], None, job.adapter))
+            row_count += len(tokens)
+            if start + len(tokens) == job.length:
+                wanted_rows.append(row_count - 1)
+                stand_in = ~len(draws)
+                draws.append((len(draws), *job.draw, job.length))
+                job.length += 1
+                finish = LENGTH if job.length == job.max_length else None
+                self.outputs.append(Output(job_id, [stand_in], finish=finish))
+        self._picks = runner.launch(spans, wanted_rows, draws)
+
+    def drop(self, request_ids: Collection[int]) -> None:
+        """These turn out to have ended in the step before, so their rows ran for nothing."""
+        self.outputs = [output for output in self.outputs if output.id not in request_ids]
+
+    def land(self, executor: Executor) -> list[Output]:
+        """Wait for the step, and complete its outputs as `Executor.run` would have made them."""
+        picks, speculator = self._picks(), executor.speculator
+        for output in self.outputs:
+            job, token = executor.jobs[output.id], picks[~output.tokens[0]]
+            if token < 0:
+                output.tokens, output.finish = [], failure(job.id, no_token(job)).finish
+            else:
+                output.tokens = [token]
+                if speculator is not None:
+                    speculator.follow(job.id, token)
+                if token in job.stop_tokens:
+                    output.finish = Finish("stop", matched=token)
+            if output.finish is not None:
+                output.drafts = executor.remove(job.id)
+        return self.outputs

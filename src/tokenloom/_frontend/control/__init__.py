@@ -1,0 +1,1 @@
+"""The operations that steer an engine: pauses, memory, weights, adapters and profiles."""

@@ -1,0 +1,171 @@
+"""Which weights serve, and their replacement: every rank prepares, and only then does any commit."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenloom._frontend.control.calls import SLOW_SECONDS, Calls
+from tokenloom._frontend.control.tensor_staging import RawTensor, Spool
+from tokenloom._protocol.control import Command, CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
+from tokenloom._protocol.errors import RequestError, StartupError
+
+_MAX_VERSION_CHARACTERS = 256
+
+
+@dataclass
+class _Update:
+    files: dict[str, str] = field(default_factory=dict)  # in the spool, by tensor
+    version: str | None = None
+    abort: bool = False
+
+
+class Weights:
+    """A checkpoint's folder, under the tensors that have been sent since it was loaded.
+
+    An update returns the number of requests that it interrupted. After a refusal nothing has changed.
+    """
+
+    def __init__(self, calls: Calls, folder: str, info: WeightsInfo, on_change: Callable[[], None]) -> None:
+        self.folder = folder
+        self.version = self.folder_version = info.version  # the latter is of the folder's own weights
+        self.identity = info.identity
+        self._calls = calls
+        self._on_change = on_change
+        self._at_start = folder, info.identity
+        self._spool = Spool()
+        self._overlays: dict[str, str] = {}
+        self._staged: _Update | None = None
+        self._numbers = itertools.count(1)
+
+    @property
+    def is_collecting(self) -> bool:
+        return self._staged is not None
+
+    async def from_disk(
+        self,
+        locate: Callable[[], Path],
+        version: str | None = None,
+        abort: bool = False,
+        before_commit: Callable[[], Awaitable[None]] | None = None,
+    ) -> int:
+        """`locate` gives the folder. It runs on a thread, since it may download."""
+        _check_version(version)
+
+        async def update() -> int:
+            try:
+                folder = str(await asyncio.to_thread(locate))
+            except StartupError as error:
+                raise RequestError(str(error), param="model_path") from None
+            count = await self._replace(PrepareWeights(folder), {}, version, abort, before_commit)
+            self.folder_version = self.version
+            if self._staged is not None:  # or `end` would lay older tensors over these weights
+                self._stage_afresh()
+            return count
+
+        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+
+    async def from_tensors(
+        self, tensors: Iterable[RawTensor], version: str | None = None, abort: bool = False
+    ) -> int:
+        """Between `begin` and `end` they are only stored. `tensors` is read on a thread."""
+        _check_version(version)
+
+        async def update() -> int:
+            files = await asyncio.to_thread(self._spool.write, tensors)
+            if not files:
+                raise RequestError("The update holds no tensor.")
+            staged = self._staged
+            if staged is None:
+                return await self._apply(_Update(files, version, abort))
+            self._spool.remove(staged.files[name] for name in files if name in staged.files)
+            self._staged = _Update(staged.files | files, version or staged.version, abort or staged.abort)
+            return 0
+
+        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+
+    async def begin(self) -> None:
+        """Tensors of an update that was begun and never ended are dropped."""
+
+        async def start_afresh() -> None:
+            self._stage_afresh()
+
+        await self._calls.run(start_afresh, SLOW_SECONDS, alone=True)
+
+    async def end(self) -> int:
+        async def update() -> int:
+            staged, self._staged = self._staged, None
+            if staged is None:
+                raise RequestError("No weight update has begun.", 409)
+            return await self._apply(staged) if staged.files else 0
+
+        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+
+    async def rename(self, version: str, abort: bool = True) -> None:
+        _check_version(version)
+
+        async def commit() -> None:
+            self.record(await self._calls.ask(CommitWeights(version, self.identity, abort), WeightsInfo))
+
+        await self._calls.run(commit, SLOW_SECONDS, alone=True)
+
+    def record(self, answers: list[WeightsInfo]) -> None:
+        self.version, self.identity = answers[0].version, answers[0].identity
+        self._on_change()
+
+    def replay(self) -> list[Command]:
+        """A worker that finds the files changed serves them under another version, and says so."""
+        name = CommitWeights(self.version, self.identity)
+        if (self.folder, self.identity) == self._at_start:
+            return [name]
+        return [PrepareWeights(self.folder, tuple(self._overlays.values())), name]
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _stage_afresh(self) -> None:
+        if self._staged is not None:
+            self._spool.remove(self._staged.files.values())
+        self._staged = _Update()
+
+    async def _apply(self, update: _Update) -> int:
+        overlays = self._overlays | update.files
+        prepare = PrepareWeights(self.folder, tuple(overlays.values()), tuple(update.files))
+        try:
+            return await self._replace(prepare, overlays, update.version, update.abort)
+        except RequestError:
+            self._spool.remove(update.files.values())
+            raise
+
+    async def _replace(
+        self,
+        prepare: PrepareWeights,
+        overlays: dict[str, str],
+        version: str | None,
+        abort: bool,
+        before_commit: Callable[[], Awaitable[None]] | None = None,
+    ) -> int:
+        try:
+            identity, *others = await self._calls.ask(prepare, str)
+            if any(other != identity for other in others):
+                raise RequestError("The checkpoint's files changed while they were read.", 409)
+            if before_commit is not None:
+                await before_commit()
+        except RequestError:
+            with contextlib.suppress(RequestError):
+                await self._calls.ask(DiscardWeights())  # another rank may have succeeded
+            raise
+        commit = CommitWeights(version or f"update-{next(self._numbers)}", identity, abort)
+        answers: list[WeightsInfo] = await self._calls.ask(commit, WeightsInfo)
+        self._spool.remove(set(self._overlays.values()) - set(overlays.values()))
+        self.folder, self._overlays = prepare.folder, overlays
+        self.record(answers)
+        return sum(answer.retracted for answer in answers)
+
+
+def _check_version(version: str | None) -> None:
+    if version is not None and not (0 < len(version) <= _MAX_VERSION_CHARACTERS and version.isprintable()):
+        message = f"A weight version must be 1 to {_MAX_VERSION_CHARACTERS} printable characters."
+        raise RequestError(message, param="weight_version")

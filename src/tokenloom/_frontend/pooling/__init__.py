@@ -1,0 +1,1 @@
+"""Requests that give numbers instead of text: embeddings, classes and scores."""

@@ -1,0 +1,119 @@
+"""Class probabilities, relevance scores, and the probabilities of label tokens.
+
+Results are worked out in doubles and rounded to float32, which hides the last bit of a machine's `exp`.
+"""
+
+import math
+from array import array
+from collections.abc import Iterable
+
+import msgspec
+
+from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_finished, require_pooler
+from tokenloom._frontend.requests import limits
+from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
+from tokenloom._protocol.worker import LogprobOptions
+
+_ONE_TOKEN = SamplingParams(max_new_tokens=1, temperature=0, ignore_eos=True, sampling_seed=0)
+
+
+class LabelQuery(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    query: str | list[int]
+    items: list[str | list[int]]
+    label_token_ids: list[int]
+    apply_softmax: bool = False
+    item_first: bool = False
+    temperature: float = 1.0
+    priority: int = 0
+    lora_path: str | None = None
+    routed_dp_rank: int | None = None
+
+
+def probabilities(frontend: Frontend, result: Delta) -> list[float]:
+    return _activate(floats(result), require_pooler(frontend, "classify").probabilities)
+
+
+async def relevance(
+    frontend: Frontend, query: str, documents: list[str], options: PoolingCall
+) -> list[tuple[float, Delta]]:
+    """A cross-encoder's score for each document, in order. `options` lacks only its inputs."""
+    info = require_pooler(frontend, "classify")
+    if info.size != 1:
+        raise RequestError(f"Reranking needs a cross-encoder with one label, and this model has {info.size}.")
+    _check_repeats(query, len(documents))
+    call = msgspec.structs.replace(options, inputs=[(query, document) for document in documents])
+    return [(_activate(floats(result), info.relevance)[0], result) for result in await pool(frontend, call)]
+
+
+async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list[float], Delta]]:
+    """For each item, how likely each label is to be the token after the query and the item."""
+    frontend.require_generation()
+    if not 0 < len(given.label_token_ids) <= limits.MAX_LOGPROB_TOKEN_IDS:
+        message = f"label_token_ids must hold 1 to {limits.MAX_LOGPROB_TOKEN_IDS} ids."
+        raise RequestError(message, param="label_token_ids")
+    for label in given.label_token_ids:
+        if not 0 <= label < frontend.info.vocab_size:
+            message = f"Token id {label} in label_token_ids is outside the vocabulary."
+            raise RequestError(message, param="label_token_ids")
+    if not 0 < given.temperature < math.inf:
+        raise RequestError(f"temperature must be above 0, not {given.temperature}.", param="temperature")
+    if given.temperature != 1 and not given.apply_softmax:
+        raise RequestError("temperature applies only with apply_softmax.", param="temperature")
+    _check_repeats(given.query, len(given.items))
+    requests = [_label_request(given, item) for item in given.items]
+    results = require_finished(await (await frontend.generate(requests)).results())
+    scores = []
+    for result in results:
+        assert result.logprobs
+        logprobs = [logprob for logprob, _ in result.logprobs[0].chosen]
+        if given.apply_softmax:
+            scores.append(_softmax(logprobs, given.temperature))
+        else:
+            scores.append(_rounded(map(math.exp, logprobs)))
+    return list(zip(scores, results, strict=True))
+
+
+def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationRequest:
+    request = GenerationRequest(
+        sampling=_ONE_TOKEN,
+        logprobs=LogprobOptions(token_ids=given.label_token_ids),
+        priority=given.priority,
+        lora_path=given.lora_path,
+        routed_dp_rank=given.routed_dp_rank,
+    )
+    first, second = (item, given.query) if given.item_first else (given.query, item)
+    if isinstance(first, str) and isinstance(second, str):
+        request.text = first + second
+    elif isinstance(first, list) and isinstance(second, list):
+        request.input_ids = first + second
+    else:
+        raise RequestError("query and items must all be text or all be token ids.", param="items")
+    return request
+
+
+def _check_repeats(query: str | list[int], count: int) -> None:
+    if len(query) * count > limits.MAX_REPEATED_QUERY:
+        raise RequestError(
+            f"The query's length, {len(query)}, times the {count} inputs that it goes with "
+            f"is above the limit of {limits.MAX_REPEATED_QUERY}.",
+            param="query",
+        )
+
+
+def _activate(logits: list[float], function: str) -> list[float]:
+    if function == "sigmoid":
+        return [_softmax([logit, 0.0])[0] for logit in logits]
+    return _softmax(logits) if function == "softmax" else logits
+
+
+def _softmax(logits: list[float], temperature: float = 1.0) -> list[float]:
+    highest = max(logits)
+    weights = [math.exp((logit - highest) / temperature) for logit in logits]
+    total = math.fsum(weights)
+    return _rounded(weight / total for weight in weights)
+
+
+def _rounded(values: Iterable[float]) -> list[float]:
+    return array("f", values).tolist()

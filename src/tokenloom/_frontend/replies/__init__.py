@@ -1,0 +1,1 @@
+"""From the workers' tokens to the text that a caller reads."""

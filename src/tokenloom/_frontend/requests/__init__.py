@@ -1,0 +1,1 @@
+"""From a caller's request to the sequences that workers run: defaults, limits and validation."""

@@ -1,0 +1,117 @@
+"""Moves KV pages between the pool, the prefix cache and sequences."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import PageCopy
+from tokenloom._scheduler.cache.page_pool import PagePool
+from tokenloom._scheduler.cache.prefix_cache import MISS, Hit, PrefixCache, Watcher
+from tokenloom._scheduler.sequence import Sequence
+
+# While memory is plentiful a sequence takes its pages in runs, so that streams which decode side by
+# side do not interleave page by page.
+_LOOKAHEAD_TOKENS = 4 * PAGE_TOKENS
+
+
+def pages_for(token_count: int) -> int:
+    return -(-token_count // PAGE_TOKENS)
+
+
+class KVManager:
+    """Every page has one owner: the pool, a node of the cache, or a sequence."""
+
+    def __init__(self, page_count: int, cache_prefixes: bool) -> None:
+        self.caches_prefixes = cache_prefixes
+        self._pool = PagePool(page_count)
+        self._cache = PrefixCache(self._pool)
+
+    @property
+    def available(self) -> int:
+        """Pages that are free or evictable."""
+        return self._pool.free_count + self._cache.evictable_count
+
+    def watch(self, watcher: Watcher) -> None:
+        self._cache.watcher = watcher
+
+    def page_counts(self) -> tuple[int, int, int]:
+        """All pages, those that sequences use, and those that only the cache holds."""
+        return self._pool.page_count, self._pool.page_count - self.available, self._cache.evictable_count
+
+    def match(self, sequence: Sequence) -> Hit:
+        if not self.caches_prefixes:
+            return MISS
+        return self._cache.match(sequence.salt, sequence.tokens, sequence.reuse_limit)
+
+    def cost(self, sequence: Sequence, hit: Hit) -> int:
+        """How far `attach` must lower `available`."""
+        return pages_for(len(sequence.tokens)) - sum(1 for node in hit.shared if node.users)
+
+    def attach(self, sequence: Sequence, hit: Hit) -> PageCopy | None:
+        """Give pages to a sequence that has none. Returns any copy that it needs.
+
+        The source is not protected from eviction: a step makes its copies, in order, before it writes.
+        """
+        sequence.path = self._cache.acquire(hit)
+        sequence.pages = [node.page for node in hit.shared]
+        sequence.computed = hit.token_count
+        self.grow(sequence)
+        target = sequence.pages[len(hit.shared)]
+        if hit.partial is None or hit.partial.page == target:
+            return None
+        return hit.partial.page, target
+
+    def grow(self, sequence: Sequence) -> None:
+        """Cover all of the sequence's known tokens. The caller has checked `available`."""
+        length, held = len(sequence.tokens), len(sequence.pages)
+        count = pages_for(max(length, min(length + _LOOKAHEAD_TOKENS, sequence.max_length - 1))) - held
+        if self.available - count < self._pool.page_count // 2:
+            count = pages_for(length) - held
+        sequence.pages += self.take(count)
+
+    def take(self, count: int) -> list[int]:
+        """The caller has checked `available`, and owns the pages."""
+        self._cache.evict(max(count - self._pool.free_count, 0))
+        return self._pool.take(count)
+
+    def give_back(self, pages: list[int]) -> None:
+        for page in pages:
+            self._pool.give_back(page)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Let other sequences reuse what this one has computed."""
+        if self.caches_prefixes:
+            self._cache.extend(
+                sequence.path, sequence.salt, sequence.tokens, sequence.computed, sequence.pages
+            )
+
+    def release(self, sequence: Sequence) -> None:
+        """Take all pages from the sequence. Its KV stays cached until the room is needed."""
+        self.publish(sequence)
+        self._cache.release(sequence.path)
+        self.give_back(sequence.pages[len(sequence.path) :])
+        sequence.path, sequence.pages, sequence.computed = [], [], 0
+
+    def flush(self) -> None:
+        self._cache.clear()
+
+    def audit_idle(self) -> None:
+        """With no sequence running every page is available. Takes constant time."""
+        if self.available != self._pool.page_count:
+            raise AssertionError(f"{self.available} of {self._pool.page_count} KV pages are free when idle")
+
+    def audit(self, running: Collection[Sequence]) -> None:
+        """Check the owner of every page and the users of every node. Walks the whole cache."""
+        nodes = list(self._cache.nodes())
+        owned = self._pool.free_pages() + [node.page for node in nodes]
+        for sequence in running:
+            owned += sequence.pages[len(sequence.path) :]
+            if [node.page for node in sequence.path] != sequence.pages[: len(sequence.path)]:
+                raise AssertionError(f"the pages of sequence {sequence.id} differ from its cached path")
+        if sorted(owned) != list(range(self._pool.page_count)):
+            raise AssertionError("a KV page has no owner or several")
+        users = Counter(node for sequence in running for node in sequence.path)
+        if any(node.users != users[node] for node in nodes):
+            raise AssertionError("a cached page miscounts its users")
+        if len(nodes) - len(users) != self._cache.evictable_count:
+            raise AssertionError("the evictable pages are not the unused ones")

@@ -1,0 +1,1 @@
+"""Starts an engine, for every front door."""

@@ -1,0 +1,127 @@
+"""Start-up, for both front doors.
+
+Imports are placed by hand: whatever comes after the worker has its configuration overlaps its loading.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tokenloom._cluster.placement import open_host, plan_ranks
+from tokenloom._cluster.process import WorkerProcess
+from tokenloom._cluster.rank import Rank
+from tokenloom._hub import resolve_model, resolve_tokenizer
+from tokenloom._protocol.cluster import SECRET_VARIABLE
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.model_types import check_servable
+
+if TYPE_CHECKING:
+    from tokenloom._frontend.frontend import Frontend
+    from tokenloom._protocol.worker import Loading
+
+_MAX_THREADS = 1024
+_MIN_SECRET_CHARACTERS = 16
+_LOCAL_PATHS = ("hicache_storage_dir", "crash_dump_folder", "chat_template", "allowed_local_media_path")
+
+
+def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
+    """Checks the settings' names and types, and turns hub ids into local folders."""
+    known = EngineConfig.__struct_fields__
+    if unknown := [name for name in settings if name not in known]:
+        from tokenloom._protocol.spelling import suggestion
+
+        raise StartupError(f"There is no setting {unknown[0]!r}{suggestion(unknown[0], known) or '.'}")
+    try:
+        config = msgspec.convert(settings, EngineConfig)
+        msgspec.json.encode(config)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"A setting is not valid: {error}.") from None
+    except UnicodeError:
+        raise StartupError("A path or name in the settings is not valid UTF-8.") from None
+    for name in ("threads", "context_length", "max_total_tokens"):
+        if (count := getattr(config, name)) is not None and count < 1:
+            raise StartupError(f"{name} must be at least 1, not {count}.")
+    if config.threads is not None and config.threads > _MAX_THREADS:
+        raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
+    secret = _cluster_secret(config)
+    model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable)
+    tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
+    draft = config.speculative_draft_model_path
+    if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it
+        draft = str(resolve_model(draft))
+    return msgspec.structs.replace(
+        config,
+        **{name: os.path.expanduser(path) for name in _LOCAL_PATHS if (path := getattr(config, name))},
+        cluster_secret=secret,
+        speculative_draft_model_path=draft,
+        model_path=str(model),
+        tokenizer_path=str(tokenizer),
+        served_model_name=config.served_model_name or config.model_path,
+    )
+
+
+def _cluster_secret(config: EngineConfig) -> str | None:
+    secret = config.cluster_secret
+    if secret is None:
+        secret = os.environ.get(SECRET_VARIABLE) or None
+    if secret is None and config.ray_address is not None:
+        raise StartupError(f"--ray-address needs a shared secret, in {SECRET_VARIABLE} or --cluster-secret.")
+    if secret is not None and not (len(secret) >= _MIN_SECRET_CHARACTERS and secret.isprintable()):
+        raise StartupError(
+            f"The cluster secret must be at least {_MIN_SECRET_CHARACTERS} printable characters."
+        )
+    return secret
+
+
+class Launch:
+    """The workers load from construction on. Then call `wait`, and then `frontend` on an event loop."""
+
+    def __init__(self, process: WorkerProcess, config: EngineConfig) -> None:
+        """`process` becomes the first worker, if that runs on this machine."""
+        self._config = config
+        self._ranks: list[Rank] = []
+        plan = plan_ranks(config)
+        self._host = open_host(config, process, len(plan))
+        try:
+            for own, seat in plan:
+                self._ranks.append(Rank(own, seat, self._host.start(own, seat)))
+            from tokenloom._cluster.startup import connect
+
+            connect(self._ranks)
+        except BaseException:
+            self.close()
+            raise
+
+    def wait(self, on_progress: Callable[[Loading], None] | None = None) -> None:
+        from tokenloom._cluster.cluster import Cluster
+        from tokenloom._cluster.startup import wait_until_ready
+        from tokenloom._frontend.requests.defaults import read_defaults
+        from tokenloom._frontend.tokenizer import Tokenizer
+
+        self._tokenizer = Tokenizer(Path(self._config.tokenizer_path or self._config.model_path))
+        self._defaults = read_defaults(self._config, self._tokenizer)
+        self._info = wait_until_ready(self._ranks, on_progress)
+        self._cluster = Cluster(self._config, self._info, self._ranks, self._host)
+
+    def frontend(self) -> Frontend:
+        from tokenloom._cluster.cluster import Steering
+        from tokenloom._frontend.frontend import Frontend
+
+        cluster = self._cluster
+        frontend = Frontend(self._config, self._info, self._tokenizer, self._defaults, cluster)
+        control, health = frontend.control, frontend.health
+        cluster.steering = Steering(control.replay, lambda: control.weight_version, lambda: health.is_resting)
+        health.watchers.append(lambda: None if frontend.healthy else cluster.stop())
+        return frontend
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            rank.unlink()
+            rank.worker.stop()
+        self._host.close()
