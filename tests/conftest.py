@@ -31,7 +31,7 @@ def model_dir() -> Path:
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A random Llama with a tokenizer of bytes. Copy it before changing it."""
-    from tests.control.helpers import save_tiny  # imports torch
+    from tests.frontend.control.helpers import save_tiny  # imports torch
 
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 

@@ -15,6 +15,7 @@ import psutil
 
 from tokenloom._hub import resolve_model
 
+PROJECT = Path(__file__).parents[1]
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENLOOM = [sys.executable, "-m", "tokenloom"]
 _READY_LINE = re.compile(r"ready.* (http://\S+)")

@@ -9,7 +9,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.api.helpers import HI, events, forced, post, refusal
-from tests.chat.checkpoints import NOW, WEATHER
+from tests.frontend.chat.checkpoints import NOW, WEATHER
 from tests.support import MODEL_ID
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"a":{"b":1}}}\n</tool_call>'

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.api.helpers import COUNT, HI, events, forced, generate, post, refusal
-from tests.chat.checkpoints import MISTRAL_TEMPLATE, NOW, make_checkpoint
+from tests.frontend.chat.checkpoints import MISTRAL_TEMPLATE, NOW, make_checkpoint
 
 KEY = "sesame-4711"
 

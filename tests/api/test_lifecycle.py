@@ -4,13 +4,12 @@ import contextlib
 import json
 import signal
 import socket
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.api.helpers import COUNT, HI, generate, is_drained, post, refusal
-from tests.support import wait_until
+from tests.support import PROJECT, wait_until
 
 ENDLESS = 4000
 QUEUE = 3
@@ -22,7 +21,7 @@ def narrow(start_server):
     flags = ["--max-running-requests", 1, "--max-queued-requests", QUEUE, "--chunked-prefill-size", 16]
     processors = [f"{name}=tests.api.processors:{name}" for name in ("favour", "log_steps")]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+        patch.setenv("PYTHONPATH", str(PROJECT), prepend=":")
         with start_server(*flags, "--logit-processors", *processors) as running:
             yield running
             assert "Traceback" not in running.log()

@@ -1,9 +1,9 @@
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
 
+from tests.support import PROJECT
 from tokenloom._cli.engine_flags import engine_settings
 from tokenloom._cli.flags import parse_arguments
 from tokenloom._protocol.config import EngineConfig
@@ -18,7 +18,7 @@ def test_every_setting_has_a_flag_and_every_flag_is_documented(capsys):
         parse_arguments(["serve", "--help"])
     flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
     assert flags >= {f"--{name.replace('_', '-')}" for name in EngineConfig.__struct_fields__}
-    manual = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    manual = (PROJECT / "docs/flags.md").read_text()
     assert flags <= set(re.findall(r"--[a-z-]+", manual))
 
 

@@ -1,14 +1,13 @@
-from pathlib import Path
-
 import pytest
 
 from tests.cluster.helpers import VARIED, as_prompt, bits, open_engine, serving, streamed, wait_for_ranks
+from tests.support import PROJECT
 
 
 @pytest.fixture(scope="package", autouse=True)
 def importable_hooks():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+        patch.setenv("PYTHONPATH", str(PROJECT), prepend=":")
         yield
 
 

@@ -22,8 +22,8 @@ from tests.cluster.helpers import (
     wait_for_ranks,
     workers_of,
 )
-from tests.control.helpers import last_rank, workers
-from tests.images import pictures
+from tests.frontend.control.helpers import last_rank, workers
+from tests.frontend.images import pictures
 from tests.support import wait_until
 from tokenloom import RequestError
 

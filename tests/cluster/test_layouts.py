@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.helpers import bits
-from tests.control.helpers import load
+from tests.frontend.control.helpers import load
 from tests.support import download_model, wait_until
 from tokenloom import Engine
 

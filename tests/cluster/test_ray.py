@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from tests.api.helpers import post
 from tests.cluster.helpers import PROMPT, VARIED, busy_clients, serving, streamed
-from tests.control.helpers import perturbed, save_like, tensors_of
+from tests.frontend.control.helpers import perturbed, save_like, tensors_of
 from tests.support import MODEL_ID, wait_until
 from tokenloom import StartupError
 from tokenloom._checkpoints.revision import Revision

@@ -7,10 +7,10 @@ import random
 import psutil
 import pytest
 
+from tests.api.grpc.clients import connect, failure
 from tests.api.helpers import HI, post, refusal
 from tests.cluster.helpers import PROMPT, bits, open_engine, serving, workers_of
-from tests.control.helpers import ENDLESS, perturbed, tensors_of
-from tests.grpc_api.clients import connect, failure
+from tests.frontend.control.helpers import ENDLESS, perturbed, tensors_of
 from tests.support import wait_until
 from tokenloom import RequestError, StartupError
 from tokenloom._backends.cpu.machine import usable_threads

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.cluster.helpers import PROMPT, bits, braked, open_engine, strikes, trapped, wait_for_ranks
-from tests.control.helpers import ENDLESS, last_rank, save_trained, tensors_of, wait_for, workers
+from tests.frontend.control.helpers import ENDLESS, last_rank, save_trained, tensors_of, wait_for, workers
 from tests.models.adapters import save_adapter
 from tests.support import wait_until
 from tokenloom._cluster.broadcast import Broadcast

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.router.launcher import free_ports, grpc_url, start_router
+from tests.api.router.launcher import free_ports, grpc_url, start_router
 from tests.support import start_server
 
 _ADDRESS = re.compile(r"(?:://|(?=localhost:|\d+\.\d+\.\d+\.\d+:))([\w.-]+)(?::(\d+))?")

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import tokenloom
+from tests.api.router.launcher import free_ports
 from tests.docs import stand_ins
 from tests.docs.pages import all_blocks, blocks, commands
 from tests.docs.shell import Shell, ports_of, run_to_end
-from tests.router.launcher import free_ports
 from tests.support import MODEL_ID, start_server
 from tokenloom._models.families.qwen2 import Qwen2
 

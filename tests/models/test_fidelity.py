@@ -1,17 +1,16 @@
 """A real model on real text, against transformers in float32 and against llama.cpp's formats."""
 
-from pathlib import Path
-
 import pytest
 from transformers import AutoTokenizer
 
 from benchmarks.fidelity import mean_kl, q4_0, q8_0, tokenloom_logits, torch_logits
 from tests.models.tiny import load
+from tests.support import PROJECT
 
 
 @pytest.fixture(scope="module")
 def texts(model_dir):
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (PROJECT / "LICENSE").read_text()
     tokens = AutoTokenizer.from_pretrained(model_dir).encode(" ".join(text.split()))
     return [tokens[:400], tokens[1000:1400]]
 

@@ -1,7 +1,5 @@
 """The real GPT-2, whose tensors have no prefix and whose tokenizer has no chat template."""
 
-from pathlib import Path
-
 import httpx
 import pytest
 import torch
@@ -9,7 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.models.checker import divergence
 from tests.models.tiny import reference_of
-from tests.support import download_model, start_server
+from tests.support import PROJECT, download_model, start_server
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +21,7 @@ def reference(folder):
 
 
 def test_logits_match_transformers(folder, reference):
-    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[:200])
+    text = " ".join((PROJECT / "LICENSE").read_text().split()[:200])
     tokens = AutoTokenizer.from_pretrained(folder).encode(text)
     assert divergence(reference, folder, tokens) <= 0.001
     assert divergence(reference, folder, tokens, quantization="int8") <= 0.005

@@ -8,9 +8,9 @@ import httpx
 import pytest
 import torch
 
+from tests.executor.drafting.eagle_heads import TorchHead
 from tests.models.adapters import save_adapter
 from tests.models.tiny import TOKENS, save_llama
-from tests.speculation.eagle_heads import TorchHead
 from tests.support import start_server, wait_until
 from tokenloom import Engine, RequestError, StartupError
 

@@ -3,11 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.models.tiny import save_llama
+from tests.support import PROJECT
 
 LOAD = """
 import sys
@@ -33,6 +33,6 @@ def test_a_llama_imports_no_other_family_and_no_feature_that_is_off(llama):
 
 
 def test_the_benchmark_of_pythons_share_still_fits_the_worker(llama):
-    script = Path(__file__).parents[2] / "benchmarks/python_share.py"
+    script = PROJECT / "benchmarks/python_share.py"
     output = subprocess.check_output([sys.executable, script, llama], text=True)
     assert re.findall(r"(\d+) streams: \d+ us", output) == ["1", "16"]

@@ -3,14 +3,13 @@
 import platform
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.support import PROJECT
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import NUMERICS
 
-PROJECT = Path(__file__).parents[2]
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 ARM_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64"]
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from benchmarks.gpu import write_tokenizer
+from tests.executor.drafting.eagle_heads import VOCAB, TorchHead
 from tests.executor.harness import Harness
 from tests.models.tiny import TOKENS, save_llama
-from tests.speculation.eagle_heads import VOCAB, TorchHead
 from tokenloom import Engine
 from tokenloom._backends.cuda.startup import open_gpu
 from tokenloom._executor.drafting.factory import load_drafter

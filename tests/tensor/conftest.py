@@ -1,3 +1,0 @@
-from tests.control.conftest import new, old, on_new, on_old, threads, trained
-
-__all__ = ["new", "old", "on_new", "on_old", "threads", "trained"]
