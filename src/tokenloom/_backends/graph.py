@@ -4,31 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tokenloom._backends.runner import Floats
+from tokenloom._graph.weights import Dtype as Dtype
+from tokenloom._graph.weights import Weight as Weight
 
 Value = TypeVar("Value")
-Dtype = Literal["f32", "f16", "bf16"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
-
-
-class Weight(Protocol):
-    """A checkpoint's matrix, one row for each output, not yet read."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> Dtype: ...
-
-    @property
-    def identity(self) -> str:
-        """Differs whenever the values may."""
-
-    def read(self) -> NDArray[np.uint8]:
-        """The raw rows. They hold memory only as long as the array lives."""
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import numpy as np
 
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.weight_cache import WeightCache
-from tokenloom._backends.graph import Weight
 from tokenloom._backends.runner import Floats
 from tokenloom._backends.shard import Shard, unsharded
+from tokenloom._graph.weights import Weight
 from tokenloom._protocol.config import Quantization
 
 NUMERICS = "cpu-1"
