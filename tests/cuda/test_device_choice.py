@@ -7,7 +7,7 @@ import pytest
 from tokenloom import Engine, StartupError
 from tokenloom._backends import registry
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._worker.overlap import may_overlap
+from tokenloom._worker.stepping.overlap import may_overlap
 
 
 def settle(**settings):

@@ -13,8 +13,8 @@ from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Grammar, LogprobOptions
-from tokenloom._worker import overlap
-from tokenloom._worker.overlap import OverlappingStepper
+from tokenloom._worker.stepping import overlap
+from tokenloom._worker.stepping.overlap import OverlappingStepper
 
 
 class QueueingRunner(FakeRunner):
@@ -42,7 +42,7 @@ class Supplier:
 
     def __init__(self, stepper, runner):
         self._scheduler, self._runner, self._settled = stepper.scheduler, runner, 0
-        stepper.traffic = stepper.scheduler.exchange.supplier = self
+        stepper.transfers = stepper.scheduler.exchange.supplier = self
 
     def may_supply(self, sequence, first_page):
         return first_page < sequence.reuse_limit // PAGE_TOKENS
@@ -142,10 +142,10 @@ def test_a_step_is_launched_before_the_last_is_waited_for():
     harness = overlapped(runner, 8)
     assert len(harness.run([1, 2, 3], 4).tokens) == 4
     assert runner.events == ["launch", *["launch", "wait"] * 3, "wait"]
-    assert not harness.stepper.has_work and not harness.stepper.executor.jobs
+    assert not harness.stepper.has_work and not harness.stepper.executor.sequences
 
 
-def test_streams_that_fill_the_pool_are_retracted_in_flight():
+def test_sequences_that_fill_the_pool_are_retracted_while_steps_overlap():
     harness = overlapped(QueueingRunner(5), 5)
     replies = [harness.submit([index] * 20, 90) for index in range(3)]
     harness.drain()
@@ -154,7 +154,7 @@ def test_streams_that_fill_the_pool_are_retracted_in_flight():
 
 
 @pytest.mark.parametrize("begun", [1, 19])
-def test_a_reply_that_another_worker_began_goes_on_in_flight(begun):
+def test_a_reply_that_another_worker_began_goes_on_while_steps_overlap(begun):
     options = {"temperature": 1.0, "seed": 3}
     expected = fake_harness().run([4] * 30, 20, **options).tokens
     runner = QueueingRunner(8)

@@ -13,7 +13,7 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import DraftCounts, Finish, Output, Sampling, Submit, TokenLogprob
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 
 @dataclass

@@ -137,4 +137,4 @@ def test_it_says_why_it_cannot_start(model_dir):
 def test_its_start_waits_for_no_module_that_only_a_feature_needs():
     code = "import sys, tokenloom._worker.process; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"hashlib", "logging", "llguidance", "tokenloom._worker.pages.traffic"} & set(imported)
+    assert not {"hashlib", "logging", "llguidance", "tokenloom._worker.pages.transfers"} & set(imported)

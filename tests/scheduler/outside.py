@@ -18,8 +18,8 @@ class Outside:
         sim.scheduler.watch(self)
 
     def may_supply(self, sequence, first_page):
-        has_room_for_one = first_page < sequence.reuse_limit // PAGE_TOKENS
-        return _has_peer(sequence) or (has_room_for_one and sequence.digest(first_page) in self.stored)
+        has_whole_page = first_page < sequence.reuse_limit // PAGE_TOKENS
+        return _has_peer(sequence) or (has_whole_page and sequence.digest(first_page) in self.stored)
 
     def start(self, sequence, first_page):
         assert sequence.id not in self.coming
@@ -75,10 +75,10 @@ class Outside:
             for index in range(sequence.computed // PAGE_TOKENS):
                 assert self._sim.contents(sequence.pages[index]) == self._sim.right_contents(id, index)
             if rng and rng.random() < 0.2:
-                self._scheduler.let_go(id)
+                self._scheduler.release_kept(id)
             elif rng and rng.random() < 0.2:
                 sequence.is_claimed = True
 
 
 def _has_peer(sequence):
-    return sequence.room is not None and not sequence.is_offered and sequence.started_at is None
+    return sequence.bootstrap_room is not None and not sequence.is_offered and sequence.started_at is None

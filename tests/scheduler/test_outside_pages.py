@@ -68,7 +68,7 @@ def test_kept_pages_give_way_unless_they_are_being_fetched():
     waiting = sim.add(text(3, 200))
     assert sim.step() == {}
     assert not sim.scheduler.has_work
-    sim.scheduler.let_go(claimed)
+    sim.scheduler.release_kept(claimed)
     sim.drain()
     assert waiting in sim.ended
 

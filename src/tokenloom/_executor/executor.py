@@ -5,14 +5,13 @@ from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.speculator import PageLender, Speculator
+from tokenloom._executor.drafting.verification import pick_accepted
 from tokenloom._executor.image_features import ImageReader
-from tokenloom._executor.job import Job
 from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._executor.sampling.logit_processors import LogitProcessor
 from tokenloom._executor.sampling.picking import LENGTH, failure, pick_tokens
-from tokenloom._executor.suspended import Suspended
-from tokenloom._executor.verification import pick_accepted
+from tokenloom._executor.sequence import SequenceState, Suspended
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.steps import Chunk, PageCopy
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
@@ -36,15 +35,15 @@ class Executor:
         self._pooler = pooler
         self._images = images or ImageReader(None)
         self._processors = processors
-        self._jobs: dict[int, Job] = {}
+        self._sequences: dict[int, SequenceState] = {}
 
     @property
     def runner(self) -> Runner:
         return self._runner
 
     @property
-    def jobs(self) -> Mapping[int, Job]:
-        return self._jobs
+    def sequences(self) -> Mapping[int, SequenceState]:
+        return self._sequences
 
     @property
     def speculator(self) -> Speculator | None:
@@ -59,27 +58,29 @@ class Executor:
             raise RequestError("The request's adapter is not loaded.")
 
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
-        job = self._jobs[request.id] = Job(request, self._vocab_size, self._processors, grammar)
+        sequence = self._sequences[request.id] = SequenceState(
+            request, self._vocab_size, self._processors, grammar
+        )
         if request.adapter is not None:
-            job.adapter = self._adapters[request.adapter]
+            sequence.adapter = self._adapters[request.adapter]
         if request.tiles is not None:
-            job.embeddings = self._images.features(request)
+            sequence.embeddings = self._images.features(request)
         if self._pooler is not None:
             self._pooler.add(request)
         if self._speculator is not None:
-            self._speculator.add(request, job)
+            self._speculator.add(request, sequence)
 
-    def remove(self, request_id: int) -> DraftCounts | None:
+    def remove(self, sequence_id: int) -> DraftCounts | None:
         """Forget a request that has ended. `run` does so for those that end in it."""
-        del self._jobs[request_id]
+        del self._sequences[sequence_id]
         if self._pooler is not None:
-            self._pooler.remove(request_id)
-        return None if self._speculator is None else self._speculator.remove(request_id)
+            self._pooler.remove(sequence_id)
+        return None if self._speculator is None else self._speculator.remove(sequence_id)
 
-    def suspend(self, request_id: int) -> Suspended:
+    def suspend(self, sequence_id: int) -> Suspended:
         """Remove a request that another executor will `resume`."""
-        job = self._jobs[request_id]
-        return Suspended(job.request, job.grammar, job.edits, self.remove(request_id))
+        sequence = self._sequences[sequence_id]
+        return Suspended(sequence.request, sequence.grammar, sequence.edits, self.remove(sequence_id))
 
     def resume(self, suspended: Suspended, reply: list[int]) -> None:
         """Add a request whose reply has begun, in another executor or on another worker.
@@ -89,16 +90,16 @@ class Executor:
         self.add(suspended.request, suspended.grammar)
         if not reply:
             return
-        job = self._jobs[suspended.request.id]
+        sequence = self._sequences[suspended.request.id]
         if suspended.edits is not None:
-            job.edits = suspended.edits
+            sequence.edits = suspended.edits
         else:
-            for edit in job.edits:
+            for edit in sequence.edits:
                 for token in reply:
                     edit.accept(token)
-        job.length, job.readout = job.length + len(reply), None
+        sequence.length, sequence.readout = sequence.length + len(reply), None
         if self._speculator is not None:
-            self._speculator.resume(job.id, reply, suspended.drafts)
+            self._speculator.resume(sequence.id, reply, suspended.drafts)
 
     def release_kv(self) -> None:
         """No page may be in use or cached."""
@@ -116,7 +117,7 @@ class Executor:
 
         Returns an output for each request that failed or whose chunk reached its last known token.
         """
-        runner, jobs, speculator = self._runner, self._jobs, self._speculator
+        runner, sequences, speculator = self._runner, self._sequences, self._speculator
         for source, target in copies:
             runner.copy_page(source, target)
             if speculator is not None:
@@ -124,7 +125,7 @@ class Executor:
         if not chunks:
             return []
         if self._pooler is not None:
-            pooled = self._pooler.run(runner, chunks, jobs)
+            pooled = self._pooler.run(runner, chunks, sequences)
             for output in pooled:
                 self.remove(output.id)
             return pooled
@@ -133,41 +134,41 @@ class Executor:
         first_rows: dict[int, int] = {}
         spans: list[Any] = []  # tuples in `Span`'s order, which are several times cheaper to make
         wanted_rows: list[int] = []
-        picking: list[Job] = []
+        picking: list[SequenceState] = []
         reading_out = []
         row_count = 0
-        for job_id, tokens, start, pages in chunks:
-            job = jobs[job_id]
-            embeddings = job.embeddings
+        for sequence_id, tokens, start, pages in chunks:
+            sequence = sequences[sequence_id]
+            embeddings = sequence.embeddings
             span: Any = (
                 (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
             )
-            if job.adapter:
-                span = (*span[:4], None, job.adapter)
+            if sequence.adapter:
+                span = (*span[:4], None, sequence.adapter)
             end = start + len(tokens)
-            if job.readout is not None or end == job.max_length:
-                reading_out.append((job, span, end))
+            if sequence.readout is not None or end == sequence.max_length:
+                reading_out.append((sequence, span, end))
                 continue
-            if job_id in checks:
-                spans += checks[job_id].place(runner, span, row_count, wanted_rows, lender.borrow)
-                row_count += checks[job_id].row_count
-                picking.append(job)
+            if sequence_id in checks:
+                spans += checks[sequence_id].place(runner, span, row_count, wanted_rows, lender.borrow)
+                row_count += checks[sequence_id].row_count
+                picking.append(sequence)
                 continue
             spans.append(span)
-            first_rows[job_id] = row_count
+            first_rows[sequence_id] = row_count
             row_count += len(tokens)
-            if end == job.length:
+            if end == sequence.length:
                 wanted_rows.append(row_count - 1)
-                picking.append(job)
+                picking.append(sequence)
 
         # These go last, so that the rows above stay adjacent and share one pass over the output weights.
         readouts = []
-        for job, span, end in reading_out:
+        for sequence, span, end in reading_out:
             spans.append(span)
-            first_rows[job.id] = row_count
+            first_rows[sequence.id] = row_count
             row_count += len(span[0])
-            position = min(end - 1 if job.readout is None else job.readout.next_position, end)
-            readouts.append((job, len(wanted_rows) - position, end))
+            position = min(end - 1 if sequence.readout is None else sequence.readout.next_position, end)
+            readouts.append((sequence, len(wanted_rows) - position, end))
             wanted_rows.extend(range(row_count - (end - position), row_count))
 
         runner.forward(spans, wanted_rows)
@@ -180,8 +181,8 @@ class Executor:
             outputs = []
             for first in range(0, len(picking), MAX_LOGIT_ROWS):
                 outputs += pick_tokens(runner, picking[first : first + MAX_LOGIT_ROWS], first)
-        for job, output_offset, end in readouts:
-            if read_out := self._read_out(job, output_offset, end):
+        for sequence, output_offset, end in readouts:
+            if read_out := self._read_out(sequence, output_offset, end):
                 outputs.append(read_out)
         if speculator is not None:
             speculator.observe(chunks, first_rows, checks, outputs)
@@ -190,24 +191,24 @@ class Executor:
                 output.drafts = self.remove(output.id)
         return outputs
 
-    def _read_out(self, job: Job, output_offset: int, end: int) -> Output | None:
+    def _read_out(self, sequence: SequenceState, output_offset: int, end: int) -> Output | None:
         """Finish a chunk of a prompt that is reported on or has no reply."""
-        readout = job.readout
+        readout = sequence.readout
         if readout is not None:
             try:
                 readout.read(self._runner, output_offset, end)
             except RequestError as error:
-                return failure(job.id, error)
-        if end < job.length:
+                return failure(sequence.id, error)
+        if end < sequence.length:
             return None
         last_row = end - 1 + output_offset
-        if end < job.max_length:
-            [output] = pick_tokens(self._runner, [job], last_row)
+        if end < sequence.max_length:
+            [output] = pick_tokens(self._runner, [sequence], last_row)
         else:
-            output = Output(job.id, finish=LENGTH)
-            if job.wants_states:
+            output = Output(sequence.id, finish=LENGTH)
+            if sequence.wants_states:
                 output.hidden_states = self._runner.hidden_states(last_row, 1).tobytes()
         if readout is not None:
             readout.fill(output)
-            job.readout = None
+            sequence.readout = None
         return output

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenloom._backends.runner import Floats, Runner, Span
-from tokenloom._executor.job import Job
 from tokenloom._executor.sampling.picking import LENGTH, failure
+from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.steps import Chunk
@@ -75,10 +75,12 @@ class Pooler:
         assert request.pooling is not None
         self._totals[request.id] = _Totals(request.pooling)
 
-    def remove(self, request_id: int) -> None:
-        del self._totals[request_id]
+    def remove(self, sequence_id: int) -> None:
+        del self._totals[sequence_id]
 
-    def run(self, runner: Runner, chunks: list[Chunk], jobs: Mapping[int, Job]) -> list[Output]:
+    def run(
+        self, runner: Runner, chunks: list[Chunk], sequences: Mapping[int, SequenceState]
+    ) -> list[Output]:
         """An output for each request whose chunk reached its last token."""
         modes = self.model.modes
         spans: list[Span] = []
@@ -86,17 +88,19 @@ class Pooler:
         reads: list[tuple[_Totals, int, int]] = []
         ended: list[int] = []
         row_count = 0
-        for job_id, tokens, start, pages in chunks:
-            totals, end = self._totals[job_id], start + len(tokens)
+        for sequence_id, tokens, start, pages in chunks:
+            totals, end = self._totals[sequence_id], start + len(tokens)
             segment = totals.pooling.second_segment if self.model.has_segments else None
             pages = pages if self.model.is_causal else []
-            spans.append(Span(tokens, start, pages, adapter=jobs[job_id].adapter, second_segment=segment))
+            spans.append(
+                Span(tokens, start, pages, adapter=sequences[sequence_id].adapter, second_segment=segment)
+            )
             if (count := min(end, totals.pooling.stop) - totals.next_position) > 0:
                 reads.append((totals, len(wanted_rows), count))
                 first_row = row_count + totals.next_position - start
                 wanted_rows += range(first_row, first_row + count)
-            if end == jobs[job_id].length:
-                ended.append(job_id)
+            if end == sequences[sequence_id].length:
+                ended.append(sequence_id)
             row_count += len(tokens)
 
         runner.forward(spans, wanted_rows)
@@ -107,8 +111,12 @@ class Pooler:
                     totals.add(states[first : first + count], modes)
             if not ended:
                 return []
-            vectors = self._last_layers(np.stack([self._totals[job_id].pooled(modes) for job_id in ended]))
-            return [self._output(job_id, vector) for job_id, vector in zip(ended, vectors, strict=True)]
+            vectors = self._last_layers(
+                np.stack([self._totals[sequence_id].pooled(modes) for sequence_id in ended])
+            )
+            return [
+                self._output(sequence_id, vector) for sequence_id, vector in zip(ended, vectors, strict=True)
+            ]
 
     def _last_layers(self, pooled: Floats) -> Floats:
         layers, count = self.model.layers, len(pooled)
@@ -117,11 +125,11 @@ class Pooler:
         layers.forward([Span([0] * count, 0, [], supplied=pooled)], list(range(count)))
         return layers.hidden_states(0, count)
 
-    def _output(self, job_id: int, vector: Floats) -> Output:
-        kept = vector[: self._totals[job_id].pooling.dimensions].astype(np.float64)
+    def _output(self, sequence_id: int, vector: Floats) -> Output:
+        kept = vector[: self._totals[sequence_id].pooling.dimensions].astype(np.float64)
         norm = math.sqrt(np.cumsum(kept * kept)[-1])
         if not math.isfinite(norm):
-            return failure(job_id, _NOT_FINITE)
+            return failure(sequence_id, _NOT_FINITE)
         if self.model.normalizes:
             kept /= max(norm, _SMALLEST_NORM)
-        return Output(job_id, embedding=kept.astype("<f4").tobytes(), finish=LENGTH)
+        return Output(sequence_id, embedding=kept.astype("<f4").tobytes(), finish=LENGTH)

@@ -10,16 +10,16 @@ from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Finish, Output
 
 
-def can_fly(executor: Executor) -> bool:
+def can_queue(executor: Executor) -> bool:
     """Whether every open request needs nothing from a step but a token drawn from the raw logits."""
     return all(
-        job.is_plain and job.readout is None and job.request.max_new_tokens > 0
-        for job in executor.jobs.values()
+        sequence.is_plain and sequence.readout is None and sequence.request.max_new_tokens > 0
+        for sequence in executor.sequences.values()
     )
 
 
-class Flight:
-    """Until `land`, an output's token is a stand-in that only the very next flight can read.
+class QueuedStep:
+    """Until `finish`, an output's token is a placeholder that only the very next step can read.
 
     A reply that reaches its length is known to at once, so its output already has that finish.
     """
@@ -31,40 +31,40 @@ class Flight:
         draws: list[Any] = []
         wanted_rows: list[int] = []
         row_count = 0
-        for job_id, tokens, start, pages in chunks:
-            job = executor.jobs[job_id]
-            embeddings = job.embeddings
+        for sequence_id, tokens, start, pages in chunks:
+            sequence = executor.sequences[sequence_id]
+            embeddings = sequence.embeddings
             span = (
                 (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
             )
-            spans.append((*span[:4], None, job.adapter))
+            spans.append((*span[:4], None, sequence.adapter))
             row_count += len(tokens)
-            if start + len(tokens) == job.length:
+            if start + len(tokens) == sequence.length:
                 wanted_rows.append(row_count - 1)
-                stand_in = ~len(draws)
-                draws.append((len(draws), *job.draw, job.length))
-                job.length += 1
-                finish = LENGTH if job.length == job.max_length else None
-                self.outputs.append(Output(job_id, [stand_in], finish=finish))
+                placeholder = ~len(draws)
+                draws.append((len(draws), *sequence.draw, sequence.length))
+                sequence.length += 1
+                finish = LENGTH if sequence.length == sequence.max_length else None
+                self.outputs.append(Output(sequence_id, [placeholder], finish=finish))
         self._picks = runner.launch(spans, wanted_rows, draws)
 
-    def drop(self, request_ids: Collection[int]) -> None:
+    def drop(self, sequence_ids: Collection[int]) -> None:
         """These turn out to have ended in the step before, so their rows ran for nothing."""
-        self.outputs = [output for output in self.outputs if output.id not in request_ids]
+        self.outputs = [output for output in self.outputs if output.id not in sequence_ids]
 
-    def land(self, executor: Executor) -> list[Output]:
+    def finish(self, executor: Executor) -> list[Output]:
         """Wait for the step, and complete its outputs as `Executor.run` would have made them."""
         picks, speculator = self._picks(), executor.speculator
         for output in self.outputs:
-            job, token = executor.jobs[output.id], picks[~output.tokens[0]]
+            sequence, token = executor.sequences[output.id], picks[~output.tokens[0]]
             if token < 0:
-                output.tokens, output.finish = [], failure(job.id, no_token(job)).finish
+                output.tokens, output.finish = [], failure(sequence.id, no_token(sequence)).finish
             else:
                 output.tokens = [token]
                 if speculator is not None:
-                    speculator.follow(job.id, token)
-                if token in job.stop_tokens:
+                    speculator.follow(sequence.id, token)
+                if token in sequence.stop_tokens:
                     output.finish = Finish("stop", matched=token)
             if output.finish is not None:
-                output.drafts = executor.remove(job.id)
+                output.drafts = executor.remove(sequence.id)
         return self.outputs

@@ -15,7 +15,7 @@ def pairing_of(submit: Submit) -> Pairing | None:
 
 
 def pair(submit: Submit, port: int, host: str = "127.0.0.1") -> tuple[Submit | None, Submit]:
-    """The prefill leg and the decode leg. There is no prefill leg where no page would travel."""
+    """The prefill half and the decode half. There is no prefill half where no page would travel."""
     scores_prompt = submit.logprobs is not None and submit.logprobs.prompt_start is not None
     is_later_sample = submit.sampling.sample_index > 0  # it finds the first one's pages in the cache
     if len(submit.prompt) <= PAGE_TOKENS or scores_prompt or submit.hidden_states == "all" or is_later_sample:

@@ -1,4 +1,4 @@
-"""The two legs of a request whose prompt is read by one worker and answered by another."""
+"""The two halves of a request whose prompt is read by one worker and answered by another."""
 
 import ipaddress
 
@@ -8,12 +8,12 @@ DEFAULT_BOOTSTRAP_PORT = 8998
 
 
 class Pairing(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Both legs name the same room. A worker is told a host only for a decode leg."""
+    """Both halves name the same room. A worker is told a host only for a decode half."""
 
     room: int
     host: str | None = None
-    port: int = DEFAULT_BOOTSTRAP_PORT  # of the prefill server's rank 0
-    rank: int | None = None  # of the prefill leg; by default the room modulo the number of ranks
+    port: int = DEFAULT_BOOTSTRAP_PORT  # of the prefill server's replica 0
+    rank: int | None = None  # the prefill replica; by default the room modulo the number of replicas
 
 
 class Fetched(msgspec.Struct, omit_defaults=True):

@@ -59,10 +59,10 @@ class Submit(_Message, kw_only=True):
     cache_salt: str | None = None
     adapter: str | None = None  # the digest of a loaded adapter
     priority: int = 0  # higher runs first
-    pairing: Pairing | None = None  # if this is one leg of a split request
+    pairing: Pairing | None = None  # if this is one half of a split request
     reply: list[int] | None = None  # of a sequence that another worker had: the tokens that it delivered
-    rank: int | None = None  # the one that the caller asks for
-    session: str | None = None  # its sequences stay on one rank
+    rank: int | None = None  # the replica that the caller asks for
+    session: str | None = None  # its sequences stay on one replica
 
 
 class Abort(_Message):
@@ -189,7 +189,7 @@ class Failed(_Message):
 
 class CallResult(_Message):
     call_id: int
-    answers: list[Any] = []  # one for each rank
+    answers: list[Any] = []  # one for each replica
     error: str | None = None  # why the command was refused
     status: int = 400  # with `error`
 
@@ -197,7 +197,7 @@ class CallResult(_Message):
 class RankStates(_Message):
     """From the cluster itself, when a worker is lost or back."""
 
-    outages: list[str | None]  # for each rank, why it does not serve
+    outages: list[str | None]  # for each replica, why it does not serve
     lost: str | None = None  # why a worker has just ended
 
 

@@ -2,62 +2,64 @@
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import PageCopy
+from tokenloom._scheduler.budgets import PromptBudget, WholeBudget
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.cache.prefix_cache import Hit
-from tokenloom._scheduler.prompt_budget import PromptBudget
-from tokenloom._scheduler.roster import Roster, claim_to_memory
+from tokenloom._scheduler.open_sequences import OpenSequences, memory_priority
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
 from tokenloom._scheduler.waiting_queue import is_overdue
-from tokenloom._scheduler.whole_budget import WholeBudget
 
 
 class Admission:
-    def __init__(self, settings: Settings, kv: KVManager, roster: Roster) -> None:
+    def __init__(self, settings: Settings, kv: KVManager, open_sequences: OpenSequences) -> None:
         self.settings = settings
         self.prompt_tokens = self.cached_tokens = 0  # of all that have started
         self._kv = kv
-        self._roster = roster
+        self._open = open_sequences
 
     def plan(self, copies: list[PageCopy], now: float) -> list[tuple[Sequence, int]]:
         """Each sequence that reads in this step, with its token count. Adds the copies that they need."""
-        settings, reading = self.settings, self._roster.reading
+        settings, reading = self.settings, self._open.reading
         budget = WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, reading)
         self._admit(budget, copies, now)
         return budget.close()
 
     def _admit(self, budget: PromptBudget | WholeBudget, copies: list[PageCopy], now: float) -> None:
-        exchange, supplier = self._roster.exchange, self._roster.exchange.supplier
-        for sequence in sorted(exchange.received, key=claim_to_memory, reverse=True):
+        exchange, supplier = self._open.exchange, self._open.exchange.supplier
+        for sequence in sorted(exchange.received, key=memory_priority, reverse=True):
             sequence.is_long = sequence.pending > self.settings.long_threshold
-            if budget.room and budget.allows(sequence.pending, sequence.is_long):
+            if budget.free_tokens and budget.allows(sequence.pending, sequence.is_long):
                 exchange.received.remove(sequence)
-                self._roster.reading.append(sequence)
+                self._open.reading.append(sequence)
                 budget.add(sequence)
-        if not budget.room:
+        if not budget.free_tokens:
             return
-        for sequence in self._roster.queue.ranked():
+        for sequence in self._open.queue.ranked():
             hit = self._kv.match(sequence)
             pending = len(sequence.tokens) - hit.token_count
             sequence.is_long = pending > self.settings.long_threshold
             is_supplied = supplier is not None and supplier.may_supply(sequence, len(hit.shared))
             may_start = is_supplied or budget.allows(pending, sequence.is_long)
             if not may_start or self._is_worth_waiting(sequence, hit):
-                if not budget.room:
+                if not budget.free_tokens:
                     return
                 continue
-            if sequence.adapter and not self._has_room_for(sequence.adapter):
+            if sequence.adapter and not self._may_use_adapter(sequence.adapter):
                 return  # nor may anybody pass this one, or the adapters in use might never give way
             while not self._fits(sequence, hit):
-                if self._roster.running_count() >= self.settings.max_running or not exchange.make_room():
+                if (
+                    self._open.running_count() >= self.settings.max_running
+                    or not exchange.release_unclaimed()
+                ):
                     victim = self._preemption_victim(sequence, hit)
                     if victim is None:
                         return  # nobody passes a sequence that waits for memory, or a large one might starve
                     budget.discard(victim)
-                    self._roster.retract(victim)
+                    self._open.retract(victim)
                 hit = self._kv.match(sequence)
 
-            self._roster.queue.admit(sequence)
+            self._open.queue.admit(sequence)
             if supplier is not None and is_supplied:
                 supplier.start(sequence, len(hit.shared))  # before evictions can push out what it has
             if copy := self._kv.attach(sequence, hit):
@@ -70,9 +72,9 @@ class Admission:
             if is_supplied:
                 exchange.receiving[sequence.id] = sequence
                 continue
-            self._roster.reading.append(sequence)
+            self._open.reading.append(sequence)
             budget.add(sequence)
-            if not budget.room:
+            if not budget.free_tokens:
                 return
 
     def _is_worth_waiting(self, sequence: Sequence, hit: Hit) -> bool:
@@ -84,7 +86,7 @@ class Admission:
         if goal < start + PAGE_TOKENS:
             goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
         next_tokens = sequence.tokens[start:goal]
-        ahead = self._roster.reading + self._roster.exchange.worth_waiting_for(sequence)
+        ahead = self._open.reading + self._open.exchange.worth_waiting_for(sequence)
         return any(
             other.tokens[start:goal] == next_tokens
             and other.salt == sequence.salt
@@ -92,16 +94,15 @@ class Admission:
             for other in ahead
         )
 
-    def _has_room_for(self, adapter: str) -> bool:
+    def _may_use_adapter(self, adapter: str) -> bool:
         limit = self.settings.max_adapters
         return (
-            limit is None
-            or len({other.adapter for other in self._roster.running()} - {None, adapter}) < limit
+            limit is None or len({other.adapter for other in self._open.running()} - {None, adapter}) < limit
         )
 
     def _fits(self, sequence: Sequence, hit: Hit) -> bool:
         # A page is kept back for each running sequence, so that a newcomer is not retracted at once.
-        running = self._roster.running_count()
+        running = self._open.running_count()
         return (
             running < self.settings.max_running
             and self._kv.cost(sequence, hit) + running <= self._kv.available
@@ -112,11 +113,11 @@ class Admission:
             return None
         lower = [
             other
-            for other in self._roster.running()
+            for other in self._open.running()
             if other.priority < sequence.priority and not is_overdue(other)
         ]
-        staying = self._roster.running_count() - len(lower)
+        staying = self._open.running_count() - len(lower)
         most_available = self._kv.available + sum(len(other.pages) for other in lower)
         if not lower or self._kv.cost(sequence, hit) + staying > most_available:
             return None
-        return min(lower, key=claim_to_memory)
+        return min(lower, key=memory_priority)

@@ -36,10 +36,10 @@ class Exchange:
         return [*self.receiving.values(), *self.received]
 
     def worth_waiting_for(self, sequence: Sequence) -> list[Sequence]:
-        """Not those of another room, whose pages may never come. A roomless sample follows its first."""
-        if sequence.room is None and sequence.is_later_sample:
+        """Pages of another bootstrap room may never come. A later sample with no room follows its first."""
+        if sequence.bootstrap_room is None and sequence.is_later_sample:
             return self.running()
-        return [other for other in self.running() if other.room == sequence.room]
+        return [other for other in self.running() if other.bootstrap_room == sequence.bootstrap_room]
 
     def vacant_pages(self, sequence_id: int, count: int) -> list[int]:
         """Where the next `count` pages go. The first may replace one that was only partly cached."""
@@ -66,18 +66,18 @@ class Exchange:
             return False
         return True
 
-    def let_go(self, sequence_id: int) -> None:
+    def release_kept(self, sequence_id: int) -> None:
         if sequence := self.kept.pop(sequence_id, None):
             self._kv.release(sequence)
 
-    def let_all_go(self) -> None:
+    def release_all_kept(self) -> None:
         for sequence_id in list(self.kept):
-            self.let_go(sequence_id)
+            self.release_kept(sequence_id)
 
-    def make_room(self) -> bool:
-        """Give up the oldest kept pages that nobody is fetching: their taker may be waiting for this room."""
+    def release_unclaimed(self) -> bool:
+        """Give up the oldest kept pages that nobody is fetching: their decode worker may wait on this."""
         for sequence in self.kept.values():
             if not sequence.is_claimed:
-                self.let_go(sequence.id)
+                self.release_kept(sequence.id)
                 return True
         return False

@@ -1,6 +1,7 @@
 """Plans each step and takes in its results."""
 
 from itertools import count
+from typing import NamedTuple
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.errors import RequestError
@@ -10,11 +11,25 @@ from tokenloom._protocol.worker import Finish, Output, Submit
 from tokenloom._scheduler.admission import Admission
 from tokenloom._scheduler.cache.kv_manager import KVManager, pages_for
 from tokenloom._scheduler.cache.prefix_cache import Watcher
-from tokenloom._scheduler.roster import Roster
+from tokenloom._scheduler.open_sequences import OpenSequences
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
-from tokenloom._scheduler.usage import Usage
 from tokenloom._scheduler.waiting_queue import PREFIX_RANKED
+
+
+class Usage(NamedTuple):
+    """A snapshot of the scheduler, for reports of load."""
+
+    running: int
+    max_running: int
+    waiting: int
+    retracted: int  # of the waiting
+    waiting_tokens: int
+    waiting_uncached_tokens: int
+    page_count: int
+    used_pages: int
+    cached_pages: int  # that no sequence uses
+    cache_hit_rate: float
 
 
 class Scheduler:
@@ -22,11 +37,15 @@ class Scheduler:
 
     def __init__(self, settings: Settings, page_count: int) -> None:
         self._kv = KVManager(page_count, settings.cache_prefixes)
-        self._roster = roster = Roster(self._kv, settings.policy)
-        self._admission = Admission(settings, self._kv, roster)
-        self.sequences, self.exchange = roster.sequences, roster.exchange
+        self._open = open_sequences = OpenSequences(self._kv, settings.policy)
+        self._admission = Admission(settings, self._kv, open_sequences)
+        self.sequences, self.exchange = open_sequences.sequences, open_sequences.exchange
         # Every step reads these, so they are one look-up away.
-        self._queue, self._reading, self._decoding = roster.queue, roster.reading, roster.decoding
+        self._queue, self._reading, self._decoding = (
+            open_sequences.queue,
+            open_sequences.reading,
+            open_sequences.decoding,
+        )
         self._read_in_step: list[tuple[Sequence, int]] = []
         self._stretched: list[tuple[Sequence, int]] = []  # for this step, with the page count before
         self._borrowed: list[int] = []
@@ -35,8 +54,8 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """False while every sequence waits for pages from outside, or for room that such pages take."""
-        return bool(self._decoding or (self.sequences and not self._roster.is_stalled))
+        """False while every sequence waits for pages from outside, or for memory that such pages take."""
+        return bool(self._decoding or (self.sequences and not self._open.is_stalled))
 
     @property
     def queue_timeout(self) -> float | None:
@@ -51,24 +70,24 @@ class Scheduler:
             settings.for_encoder() if self._admission.settings.whole_prompts else settings
         )
         self._queue.policy = settings.policy
-        self._roster.is_stalled = False
+        self._open.is_stalled = False
 
-    def check_room(self, held_elsewhere: int = 0) -> None:
+    def check_queue_limit(self, held_elsewhere: int = 0) -> None:
         """Raise `RequestError` if the queue is full."""
         settings = self._admission.settings
         # A burst that the next step has places for is not a queue.
-        places = 0 if self._has_backlog else max(settings.max_running - self._roster.running_count(), 0)
+        places = 0 if self._has_backlog else max(settings.max_running - self._open.running_count(), 0)
         if len(self._queue.sequences) + held_elsewhere - places >= settings.max_queued:
             raise RequestError(f"The queue is full: max_queued_requests is {settings.max_queued}.", 429)
 
     def add(self, request: Submit, submitted_at: float) -> None:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
         if request.reply is None:  # otherwise another worker has already accepted it
-            self.check_room()
+            self.check_queue_limit()
         sequence = Sequence(request, next(self._arrivals), submitted_at)
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
-        self._roster.is_stalled = False
+        self._open.is_stalled = False
 
     def abort(self, sequence_id: int, finish: Finish, now: float) -> Output:
         sequence = self.sequences[sequence_id]
@@ -91,7 +110,7 @@ class Scheduler:
     def fill(self, sequence_id: int, page_count: int, is_cached: bool) -> None:
         """That many of `exchange.vacant_pages` have been written, from the second tier or else by a peer."""
         gained = self.exchange.fill(sequence_id, page_count)
-        self._roster.is_stalled = False
+        self._open.is_stalled = False
         sequence = self.sequences[sequence_id]
         if sequence.retractions:
             return  # a request reports what it found when it first started
@@ -106,22 +125,22 @@ class Scheduler:
     def stop_receiving(self, sequence_id: int) -> None:
         """No more pages will come, so the rest is computed."""
         self.exchange.received.append(self.exchange.receiving.pop(sequence_id))
-        self._roster.is_stalled = False
+        self._open.is_stalled = False
 
-    def let_go(self, sequence_id: int) -> None:
+    def release_kept(self, sequence_id: int) -> None:
         """Nobody needs an offered sequence's pages any longer, whether or not it has ended."""
         if sequence := self.sequences.get(sequence_id):
             sequence.is_offered = False
-        self.exchange.let_go(sequence_id)
-        self._roster.is_stalled = False
+        self.exchange.release_kept(sequence_id)
+        self._open.is_stalled = False
 
     def retract_all(self) -> int:
         """Send the running sequences back to the queue, and return how many there were."""
-        running = self._roster.running()
+        running = self._open.running()
         for sequence in running:
-            self._roster.retract(sequence)
-        self.exchange.let_all_go()
-        self._roster.is_stalled = False
+            self._open.retract(sequence)
+        self.exchange.release_all_kept()
+        self._open.is_stalled = False
         self._kv.audit_idle()
         return len(running)
 
@@ -130,7 +149,7 @@ class Scheduler:
         tokens = sum(len(sequence.tokens) for sequence in waiting)
         cached = sum(self._kv.match(sequence).token_count for sequence in waiting[:PREFIX_RANKED])
         return Usage(
-            self._roster.running_count(),
+            self._open.running_count(),
             self._admission.settings.max_running,
             len(waiting),
             sum(sequence.retractions > 0 for sequence in waiting),
@@ -142,10 +161,10 @@ class Scheduler:
 
     def flush(self, despite_waiting: bool = False) -> bool:
         """Empty the prefix cache, unless a sequence is waiting or running."""
-        if self._roster.running_count() or (self.sequences and not despite_waiting):
+        if self._open.running_count() or (self.sequences and not despite_waiting):
             return False
-        self.exchange.let_all_go()
-        self._roster.is_stalled = False
+        self.exchange.release_all_kept()
+        self._open.is_stalled = False
         self._kv.flush()
         return True
 
@@ -156,15 +175,13 @@ class Scheduler:
         """
         for sequence in self._decoding:
             if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
-                self._roster.grow_decoding()
+                self._open.grow_decoding()
                 break
         copies: list[PageCopy] = []
-        if self._reading or (len(self.sequences) > len(self._decoding) and not self._roster.is_stalled):
+        if self._reading or (len(self.sequences) > len(self._decoding) and not self._open.is_stalled):
             self._read_in_step = self._admission.plan(copies, now)
             self._has_backlog = bool(self._queue.sequences)
-            self._roster.is_stalled = not self._reading and (
-                self._has_backlog or bool(self.exchange.receiving)
-            )
+            self._open.is_stalled = not self._reading and (self._has_backlog or bool(self.exchange.receiving))
 
         chunks = []
         for sequence in self._decoding:
@@ -223,11 +240,11 @@ class Scheduler:
 
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
-        self._kv.audit([*self._roster.running(), *self.exchange.kept.values()])
+        self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
 
     def _can_spare(self, page_count: int) -> bool:
         """Drafts never take the page that is kept back for each running sequence."""
-        return page_count + self._roster.running_count() <= self._kv.available
+        return page_count + self._open.running_count() <= self._kv.available
 
     def _commit_reading(self) -> None:
         for sequence, _ in self._read_in_step:
@@ -243,10 +260,10 @@ class Scheduler:
         del self.sequences[sequence.id]
         finish = output.finish or Finish("abort")
         if sequence.pages:
-            self._roster.stop_running(sequence, keeps_pages=sequence.is_offered and finish.type != "abort")
+            self._open.stop_running(sequence, keeps_pages=sequence.is_offered and finish.type != "abort")
         else:
             self._queue.remove(sequence)
-            self._roster.is_stalled = False
+            self._open.is_stalled = False
             self._has_backlog = self._has_backlog and bool(self._queue.sequences)
         if self.exchange.supplier is not None:
             self.exchange.supplier.ended(sequence.id, finish)

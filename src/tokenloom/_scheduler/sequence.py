@@ -1,12 +1,40 @@
-"""One request as the scheduler sees it."""
+"""One sequence as the scheduler sees it."""
+
+from bisect import bisect_right
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.disaggregation import pairing_of
+from tokenloom._protocol.images import Tiles
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
 from tokenloom._scheduler.cache.digests import embedding_key, next_digest, root_digest
 from tokenloom._scheduler.cache.prefix_cache import Node
-from tokenloom._scheduler.tiles import TileRuns, keys_with_tiles
+
+
+class TileRuns:
+    """Where a prompt's image tiles lie. One costs as much as hundreds of tokens, so a step has one."""
+
+    __slots__ = ("_length", "_starts")
+
+    def __init__(self, tiles: Tiles) -> None:
+        self._starts = tiles.starts
+        self._length = tiles.tile_tokens
+
+    def covers(self, position: int) -> bool:
+        index = bisect_right(self._starts, position)
+        return index > 0 and position < self._starts[index - 1] + self._length
+
+    def next_start(self, position: int, default: int) -> int:
+        index = bisect_right(self._starts, position)
+        return self._starts[index] if index < len(self._starts) else default
+
+
+def _keys_with_tiles(prompt: list[int], tiles: Tiles) -> list[int]:
+    """All images have the same ids, so a negative digest of its pixels stands for each tile's."""
+    keys = list(prompt)
+    for start, digest in zip(tiles.starts, tiles.digests, strict=True):
+        keys[start : start + tiles.tile_tokens] = [~int.from_bytes(digest)] * tiles.tile_tokens
+    return keys
 
 
 class Sequence:
@@ -15,6 +43,7 @@ class Sequence:
     __slots__ = (
         "adapter",
         "arrival",
+        "bootstrap_room",
         "cached_tokens",
         "computed",
         "digests",
@@ -32,7 +61,6 @@ class Sequence:
         "priority",
         "prompt_reuse_limit",
         "retractions",
-        "room",
         "salt",
         "started_at",
         "submitted_at",
@@ -59,7 +87,7 @@ class Sequence:
 
         self.is_later_sample = request.sampling.sample_index > 0
         pairing = pairing_of(request)
-        self.room = pairing and pairing.room
+        self.bootstrap_room = pairing and pairing.room
         # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
         self.is_offered = pairing is not None and pairing.host is None and not self.is_later_sample
         self.is_claimed = False
@@ -117,7 +145,7 @@ def _cache_partition(request: Submit) -> str | None:
 def _prompt_keys(request: Submit) -> list[int]:
     """The prompt, with a key standing for each image tile's position and each supplied embedding."""
     if request.tiles is not None:
-        return keys_with_tiles(request.prompt, request.tiles)
+        return _keys_with_tiles(request.prompt, request.tiles)
     if request.input_embeds is None:
         return list(request.prompt)
     embeds = memoryview(request.input_embeds)

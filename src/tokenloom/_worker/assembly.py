@@ -26,13 +26,13 @@ from tokenloom._worker.adapters import Adapters
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
-from tokenloom._worker.overlap import OverlappingStepper, may_overlap
 from tokenloom._worker.pages.settings import moves_pages
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.overlap import OverlappingStepper, may_overlap
+from tokenloom._worker.stepping.stepper import Stepper
 from tokenloom._worker.weights import Weights
 
 if TYPE_CHECKING:
-    from tokenloom._worker.tensor.team import Team
+    from tokenloom._worker.tensor.leader import ShardLeader
 
 
 class Parts(NamedTuple):
@@ -47,48 +47,48 @@ class Parts(NamedTuple):
 def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
     """Raises `StartupError`, for most bad settings before any weight is read."""
     settings = Settings.from_config(config)
-    has_traffic = moves_pages(config)
+    has_transfers = moves_pages(config)
     check_speculation(config)
     config = settle_device(config)
     processors = load_processors(config.logit_processors)
 
-    revision = Revision(Path(config.model_path), by_content=has_traffic or config.ray_address is not None)
-    team = _start_team(config)
+    revision = Revision(Path(config.model_path), by_content=has_transfers or config.ray_address is not None)
+    leader = _start_leader(config)
     model = load_model(
         config,
         lambda done, total: link.send(Loading(done, total)),
         revision,
         memory_share=seat.memory_share,
-        opener=team.opener(revision) if team else None,
+        opener=leader.opener(revision) if leader else None,
     )
     drafter = load_drafter(config, model)
 
     adapters = Adapters(config.max_lora_rank)
     build_executor = partial(_build_executor, processors, adapters)
     stepper = _build_stepper(config, settings, model, build_executor(model, drafter), link)
-    weights = Weights(config, revision, model, stepper, build_executor, team)
+    weights = Weights(config, revision, model, stepper, build_executor, leader)
     commands, control = Commands(), Control(config, seat.rank, stepper, weights, adapters)
     control.register(commands)
     adapters.register(commands, stepper.may_use_adapter)
 
     ready, before_exit = _describe(config, model, revision, list(processors)), None
-    if has_traffic:
-        from tokenloom._worker.pages.traffic import PageTraffic
+    if has_transfers:
+        from tokenloom._worker.pages.transfers import PageTransfers
 
-        traffic = PageTraffic(config, seat.rank, model, stepper, weights, link.wake)
-        traffic.register(commands, control)
-        ready.bootstrap_port = traffic.port
+        transfers = PageTransfers(config, seat.rank, model, stepper, weights, link.wake)
+        transfers.register(commands, control)
+        ready.bootstrap_port = transfers.port
         if config.hicache_storage_dir is not None:
-            before_exit = traffic.finish
+            before_exit = transfers.finish
     return Parts(stepper, commands, ready, before_exit)
 
 
-def _start_team(config: EngineConfig) -> "Team | None":
+def _start_leader(config: EngineConfig) -> "ShardLeader | None":
     if config.tp_size == 1:
         return None
-    from tokenloom._worker.tensor.team import Team
+    from tokenloom._worker.tensor.leader import ShardLeader
 
-    return Team(config)
+    return ShardLeader(config)
 
 
 def _build_executor(

@@ -28,7 +28,7 @@ from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.adapters import Adapters
 from tokenloom._worker.commands import Commands, Later
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 from tokenloom._worker.weights import Weights
 
 _GIB = 1 << 30

@@ -1,4 +1,4 @@
-"""Divides a machine's physical cores between ranks. Each rank works out the same division."""
+"""Divides a machine's physical cores between replicas or shards. Each works out the same division."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,11 +25,11 @@ def divide(nodes: list[list[Core]], count: int, least: int) -> list[list[Core]] 
 
     No part spans two nodes, unless that would leave a node idle or a part too small.
     """
-    ranks = [0] * len(nodes)
+    counts = [0] * len(nodes)
     for _ in range(count if nodes else 0):
-        roomiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (ranks[node] + 1))
-        ranks[roomiest] += 1
-    by_node = [part for cores, share in zip(nodes, ranks, strict=True) for part in _split(cores, share)]
+        emptiest = max(range(len(nodes)), key=lambda node: len(nodes[node]) / (counts[node] + 1))
+        counts[emptiest] += 1
+    by_node = [part for cores, share in zip(nodes, counts, strict=True) for part in _split(cores, share)]
     across = _split([core for cores in nodes for core in cores], count)
     for parts in (by_node, across) if count >= len(nodes) else (across,):
         if parts and min(map(len, parts)) >= least:

@@ -7,7 +7,7 @@ import zmq
 
 from tokenloom._protocol.worker import FromWorker
 
-_LAST_WORDS_MILLISECONDS = 2000
+_LINGER_MILLISECONDS = 2000
 # Plain integers: arithmetic on zmq's enums takes microseconds, and these are used in every step.
 _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
@@ -51,4 +51,4 @@ class Link:
 
     def close(self) -> None:
         """Deliver what has been sent, unless the frontend does not take it soon."""
-        self._context.destroy(linger=_LAST_WORDS_MILLISECONDS)
+        self._context.destroy(linger=_LINGER_MILLISECONDS)

@@ -1,4 +1,4 @@
-"""The worker's life: from its configuration to its exit."""
+"""The worker's life: it is configured, then takes in messages and runs steps until it exits."""
 
 import gc
 import os
@@ -9,12 +9,18 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.worker import Failed
+import msgspec
+
+from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWorker
 from tokenloom._worker.assembly import assemble
+from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
-from tokenloom._worker.loop import serve
 from tokenloom._worker.placement import take_seat
+from tokenloom._worker.profiling.profiler import Profiler
+from tokenloom._worker.stepping.stepper import Stepper
+
+_decode = msgspec.msgpack.Decoder(ToWorker).decode
 
 
 def main(address: str) -> NoReturn:
@@ -63,3 +69,48 @@ class _Ending:
     def _exit(self) -> NoReturn:
         self._last_work()
         os._exit(0)
+
+
+class _SubmitHeader(msgspec.Struct):
+    id: int
+
+
+def serve(link: Link, stepper: Stepper, commands: Commands, replica: int) -> NoReturn:
+    profiler = Profiler(stepper, commands, replica)
+    while True:
+        while (frame := link.receive()) is not None:
+            _handle(frame, link, stepper, commands)
+        _send_ended(link, stepper)  # now, since the step ahead may be a long one
+        if commands.open:
+            for result in commands.finished():
+                link.send(result)
+        if not stepper.has_work:
+            link.wait()
+        else:
+            # Even with no outputs, it shows progress.
+            link.send(StepOutputs(profiler.step(), stepper.weight_version))
+
+
+def _send_ended(link: Link, stepper: Stepper) -> None:
+    if ended := stepper.settle():
+        link.send(StepOutputs(ended, stepper.weight_version))
+
+
+def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> None:
+    try:
+        message = _decode(frame)
+    except (msgspec.ValidationError, RecursionError) as error:
+        # Only a `Submit` carries a caller's values, such as `custom_params`, whose types may be wrong.
+        header = msgspec.msgpack.decode(frame, type=_SubmitHeader)
+        stepper.refuse(header.id, RequestError(f"The request is not valid: {error}."))
+        return
+    if isinstance(message, Submit):
+        stepper.submit(message)
+    elif isinstance(message, Abort):
+        stepper.abort(message.ids)
+    else:
+        stepper.catch_up()
+        _send_ended(link, stepper)  # under the weight version that they were made with
+        if result := commands.run(message):
+            _send_ended(link, stepper)  # whoever hears the answer has heard of the requests that it ended
+            link.send(result)

@@ -16,10 +16,10 @@ from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWe
 from tokenloom._protocol.errors import StartupError, TokenloomError
 from tokenloom._worker.memory import return_memory
 from tokenloom._worker.placement import own_folder
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 if TYPE_CHECKING:
-    from tokenloom._worker.tensor.team import Team
+    from tokenloom._worker.tensor.leader import ShardLeader
 
 BuildExecutor = Callable[[LoadedModel, Drafter | None], Executor]
 
@@ -41,7 +41,7 @@ class Weights:
         model: LoadedModel,
         stepper: Stepper,
         build: BuildExecutor,
-        team: "Team | None" = None,
+        leader: "ShardLeader | None" = None,
     ) -> None:
         self.is_loaded = True
         self.size = model.weight_bytes
@@ -52,7 +52,7 @@ class Weights:
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
         self._build = build
-        self._team = team
+        self._leader = leader
         self._revision = revision
         self._prepared: _Candidate | None = None
         self._name = CommitWeights(config.weight_version, revision.identity())
@@ -82,8 +82,8 @@ class Weights:
 
     def return_memory(self) -> None:
         return_memory()
-        if self._team:
-            self._team.return_memory()
+        if self._leader:
+            self._leader.return_memory()
 
     def commit(self, command: CommitWeights) -> WeightsInfo:
         retracted = 0
@@ -119,7 +119,7 @@ class Weights:
         try:
             revision = Revision(folder, overlays, self._revision.by_content)
             config = replace(self._config, model_path=str(folder))
-            opener = self._team.opener(revision) if self._team else None
+            opener = self._leader.opener(revision) if self._leader else None
             model = load_model(config, lambda done, total: None, revision, self._page_count, opener=opener)
             for name, new in _fixed_facts(model).items():
                 if new != (old := self._fixed[name]):

@@ -7,7 +7,7 @@ import pytest
 from tests.executor.fake_runner import fake_harness
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.worker import Grammar
-from tokenloom._worker import grammar_queue
+from tokenloom._worker.stepping import grammar_queue
 
 SLOW = Grammar("regex", "a{3}")
 

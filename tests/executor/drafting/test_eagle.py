@@ -9,8 +9,7 @@ from tests.executor.harness import Harness
 from tests.models.tiny import PAGES, TOKENS, save_llama
 from tokenloom import Engine, StartupError
 from tokenloom._backends.runner import Span
-from tokenloom._executor.drafting.eagle import load_eagle
-from tokenloom._executor.drafting.eagle_tree import ROOT, GuessTree
+from tokenloom._executor.drafting.eagle import ROOT, GuessTree, load_eagle
 from tokenloom._executor.drafting.interface import Draft, DraftRequest
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._models.loader import load_model

@@ -1,6 +1,5 @@
 from tokenloom._executor.drafting.interface import DraftRequest
-from tokenloom._executor.drafting.ngram import NgramDrafter
-from tokenloom._executor.drafting.reply_store import ReplyStore
+from tokenloom._executor.drafting.ngram import NgramDrafter, ReplyStore
 from tokenloom._protocol.worker import Sampling, Submit
 
 GREEDY = (0.0, -1, 1.0, 0.0, 0, 0)

@@ -27,7 +27,7 @@ def crash(logits, prompt_ids, output_ids, params):
 
 
 def _slow_down_prompts(seconds):
-    from tokenloom._worker.stepper import Stepper
+    from tokenloom._worker.stepping.stepper import Stepper
 
     def step(self, step=Stepper.step):
         outputs = step(self)

@@ -11,8 +11,8 @@ from tests.api.router.launcher import free_ports
 from tests.support import wait_until
 from tests.worker.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
 from tokenloom import Engine, StartupError
-from tokenloom._worker.pages.channel import Channel
-from tokenloom._worker.pages.frames import encode
+from tokenloom._worker.pages.split.channel import Channel
+from tokenloom._worker.pages.split.frames import encode
 
 SECRET = "a secret of some length"
 

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tokenloom._protocol.pairing import loopback_address
-from tokenloom._worker.pages import frames
-from tokenloom._worker.pages.frames import Cancel, End, FrameError, Greeting, Want
+from tokenloom._worker.pages.split import frames
+from tokenloom._worker.pages.split.frames import Cancel, End, FrameError, Greeting, Want
 
 KEY, PAGE = b"key", bytes(range(64))
 ITEMS = [Greeting(bytes(32), 2), Want(2**63 - 1, b"i", b"d", 1, 5), Cancel(7), End(refusal="No."), PAGE]

@@ -1,6 +1,6 @@
 """Makes the worker that imports it, as a logit processor's module, load a page whatever it has measured."""
 
-from tokenloom._worker.pages.rates import Costs
+from tokenloom._worker.pages.tiers.costs import Costs
 
 
 def unused(logits, prompt_ids, output_ids, params):

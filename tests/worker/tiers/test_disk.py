@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support import PROJECT
 from tokenloom._protocol.worker import Sampling, Submit
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.pages.disk import Disk
+from tokenloom._worker.pages.tiers.disk import Disk
 
 IDENTITY = bytes(range(32))
 PAGE = b"eight by"

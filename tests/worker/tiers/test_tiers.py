@@ -16,8 +16,8 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, Submit
 from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.pages.inflow import Buffer
-from tokenloom._worker.pages.tier import Tier
+from tokenloom._worker.pages.incoming import Buffer
+from tokenloom._worker.pages.tiers.tier import Tier
 
 OPTIONS = {"max_new_tokens": 12, "seed": 1, "ignore_eos": True, "return_logprob": True}
 

@@ -4,23 +4,124 @@ The target retains each token's feature with its KV page, so features outlive ch
 prefix-cache hit and return after a retraction. The head reads them only when a draft is wanted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Span
-from tokenloom._executor.drafting.eagle_pages import HeadCache, HeadPages
-from tokenloom._executor.drafting.eagle_tree import ROOT, GuessTree
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Runner, Span
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
 from tokenloom._models.loader import LoadedModel
-from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.worker import Submit
+
+ROOT = -1
 
 _DEFAULT_DEPTH = 5
 _DEFAULT_TREE_TOKENS = 7
 _CATCH_UP_ROWS = 512  # in one step of the head, which bounds its working memory
 _BATCHED_ROWS = 16  # a request that lacks more entries than this catches up in steps of its own
+
+
+@dataclass
+class HeadCache:
+    pages: list[int] = field(default_factory=list)
+    filled: int = 0  # entries made from the target's features; those after them are guesses
+
+
+class HeadPages:
+    """The pages of the head's KV. Each sequence has its own, which can be rebuilt at any time.
+
+    An entry depends on the token after it, so these cannot follow the target's through the prefix cache.
+    """
+
+    def __init__(self, runner: Runner, page_count: int) -> None:
+        self._runner = runner
+        self._free = list(range(page_count - 1, -1, -1))  # a stack, so that little memory is ever touched
+        self._caches: dict[int, HeadCache] = {}
+        self._forked: list[int] = []
+
+    def reserve(self, sequence_id: int, entry_count: int, in_use: Container[int]) -> HeadCache | None:
+        """A request's cache with pages for so many entries. Caches that are not `in_use` make way."""
+        cache = self._caches.setdefault(sequence_id, HeadCache())
+        lacking = -(-entry_count // PAGE_TOKENS) - len(cache.pages)
+        if lacking > len(self._free):
+            idle = [other for other in self._caches if other not in in_use]
+            if lacking > len(self._free) + sum(len(self._caches[other].pages) for other in idle):
+                return None
+            while lacking > len(self._free):
+                self.release(idle.pop())
+        cache.pages += [self._free.pop() for _ in range(lacking)]
+        return cache
+
+    def release(self, sequence_id: int) -> None:
+        if cache := self._caches.pop(sequence_id, None):
+            self._free += cache.pages
+
+    def release_all(self) -> None:
+        for sequence_id in list(self._caches):
+            self.release(sequence_id)
+
+    def fork(self, pages: list[int], position: int) -> list[int] | None:
+        """Pages that hold the same entries before `position`, and are the caller's own from there on."""
+        shared = position // PAGE_TOKENS
+        if len(pages) - shared > len(self._free):
+            return None
+        own = [self._free.pop() for _ in pages[shared:]]
+        self._forked += own
+        if position % PAGE_TOKENS:
+            self._runner.copy_page(pages[shared], own[0])
+        return pages[:shared] + own
+
+    def release_forks(self) -> None:
+        self._free += self._forked
+        self._forked.clear()
+
+
+class _Node(NamedTuple):
+    token: int
+    parent: int
+    chance: float  # of being reached and accepted; never more than the parent's
+    leads: bool  # it and all its ancestors are first guesses
+
+
+class GuessTree:
+    """One sequence's guesses, grown likeliest first, as in EAGLE-2.
+
+    `least_chance` prunes side branches. Whether the first guesses pay is settled by the depth.
+    """
+
+    def __init__(self, max_tokens: int, least_chance: float) -> None:
+        self._max_tokens = max_tokens
+        self._least_chance = least_chance
+        self._nodes: list[_Node] = []
+        self._level_start = 0
+
+    def add_children(self, parent: int, tokens: list[int], chances: list[float]) -> None:
+        above = _Node(0, ROOT, 1.0, True) if parent == ROOT else self._nodes[parent]
+        for order, (token, chance) in enumerate(zip(tokens, chances, strict=True)):
+            node = _Node(token, parent, above.chance * min(chance, 1.0), above.leads and not order)
+            if node.leads or node.chance >= self._least_chance:
+                self._nodes.append(node)
+
+    def close_level(self, width: int) -> list[tuple[int, int, int]]:
+        """The newest nodes that are worth a step of the head, as (node, token, parent)."""
+        first, self._level_start = self._level_start, len(self._nodes)
+        # A child ranks below its parent, so the last node to make the cut can have none that does.
+        best = [index for index in self._ranked()[: self._max_tokens - 1] if index >= first]
+        return [(index, self._nodes[index].token, self._nodes[index].parent) for index in best[:width]]
+
+    def draft(self) -> Draft:
+        kept = sorted(self._ranked()[: self._max_tokens])
+        places = {ROOT: ROOT} | {index: place for place, index in enumerate(kept)}
+        parents = [places[self._nodes[index].parent] for index in kept]
+        is_chain = all(parent == place - 1 for place, parent in enumerate(parents))
+        return Draft([self._nodes[index].token for index in kept], None if is_chain else parents)
+
+    def _ranked(self) -> list[int]:
+        """The sort is stable, so a parent always comes before its children."""
+        return sorted(range(len(self._nodes)), key=lambda index: -self._nodes[index].chance)
 
 
 class _Branch(NamedTuple):
@@ -51,8 +152,8 @@ class EagleDrafter:
     def add(self, request: Submit) -> None:
         """A request gets pages with its first draft."""
 
-    def remove(self, request_id: int, tokens: list[int]) -> None:
-        self._pages.release(request_id)
+    def remove(self, sequence_id: int, tokens: list[int]) -> None:
+        self._pages.release(sequence_id)
 
     def flush(self) -> None:
         """Nothing outlives a request."""
@@ -100,7 +201,7 @@ class EagleDrafter:
         return span(start, end)
 
     def _guess(self, branches: list[_Branch], depth: int) -> None:
-        """Give each branch its children. They race as the target's tokens will, on the same randomness."""
+        """Give each branch its children. They are drawn with the target's own randomness."""
         head, rows = self._head, list(range(len(branches)))
         last_rows = np.cumsum([len(branch.span.tokens) for branch in branches]) - 1
         head.forward([branch.span for branch in branches], last_rows.tolist())
@@ -123,7 +224,7 @@ class EagleDrafter:
                     picks[row][token] = float(np.exp(logits[row, token] - normalizers[row]))
                     logits[row, token] = -np.inf
         for branch, picked in zip(branches, picks, strict=True):
-            # The race's winner is the best guess even if it was an outsider, so chances go by rank.
+            # The first token drawn is the best guess even if it was unlikely, so chances go by order.
             branch.tree.add_children(branch.node, list(picked), sorted(picked.values(), reverse=True))
 
     def _by_target_id(self, logits: Floats) -> Floats:

@@ -60,7 +60,7 @@ class Drafter(Protocol):
     def add(self, request: Submit) -> None:
         """A request has come. Its first run starts wherever the prefix cache lets it."""
 
-    def remove(self, request_id: int, tokens: list[int]) -> None:
+    def remove(self, sequence_id: int, tokens: list[int]) -> None:
         """The request has ended with this prompt and reply; called after the `observe` of its last step."""
 
     def flush(self) -> None:

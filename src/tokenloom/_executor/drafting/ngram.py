@@ -3,12 +3,19 @@
 A token is held as one character, so `str.rfind` does the matching and a prompt needs no index.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
-from tokenloom._executor.drafting.reply_store import Place, ReplyStore
 from tokenloom._executor.sampling.grammar_mask import GrammarProbe
 from tokenloom._protocol.worker import Submit
+
+KEY_TOKENS = 3  # fewer match too often by chance in so much text
+_MAX_TOKENS = 1 << 16  # about 10 MB with the index
+_MAX_REPLY_TOKENS = 1 << 12  # indexing more would hold up a step by over a millisecond
+
+Place = tuple[str, int]
+"""A text, and the position after a match in it."""
 
 # A guess is graded by the length of its match. A request starts from the chances that all requests have
 # shown for each grade, and then follows its own record.
@@ -24,7 +31,44 @@ _SHARED_LEARNING_RATE = 0.1  # of a finished request's chances
 _NO_DRAFT = Draft([])
 
 
-class _Stream:
+class ReplyStore:
+    """Holds the latest replies of all cache salts, and shows each salt only its own."""
+
+    def __init__(self, max_tokens: int = _MAX_TOKENS) -> None:
+        self._free_tokens = max_tokens
+        self._replies: deque[tuple[str | None, str]] = deque()
+        self._indexes: dict[str | None, dict[str, Place]] = {}
+
+    def add(self, salt: str | None, reply: str) -> None:
+        reply = reply[:_MAX_REPLY_TOKENS]
+        if len(reply) <= KEY_TOKENS:
+            return
+        index = self._indexes.setdefault(salt, {})
+        for end in range(KEY_TOKENS, len(reply)):
+            index[reply[end - KEY_TOKENS : end]] = reply, end
+        self._replies.append((salt, reply))
+        self._free_tokens -= len(reply)
+        while self._free_tokens < 0:
+            self._drop_oldest()
+
+    def find(self, salt: str | None, text: str) -> Place | None:
+        """The latest reply that goes on from the last `KEY_TOKENS` of `text`."""
+        index = self._indexes.get(salt)
+        return index.get(text[-KEY_TOKENS:]) if index else None
+
+    def _drop_oldest(self) -> None:
+        salt, reply = self._replies.popleft()
+        self._free_tokens += len(reply)
+        index = self._indexes.get(salt, {})
+        for end in range(KEY_TOKENS, len(reply)):
+            key = reply[end - KEY_TOKENS : end]
+            if key in index and index[key][0] is reply:
+                del index[key]
+        if not index:
+            self._indexes.pop(salt, None)
+
+
+class _History:
     __slots__ = ("chances", "cursor", "grades", "guess", "prompt_length", "salt", "text")
 
     def __init__(self, request: Submit, chances: list[float]) -> None:
@@ -50,19 +94,19 @@ class _Stream:
 
 
 class _Guess:
-    """Grows a stream's guess while its tokens are worth their rows."""
+    """Grows a sequence's guess while its tokens are worth their rows."""
 
-    def __init__(self, stream: _Stream, request: DraftRequest) -> None:
+    def __init__(self, history: _History, request: DraftRequest) -> None:
         self.count = 0
-        self._stream = stream
+        self._history = history
         self._request = request
         self._chance = 1.0
 
     def add(self, token: int, grade: int) -> bool:
         """Whether more may follow. The first token not worth drafting is still noted, to learn from."""
-        self._stream.guess.append(token)
-        self._stream.grades.append(grade)
-        self._chance *= self._stream.chances[grade]
+        self._history.guess.append(token)
+        self._history.grades.append(grade)
+        self._chance *= self._history.chances[grade]
         if self._chance <= self._request.least_chance:
             return False
         self.count += 1
@@ -74,20 +118,20 @@ class NgramDrafter:
 
     def __init__(self, max_depth: int) -> None:
         self.max_depth = max_depth
-        self._streams: dict[int, _Stream] = {}
+        self._histories: dict[int, _History] = {}
         self._store = ReplyStore()
         self._chances = list(_FIRST_CHANCES)
 
     def add(self, request: Submit) -> None:
-        self._streams[request.id] = _Stream(request, self._chances)
+        self._histories[request.id] = _History(request, self._chances)
 
-    def remove(self, request_id: int, tokens: list[int]) -> None:
-        stream = self._streams.pop(request_id)
-        self._store.add(stream.salt, _as_text(tokens[stream.prompt_length :]))
+    def remove(self, sequence_id: int, tokens: list[int]) -> None:
+        history = self._histories.pop(sequence_id)
+        self._store.add(history.salt, _as_text(tokens[history.prompt_length :]))
         # The pull towards the first values revives a grade that has sunk too low to be looked for.
         self._chances = [
             shared + _SHARED_LEARNING_RATE * (0.8 * own + 0.2 * first - shared)
-            for shared, own, first in zip(self._chances, stream.chances, _FIRST_CHANCES, strict=True)
+            for shared, own, first in zip(self._chances, history.chances, _FIRST_CHANCES, strict=True)
         ]
 
     def flush(self) -> None:
@@ -106,41 +150,41 @@ class NgramDrafter:
     def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
         drafts = []
         for request in requests:
-            stream = self._streams[request.id]
-            stream.catch_up(request.tokens)
+            history = self._histories[request.id]
+            history.catch_up(request.tokens)
             if request.grammar is None:
-                count = self._guess_freely(stream, request)
+                count = self._guess_freely(history, request)
             else:
-                count = self._guess_within(request.grammar.probe(), stream, request)
-            drafts.append(Draft(stream.guess[:count]) if count else _NO_DRAFT)
+                count = self._guess_within(request.grammar.probe(), history, request)
+            drafts.append(Draft(history.guess[:count]) if count else _NO_DRAFT)
         return drafts
 
-    def _guess_freely(self, stream: _Stream, request: DraftRequest) -> int:
-        place, length = self._match(stream, stream.text, request.least_chance)
+    def _guess_freely(self, history: _History, request: DraftRequest) -> int:
+        place, length = self._match(history, history.text, request.least_chance)
         if place is None:
             return 0
         source, position = place
         following = source[position : position + request.depth]
         grades: tuple[int, ...] = _GRADE_OF_STORED_MATCH
-        if source is stream.text:
+        if source is history.text:
             grades = _GRADE_OF_MATCH
             following *= request.depth // len(following) + 1  # a match that runs into the end is a loop
-        guess = _Guess(stream, request)
+        guess = _Guess(history, request)
         for character in following:
             if not guess.add(ord(character), grades[length]):
                 break
             length += length < _LONGEST_MATCH
         return guess.count
 
-    def _guess_within(self, grammar: GrammarProbe, stream: _Stream, request: DraftRequest) -> int:
+    def _guess_within(self, grammar: GrammarProbe, history: _History, request: DraftRequest) -> int:
         """Forced text and matches take turns, as the keys and the punctuation of JSON do."""
-        guess = _Guess(stream, request)
-        text = stream.text
+        guess = _Guess(history, request)
+        text = history.text
         while True:
             tokens, certain = grammar.forced()
             grades = [_FORCED] * certain + [_SPELLED] * (len(tokens) - certain)
             if not tokens:
-                place, length = self._match(stream, text, request.least_chance)
+                place, length = self._match(history, text, request.least_chance)
                 if place is None or not grammar.allows(token := ord(place[0][place[1]])):
                     return guess.count
                 table = _GRADE_OF_MATCH if place[0] is text else _GRADE_OF_STORED_MATCH
@@ -149,7 +193,7 @@ class NgramDrafter:
                 return guess.count
             text += _as_text(tokens)
 
-    def _match(self, stream: _Stream, text: str, least_chance: float) -> tuple[Place | None, int]:
+    def _match(self, history: _History, text: str, least_chance: float) -> tuple[Place | None, int]:
         """The longest match of the end of `text` that has a token after it, and its length."""
         # Under load only long matches pay, and one failed search is then all that most steps cost.
         length = 0 if least_chance < 0.4 else 1 if least_chance < 0.6 else 3
@@ -158,7 +202,9 @@ class NgramDrafter:
         while length < _LONGEST_MATCH and length < last:
             suffix = text[-length - 1 :]
             # After an edit, copying most likely resumes a little further on.
-            start = text.find(suffix, stream.cursor, min(stream.cursor + 64, last)) if stream.cursor else -1
+            start = (
+                text.find(suffix, history.cursor, min(history.cursor + 64, last)) if history.cursor else -1
+            )
             if start < 0 and (start := text.rfind(suffix, 0, last)) < 0:
                 break
             place = text, start + len(suffix)
@@ -166,8 +212,8 @@ class NgramDrafter:
         if place is None:
             length = 0
         elif length >= 6:
-            stream.cursor = place[1]
-        if length < _LONGEST_MATCH and (stored := self._store.find(stream.salt, text)):
+            history.cursor = place[1]
+        if length < _LONGEST_MATCH and (stored := self._store.find(history.salt, text)):
             stored_length = _common_ending(text, stored, 1)
             if stored_length > length:
                 return stored, stored_length

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Protocol
 
-from tokenloom._executor.drafting.costs import StepCosts
-from tokenloom._executor.drafting.depth import Acceptance, DepthChooser
+from tokenloom._executor.drafting.costs import Acceptance, DepthChooser, StepCosts
 from tokenloom._executor.drafting.interface import Drafter, DraftRequest, Run
-from tokenloom._executor.job import Job
-from tokenloom._executor.verification import DraftCheck
+from tokenloom._executor.drafting.verification import DraftCheck
+from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
@@ -23,11 +22,11 @@ class PageLender(Protocol):
     def borrow(self, count: int) -> list[int]: ...
 
 
-class _Stream:
-    __slots__ = ("acceptance", "depth", "drafted", "histogram", "job", "prompt_length", "tokens")
+class _DraftState:
+    __slots__ = ("acceptance", "depth", "drafted", "histogram", "prompt_length", "sequence", "tokens")
 
-    def __init__(self, job: Job, prompt: list[int]) -> None:
-        self.job = job
+    def __init__(self, sequence: SequenceState, prompt: list[int]) -> None:
+        self.sequence = sequence
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.acceptance = Acceptance()
@@ -46,45 +45,45 @@ class Speculator:
         self._clock = clock
         self._depths = None if drafter.weighs_own_drafts else DepthChooser(drafter.max_depth)
         self._costs: defaultdict[int, StepCosts] = defaultdict(StepCosts)  # by `_load`
-        self._streams: dict[int, _Stream] = {}
-        self._decoding: dict[int, _Stream] = {}  # in this step
+        self._states: dict[int, _DraftState] = {}
+        self._decoding: dict[int, _DraftState] = {}  # in this step
         self._levels = 0
         self._started = self._drafted_at = 0.0
 
-    def add(self, request: Submit, job: Job) -> None:
-        self._streams[job.id] = _Stream(job, request.prompt)
+    def add(self, request: Submit, sequence: SequenceState) -> None:
+        self._states[sequence.id] = _DraftState(sequence, request.prompt)
         self._drafter.add(request)
 
-    def resume(self, request_id: int, reply: list[int], counts: DraftCounts | None) -> None:
+    def resume(self, sequence_id: int, reply: list[int], counts: DraftCounts | None) -> None:
         """Follows `add`, for a request whose reply has begun."""
-        stream = self._streams[request_id]
-        stream.tokens += reply
+        state = self._states[sequence_id]
+        state.tokens += reply
         if counts is not None:
-            stream.drafted, stream.histogram = counts.drafted, counts.histogram
+            state.drafted, state.histogram = counts.drafted, counts.histogram
 
-    def follow(self, request_id: int, token: int) -> None:
+    def follow(self, sequence_id: int, token: int) -> None:
         """Take a token from a step with no `propose` or `observe`, which only an n-gram drafter can miss."""
-        stream = self._streams[request_id]
-        if len(stream.tokens) > stream.prompt_length:
-            self._count(stream, None, 0)
-        stream.tokens.append(token)
+        state = self._states[sequence_id]
+        if len(state.tokens) > state.prompt_length:
+            self._count(state, None, 0)
+        state.tokens.append(token)
 
     def release_kv(self) -> None:
         self._drafter.release_kv()
 
-    def remove(self, request_id: int) -> DraftCounts | None:
-        stream = self._streams.pop(request_id)
-        self._drafter.remove(request_id, stream.tokens)
-        return DraftCounts(stream.drafted, stream.histogram) if stream.histogram else None
+    def remove(self, sequence_id: int) -> DraftCounts | None:
+        state = self._states.pop(sequence_id)
+        self._drafter.remove(sequence_id, state.tokens)
+        return DraftCounts(state.drafted, state.histogram) if state.histogram else None
 
     def propose(self, chunks: list[Chunk], lender: PageLender) -> dict[int, DraftCheck]:
         self._started = self._clock()
         self._decoding = decoding = {}
         page_lists = []
-        for job_id, _, start, pages in chunks:
-            stream = self._streams[job_id]
-            if start >= stream.prompt_length and start + 1 == len(stream.tokens):
-                decoding[job_id] = stream
+        for sequence_id, _, start, pages in chunks:
+            state = self._states[sequence_id]
+            if start >= state.prompt_length and start + 1 == len(state.tokens):
+                decoding[sequence_id] = state
                 page_lists.append(pages)
         requests = self._requests(page_lists, lender) if decoding else []
         checks = {}
@@ -106,58 +105,60 @@ class Speculator:
         gained = {output.id: output.tokens for output in outputs}
         runs = []
         token_count = 0
-        for job_id, tokens, start, pages in chunks:
-            stream = self._streams[job_id]
+        for sequence_id, tokens, start, pages in chunks:
+            state = self._states[sequence_id]
             end = start + len(tokens)
-            if picked := gained.get(job_id):
-                stream.tokens += picked
+            if picked := gained.get(sequence_id):
+                state.tokens += picked
                 token_count += len(picked)
                 end += len(picked) - 1
-                if job_id in self._decoding:
-                    self._count(stream, checks.get(job_id), len(picked) - 1)
-            known = stream.tokens
+                if sequence_id in self._decoding:
+                    self._count(state, checks.get(sequence_id), len(picked) - 1)
+            known = state.tokens
             following = known[end] if end < len(known) else None
-            runs.append(Run(job_id, known[start:end], start, pages, first_rows[job_id], following))
+            runs.append(Run(sequence_id, known[start:end], start, pages, first_rows[sequence_id], following))
         if self._decoding:
             self._record_costs(checks, token_count, only_decoded=len(self._decoding) == len(chunks))
         self._decoding.clear()  # or an idle worker would keep its last requests' images
         self._drafter.observe(runs)
 
     def _requests(self, page_lists: list[list[int]], lender: PageLender) -> list[DraftRequest]:
-        streams = self._decoding.values()
-        count = len(streams)
+        states = self._decoding.values()
+        count = len(states)
         costs = self._costs[_load(count)]
         least_chance = costs.row_price(count)
         if self._depths is None:
             depths = [self._drafter.max_depth] * count
         else:
-            depths = self._depths.choose([stream.acceptance for stream in streams], costs.level_price(count))
+            depths = self._depths.choose([state.acceptance for state in states], costs.level_price(count))
         requests = []
         self._levels = 0
-        for stream, pages, depth in zip(streams, page_lists, depths, strict=True):
-            job = stream.job
-            length = job.length
-            if length + depth >= job.max_length:
-                depth = job.max_length - length - 1
-            if length + depth > len(pages) * PAGE_TOKENS and not lender.stretch(job.id, length + depth):
+        for state, pages, depth in zip(states, page_lists, depths, strict=True):
+            sequence = state.sequence
+            length = sequence.length
+            if length + depth >= sequence.max_length:
+                depth = sequence.max_length - length - 1
+            if length + depth > len(pages) * PAGE_TOKENS and not lender.stretch(sequence.id, length + depth):
                 depth = len(pages) * PAGE_TOKENS - length
-            stream.depth = depth
+            state.depth = depth
             if depth:
                 self._levels += depth
                 requests.append(
-                    DraftRequest(job.id, stream.tokens, pages, depth, job.draw, least_chance, job.grammar)
+                    DraftRequest(
+                        sequence.id, state.tokens, pages, depth, sequence.draw, least_chance, sequence.grammar
+                    )
                 )
         return requests
 
-    def _count(self, stream: _Stream, check: DraftCheck | None, accepted: int) -> None:
+    def _count(self, state: _DraftState, check: DraftCheck | None, accepted: int) -> None:
         if check is not None:
-            stream.drafted += len(check.children)
-        histogram = stream.histogram
+            state.drafted += len(check.children)
+        histogram = state.histogram
         if accepted >= len(histogram):
             histogram += [0] * (accepted + 1 - len(histogram))
         histogram[accepted] += 1
         if self._depths is not None:
-            self._depths.record(stream.acceptance, stream.depth, accepted)
+            self._depths.record(state.acceptance, state.depth, accepted)
 
     def _record_costs(self, checks: Mapping[int, DraftCheck], token_count: int, only_decoded: bool) -> None:
         count = len(self._decoding)

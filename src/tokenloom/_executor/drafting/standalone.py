@@ -25,7 +25,7 @@ class StandaloneDrafter:
     def add(self, request: Submit) -> None:
         """All state belongs to pages."""
 
-    def remove(self, request_id: int, tokens: list[int]) -> None:
+    def remove(self, sequence_id: int, tokens: list[int]) -> None:
         """All state belongs to pages."""
 
     def flush(self) -> None:

@@ -9,7 +9,7 @@ from tokenloom._scheduler.cache.page_pool import PagePool
 from tokenloom._scheduler.cache.prefix_cache import MISS, Hit, PrefixCache, Watcher
 from tokenloom._scheduler.sequence import Sequence
 
-# While memory is plentiful a sequence takes its pages in runs, so that streams which decode side by
+# While memory is plentiful a sequence takes its pages in runs, so that sequences which decode side by
 # side do not interleave page by page.
 _LOOKAHEAD_TOKENS = 4 * PAGE_TOKENS
 
@@ -86,7 +86,7 @@ class KVManager:
             )
 
     def release(self, sequence: Sequence) -> None:
-        """Take all pages from the sequence. Its KV stays cached until the room is needed."""
+        """Take all pages from the sequence. Its KV stays cached until the pages are needed."""
         self.publish(sequence)
         self._cache.release(sequence.path)
         self.give_back(sequence.pages[len(sequence.path) :])

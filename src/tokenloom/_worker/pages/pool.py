@@ -6,7 +6,7 @@ from hashlib import blake2b
 import numpy as np
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 from tokenloom._worker.weights import Weights
 
 Page = bytes | memoryview

@@ -44,7 +44,7 @@ def _check_split(config: EngineConfig) -> None:
     port = config.disaggregation_bootstrap_port
     if config.dp_size > 1 and not 0 < port <= 65536 - config.dp_size:
         raise StartupError(
-            f"disaggregation_bootstrap_port must be the first of {config.dp_size} ports, one for each rank."
+            f"disaggregation_bootstrap_port must be the first of {config.dp_size} ports, one per replica."
         )
 
 

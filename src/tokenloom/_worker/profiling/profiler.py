@@ -9,7 +9,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.profiling import StartProfile, StopProfile
 from tokenloom._protocol.worker import Output
 from tokenloom._worker.commands import Commands
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 if TYPE_CHECKING:
     from tokenloom._worker.profiling.recording import Recording

@@ -16,7 +16,7 @@ from tokenloom._worker.profiling.activities import (
     span,
 )
 from tokenloom._worker.profiling.trace_file import TraceFile
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 
 class Recording:

@@ -1,1 +1,1 @@
-"""Tensor parallelism: the worker is rank 0, and other processes repeat its calls on their shares."""
+"""Tensor parallelism: the worker is shard 0, and other processes repeat its calls on their shares."""

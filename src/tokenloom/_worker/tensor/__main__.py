@@ -1,4 +1,4 @@
-"""`python -m tokenloom._worker.tensor DESCRIPTOR`: a follower, whose stdin stays open while rank 0 lives."""
+"""`python -m tokenloom._worker.tensor DESCRIPTOR`: a follower, whose stdin stays open while shard 0 lives."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Messages between rank 0 and one follower, over a socket pair."""
+"""Messages between shard 0 and one follower, over a socket pair."""
 
 import os
 import select
@@ -16,7 +16,7 @@ _AWAKE_SECONDS = 0.002  # gaps between calls are shorter, so a busy follower nev
 
 class Start(msgspec.Struct):
     config: EngineConfig  # with the follower's own `threads`
-    rank: int
+    shard: int
     cpus: list[int] | None
     descriptor: int  # of the `Meeting`
 
@@ -73,6 +73,6 @@ class Channel:
         rest = memoryview(data)
         while rest:
             if not (count := self.socket.recv_into(rest)):
-                raise ConnectionResetError("The other rank has gone.")
+                raise ConnectionResetError("The other shard has gone.")
             rest = rest[count:]
         return data

@@ -1,4 +1,4 @@
-"""A rank other than 0. It holds its share of each model, and makes the calls that it is sent."""
+"""A shard other than 0. It holds its share of each model, and makes the calls that it is sent."""
 
 import os
 import socket
@@ -38,7 +38,7 @@ def main(descriptor: int) -> NoReturn:
 class _Follower:
     def __init__(self, start: Start, channel: Channel) -> None:
         self._config, self._channel = start.config, channel
-        self._meeting = Meeting(start.rank, start.config.tp_size, start.descriptor)
+        self._meeting = Meeting(start.shard, start.config.tp_size, start.descriptor)
         self._open_backend: Callable[..., Splittable] = join_ranks(start.config, self._meeting)
         self._models: dict[int, tuple[Any, ShardedGraph]] = {}
 

@@ -1,4 +1,4 @@
-"""The followers' processes, as rank 0 sees them. The ranks live and die together."""
+"""The followers' processes, as shard 0 sees them. The shards start and end together."""
 
 import contextlib
 import os
@@ -28,21 +28,21 @@ class Followers:
 
     def answers(self, extra_seconds: float = 0.0) -> list[Any]:
         answers = []
-        for rank, channel in enumerate(self._channels, 1):
+        for shard, channel in enumerate(self._channels, 1):
             channel.socket.settimeout(self._seconds + extra_seconds)
             try:
                 answers.append(channel.receive())
             except OSError as error:
-                _give_up(rank, error)
+                _give_up(shard, error)
             channel.socket.settimeout(self._seconds)
         return answers
 
     def _send(self, frames: Sequence[bytes]) -> None:
-        for rank, (channel, framed) in enumerate(zip(self._channels, frames, strict=True), 1):
+        for shard, (channel, framed) in enumerate(zip(self._channels, frames, strict=True), 1):
             try:
                 channel.send(framed)
             except OSError as error:
-                _give_up(rank, error)
+                _give_up(shard, error)
 
     def _start(self, start: Start) -> Channel:
         ours, theirs = socket.socketpair()
@@ -57,23 +57,25 @@ class Followers:
                 raise StartupError(f"Cannot start a process for --tp-size: {error.strerror}.") from None
         channel = Channel(ours)
         channel.send(frame(start))
-        threading.Thread(target=_end_with, args=(start.rank, process), name="rank-watch", daemon=True).start()
+        threading.Thread(
+            target=_end_with, args=(start.shard, process), name="shard-watch", daemon=True
+        ).start()
         return channel
 
 
-def _end_with(rank: int, process: "subprocess.Popen[bytes]") -> NoReturn:
+def _end_with(shard: int, process: "subprocess.Popen[bytes]") -> NoReturn:
     """By the same signal, from which the serving process tells a crash from a kill."""
     code = process.wait()
-    _log(f"Tensor-parallel rank {rank} ended with {f'signal {-code}' if code < 0 else f'status {code}'}.")
+    _log(f"Tensor-parallel shard {shard} ended with {f'signal {-code}' if code < 0 else f'status {code}'}.")
     if code < 0:
         os.kill(os.getpid(), -code)
     os._exit(1)
 
 
-def _give_up(rank: int, error: OSError) -> NoReturn:
+def _give_up(shard: int, error: OSError) -> NoReturn:
     if not isinstance(error, TimeoutError):
         threading.Event().wait(1)  # `_end_with` is about to learn the cause
-    _log(f"Tensor-parallel rank {rank} does not answer.")
+    _log(f"Tensor-parallel shard {shard} does not answer.")
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""A model on all ranks, as one `Runner`."""
+"""A model on all shards, as one `Runner`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
@@ -19,7 +19,7 @@ class LeadingRunner:
         self._own, self._followers, self._number = own, followers, number
         self._named, self._kv_heads, self._kv_blocks = graph.named, graph.kv_heads, graph.kv_blocks
         self._page_bytes = graph.page_bytes()
-        # Rank 0 has the final states and the logits whole.
+        # Shard 0 has the final states and the logits whole.
         self.hidden_states, self.raw_states = own.hidden_states, own.raw_states
         self.sample, self.log_normalizers, self.retained = own.sample, own.log_normalizers, own.retained
         self.take_timings, self.stop_timings = own.take_timings, own.stop_timings
@@ -35,7 +35,7 @@ class LeadingRunner:
     def launch(
         self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
     ) -> Callable[[], list[int]]:
-        """Every rank draws the same tokens, and so can feed them to its next launch."""
+        """Every shard draws the same tokens, and so can feed them to its next launch."""
         self._followers.tell(self._number, "launch", spans, outputs, draws)
         return cast(QueueingRunner, self._own).launch(spans, outputs, draws)
 
@@ -52,7 +52,7 @@ class LeadingRunner:
         self._own.copy_page(source, target)
 
     def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
-        """The very bytes that one rank would give."""
+        """The very bytes that one shard would give."""
         own = self._own.read_pages(pages)
         self._followers.tell(self._number, "read_pages", pages, wants_answer=True)
         blocks = [self._in_blocks(rows) for rows in (own, *self._followers.answers())]

@@ -105,7 +105,7 @@ class Disk:
         os.pwrite(usage, b"%0*d" % (_USAGE_DIGITS, used + self._entry_bytes), 0)
 
     def _evict(self) -> int:
-        """Makes room for an entry, and returns the size of the others."""
+        """Frees space for an entry, and returns the size of the others."""
         entries = sorted(self._entries(), reverse=True)
         used = sum(size for _, size, _ in entries)
         if used + self._entry_bytes > self._limit:

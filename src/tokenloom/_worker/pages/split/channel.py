@@ -5,8 +5,8 @@ import os
 import socket
 from time import monotonic
 
-from tokenloom._worker.pages import frames
-from tokenloom._worker.pages.frames import FrameError, Greeting, Message
+from tokenloom._worker.pages.split import frames
+from tokenloom._worker.pages.split.frames import FrameError, Greeting, Message
 
 
 class Channel:
@@ -17,13 +17,13 @@ class Channel:
         self._send_key = self._receive_key = frames.GREETING_KEY
         self._sent = self._received = 0
 
-    def greet_client(self, secret: str | None, ranks: int) -> None:
-        ours = Greeting(os.urandom(frames.NONCE_BYTES), ranks)
+    def greet_client(self, secret: str | None, replicas: int) -> None:
+        ours = Greeting(os.urandom(frames.NONCE_BYTES), replicas)
         self.send(ours)
         self._send_key, self._receive_key = frames.session_keys(secret, ours, self._greeting())
 
     def greet_server(self, secret: str | None) -> int:
-        """Returns how many ranks the server has."""
+        """Returns how many replicas the server has."""
         theirs, ours = self._greeting(), Greeting(os.urandom(frames.NONCE_BYTES))
         self.send(ours)
         self._receive_key, self._send_key = frames.session_keys(secret, theirs, ours)

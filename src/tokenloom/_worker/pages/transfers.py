@@ -9,27 +9,27 @@ from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.alarm import Alarm
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
-from tokenloom._worker.pages.decode import DecodeSide
-from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.incoming import Buffer, IncomingPages
 from tokenloom._worker.pages.pool import Pool
-from tokenloom._worker.pages.prefill import PrefillSide
-from tokenloom._worker.pages.tier import Tier
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.pages.split.decode import DecodeSide
+from tokenloom._worker.pages.split.prefill import PrefillSide
+from tokenloom._worker.pages.tiers.tier import Tier
+from tokenloom._worker.stepping.stepper import Stepper
+from tokenloom._worker.wake_timer import WakeTimer
 from tokenloom._worker.weights import Weights
 
 _EXIT_SECONDS = 5.0
 
 
-class PageTraffic:
-    """The scheduler's `Supplier` and the stepper's `Traffic`."""
+class PageTransfers:
+    """The scheduler's `Supplier` and the stepper's `Transfers`."""
 
     def __init__(
         self,
         config: EngineConfig,
-        rank: int,
+        replica: int,
         model: LoadedModel,
         stepper: Stepper,
         weights: Weights,
@@ -45,13 +45,13 @@ class PageTraffic:
         self._stepper = stepper
         self._scheduler = stepper.scheduler
         self._wake = wake
-        self._alarm = Alarm(wake)
+        self._timer = WakeTimer(wake)
         self._pool = pool = Pool(config, model.numerics, stepper, weights)
-        self._inflows: dict[int, Inflow] = {}
+        self._incoming: dict[int, IncomingPages] = {}
         self._measured = stepper.last_chunks
         self._settled_at = 0.0
         buffer = Buffer(pool.batch_pages, wake)
-        self._prefill = PrefillSide(config, rank, pool, stepper, wake) if mode == "prefill" else None
+        self._prefill = PrefillSide(config, replica, pool, stepper, wake) if mode == "prefill" else None
         self._decode = DecodeSide(config, pool, buffer) if mode == "decode" else None
         self._side = self._prefill or self._decode
         self._tier = (
@@ -64,7 +64,7 @@ class PageTraffic:
         return self._prefill.listener.port if self._prefill else None
 
     def register(self, commands: Commands, control: Control) -> None:
-        self._stepper.traffic = self._scheduler.exchange.supplier = self
+        self._stepper.transfers = self._scheduler.exchange.supplier = self
         if self._prefill:
             commands.on(RefuseRooms, self._prefill.refuse)
         if self._side:
@@ -88,14 +88,14 @@ class PageTraffic:
 
     def start(self, sequence: Sequence, first_page: int) -> None:
         if self._decode and self._decode.may_supply(sequence):
-            self._inflows[sequence.id] = self._decode.start(sequence, first_page)
+            self._incoming[sequence.id] = self._decode.start(sequence, first_page)
         elif self._tier:
-            self._inflows[sequence.id] = self._tier.start(sequence, first_page)
+            self._incoming[sequence.id] = self._tier.start(sequence, first_page)
 
     def cancel(self, sequence: Sequence) -> None:
-        if (inflow := self._inflows.pop(sequence.id, None)) is not None:
-            inflow.cancel()
-            if self._decode and not inflow.is_cached:
+        if (incoming := self._incoming.pop(sequence.id, None)) is not None:
+            incoming.cancel()
+            if self._decode and not incoming.is_cached:
                 self._decode.interrupted(sequence.id)
 
     def flush(self) -> None:
@@ -114,7 +114,7 @@ class PageTraffic:
             rows = [len(tokens) for _, tokens, _, _ in chunks]
             if max(rows, default=0) >= PAGE_TOKENS:  # a step that read a prompt
                 self._tier.costs.compute.add(now - self._settled_at, sum(rows) / PAGE_TOKENS)
-        if self._inflows:
+        if self._incoming:
             self._take_pages(now)
         if self._prefill:
             self._prefill.settle(now)
@@ -124,34 +124,34 @@ class PageTraffic:
 
     def _take_pages(self, now: float) -> None:
         spare = self._pool.batch_pages
-        for sequence_id, inflow in list(self._inflows.items()):
-            is_closed = inflow.is_closed  # read first: its pages came before it
-            if spare and len(inflow):
-                spare -= self._write(sequence_id, inflow, spare)
-            if len(inflow):
+        for sequence_id, incoming in list(self._incoming.items()):
+            is_closed = incoming.is_closed  # read first: its pages came before it
+            if spare and len(incoming):
+                spare -= self._write(sequence_id, incoming, spare)
+            if len(incoming):
                 self._wake()
-            elif is_closed or inflow.deadline <= now:
+            elif is_closed or incoming.deadline <= now:
                 self._conclude(
-                    sequence_id, inflow, inflow.shortfall if is_closed else "it did not answer in time"
+                    sequence_id, incoming, incoming.shortfall if is_closed else "it did not answer in time"
                 )
-        if self._inflows:
-            self._alarm.ring_by(min(inflow.deadline for inflow in self._inflows.values()))
+        if self._incoming:
+            self._timer.wake_by(min(incoming.deadline for incoming in self._incoming.values()))
 
-    def _write(self, sequence_id: int, inflow: Inflow, limit: int) -> int:
-        contents, started = inflow.take(limit), monotonic()
+    def _write(self, sequence_id: int, incoming: IncomingPages, limit: int) -> int:
+        contents, started = incoming.take(limit), monotonic()
         self._pool.write(self._scheduler.exchange.vacant_pages(sequence_id, len(contents)), contents)
         if self._tier:
             self._tier.costs.write.add(monotonic() - started, len(contents))
-        if self._decode and not inflow.is_cached:
+        if self._decode and not incoming.is_cached:
             self._decode.count(len(contents))
-        self._scheduler.fill(sequence_id, len(contents), inflow.is_cached)
+        self._scheduler.fill(sequence_id, len(contents), incoming.is_cached)
         return len(contents)
 
-    def _conclude(self, sequence_id: int, inflow: Inflow, shortfall: str | None) -> None:
-        self._inflows.pop(sequence_id).cancel()
-        if self._decode and not inflow.is_cached:
+    def _conclude(self, sequence_id: int, incoming: IncomingPages, shortfall: str | None) -> None:
+        self._incoming.pop(sequence_id).cancel()
+        if self._decode and not incoming.is_cached:
             self._decode.finished(sequence_id, shortfall)
-        if inflow.refusal is not None:
-            self._stepper.fail(sequence_id, inflow.refusal)
+        if incoming.refusal is not None:
+            self._stepper.fail(sequence_id, incoming.refusal)
         else:
             self._scheduler.stop_receiving(sequence_id)

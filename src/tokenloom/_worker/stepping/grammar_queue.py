@@ -13,7 +13,7 @@ from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler, one_l
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar, Submit
-from tokenloom._worker.alarm import Alarm
+from tokenloom._worker.wake_timer import WakeTimer
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -25,7 +25,7 @@ MAX_COMPILE_SECONDS = 10.0
 _THREADS = 4  # so that a slow grammar does not hold up the quick ones
 # llguidance recurses along a chain of rules or references. This is address space, touched only as needed.
 _STACK_BYTES = 1 << 30
-_LOOK_SECONDS = 0.1  # between looks for overdue requests, while any wait
+_CHECK_SECONDS = 0.1  # between checks for overdue requests, while any wait
 
 
 @dataclass
@@ -45,15 +45,15 @@ class GrammarQueue:
         self._on_compiled = on_compiled
         self._open: dict[Grammar, _Compilation] = {}
         self._done: deque[_Compilation] = deque()
-        self._alarm = Alarm(self._ring)
-        self._has_rung = False
+        self._timer = WakeTimer(self._on_timer)
+        self._is_check_due = False
 
     def add(self, request: Submit, grammar: Grammar, submitted_at: float) -> None:
         self.held[request.id] = submitted_at
         if compilation := self._open.get(grammar):
             compilation.requests[request.id] = request
             if compilation.result is None:
-                self._set_alarm()
+                self._set_timer()
             return
         compilation = self._open[grammar] = _Compilation(grammar, {request.id: request})
         # Another thread would answer only during the next step, and take a core from it.
@@ -66,7 +66,7 @@ class GrammarQueue:
     @property
     def has_compiled(self) -> bool:
         """Whether `take_compiled` has anything to do. Aborted requests keep their images until then."""
-        return bool(self._done) or self._has_rung
+        return bool(self._done) or self._is_check_due
 
     def take_compiled(
         self, queue_timeout: float | None = None
@@ -85,11 +85,11 @@ class GrammarQueue:
                     yield request, self.held.pop(request.id), GrammarMask(own, result[1], request)
                 elif result is not None:
                     yield request, self.held.pop(request.id), result
-        if self._has_rung:
-            self._has_rung = False
+        if self._is_check_due:
+            self._is_check_due = False
             yield from self._take_overdue(math.inf if queue_timeout is None else queue_timeout)
             if self.held:
-                self._set_alarm()
+                self._set_timer()
 
     def _waiting_for(self, compilation: _Compilation) -> list[Submit]:
         return [request for request in list(compilation.requests.values()) if request.id in self.held]
@@ -122,7 +122,7 @@ class GrammarQueue:
             self._threads.submit(self._compile, compilation)
         finally:
             threading.stack_size(usual)
-        self._set_alarm()
+        self._set_timer()
 
     def _compile(self, compilation: _Compilation) -> None:
         if self._waiting_for(compilation):
@@ -136,9 +136,9 @@ class GrammarQueue:
         self._done.append(compilation)
         self._on_compiled()
 
-    def _set_alarm(self) -> None:
-        self._alarm.ring_by(monotonic() + _LOOK_SECONDS)
+    def _set_timer(self) -> None:
+        self._timer.wake_by(monotonic() + _CHECK_SECONDS)
 
-    def _ring(self) -> None:
-        self._has_rung = True
+    def _on_timer(self) -> None:
+        self._is_check_due = True
         self._on_compiled()

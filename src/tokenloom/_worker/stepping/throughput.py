@@ -7,7 +7,7 @@ from tokenloom._protocol.worker import Output
 _FADE_SECONDS = 1.0  # of the order at which routers poll
 
 
-class Meter:
+class Throughput:
     """The rate fades between steps, so it needs no timer to fall to nothing."""
 
     def __init__(self) -> None:

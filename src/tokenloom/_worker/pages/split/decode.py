@@ -13,17 +13,17 @@ from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.pairing import Pairing, loopback_address
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.pages.channel import Channel
-from tokenloom._worker.pages.frames import Cancel, End, FrameError, Want
-from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.incoming import Buffer, IncomingPages
 from tokenloom._worker.pages.pool import Pool
 from tokenloom._worker.pages.settings import peer_timeout
+from tokenloom._worker.pages.split.channel import Channel
+from tokenloom._worker.pages.split.frames import Cancel, End, FrameError, Want
 
 _CONNECT_SECONDS = 5.0
 _MAX_CANCELS = 1024  # that wait to be sent; a room that gets none closes by its time limit
 _SHORTFALLS = {
-    "absent": "its leg of the request did not come in time",
-    "aborted": "its leg of the request was aborted",
+    "absent": "its half of the request did not come in time",
+    "aborted": "its half of the request was aborted",
     "expired": "it no longer holds the pages",
     "other_model": "its weights, precision or numerics differ",
     "other_prompt": "its prompt, adapter or cache salt differs",
@@ -36,11 +36,11 @@ class DecodeSide:
         self._timeout = peer_timeout(config)
         self._pool = pool
         self._buffer = buffer
-        self._legs: dict[int, Pairing] = {}  # that have not had their pages
+        self._pairings: dict[int, Pairing] = {}  # that have not had their pages
         self._started: dict[int, float] = {}
         self._interrupted: dict[int, Pairing] = {}  # lost their pages while they waited, and go on alone
         self._cancels = ThreadPoolExecutor(4, "page-cancels")
-        self._cancel_places = threading.Semaphore(_MAX_CANCELS)
+        self._cancel_slots = threading.Semaphore(_MAX_CANCELS)
         self._last_shortfall: str | None = None
         self._page_count = self._transfers = self._shortfalls = 0
         self._seconds = 0.0
@@ -48,29 +48,29 @@ class DecodeSide:
     def submitted(self, request: Submit) -> None:
         pairing = pairing_of(request)
         if pairing is not None and pairing.host is not None:
-            self._legs[request.id] = pairing
+            self._pairings[request.id] = pairing
 
     def may_supply(self, sequence: Sequence) -> bool:
         """Even with every page cached, since the prefill worker may refuse the request."""
-        return sequence.id in self._legs
+        return sequence.id in self._pairings
 
-    def start(self, sequence: Sequence, first_page: int) -> Inflow:
-        pairing, end = self._legs[sequence.id], sequence.reuse_limit // PAGE_TOKENS
+    def start(self, sequence: Sequence, first_page: int) -> IncomingPages:
+        pairing, end = self._pairings[sequence.id], sequence.reuse_limit // PAGE_TOKENS
         want = Want(
             pairing.room, self._pool.identity(), sequence.digest(end - 1) if end else b"", first_page, end
         )
-        inflow = Inflow(self._buffer, self._timeout, is_cached=False, at_hand=[])
+        incoming = IncomingPages(self._buffer, self._timeout, is_cached=False, ready=[])
         self._started[sequence.id] = monotonic()
         threading.Thread(
-            target=self._fetch, args=(pairing, want, inflow), name="page-fetch", daemon=True
+            target=self._fetch, args=(pairing, want, incoming), name="page-fetch", daemon=True
         ).start()
-        return inflow
+        return incoming
 
     def count(self, page_count: int) -> None:
         self._page_count += page_count
 
     def finished(self, sequence_id: int, shortfall: str | None) -> None:
-        pairing = self._legs.pop(sequence_id)
+        pairing = self._pairings.pop(sequence_id)
         self._transfers += 1
         self._seconds += monotonic() - self._started.pop(sequence_id)
         self._shortfalls += shortfall is not None
@@ -83,19 +83,19 @@ class DecodeSide:
 
     def interrupted(self, sequence_id: int) -> None:
         del self._started[sequence_id]
-        self._interrupted[sequence_id] = self._legs.pop(sequence_id)
+        self._interrupted[sequence_id] = self._pairings.pop(sequence_id)
 
     def ended(self, sequence_id: int, finish: Finish) -> None:
-        pairing = self._legs.pop(sequence_id, None) or self._interrupted.pop(sequence_id, None)
-        if pairing is not None and finish.type == "abort" and self._cancel_places.acquire(blocking=False):
+        pairing = self._pairings.pop(sequence_id, None) or self._interrupted.pop(sequence_id, None)
+        if pairing is not None and finish.type == "abort" and self._cancel_slots.acquire(blocking=False):
             self._cancels.submit(self._cancel, pairing).add_done_callback(
-                lambda _: self._cancel_places.release()
+                lambda _: self._cancel_slots.release()
             )
 
     def load(self) -> dict[str, Any]:
         return {
             "mode": "decode",
-            "decode_prealloc_queue_reqs": len(self._legs) - len(self._started),
+            "decode_prealloc_queue_reqs": len(self._pairings) - len(self._started),
             "decode_transfer_queue_reqs": len(self._started),
             "kv_transfer_speed_gb_s": self._page_count * self._pool.page_bytes / 1e9 / (self._seconds or 1),
             "kv_transfer_latency_ms": 1000 * self._seconds / max(self._transfers, 1),
@@ -103,42 +103,42 @@ class DecodeSide:
             "recomputed_reqs": self._shortfalls,
         }
 
-    def _fetch(self, pairing: Pairing, want: Want, inflow: Inflow) -> None:
+    def _fetch(self, pairing: Pairing, want: Want, incoming: IncomingPages) -> None:
         try:
             with contextlib.closing(self._connect(pairing)) as channel:
-                inflow.interrupt = channel.interrupt
-                if not inflow.is_cancelled:
-                    self._receive(channel, want, inflow)
+                incoming.interrupt = channel.interrupt
+                if not incoming.is_cancelled:
+                    self._receive(channel, want, incoming)
         except (OSError, FrameError) as error:
-            inflow.shortfall = str(error)
+            incoming.shortfall = str(error)
         finally:
-            inflow.close()
+            incoming.close()
 
-    def _receive(self, channel: Channel, want: Want, inflow: Inflow) -> None:
+    def _receive(self, channel: Channel, want: Want, incoming: IncomingPages) -> None:
         channel.timeout = self._timeout
         channel.send(want)
         missing = want.end_page - want.first_page
         while isinstance(item := channel.receive(self._pool.page_bytes if missing else None), memoryview):
             missing -= 1
-            if not inflow.put(item):
+            if not incoming.put(item):
                 return
         if not isinstance(item, End):
             raise FrameError("it sent a message out of turn")
         if item.refusal is not None:
             message = f"The prefill worker refused the request: {item.refusal}"
-            inflow.refusal = Finish("abort", message=message, status=item.status)
+            incoming.refusal = Finish("abort", message=message, status=item.status)
         elif missing:
-            inflow.shortfall = _SHORTFALLS[item.shortfall or "expired"]
+            incoming.shortfall = _SHORTFALLS[item.shortfall or "expired"]
 
     def _cancel(self, pairing: Pairing) -> None:
         with contextlib.suppress(OSError, FrameError), contextlib.closing(self._connect(pairing)) as channel:
             channel.send(Cancel(pairing.room))
 
     def _connect(self, pairing: Pairing) -> Channel:
-        channel, ranks = self._greet(pairing.host or "", pairing.port + (pairing.rank or 0))
-        if pairing.rank is None and (rank := pairing.room % ranks):
+        channel, replicas = self._greet(pairing.host or "", pairing.port + (pairing.rank or 0))
+        if pairing.rank is None and (replica := pairing.room % replicas):
             channel.close()
-            channel, _ = self._greet(pairing.host or "", pairing.port + rank)
+            channel, _ = self._greet(pairing.host or "", pairing.port + replica)
         return channel
 
     def _greet(self, host: str, port: int) -> tuple[Channel, int]:

@@ -9,17 +9,17 @@ from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.pages.disk import Disk
-from tokenloom._worker.pages.inflow import Buffer, Inflow
+from tokenloom._worker.pages.incoming import Buffer, IncomingPages
 from tokenloom._worker.pages.pool import Pool
-from tokenloom._worker.pages.rates import Costs
-from tokenloom._worker.pages.storage import Storage
+from tokenloom._worker.pages.tiers.costs import Costs
+from tokenloom._worker.pages.tiers.disk import Disk
+from tokenloom._worker.pages.tiers.storage import Storage
 
 _GB = 10**9
 _DEFAULT_RATIO = 2
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25  # on a CPU, the pool has already been promised 0.4 of it
 _DEFAULT_STORAGE_GB = 16
-_DISK_PATIENCE_SECONDS = 5.0
+_DISK_TIMEOUT_SECONDS = 5.0
 _PROBE_EVERY = 16  # one request in so many loads whatever the rates say, or they could never recover
 
 
@@ -50,20 +50,20 @@ class Tier:
             sequence, from_disk=not is_in_memory
         )
 
-    def start(self, sequence: Sequence, first_page: int) -> Inflow:
+    def start(self, sequence: Sequence, first_page: int) -> IncomingPages:
         """Only a thread can tell what the disk has, since other workers write to it too."""
         digests = [sequence.digest(page) for page in range(first_page, sequence.reuse_limit // PAGE_TOKENS)]
-        at_hand = []
+        ready = []
         for digest in digests:
             if digest not in self._pages:
                 break
-            at_hand.append(self._pages.pop(digest))
-        inflow = Inflow(self._buffer, _DISK_PATIENCE_SECONDS, is_cached=True, at_hand=at_hand)
-        if self.storage is not None and len(at_hand) < len(digests) and self._loads(sequence, from_disk=True):
-            self.storage.fetch(digests[len(at_hand) :], inflow)
+            ready.append(self._pages.pop(digest))
+        incoming = IncomingPages(self._buffer, _DISK_TIMEOUT_SECONDS, is_cached=True, ready=ready)
+        if self.storage is not None and len(ready) < len(digests) and self._loads(sequence, from_disk=True):
+            self.storage.fetch(digests[len(ready) :], incoming)
         else:
-            inflow.close()
-        return inflow
+            incoming.close()
+        return incoming
 
     def cached(self, node: Node) -> None:
         self._pages.pop(node.digest, None)

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.pairing import loopback_address
-from tokenloom._worker.pages.channel import Channel
-from tokenloom._worker.pages.frames import Cancel, End, FrameError, Want
 from tokenloom._worker.pages.settings import peer_timeout
+from tokenloom._worker.pages.split.channel import Channel
+from tokenloom._worker.pages.split.frames import Cancel, End, FrameError, Want
 
 _MAX_CONNECTIONS = 512  # half of the usual limit on open files
 _GREETING_SECONDS = 5.0
@@ -31,15 +31,15 @@ class Reader:
 
 
 class Listener:
-    def __init__(self, config: EngineConfig, rank: int, wake: Callable[[], None]) -> None:
+    def __init__(self, config: EngineConfig, replica: int, wake: Callable[[], None]) -> None:
         self.arrivals: deque[Reader | Cancel] = deque()
         self._config = config
         self._timeout = peer_timeout(config)
         self._wake = wake
-        self._places = threading.Semaphore(_MAX_CONNECTIONS)
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
         host = config.disaggregation_bootstrap_host or "127.0.0.1"
         first = config.disaggregation_bootstrap_port
-        host, port = loopback_address(host) or host.strip("[]"), first and first + rank
+        host, port = loopback_address(host) or host.strip("[]"), first and first + replica
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._socket = socket.create_server((host, port), family=family, backlog=1024)
@@ -51,14 +51,14 @@ class Listener:
 
     def _accept(self) -> None:
         while True:
-            self._places.acquire()
+            self._slots.acquire()
             try:
                 connection, _ = self._socket.accept()
                 threading.Thread(
                     target=self._serve, args=(connection,), name="page-send", daemon=True
                 ).start()
             except (OSError, RuntimeError):  # out of files or threads, for now
-                self._places.release()
+                self._slots.release()
                 time.sleep(0.1)
 
     def _serve(self, connection: socket.socket) -> None:
@@ -74,7 +74,7 @@ class Listener:
                     channel.timeout = self._timeout
                     self._send(channel, Reader(message, time.monotonic() + self._timeout))
         finally:
-            self._places.release()
+            self._slots.release()
 
     def _send(self, channel: Channel, reader: Reader) -> None:
         self.arrivals.append(reader)

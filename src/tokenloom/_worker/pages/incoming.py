@@ -10,7 +10,7 @@ from tokenloom._worker.pages.pool import Page
 
 
 class Buffer:
-    """Bounds the pages that all inflows hold together."""
+    """Bounds the pages that all `IncomingPages` hold together."""
 
     def __init__(self, capacity: int, wake: Callable[[], None]) -> None:
         self.capacity = capacity
@@ -19,27 +19,27 @@ class Buffer:
         self.wake = wake
 
 
-class Inflow:
+class IncomingPages:
     """The source calls `put` and then `close`. The step's thread calls `take`, and always `cancel`."""
 
-    def __init__(self, buffer: Buffer, patience: float, is_cached: bool, at_hand: list[bytes]) -> None:
+    def __init__(self, buffer: Buffer, timeout: float, is_cached: bool, ready: list[bytes]) -> None:
         self.is_cached = is_cached
-        self.deadline = monotonic() + patience  # for the next page
+        self.deadline = monotonic() + timeout  # for the next page
         self.is_closed = self.is_cancelled = False
         self.refusal: Finish | None = None  # the request must fail with this
         self.shortfall: str | None = None  # why pages are missing
         self.interrupt: Callable[[], None] | None = None  # unblocks the source
         self._buffer = buffer
-        self._patience = patience
-        self._pages: deque[Page] = deque(at_hand)
+        self._timeout = timeout
+        self._pages: deque[Page] = deque(ready)
         with buffer.changed:
-            buffer.count += len(at_hand)
+            buffer.count += len(ready)
 
     def __len__(self) -> int:
         return len(self._pages)
 
     def put(self, page: Page) -> bool:
-        """Waits for room. False means that no more is wanted."""
+        """Waits for space. False means that no more is wanted."""
         buffer = self._buffer
         with buffer.changed:
             buffer.changed.wait_for(lambda: self.is_cancelled or buffer.count < buffer.capacity)
@@ -59,7 +59,7 @@ class Inflow:
             pages = [self._pages.popleft() for _ in range(min(limit, len(self._pages)))]
             self._buffer.count -= len(pages)
             self._buffer.changed.notify_all()
-        self.deadline = monotonic() + self._patience
+        self.deadline = monotonic() + self._timeout
         return pages
 
     def cancel(self) -> None:

@@ -7,16 +7,16 @@ from typing import Protocol
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
-from tokenloom._executor.suspended import Suspended
+from tokenloom._executor.sequence import Suspended
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import ABORTED, Finish, Output, Submit, Timings
 from tokenloom._scheduler.scheduler import Scheduler
-from tokenloom._worker.grammar_queue import GrammarQueue
-from tokenloom._worker.meter import Meter
+from tokenloom._worker.stepping.grammar_queue import GrammarQueue
+from tokenloom._worker.stepping.throughput import Throughput
 
 
-class Traffic(Protocol):
+class Transfers(Protocol):
     """Moves KV pages into and out of the pool, between steps."""
 
     def submitted(self, request: Submit) -> None: ...
@@ -40,8 +40,8 @@ class Stepper:
         on_grammar_compiled: Callable[[], None],
     ) -> None:
         self.scheduler = scheduler
-        self.meter = Meter()
-        self.traffic: Traffic | None = None
+        self.meter = Throughput()
+        self.transfers: Transfers | None = None
         self.last_chunks: list[Chunk] = []  # for a profile
         self.weight_version = "default"
         self.held: dict[int, tuple[Submit, float]] = {}  # came while none is admitted, and when
@@ -102,17 +102,17 @@ class Stepper:
 
     def submit(self, request: Submit, submitted_at: float | None = None) -> None:
         submitted_at = submitted_at or monotonic()
-        if self.traffic is not None:
-            self.traffic.submitted(request)
+        if self.transfers is not None:
+            self.transfers.submitted(request)
         try:
             is_under_way = request.reply and self._executor is not None
             if not (self._admits or is_under_way):
                 if request.reply is None:
-                    self.scheduler.check_room(len(self.held))
+                    self.scheduler.check_queue_limit(len(self.held))
                 self.held[request.id] = request, submitted_at
                 return
             if request.sampling.grammar is not None and request.reply is None:
-                self.scheduler.check_room(len(self._grammars.held))
+                self.scheduler.check_queue_limit(len(self._grammars.held))
             self.executor.check(request)
         except RequestError as error:
             self.refuse(request.id, error)
@@ -122,26 +122,26 @@ class Stepper:
         else:
             self._grammars.add(request, request.sampling.grammar, submitted_at)
 
-    def refuse(self, request_id: int, error: RequestError) -> None:
-        self._end_unscheduled(request_id, Finish("abort", message=str(error), status=error.status), 0.0)
+    def refuse(self, sequence_id: int, error: RequestError) -> None:
+        self._end_unscheduled(sequence_id, Finish("abort", message=str(error), status=error.status), 0.0)
 
-    def abort(self, request_ids: list[int]) -> None:
+    def abort(self, sequence_ids: list[int]) -> None:
         now = monotonic()
-        for request_id in request_ids:
-            if request_id in self.scheduler.sequences:
-                output = self.scheduler.abort(request_id, ABORTED, now)
-                suspended = self._suspended.pop(request_id, None)
-                output.drafts = suspended.drafts if suspended else self.executor.remove(request_id)
+        for sequence_id in sequence_ids:
+            if sequence_id in self.scheduler.sequences:
+                output = self.scheduler.abort(sequence_id, ABORTED, now)
+                suspended = self._suspended.pop(sequence_id, None)
+                output.drafts = suspended.drafts if suspended else self.executor.remove(sequence_id)
                 self._ended.append(output)
-            elif request_id in self._grammars.held:
-                self._end_unscheduled(request_id, ABORTED, now - self._grammars.held.pop(request_id))
-            elif request_id in self.held:
-                self._end_unscheduled(request_id, ABORTED, now - self.held.pop(request_id)[1])
+            elif sequence_id in self._grammars.held:
+                self._end_unscheduled(sequence_id, ABORTED, now - self._grammars.held.pop(sequence_id))
+            elif sequence_id in self.held:
+                self._end_unscheduled(sequence_id, ABORTED, now - self.held.pop(sequence_id)[1])
 
-    def fail(self, request_id: int, finish: Finish) -> None:
+    def fail(self, sequence_id: int, finish: Finish) -> None:
         """End a request that waits for pages from outside."""
-        self._ended.append(self.scheduler.abort(request_id, finish, monotonic()))
-        self.executor.remove(request_id)
+        self._ended.append(self.scheduler.abort(sequence_id, finish, monotonic()))
+        self.executor.remove(sequence_id)
 
     def abort_under_way(self) -> None:
         begun = [id for id, (request, _) in self.held.items() if request.reply]
@@ -153,8 +153,8 @@ class Stepper:
             return False
         if self._executor is not None:
             self._executor.flush()
-        if self.traffic is not None:
-            self.traffic.flush()
+        if self.transfers is not None:
+            self.transfers.flush()
         return True
 
     def settle(self) -> list[Output]:
@@ -166,8 +166,8 @@ class Stepper:
                     self.refuse(request.id, result)
                 else:
                     self._enqueue(request, submitted_at, result)
-        if self.traffic is not None:
-            self.traffic.settle()
+        if self.transfers is not None:
+            self.transfers.settle()
         ended, self._ended = self._ended, []
         return ended
 
@@ -200,9 +200,9 @@ class Stepper:
             else:
                 self.executor.add(request, grammar)
 
-    def _end_unscheduled(self, request_id: int, finish: Finish, queued: float) -> None:
-        if self.traffic is not None:
-            self.traffic.ended(request_id, finish)
+    def _end_unscheduled(self, sequence_id: int, finish: Finish, queued: float) -> None:
+        if self.transfers is not None:
+            self.transfers.ended(sequence_id, finish)
         self._ended.append(
-            Output(request_id, cached_tokens=0, finish=finish, timings=Timings(queued, 0.0, 0.0))
+            Output(sequence_id, cached_tokens=0, finish=finish, timings=Timings(queued, 0.0, 0.0))
         )

@@ -1,21 +1,21 @@
 """Plans and launches each step while the one before it runs, for a runner that queues its work.
 
-A step is committed before its tokens are known, with stand-ins that the device replaces. It is safe to free
-and reuse pages meanwhile, because the device runs its work in order.
+A step is committed before its tokens are known, with placeholders that the device replaces. It is safe to
+free and reuse pages meanwhile, because the device runs its work in order.
 """
 
 from time import monotonic
 
-from tokenloom._executor.queued_step import Flight, can_fly
+from tokenloom._executor.queued_step import QueuedStep, can_queue
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Output
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 # A draft starts from the newest token, so drafting and overlapping take turns.
 _STEPS_BETWEEN_DRAFTS = 16
-_DRAFTING_PATIENCE = 4  # steps that may gain little in a row, once drafts have paid
-_WORTHWHILE_GAIN = 1.125  # tokens for each stream; a guess at what the host's share of a step costs
+_POOR_DRAFT_STEPS = 4  # steps that may gain little in a row, once drafts have paid
+_WORTHWHILE_GAIN = 1.125  # tokens for each sequence; a guess at what the host's share of a step costs
 
 
 def may_overlap(config: EngineConfig) -> bool:
@@ -27,61 +27,64 @@ def may_overlap(config: EngineConfig) -> bool:
 class OverlappingStepper(Stepper):
     """`step` returns the outputs of the step before. While a request needs the host, steps do not overlap."""
 
-    _flight: Flight | None = None
-    _sequences: dict[int, Sequence]  # of the flight's outputs, since some leave the scheduler before it lands
-    _flown = 0  # steps since the last that could draft
-    _patience = 0
+    _queued: QueuedStep | None = None
+    _sequences: dict[int, Sequence]  # of the queued step, since some leave the scheduler before it finishes
+    _queued_count = 0  # steps since the last that could draft
+    _drafting_steps_left = 0
 
     @property
     def has_work(self) -> bool:
-        return self._flight is not None or super().has_work
+        return self._queued is not None or super().has_work
 
     @property
     def under_way(self) -> bool:
-        return self._flight is not None or super().under_way
+        return self._queued is not None or super().under_way
 
     def catch_up(self) -> None:
         self._ended += self._advance(None)
 
-    def abort(self, request_ids: list[int]) -> None:
+    def abort(self, sequence_ids: list[int]) -> None:
         self.catch_up()
-        super().abort(request_ids)
+        super().abort(sequence_ids)
 
     def step(self) -> list[Output]:
         executor = self.executor
         drafts_now = executor.speculator is not None and (
-            self._patience or self._flown >= _STEPS_BETWEEN_DRAFTS
+            self._drafting_steps_left or self._queued_count >= _STEPS_BETWEEN_DRAFTS
         )
-        if super().has_work and not drafts_now and can_fly(executor):
-            self._flown += 1
+        if super().has_work and not drafts_now and can_queue(executor):
+            self._queued_count += 1
             copies, self.last_chunks = self.scheduler.plan(monotonic())
             for source, target in copies:
                 executor.runner.copy_page(source, target)
             # There is no chunk while every sequence waits for pages from outside.
-            outputs = self._advance(Flight(executor, self.last_chunks) if self.last_chunks else None)
+            outputs = self._advance(QueuedStep(executor, self.last_chunks) if self.last_chunks else None)
             for output in self.scheduler.expire(monotonic()):
                 executor.remove(output.id)
                 outputs.append(output)
             return outputs
-        if self._flight is not None:
+        if self._queued is not None:
             self.last_chunks = []
             return self._advance(None)
         outputs = super().step()
         has_paid = sum(len(output.tokens) for output in outputs) > _WORTHWHILE_GAIN * len(outputs)
-        self._flown, self._patience = 0, _DRAFTING_PATIENCE if has_paid else max(self._patience - 1, 0)
+        self._queued_count, self._drafting_steps_left = (
+            0,
+            _POOR_DRAFT_STEPS if has_paid else max(self._drafting_steps_left - 1, 0),
+        )
         return outputs
 
-    def _advance(self, launched: Flight | None) -> list[Output]:
-        """Land the step in flight, and put in its place the one that has just been planned, if any."""
+    def _advance(self, launched: QueuedStep | None) -> list[Output]:
+        """Finish the queued step, and put in its place the one that has just been planned, if any."""
         scheduler = self.scheduler
-        outputs = [] if self._flight is None else self._flight.land(self.executor)
+        outputs = [] if self._queued is None else self._queued.finish(self.executor)
         now = monotonic()
         # Before the commit, which may put these tokens in the prefix cache.
         for output in outputs:
-            _replace_stand_in(self._sequences[output.id], output, now)
+            _replace_placeholder(self._sequences[output.id], output, now)
         ended = {output.id: output.finish for output in outputs if output.finish is not None}
 
-        self._flight = launched
+        self._queued = launched
         self._sequences = {}
         if launched is not None:
             launched.drop(ended)
@@ -94,7 +97,7 @@ class OverlappingStepper(Stepper):
         return outputs
 
 
-def _replace_stand_in(sequence: Sequence, output: Output, now: float) -> None:
+def _replace_placeholder(sequence: Sequence, output: Output, now: float) -> None:
     sequence.tokens[-1] = output.tokens[0] if output.tokens else 0  # as the device does after a failed pick
     if output.cached_tokens is not None:
         sequence.first_output_at = now  # the commit came before the token

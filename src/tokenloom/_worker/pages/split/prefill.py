@@ -11,12 +11,12 @@ from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
-from tokenloom._worker.alarm import Alarm
-from tokenloom._worker.pages.frames import Cancel, End
-from tokenloom._worker.pages.listener import Listener, Reader
 from tokenloom._worker.pages.pool import Pool
 from tokenloom._worker.pages.settings import peer_timeout
-from tokenloom._worker.stepper import Stepper
+from tokenloom._worker.pages.split.frames import Cancel, End
+from tokenloom._worker.pages.split.listener import Listener, Reader
+from tokenloom._worker.stepping.stepper import Stepper
+from tokenloom._worker.wake_timer import WakeTimer
 
 _BATCHES_IN_OUTBOXES = 4  # in all; a reader has one, so that a slow one does not hold up the rest
 _REFUSAL_CHARACTERS = 1000  # so that it fits a frame
@@ -33,14 +33,14 @@ class _Room:
 
 class PrefillSide:
     def __init__(
-        self, config: EngineConfig, rank: int, pool: Pool, stepper: Stepper, wake: Callable[[], None]
+        self, config: EngineConfig, replica: int, pool: Pool, stepper: Stepper, wake: Callable[[], None]
     ) -> None:
-        self.listener = Listener(config, rank, wake)
+        self.listener = Listener(config, replica, wake)
         self._timeout = peer_timeout(config)
         self._pool = pool
         self._stepper = stepper
         self._scheduler = stepper.scheduler
-        self._alarm = Alarm(wake)
+        self._timer = WakeTimer(wake)
         self._rooms: dict[int, _Room] = {}
         self._open: dict[int, _Room] = {}  # by the id of the first sample, until it ends
         self._closing: deque[tuple[float, _Room]] = deque()
@@ -78,10 +78,10 @@ class PrefillSide:
                 self._readers.append(arrival)
             elif (room := self._rooms.get(arrival.room)) is not None:
                 self._stepper.abort(room.ids)
-                self._let_go(room)
+                self._release_kept(room)
         while self._closing and self._closing[0][0] <= now:
             _, room = self._closing.popleft()
-            self._let_go(room)
+            self._release_kept(room)
             if self._rooms.get(room.number) is room:
                 del self._rooms[room.number]
         self._draining = [reader for reader in self._draining if not reader.is_gone]
@@ -91,7 +91,7 @@ class PrefillSide:
         if self._closing:
             deadlines.append(self._closing[0][0])
         if deadlines:
-            self._alarm.ring_by(min(deadlines))
+            self._timer.wake_by(min(deadlines))
 
     def load(self) -> dict[str, Any]:
         return {
@@ -112,17 +112,17 @@ class PrefillSide:
             if room is None:
                 end = End("absent") if reader.deadline <= now else None
             else:
-                end = self._feed(reader, room, identity, spare)
+                end = self._queue_pages(reader, room, identity, spare)
                 spare -= reader.next_page - before
             if end is not None or reader.is_gone:
                 reader.outbox.put(end or End())
                 self._readers.remove(reader)
                 self._draining.append(reader)
                 if room is not None and all(other.want.room != room.number for other in self._readers):
-                    self._let_go(room)
+                    self._release_kept(room)
 
-    def _feed(self, reader: Reader, room: _Room, identity: bytes, spare: int) -> End | None:
-        """Queue at most `spare` pages. Returns the last word, if it is time for it."""
+    def _queue_pages(self, reader: Reader, room: _Room, identity: bytes, spare: int) -> End | None:
+        """Queue at most `spare` pages. Returns the reader's `End`, if it is time for it."""
         want, sequence = reader.want, self._sequence(room)
         if sequence is None or (room.end is not None and room.end.refusal is not None):
             return room.end  # which is None while the request waits for its grammar, or for a pause to end
@@ -150,9 +150,9 @@ class PrefillSide:
         room.end = end
         self._closing.append((monotonic() + self._timeout, room))
 
-    def _let_go(self, room: _Room) -> None:
+    def _release_kept(self, room: _Room) -> None:
         if room.ids:
-            self._scheduler.let_go(room.ids[0])
+            self._scheduler.release_kept(room.ids[0])
 
 
 def _refusal(message: str, status: int) -> End:

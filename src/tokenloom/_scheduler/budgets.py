@@ -1,7 +1,9 @@
-"""Divides one step's prompt tokens so that short prompts pass long ones and neither starves."""
+"""Divides one step's prompt tokens between the sequences that have some to read."""
 
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
+
+_MOST_PASSED = 16  # inputs too long for what is left, before the step is called full; bounds a step's work
 
 
 class PromptBudget:
@@ -18,14 +20,14 @@ class PromptBudget:
             self.add(sequence)
 
     @property
-    def room(self) -> int:
+    def free_tokens(self) -> int:
         """Tokens that the next short prompt may take."""
         kept = (self._settings.prompt_budget + 1) // 2 if self._sharing else 0
         return max(self._left - kept, 0)
 
     def allows(self, pending: int, is_long: bool) -> bool:
         """Whether a prompt may start: it ends in this step, or one more may be left partly read."""
-        if pending <= self.room:
+        if pending <= self.free_tokens:
             return True
         if len(self._partial) >= self._settings.max_partial:
             return False
@@ -37,7 +39,7 @@ class PromptBudget:
         if self._shares(sequence):
             self._sharing.append(sequence)
         else:
-            count = min(sequence.readable, self.room)
+            count = min(sequence.readable, self.free_tokens)
         self._counts[sequence] = count
         self._left -= count
         if count < sequence.pending:
@@ -64,3 +66,32 @@ class PromptBudget:
     def _shares(self, sequence: Sequence) -> bool:
         # The last piece of a long prompt is served as a short one: its first token is one step away.
         return sequence.is_long and sequence.pending > self._settings.prompt_budget
+
+
+class WholeBudget:
+    """For an encoder, which reads inputs whole. The first always runs, even if it exceeds the budget."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._left = settings.prompt_budget
+        self._counts: dict[Sequence, int] = {}
+        self._passed = 0
+
+    @property
+    def free_tokens(self) -> int:
+        return max(self._left, 0) if self._passed < _MOST_PASSED else 0
+
+    def allows(self, pending: int, is_long: bool) -> bool:
+        if pending <= self._left or not self._counts:
+            return True
+        self._passed += 1
+        return False
+
+    def add(self, sequence: Sequence) -> None:
+        self._counts[sequence] = sequence.pending
+        self._left -= sequence.pending
+
+    def discard(self, sequence: Sequence) -> None:
+        self._left += self._counts.pop(sequence, 0)
+
+    def close(self) -> list[tuple[Sequence, int]]:
+        return list(self._counts.items())

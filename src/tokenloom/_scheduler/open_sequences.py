@@ -7,7 +7,7 @@ from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
 
 
-class Roster:
+class OpenSequences:
     """A sequence is in the queue, in the exchange, reading or decoding. The lists change only in place."""
 
     def __init__(self, kv: KVManager, policy: str) -> None:
@@ -25,12 +25,12 @@ class Roster:
         self.queue.add(sequence)
 
     def grow_decoding(self) -> None:
-        """Find a page for each stream that has filled its last, retracting sequences if there is none."""
+        """Find a page for each sequence that has filled its last, retracting sequences if there is none."""
         for sequence in list(self.decoding):
             if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
                 while sequence.pages and not self._kv.available:
-                    if not self.exchange.make_room():
-                        self.retract(min(self.running(), key=claim_to_memory))
+                    if not self.exchange.release_unclaimed():
+                        self.retract(min(self.running(), key=memory_priority))
                 if sequence.pages:
                     self._kv.grow(sequence)
 
@@ -50,8 +50,8 @@ class Roster:
         return len(self.sequences) - len(self.queue.sequences)
 
 
-def claim_to_memory(sequence: Sequence) -> tuple[bool, int, int]:
-    """The weakest claim is retracted first, so the strongest always runs to its end."""
+def memory_priority(sequence: Sequence) -> tuple[bool, int, int]:
+    """The lowest is retracted first, so the highest always runs to its end."""
     if is_overdue(sequence):
         return True, 0, -sequence.arrival
     return False, sequence.priority, -sequence.arrival

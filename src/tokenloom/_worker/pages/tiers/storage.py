@@ -9,10 +9,10 @@ from queue import SimpleQueue
 from time import monotonic
 
 from tokenloom._scheduler.cache.prefix_cache import Node
-from tokenloom._worker.pages.disk import Disk
-from tokenloom._worker.pages.inflow import Inflow
+from tokenloom._worker.pages.incoming import IncomingPages
 from tokenloom._worker.pages.pool import Pool
-from tokenloom._worker.pages.rates import Cost
+from tokenloom._worker.pages.tiers.costs import Cost
+from tokenloom._worker.pages.tiers.disk import Disk
 
 _MAX_JOBS = 4096  # past this, a disk that has fallen behind is not told which prefixes were used
 _CLEAR_SECONDS = 20.0
@@ -27,7 +27,7 @@ class Storage:
         self._pool = pool
         self._cost = cost
         self._wake = wake
-        self._unsaved: dict[Node, None] = {}  # wait in the pool for room in the queue
+        self._unsaved: dict[Node, None] = {}  # wait in the pool for space in the queue
         self._queued_count = 0
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._readers = ThreadPoolExecutor(4, "page-read")
@@ -46,8 +46,8 @@ class Storage:
 
     def save(self) -> None:
         if self._unsaved:
-            room = range(self._pool.batch_pages - self._in_queue)
-            self._queue([node for _, node in zip(room, self._unsaved, strict=False)])
+            free = range(self._pool.batch_pages - self._in_queue)
+            self._queue([node for _, node in zip(free, self._unsaved, strict=False)])
 
     def evicting(self, nodes: list[Node]) -> None:
         """Those that do not fit the queue are lost: no step waits for the disk."""
@@ -63,8 +63,8 @@ class Storage:
         if path and self._jobs.qsize() < _MAX_JOBS:
             self._jobs.put(partial(self._disk.touch, self._pool.identity(), [node.digest for node in path]))
 
-    def fetch(self, digests: list[bytes], inflow: Inflow) -> None:
-        self._readers.submit(self._read, self._pool.identity(), digests, inflow)
+    def fetch(self, digests: list[bytes], incoming: IncomingPages) -> None:
+        self._readers.submit(self._read, self._pool.identity(), digests, incoming)
 
     def clear(self) -> None:
         self._jobs.put(partial(self._disk.clear, self._pool.identity()))
@@ -97,14 +97,14 @@ class Storage:
             print("A page cannot be written to hicache_storage_dir; is it full?", file=sys.stderr, flush=True)
         self.failed_count += 1
 
-    def _read(self, identity: bytes, digests: list[bytes], inflow: Inflow) -> None:
+    def _read(self, identity: bytes, digests: list[bytes], incoming: IncomingPages) -> None:
         try:
             for digest in digests:
                 started = monotonic()
-                if inflow.is_cancelled or (page := self._disk.read(identity, digest)) is None:
+                if incoming.is_cancelled or (page := self._disk.read(identity, digest)) is None:
                     break
                 self._cost.add(monotonic() - started, 1)
                 self.read_count += 1
-                inflow.put(page)
+                incoming.put(page)
         finally:
-            inflow.close()
+            incoming.close()

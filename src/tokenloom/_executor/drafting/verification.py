@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.interface import BorrowPages, Draft
-from tokenloom._executor.job import Job
 from tokenloom._executor.sampling.picking import pick_rows
+from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Output
 
@@ -78,18 +78,20 @@ def _branch_pages(runner: Runner, pages: list[int], start: int, depth: int, borr
     return pages[:shared] + scratch if scratch else []
 
 
-def pick_accepted(runner: Runner, jobs: list[Job], checks: Mapping[int, DraftCheck]) -> list[Output]:
-    """One output for each job. The step's outputs start with their nodes, job by job."""
+def pick_accepted(
+    runner: Runner, sequences: list[SequenceState], checks: Mapping[int, DraftCheck]
+) -> list[Output]:
+    """One output for each sequence. The step's outputs start with their nodes, sequence by sequence."""
     outputs: list[Output] = []
-    block: list[Job] = []
+    block: list[SequenceState] = []
     roots: list[int] = []
     first = count = 0
-    for job in jobs:
-        node_count = 1 + len(checks[job.id].children) if job.id in checks else 1
+    for sequence in sequences:
+        node_count = 1 + len(checks[sequence.id].children) if sequence.id in checks else 1
         if count + node_count > MAX_LOGIT_ROWS:
             outputs += _pick_block(runner, block, roots, checks, first, count)
             block, roots, first, count = [], [], first + count, 0
-        block.append(job)
+        block.append(sequence)
         roots.append(count)
         count += node_count
     return outputs + _pick_block(runner, block, roots, checks, first, count)
@@ -97,28 +99,28 @@ def pick_accepted(runner: Runner, jobs: list[Job], checks: Mapping[int, DraftChe
 
 def _pick_block(
     runner: Runner,
-    jobs: list[Job],
+    sequences: list[SequenceState],
     roots: list[int],
     checks: Mapping[int, DraftCheck],
     first: int,
     count: int,
 ) -> list[Output]:
-    """Goes level by level, so that a job's edits and grammar see what they would without a draft."""
+    """Goes level by level, so that a sequence's edits and grammar see what they would without a draft."""
     logits = runner.logits(first, count)
-    outputs = pick_rows(runner, logits, first, jobs, roots)
-    walking = [walk for walk in zip(jobs, roots, outputs, strict=True) if walk[0].id in checks]
+    outputs = pick_rows(runner, logits, first, sequences, roots)
+    walking = [walk for walk in zip(sequences, roots, outputs, strict=True) if walk[0].id in checks]
     while True:
         accepted, rows = [], []
-        for job, root, output in walking:
-            check = checks[job.id]
+        for sequence, root, output in walking:
+            check = checks[sequence.id]
             if output.finish is None and (node := check.children.get((check.last_node, output.tokens[-1]))):
                 check.last_node = node
-                accepted.append((job, root, output))
+                accepted.append((sequence, root, output))
                 rows.append(root + node)
         if not accepted:
             return outputs
         walking = accepted
-        picks = pick_rows(runner, logits, first, [job for job, _, _ in walking], rows)
+        picks = pick_rows(runner, logits, first, [sequence for sequence, _, _ in walking], rows)
         for (_, _, output), pick in zip(walking, picks, strict=True):
             _extend(output, pick)
 

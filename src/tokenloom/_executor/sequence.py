@@ -1,18 +1,19 @@
-"""One request as the executor sees it."""
+"""One sequence as the executor sees it."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tokenloom._executor.image_features import ImageFeatures
 from tokenloom._executor.prompt_extras import PromptReadout, SuppliedEmbeddings
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
-from tokenloom._executor.sampling.logit_edits import MinimumLength, preference_edits
+from tokenloom._executor.sampling.logit_edits import LogitEdit, MinimumLength, preference_edits
 from tokenloom._executor.sampling.logit_processors import LogitProcessor, ProcessorEdit
-from tokenloom._protocol.worker import Submit
+from tokenloom._protocol.worker import DraftCounts, Submit
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow
 
 
-class Job:
+class SequenceState:
     """Unaffected by retraction: nothing here depends on which tokens have KV."""
 
     __slots__ = (
@@ -71,5 +72,14 @@ class Job:
         self.embeddings: SuppliedEmbeddings | ImageFeatures | None = (
             None if embeds is None else SuppliedEmbeddings(embeds, self.length)
         )
-        # A plain job's token is sampled from the logits as they are, and nothing else is reported.
+        # A plain sequence's token is sampled from the logits as they are, and nothing else is reported.
         self.is_plain = not (self.edits or grammar or self.logprobs is not None or self.wants_states)
+
+
+class Suspended(NamedTuple):
+    """With the reply so far, all that an executor needs to go on. Nothing here refers to a model."""
+
+    request: Submit
+    grammar: GrammarMask | None  # has taken the reply's tokens
+    edits: list[LogitEdit] | None = None  # have taken them too; None if they stayed on another worker
+    drafts: DraftCounts | None = None

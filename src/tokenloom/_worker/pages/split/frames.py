@@ -50,7 +50,7 @@ class Want(_Message, frozen=True):
 
 
 class Cancel(_Message, frozen=True):
-    """The room's decode leg has ended without its pages."""
+    """The room's decode half has ended without its pages."""
 
     room: int
 

@@ -1,4 +1,4 @@
-"""Rank 0's side: it divides its cores, starts the followers, and loads each model on all ranks."""
+"""Shard 0's side: it divides its cores, starts the followers, and loads each model on all shards."""
 
 import itertools
 import os
@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from tokenloom._backends import shard
 from tokenloom._backends.cpu import machine
 from tokenloom._backends.ranks import Meeting, Splittable, join_ranks, open_meeting
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
+from tokenloom._backends.shard import divide
 from tokenloom._backends.sharding import ShardedGraph
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._protocol.config import EngineConfig
@@ -26,7 +26,7 @@ _START_SECONDS = 60.0  # for a follower's imports
 _Progress = Callable[[int, int], None]
 
 
-class Team:
+class ShardLeader:
     def __init__(self, config: EngineConfig) -> None:
         """`config` has been through `settle_device`, and no compute thread has started."""
         if config.speculative_algorithm in ("EAGLE", "EAGLE3"):
@@ -34,10 +34,10 @@ class Team:
             raise StartupError(f"--tp-size does not work with --speculative-algorithm {algorithm}.")
         size = config.tp_size
         total = config.threads or (machine.usable_threads() if config.device == "cpu" else 1)
-        self.threads = shard.divide(max(total, size), size)  # by rank
+        self.threads = divide(max(total, size), size)  # by shard
         cpus, descriptor = _divide_cpus(self.threads), open_meeting(config)
         own = [replace(config, threads=count, cluster_secret=None) for count in self.threads]
-        starts = [Start(own[rank], rank, cpus[rank], descriptor) for rank in range(1, size)]
+        starts = [Start(own[shard], shard, cpus[shard], descriptor) for shard in range(1, size)]
         self._followers = Followers(starts, config.watchdog_timeout)
         if cpus[0]:
             os.sched_setaffinity(0, cpus[0])
@@ -52,7 +52,7 @@ class Team:
         )
 
     def return_memory(self) -> None:
-        """Returns once the followers have dropped the models that this rank has."""
+        """Returns once the followers have dropped the models that this shard has."""
         self._followers.tell(0, "keep_only", list(self._runners), wants_answer=True)
         self._followers.answers(_START_SECONDS)
 
@@ -64,23 +64,23 @@ class Team:
             own = load_own()
         finally:
             problems = self._followers.answers(_START_SECONDS + 2 * (time.monotonic() - began))
-        for rank, problem in enumerate(problems, 1):
+        for shard, problem in enumerate(problems, 1):
             if problem is not None:
-                raise StartupError(f"Tensor-parallel rank {rank}: {problem}")
+                raise StartupError(f"Tensor-parallel shard {shard}: {problem}")
         runner = self._runners[number] = LeadingRunner(own, graph, self._followers, number)
         return runner
 
 
 class _LeadingGraph(ShardedGraph):
-    def __init__(self, inner: Splittable, team: Team, revision: Revision) -> None:
-        super().__init__(inner, 0, len(team.threads))
-        self.threads = sum(team.threads)
-        self._team, self._revision = team, revision
+    def __init__(self, inner: Splittable, leader: ShardLeader, revision: Revision) -> None:
+        super().__init__(inner, 0, len(leader.threads))
+        self.threads = sum(leader.threads)
+        self._leader, self._revision = leader, revision
 
     def load(self, page_count: int, on_progress: _Progress) -> Runner:
         folder, *overlays = map(os.fsencode, (self._revision.folder, *self._revision.overlays))
         order = Load(folder, overlays, page_count, self.saves_packed_weights, self.fingerprint())
-        return self._team.load(self, order, lambda: ShardedGraph.load(self, page_count, on_progress))
+        return self._leader.load(self, order, lambda: ShardedGraph.load(self, page_count, on_progress))
 
 
 def _divide_cpus(threads: list[int]) -> list[list[int] | None]:

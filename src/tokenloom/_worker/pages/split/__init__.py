@@ -1,0 +1,1 @@
+"""Pages that travel from a prefill worker to a decode worker."""

@@ -1,0 +1,1 @@
+"""Pages that the prefix cache keeps in host memory or on a disk."""

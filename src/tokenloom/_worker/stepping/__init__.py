@@ -1,0 +1,1 @@
+"""Drives the scheduler and the executor together, one step at a time."""
