@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom._cli.batch.files import Input, Output
+from tokenloom._cli.batch.input_output import Input, Output
 from tokenloom._cli.batch.lines import Refusal, Request, parse_line
 from tokenloom._files import read_lines
 from tokenloom._protocol.errors import RequestError, StartupError

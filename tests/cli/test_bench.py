@@ -11,8 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.cli.helpers import KEY
-from tokenloom._bench.client import Reply
-from tokenloom._bench.load import poisson_times, run_together
+from tokenloom._bench.client import Reply, poisson_times, run_together
 from tokenloom._bench.prompts import read_prompts
 from tokenloom._bench.summary import summarize
 from tokenloom._cli.flags import parse_arguments

@@ -9,9 +9,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.frontend.scripted import END, VOCABULARY, ScriptedWorker, in_loop, request
 from tests.support import copy_model
-from tokenloom._frontend.replies.detokenizer import Detokenizer
-from tokenloom._frontend.replies.generation import join_deltas
-from tokenloom._frontend.replies.stop_strings import StopStrings
+from tokenloom._frontend.replies.detokenizer import Detokenizer, StopStrings
+from tokenloom._frontend.replies.reply_stream import join_deltas
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.worker import Finish, Timings

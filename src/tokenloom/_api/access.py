@@ -17,10 +17,10 @@ class Access:
     def check(self, authorization: bytes | str, admin: bool = False, from_web_page: bool = False) -> None:
         """Raises `RequestError` (401 or 403) unless a call with this Authorization value may go on."""
         if admin and self._admin_key:
-            if not _bears(authorization, self._admin_key):
+            if not _has_key(authorization, self._admin_key):
                 raise _wrong_key("admin")
         elif self._api_key:
-            if not (_bears(authorization, self._api_key) or _bears(authorization, self._admin_key)):
+            if not (_has_key(authorization, self._api_key) or _has_key(authorization, self._admin_key)):
                 raise _wrong_key("API")
         elif admin and not self._is_loopback:
             raise RequestError(
@@ -32,7 +32,7 @@ class Access:
             raise RequestError("A web page may make this call only with a key: see --admin-api-key.", 403)
 
 
-def _bears(authorization: bytes | str, key: bytes) -> bool:
+def _has_key(authorization: bytes | str, key: bytes) -> bool:
     scheme, _, given = _as_bytes(authorization).partition(b" ")
     return bool(key) and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key)
 

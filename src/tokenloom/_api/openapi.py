@@ -8,8 +8,8 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from tokenloom._api.decoding import Body
-from tokenloom._api.errors import ErrorReply
+from tokenloom._api.bodies import Body
+from tokenloom._api.error_replies import ErrorReply
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import PlainText, Service
 from tokenloom._api.transport.query import Query, Upload

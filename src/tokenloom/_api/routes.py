@@ -4,24 +4,23 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom._api.decoding import Body
-from tokenloom._api.openai import chat, completions, embeddings, models, scoring
+from tokenloom._api.bodies import Body
+from tokenloom._api.openai import chat, completions, embeddings, models
 from tokenloom._api.service import Service
 from tokenloom._api.sglang import (
     adapters,
     control,
     encode,
     generate,
-    health,
     info,
-    loads,
     metrics,
     profiling,
+    status,
     tokens,
     trainer,
     weights,
 )
-from tokenloom._api.sglang.request import GenerateRequest
+from tokenloom._api.sglang.generate_request import GenerateRequest
 
 _GET, _POST, _EITHER = ("GET",), ("POST",), ("GET", "POST")
 
@@ -56,13 +55,17 @@ ROUTES: tuple[Route, ...] = (
     Route(("/v1/embeddings",), _POST, embeddings.embeddings, embeddings.EmbeddingRequest, "Embed texts"),
     Route(("/encode",), ("POST", "PUT"), encode.encode, encode.EncodeRequest, "Embed texts, natively"),
     Route(("/classify",), ("POST", "PUT"), encode.classify, encode.EncodeRequest, "Get class logits"),
-    Route(("/v1/classify",), _POST, scoring.classify, scoring.ClassifyRequest, "Get class probabilities"),
-    Route(("/v1/rerank",), ("POST", "PUT"), scoring.rerank, scoring.RerankRequest, "Rank documents"),
-    Route(("/v1/score",), _POST, scoring.score, scoring.ScoreRequest, "Get label tokens' probabilities"),
+    Route(
+        ("/v1/classify",), _POST, embeddings.classify, embeddings.ClassifyRequest, "Get class probabilities"
+    ),
+    Route(("/v1/rerank",), ("POST", "PUT"), embeddings.rerank, embeddings.RerankRequest, "Rank documents"),
+    Route(
+        ("/v1/score",), _POST, embeddings.score, embeddings.ScoreRequest, "Get label tokens' probabilities"
+    ),
     Route(("/v1/models",), _GET, models.list_models, Body, "List the served model"),
     Route(("/v1/models/{model}",), _GET, models.retrieve_model, models.ModelRequest, "Describe a model"),
-    Route(("/health", "/ready"), _GET, health.health, Body, "Check that the engine is up", needs_key=False),
-    Route(("/health_generate",), _GET, health.health_generate, Body, "Generate one token", needs_key=False),
+    Route(("/health", "/ready"), _GET, status.health, Body, "Check that the engine is up", needs_key=False),
+    Route(("/health_generate",), _GET, status.health_generate, Body, "Generate one token", needs_key=False),
     Route(("/metrics",), _GET, metrics.metrics, Body, "Report to Prometheus", needs_key=False),
     _admin("/start_profile", profiling.start_profile, profiling.StartProfileRequest, "Record steps", _EITHER),
     _admin("/stop_profile", profiling.stop_profile, Body, "Finish the profile", _EITHER),
@@ -70,8 +73,8 @@ ROUTES: tuple[Route, ...] = (
     Route(
         ("/detokenize", "/v1/detokenize"), _POST, tokens.detokenize, tokens.DetokenizeRequest, "Ids to text"
     ),
-    Route(("/v1/loads",), _GET, loads.loads, loads.LoadsRequest, "Report each rank's load"),
-    Route(("/get_load",), _GET, loads.get_load, Body, "Report the load, for older routers"),
+    Route(("/v1/loads",), _GET, status.loads, status.LoadsRequest, "Report each rank's load"),
+    Route(("/get_load",), _GET, status.get_load, Body, "Report the load, for older routers"),
     _admin("/pause_generation", control.pause_generation, control.PauseRequest, "Make requests wait"),
     _admin("/continue_generation", control.continue_generation, control.ContinueRequest, "End a pause"),
     Route(("/is_paused",), _GET, control.is_paused, Body, "Tell whether generation is paused"),

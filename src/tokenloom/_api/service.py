@@ -40,13 +40,13 @@ class Service:
     incremental_streaming_output: bool = False
 
     async def results(self, requests: list[GenerationRequest]) -> list[Delta]:
-        """Each choice's whole result. Cancelling the call aborts the work."""
+        """Each reply's whole result. Cancelling the call aborts the work."""
         return await (await self.frontend.generate(requests)).results()
 
 
 def check_batch_size(size: int, param: str) -> None:
-    if not 0 < size <= limits.MAX_CHOICES:
-        raise RequestError(f"{param} must hold 1 to {limits.MAX_CHOICES} prompts, not {size}.", param=param)
+    if not 0 < size <= limits.MAX_REPLIES:
+        raise RequestError(f"{param} must hold 1 to {limits.MAX_REPLIES} prompts, not {size}.", param=param)
 
 
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:

@@ -1,12 +1,15 @@
-"""Streams replies from any OpenAI-compatible server, noting when each piece arrives."""
+"""Streams replies from any OpenAI-compatible server, alone or together, noting when each piece arrives."""
 
 import http.client
 import json
+import random
 import ssl
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -222,3 +225,39 @@ def _describe(error: BaseException) -> str:
         return f"an event is not in OpenAI's format: {error}"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(text.split())[:300].removesuffix(".")
+
+
+def poisson_times(count: int, rate: float, generator: random.Random) -> list[float]:
+    return list(accumulate((generator.expovariate(rate) for _ in range(count - 1)), initial=0.0))
+
+
+def run_together(
+    calls: Sequence[Callable[[], Reply]],
+    concurrency: int,
+    start_times: Sequence[float] | None = None,
+    on_reply: Callable[[int], None] = lambda done: None,
+) -> list[Reply]:
+    """The replies, in order. A call that is due but finds no slot counts the wait as its own."""
+    replies: dict[int, Reply] = {}
+    slots, lock = threading.Semaphore(concurrency), threading.Lock()
+
+    def call(index: int, waited: float) -> None:
+        try:
+            reply = calls[index]()
+            reply.sent_at -= waited
+            with lock:
+                replies[index] = reply
+                on_reply(len(replies))
+        finally:
+            slots.release()
+
+    began = time.perf_counter()
+    for index in range(len(calls)):
+        if start_times:
+            time.sleep(max(began + start_times[index] - time.perf_counter(), 0))
+        slots.acquire()
+        waited = time.perf_counter() - began - start_times[index] if start_times else 0.0
+        threading.Thread(target=call, args=(index, waited), daemon=True).start()  # Ctrl-C need not wait
+    for _ in range(concurrency):
+        slots.acquire()
+    return [replies[index] for index in range(len(calls))]

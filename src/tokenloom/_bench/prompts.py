@@ -19,12 +19,12 @@ _PARTS = (
 )
 
 
-def made_up_prompt(chance: random.Random, words: int) -> str:
+def made_up_prompt(generator: random.Random, words: int) -> str:
     """Its start is its own, so that a prefix cache finds nothing to reuse."""
-    notes = [f"{chance.randrange(10**6)}."]
+    notes = [f"{generator.randrange(10**6)}."]
     ending = "Tell these notes as a long story."
     while len(notes) < words:
-        notes += " ".join(map(chance.choice, _PARTS)).split()
+        notes += " ".join(map(generator.choice, _PARTS)).split()
     return f"{' '.join(notes[: max(words - len(ending.split()), 1)])}\n\n{ending}"
 
 

@@ -8,15 +8,13 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from tokenloom._bench.client import Prompt
-from tokenloom._bench.load import poisson_times, run_together
+from tokenloom._bench.client import Prompt, poisson_times, run_together
 from tokenloom._bench.plot import plot
 from tokenloom._bench.prompts import made_up_prompt, read_prompts
 from tokenloom._bench.summary import as_table, summarize
-from tokenloom._cli.client_flags import add_server_flags, connect
+from tokenloom._cli.client_tools import add_server_flags, check_destinations, connect, report, save
 from tokenloom._cli.flag_types import count, non_negative, positive, streams
-from tokenloom._cli.progress import ProgressBar
-from tokenloom._cli.reports import check_destinations, report, save
+from tokenloom._cli.terminal import ProgressBar
 from tokenloom._protocol.errors import StartupError
 
 _DEFAULT_CONCURRENCY, _CONCURRENCY_AT_A_RATE = 8, 1000
@@ -54,12 +52,12 @@ def run(arguments: argparse.Namespace) -> int:
     requests, rate = arguments.requests, arguments.rate
     concurrency = getattr(arguments, "concurrency", _CONCURRENCY_AT_A_RATE if rate else _DEFAULT_CONCURRENCY)
     seed = getattr(arguments, "seed", random.randrange(10**9))
-    chance = random.Random(seed)
+    generator = random.Random(seed)
     prompts: list[Prompt]
     if arguments.prompts:
         prompts = list(islice(cycle(read_prompts(Path(arguments.prompts), requests)), requests))
     else:
-        prompts = [made_up_prompt(chance, arguments.prompt_words) for _ in range(requests)]
+        prompts = [made_up_prompt(generator, arguments.prompt_words) for _ in range(requests)]
     fields = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
     if "ignore_eos" in arguments:
         fields["ignore_eos"] = True
@@ -68,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         replies = run_together(
             [partial(client.ask, prompt, fields) for prompt in prompts],
             concurrency,
-            poisson_times(requests, rate, chance) if rate else None,
+            poisson_times(requests, rate, generator) if rate else None,
             lambda done: bar.draw(done / requests, f"{done} of {requests} requests"),
         )
     pace = f"arriving at {rate:g} a second" if rate else f"{concurrency} at a time"

@@ -111,13 +111,13 @@ async def _find_problem(frontend: Frontend, saved: SavedRequest) -> str | None:
     if len(replies) != saved.request.sampling.n:
         return f"has {len(replies)} saved replies for n = {saved.request.sampling.n}."
     try:
-        generation = await frontend.generate([msgspec.structs.replace(saved.request, rid=None, tiles=None)])
+        reply_stream = await frontend.generate([msgspec.structs.replace(saved.request, rid=None, tiles=None)])
     except RequestError as error:
         return f"was refused: {error}"
     tokens: list[list[int]] = [[] for _ in replies]
     unsettled = set(range(len(replies)))
-    with closing(generation):
-        async for delta in generation:
+    with closing(reply_stream):
+        async for delta in reply_stream:
             reply, finish = replies[delta.index], delta.finish
             tokens[delta.index] += delta.tokens
             if finish and finish.status is not None and finish != reply.finish:

@@ -27,12 +27,11 @@ def serve(arguments: argparse.Namespace) -> None:
         with exit_held():
             process = opened.enter_context(WorkerProcess())
 
-            from tokenloom._cli.listener import listen, url_of
-            from tokenloom._cli.startup_probe import Doorman
             from tokenloom._serving.launch import Launch, resolve_config
+            from tokenloom._serving.server_socket import StartupProbe, listen, url_of
 
             listener = opened.enter_context(listen(arguments.host, http_port))
-            doorman = opened.enter_context(closing(Doorman(listener)))
+            probe = opened.enter_context(closing(StartupProbe(listener)))
         launch = opened.enter_context(closing(Launch(process, resolve_config(engine_settings(arguments)))))
 
         import uvloop
@@ -41,7 +40,7 @@ def serve(arguments: argparse.Namespace) -> None:
         from tokenloom._api.service import Service
         from tokenloom._api.transport import server
         from tokenloom._api.transport.http import make_app
-        from tokenloom._cli.progress import LoadProgress
+        from tokenloom._cli.terminal import LoadProgress
         from tokenloom._frontend.chat import Chat
         from tokenloom._hub import resolve_adapter
 
@@ -68,7 +67,7 @@ def serve(arguments: argparse.Namespace) -> None:
                 make_app(service, access, probes_only=arguments.grpc_mode),
                 listener,
                 others=others,
-                early_connections=doorman.hand_over,
+                early_connections=probe.hand_over,
                 on_ready=lambda: _on_ready(frontend, " and ".join(urls), time.monotonic() - started),
             )
 
@@ -93,7 +92,7 @@ def _start_log(level: str) -> None:
 
 
 def _on_ready(frontend: Frontend, url: str, seconds: float) -> None:
-    # What start-up built lives for ever, so the collector need never walk it.
+    # What start-up built is never freed, so the collector need never walk it.
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()

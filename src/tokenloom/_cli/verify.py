@@ -7,12 +7,11 @@ from contextlib import closing
 from pathlib import Path
 
 from tokenloom._bench.client import Prompt
+from tokenloom._bench.comparison import Trial, as_report, compare
 from tokenloom._bench.prompts import made_up_prompt, read_prompts
-from tokenloom._bench.verify import Trial, as_report, compare
-from tokenloom._cli.client_flags import add_server_flags, connect
+from tokenloom._cli.client_tools import add_server_flags, check_destinations, connect, report
 from tokenloom._cli.flag_types import count, non_negative, streams
-from tokenloom._cli.progress import ProgressBar
-from tokenloom._cli.reports import check_destinations, report
+from tokenloom._cli.terminal import ProgressBar
 
 _PROMPT_WORDS = 100
 
@@ -39,14 +38,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prompts:
         prompts = read_prompts(Path(arguments.prompts), arguments.num_prompts)
     else:
-        chance = random.Random(f"prompts {arguments.seed}")  # the crowd has the plain seed
-        prompts = [made_up_prompt(chance, _PROMPT_WORDS) for _ in range(arguments.num_prompts)]
+        generator = random.Random(f"prompts {arguments.seed}")  # the crowd has the plain seed
+        prompts = [made_up_prompt(generator, _PROMPT_WORDS) for _ in range(arguments.num_prompts)]
     fields = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "seed")}
     client = connect(arguments)
     trial = Trial(client, prompts, fields)
     with closing(ProgressBar(sys.stderr, "Asking")) as bar:
         trial.run(arguments.crowd, arguments.rounds, lambda share: bar.draw(share, f"{share:.0%}"))
-    result = compare(trial.answers, trial.neighbours)
+    result = compare(trial.answers, trial.background)
     settings = {"url": client.url, "model": client.model, "api": arguments.api, **fields}
     settings |= {"crowd": arguments.crowd, "rounds": arguments.rounds}
     table = f"{client.model} at {client.url}\n\n{as_report(result)}"

@@ -52,7 +52,7 @@ class Steering(NamedTuple):
 
     replay: Callable[[], list[Command]]
     weight_version: Callable[[], str]
-    is_resting: Callable[[], bool]
+    is_suspended: Callable[[], bool]
 
 
 class Cluster:
@@ -105,7 +105,9 @@ class Cluster:
         assert rank.link is not None
         rank.link.listen(partial(self._on_message, rank), partial(self._lose, rank))
         rank.watchdog = Watchdog(
-            self._config.watchdog_timeout, lambda: self.steering.is_resting(), partial(self._on_silence, rank)
+            self._config.watchdog_timeout,
+            lambda: self.steering.is_suspended(),
+            partial(self._on_silence, rank),
         )
 
     def _on_message(self, rank: Rank, message: FromWorker) -> None:

@@ -1,4 +1,4 @@
-"""The Python front door."""
+"""The Python API."""
 
 from tokenloom._engine.completion import Completion
 from tokenloom._engine.engine import Engine

@@ -1,11 +1,16 @@
-"""What `Engine` returns."""
+"""What `Engine` returns, and the call to generate or chat that makes it on the frontend's thread."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, Self
 
-from tokenloom._frontend.chat import Reply, ReplyParser, ToolCallPiece
-from tokenloom._frontend.replies.generation import raise_if_failed
-from tokenloom._protocol.generation import Delta, VersionSpan
+from tokenloom._engine.arguments import Messages, Prompts, to_chat, to_requests
+from tokenloom._engine.runtime import Runtime
+from tokenloom._frontend.chat import Conversation, Reply, ReplyParser, ToolCallPiece
+from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.replies.reply_stream import ReplyStream, raise_if_failed
+from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
 
 
@@ -66,3 +71,42 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         timings=delta.timings,
         drafts=delta.drafts,
     )
+
+
+class Call:
+    def __init__(
+        self, runtime: Runtime, requests: list[GenerationRequest], conversation: Conversation | None
+    ) -> None:
+        self._runtime = runtime
+        self._requests = requests
+        self._conversation = conversation
+
+    @classmethod
+    def for_prompts(cls, runtime: Runtime, prompts: Prompts, options: Mapping[str, Any]) -> Self:
+        return cls(runtime, to_requests(prompts, options), None)
+
+    @classmethod
+    def for_chat(cls, runtime: Runtime, messages: Messages, options: Mapping[str, Any]) -> Self:
+        conversation, request = to_chat(messages, options)
+        return cls(runtime, [request], conversation)
+
+    async def results(self) -> list[Completion]:
+        reply_stream, parsers = await self._start()
+        return [to_completion(delta, parsers[delta.index]) for delta in await reply_stream.results()]
+
+    async def stream(self, emit: Callable[[Completion], Awaitable[None]]) -> None:
+        reply_stream, parsers = await self._start()
+        try:
+            async for delta in reply_stream:
+                await emit(to_completion(delta, parsers[delta.index]))
+        finally:
+            reply_stream.close()
+
+    async def _start(self) -> tuple[ReplyStream, list[ReplyParser | None]]:
+        if self._conversation is None:
+            reply_stream = await self._runtime.frontend.generate(self._requests)
+            return reply_stream, [None] * reply_stream.reply_count
+        prepare = partial(self._runtime.chat.prepare, self._conversation, self._requests[0])
+        prepared = await offload_if_large(self._conversation, prepare)
+        reply_stream = await self._runtime.frontend.generate([prepared.request])
+        return reply_stream, [prepared.new_parser() for _ in range(reply_stream.reply_count)]

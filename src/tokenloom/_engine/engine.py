@@ -7,13 +7,12 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Self, Unpack
 
-from tokenloom._engine import vectors
-from tokenloom._engine.calls import Call
-from tokenloom._engine.completion import Completion
-from tokenloom._engine.options import ChatOptions, Messages, Options, Prompts, convert
+from tokenloom._engine import arrays
+from tokenloom._engine.arguments import ChatOptions, Messages, Options, Prompts, convert
+from tokenloom._engine.arrays import InputOptions, ScoreOptions, Text, Texts
+from tokenloom._engine.completion import Call, Completion
 from tokenloom._engine.runtime import Runtime
 from tokenloom._engine.tensors import NamedTensors, raw_tensors
-from tokenloom._engine.vectors import InputOptions, ScoreOptions, Text, Texts
 from tokenloom._frontend.control import profiling
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
@@ -92,53 +91,45 @@ class Engine:
 
     def embed(
         self, texts: Texts, *, dimensions: int | None = None, **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
+    ) -> "arrays.Array":
         """A row for each text, or each list of token ids."""
-        return self._runtime.run(vectors.embed(self._runtime.frontend, texts, dimensions, options))
+        return self._runtime.run(arrays.embed(self._runtime.frontend, texts, dimensions, options))
 
     async def aembed(
         self, texts: Texts, *, dimensions: int | None = None, **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
-        return await self._runtime.run_async(
-            vectors.embed(self._runtime.frontend, texts, dimensions, options)
-        )
+    ) -> "arrays.Array":
+        return await self._runtime.run_async(arrays.embed(self._runtime.frontend, texts, dimensions, options))
 
     def classify(
         self, texts: Texts, *, logits: bool = False, **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
+    ) -> "arrays.Array":
         """A row of class probabilities for each text; with `logits`, the raw scores, such as rewards."""
-        return self._runtime.run(vectors.classify(self._runtime.frontend, texts, logits, options))
+        return self._runtime.run(arrays.classify(self._runtime.frontend, texts, logits, options))
 
     async def aclassify(
         self, texts: Texts, *, logits: bool = False, **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
-        return await self._runtime.run_async(vectors.classify(self._runtime.frontend, texts, logits, options))
+    ) -> "arrays.Array":
+        return await self._runtime.run_async(arrays.classify(self._runtime.frontend, texts, logits, options))
 
-    def rerank(
-        self, query: str, documents: Sequence[str], **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
+    def rerank(self, query: str, documents: Sequence[str], **options: Unpack[InputOptions]) -> "arrays.Array":
         """A cross-encoder's score for each document, in the order given."""
-        return self._runtime.run(vectors.rerank(self._runtime.frontend, query, documents, options))
+        return self._runtime.run(arrays.rerank(self._runtime.frontend, query, documents, options))
 
     async def arerank(
         self, query: str, documents: Sequence[str], **options: Unpack[InputOptions]
-    ) -> "vectors.Array":
-        return await self._runtime.run_async(
-            vectors.rerank(self._runtime.frontend, query, documents, options)
-        )
+    ) -> "arrays.Array":
+        return await self._runtime.run_async(arrays.rerank(self._runtime.frontend, query, documents, options))
 
     def score(
         self, query: Text, items: Texts, label_token_ids: Sequence[int], **options: Unpack[ScoreOptions]
-    ) -> "vectors.Array":
+    ) -> "arrays.Array":
         """A row for each item: how likely each label is to be the token after the query and the item."""
-        return self._runtime.run(
-            vectors.score(self._runtime.frontend, query, items, label_token_ids, options)
-        )
+        return self._runtime.run(arrays.score(self._runtime.frontend, query, items, label_token_ids, options))
 
     async def ascore(
         self, query: Text, items: Texts, label_token_ids: Sequence[int], **options: Unpack[ScoreOptions]
-    ) -> "vectors.Array":
-        work = vectors.score(self._runtime.frontend, query, items, label_token_ids, options)
+    ) -> "arrays.Array":
+        work = arrays.score(self._runtime.frontend, query, items, label_token_ids, options)
         return await self._runtime.run_async(work)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

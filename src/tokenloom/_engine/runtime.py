@@ -1,24 +1,59 @@
 """Runs a frontend on a thread of its own, so callers need no event loop and may have one."""
 
 import asyncio
+import contextlib
 import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import uvloop
 
 from tokenloom._cluster.process import WorkerProcess
-from tokenloom._engine.pacer import Pacer
 from tokenloom._frontend.chat import Chat
 from tokenloom._hub import resolve_adapter
 from tokenloom._protocol.errors import RequestError
 from tokenloom._serving.launch import Launch, resolve_config
 
 _T = TypeVar("_T")
+
+_MOST_AHEAD = 64
+
+
+class Backpressure(Generic[_T]):
+    """Keeps a producer only a little ahead of a reader on another thread."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, put: Callable[[_T], None]) -> None:
+        self._loop = loop
+        self._put = put
+        self._sent = self._taken = 0
+        self._reader_caught_up = asyncio.Event()
+        self._released = False
+
+    async def emit(self, item: _T) -> None:
+        """For the producer."""
+        self._sent += 1
+        self._put(item)
+        while self._sent - self._taken >= _MOST_AHEAD and not self._released:
+            self._reader_caught_up.clear()
+            await self._reader_caught_up.wait()
+
+    def took_one(self) -> None:
+        """For the reader. One that keeps up never has to wake the producer's loop."""
+        self._taken += 1
+        if self._sent - self._taken == _MOST_AHEAD - 1:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._reader_caught_up.set)
+
+    def release(self) -> None:
+        """Lets the producer run to its end, so that its loop can stop."""
+        self._released = True
+        self._reader_caught_up.set()
+
+
 _SHUT_DOWN = "The engine has been shut down."
 
 Producer = Callable[[Callable[[_T], Awaitable[None]]], Awaitable[None]]
@@ -33,7 +68,7 @@ class Runtime:
         self._lock = threading.RLock()
         self._closed = False
         self._stop = asyncio.Event()
-        self._pacers: set[Pacer[Any]] = set()
+        self._streams: set[Backpressure[Any]] = set()
         with ExitStack() as resources:
             process = resources.enter_context(WorkerProcess())
             launch = resources.enter_context(closing(Launch(process, resolve_config(settings))))
@@ -73,12 +108,12 @@ class Runtime:
 
     def iterate(self, producer: Producer[_T]) -> Generator[_T, None, None]:
         items: queue.SimpleQueue[_T | None] = queue.SimpleQueue()
-        pacer: Pacer[_T] = Pacer(self._loop, items.put)
-        future = self._submit(lambda: self._produce(producer, pacer))
+        backpressure: Backpressure[_T] = Backpressure(self._loop, items.put)
+        future = self._submit(lambda: self._produce(producer, backpressure))
         future.add_done_callback(lambda _: items.put(None))
         try:
             while (item := items.get()) is not None:
-                pacer.took_one()
+                backpressure.took_one()
                 yield item
             future.result()
         finally:
@@ -92,12 +127,12 @@ class Runtime:
             if not callers_loop.is_closed():
                 callers_loop.call_soon_threadsafe(items.put_nowait, item)
 
-        pacer: Pacer[_T] = Pacer(self._loop, put)
-        future = self._submit(lambda: self._produce(producer, pacer))
+        backpressure: Backpressure[_T] = Backpressure(self._loop, put)
+        future = self._submit(lambda: self._produce(producer, backpressure))
         future.add_done_callback(lambda _: put(None))
         try:
             while (item := await items.get()) is not None:
-                pacer.took_one()
+                backpressure.took_one()
                 yield item
             future.result()
         finally:
@@ -124,12 +159,12 @@ class Runtime:
                 raise RequestError(_SHUT_DOWN, status=503)
             return asyncio.run_coroutine_threadsafe(on_loop(), self._loop)
 
-    async def _produce(self, producer: Producer[_T], pacer: Pacer[_T]) -> None:
-        self._pacers.add(pacer)
+    async def _produce(self, producer: Producer[_T], backpressure: Backpressure[_T]) -> None:
+        self._streams.add(backpressure)
         try:
-            await producer(pacer.emit)
+            await producer(backpressure.emit)
         finally:
-            self._pacers.remove(pacer)
+            self._streams.remove(backpressure)
 
     def _run_loop(self, resources: ExitStack) -> None:
         with closing(self._loop), resources:
@@ -140,7 +175,7 @@ class Runtime:
         if hasattr(self, "frontend"):
             self.frontend.shut_down(_SHUT_DOWN)
             self.frontend.monitor.close()
-        for pacer in self._pacers:
-            pacer.release()
+        for backpressure in self._streams:
+            backpressure.release()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others)

@@ -1,1 +1,1 @@
-"""Text in, text out: everything between a front door and a worker."""
+"""Text in, text out: everything between an API and a worker."""

@@ -1,4 +1,4 @@
-"""The one object behind every front door."""
+"""The one object behind every API: HTTP, gRPC and `Engine`."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -9,12 +9,12 @@ from tokenloom._frontend.control.adapters import Adapters
 from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.images.intake import ImageIntake
-from tokenloom._frontend.monitor import Arrival, Monitor
+from tokenloom._frontend.monitor import Monitor, ReceivedRequest
 from tokenloom._frontend.monitor.health import Health
-from tokenloom._frontend.replies.generation import Generation
-from tokenloom._frontend.replies.running import RunningChoices
+from tokenloom._frontend.replies.reply_stream import ReplyStream
+from tokenloom._frontend.replies.running import RunningSequences
 from tokenloom._frontend.requests.defaults import Defaults
-from tokenloom._frontend.requests.disaggregation import Pairs
+from tokenloom._frontend.requests.disaggregation import RouterPairing
 from tokenloom._frontend.requests.planner import Planner
 from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class WorkerLink(Protocol):
 
 
 class Frontend:
-    """Lives on the event loop that creates it: call nothing here from another thread."""
+    """Runs on the event loop that creates it: call nothing here from another thread."""
 
     def __init__(
         self, config: EngineConfig, info: Ready, tokenizer: Tokenizer, defaults: Defaults, worker: WorkerLink
@@ -61,11 +61,11 @@ class Frontend:
         self.control = Control(self._calls, config, info)
         self.health = Health(config.dp_size, self.control)
         self.adapters = Adapters(config, self.control)
-        self._pairs = Pairs(config, self.control)
+        self._pairing = RouterPairing(config, self.control)
         if info.pooler and info.pooler.lower_case:
             tokenizer.ignore_case()
         self.monitor = Monitor(config, info, self.control, self.health)
-        self._running = RunningChoices(
+        self._running = RunningSequences(
             config, info, tokenizer, worker.send, self._images, self.monitor, self.health
         )
         self.draft_totals = self._running.draft_totals
@@ -76,7 +76,7 @@ class Frontend:
         return self.health.failure is None
 
     @property
-    def unfinished_choices(self) -> int:
+    def unfinished_sequences(self) -> int:
         return len(self._running)
 
     def require_generation(self) -> None:
@@ -90,33 +90,33 @@ class Frontend:
         sampling = SamplingParams(max_new_tokens=0 if pooling else 1, temperature=0)
         return GenerationRequest(input_ids=[0], sampling=sampling, pooling=pooling)
 
-    async def generate(self, requests: list[GenerationRequest], *, accepted: bool = False) -> Generation:
+    async def generate(self, requests: list[GenerationRequest], *, accepted: bool = False) -> ReplyStream:
         """Starts every request, or raises `RequestError` and starts none.
 
         A drain lets in requests that are `accepted`: the rest of a call that began before it.
         """
         if requests and requests[0].pooling is None:
             self.require_generation()
-        arrivals = [Arrival(request, monotonic()) for request in requests]
-        legs = [self._pairs.leg(request) for request in requests]
+        received = [ReceivedRequest(request, monotonic()) for request in requests]
+        parts = [self._pairing.own_part(request) for request in requests]
         try:
-            async with self._images.prepared(legs, self._planner.own_tokens) as ready:
+            async with self._images.prepared(parts, self._planner.own_tokens) as ready:
                 plans = await self._planner.plan(ready)
                 # Nothing below waits, so what is checked here still holds when the requests are sent.
                 if not (accepted and self.healthy):
                     self.health.require_open()
                 for plan, _ in plans:
                     plan.submit.adapter = self.adapters.digest_of(plan.request.lora_path)
-                return self._running.start(plans, arrivals)
+                return self._running.start(plans, received)
         except RequestError as error:
-            self._pairs.refused(legs, error)
+            self._pairing.refused(parts, error)
             raise
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return await self._planner.encode(text, add_special_tokens)
 
     def abort(self, rid: str | None = None, abort_all: bool = False) -> None:
-        """The choices end with what they have so far. An unknown rid is ignored."""
+        """The replies end with what they have so far. An unknown rid is ignored."""
         self._running.abort(rid, abort_all)
 
     def open_session(

@@ -11,7 +11,7 @@ _INLINE_BYTES = 32 << 10  # a few milliseconds of parsing or rendering, which is
 _Result = TypeVar("_Result")
 
 
-async def aside_if_large(subject: object, work: Callable[[], _Result]) -> _Result:
+async def offload_if_large(subject: object, work: Callable[[], _Result]) -> _Result:
     """`subject` is what `work` reads: bytes, or a request's typed form."""
     return await asyncio.to_thread(work) if _is_large(subject) else work()
 

@@ -1,4 +1,4 @@
-"""What every front door hands to the frontend, and what it gets back."""
+"""What every API hands to the frontend, and what it gets back."""
 
 from typing import Any, Literal
 
@@ -64,7 +64,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     lora_path: str | None = None  # an adapter's name
-    pairing: Pairing | None = None  # as a router wrote it, the same for both legs
+    pairing: Pairing | None = None  # as a router wrote it, the same for the prefill and the decode server
     session: SessionParams | None = None
     routed_dp_rank: int | None = None
 
@@ -78,12 +78,12 @@ class VersionSpan(msgspec.Struct):
 
 
 class Delta(msgspec.Struct, kw_only=True):
-    """What one choice gained. Joined, a choice's deltas are its whole result; the last has `finish`."""
+    """What one reply gained. Joined, a reply's deltas are its whole result; the last has `finish`."""
 
-    index: int  # of the choice, counted across a batch: prompt by prompt, then sample by sample
+    index: int  # of the reply, counted across a batch: prompt by prompt, then sample by sample
     rid: str
     seed: int
-    prompt_ids: list[int]  # the same list in every delta of the choice
+    prompt_ids: list[int]  # the same list in every delta of the reply
     cached_tokens: int
     fetched: Fetched | None = None
     text: str = ""  # whole characters, and no part of a stop string

@@ -1,1 +1,1 @@
-"""Starts an engine, for every front door."""
+"""Starts an engine, for the server and `Engine`."""

@@ -1,4 +1,4 @@
-"""Start-up, for both front doors.
+"""Start-up, for the server and `Engine`.
 
 Imports are placed by hand: whatever comes after the worker has its configuration overlaps its loading.
 """
@@ -116,7 +116,9 @@ class Launch:
         cluster = self._cluster
         frontend = Frontend(self._config, self._info, self._tokenizer, self._defaults, cluster)
         control, health = frontend.control, frontend.health
-        cluster.steering = Steering(control.replay, lambda: control.weight_version, lambda: health.is_resting)
+        cluster.steering = Steering(
+            control.replay, lambda: control.weight_version, lambda: health.is_suspended
+        )
         health.watchers.append(lambda: None if frontend.healthy else cluster.stop())
         return frontend
 

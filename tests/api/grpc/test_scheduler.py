@@ -7,7 +7,7 @@ import pytest
 
 from tests.api.grpc.clients import failure
 from tests.support import MODEL_ID, wait_until
-from tokenloom._frontend.replies.reasoning_tokens import Thought
+from tokenloom._frontend.replies.detokenizer import ReasoningTokenCounter
 from tokenloom._frontend.tokenizer import Tokenizer
 
 ENDLESS = {"ignore_eos": True}
@@ -66,7 +66,7 @@ def test_reasoning_is_counted_only_on_request(rpc, prompt):
 def test_a_thought_ends_with_the_token_that_completes_its_closer(model_dir):
     tokenizer = Tokenizer(model_dir)
     thinking, answer = tokenizer.encode("Well, </thin ice.\n</think>"), tokenizer.encode(" Yes.</think>")
-    thought = Thought(tokenizer, "</think>")
+    thought = ReasoningTokenCounter(tokenizer, "</think>")
     counts = [thought.add([token]) for token in thinking + answer]
     assert counts == [*range(1, len(thinking) + 1), *[len(thinking)] * len(answer)]
 

@@ -18,7 +18,7 @@ from tokenloom._api.transport import server
 from tokenloom._cli import main
 from tokenloom._frontend.requests import limits
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 120))
-limits.ARRIVAL_SECONDS = server._KEEP_ALIVE_SECONDS = float(sys.argv.pop(1))
+limits.RECEIVE_SECONDS = server._KEEP_ALIVE_SECONDS = float(sys.argv.pop(1))
 main()
 """
 

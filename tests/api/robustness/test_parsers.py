@@ -14,7 +14,7 @@ from tests.models.tiny import load, logits_of
 from tests.support import copy_model
 from tokenloom._cli.batch.lines import Refusal, Request, parse_line
 from tokenloom._frontend.control.tensor_staging import split_safetensors
-from tokenloom._frontend.requests import json_shape, limits
+from tokenloom._frontend.requests import limits
 from tokenloom._models.lora import read_adapter
 from tokenloom._protocol.errors import RequestError, StartupError
 
@@ -100,7 +100,7 @@ AWKWARD = st.text('\\"[{a', max_size=6)
 )
 def test_json_items_are_counted_wherever_the_pieces_end(value, piece_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_shape, "_PIECE_BYTES", piece_bytes)
+        patch.setattr(limits, "_PIECE_BYTES", piece_bytes)
         for spare in 0, -1:
             patch.setattr(limits, "MAX_JSON_ITEMS", items_in(value) + spare)
-            assert json_shape.has_too_many_items(json.dumps(value).encode()) == (spare < 0)
+            assert limits.has_too_many_items(json.dumps(value).encode()) == (spare < 0)

@@ -7,8 +7,7 @@ import pytest
 
 from tokenloom._frontend.chat import ReplyParser
 from tokenloom._frontend.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAME_FIRST, ReasoningFormat
-from tokenloom._frontend.chat.markers import MarkerRemover, Markers
-from tokenloom._frontend.chat.reasoning import ReasoningParser
+from tokenloom._frontend.chat.reply_parser import MarkerRemover, Markers, ReasoningParser
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 
 FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral-name-first": MISTRAL_NAME_FIRST}

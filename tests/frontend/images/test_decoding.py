@@ -15,8 +15,8 @@ from transformers.image_transforms import convert_to_rgb
 
 from tests.frontend.images.pictures import noise, saved
 from tokenloom._frontend.images.decoding import count_pixels, open_image, to_rgb
-from tokenloom._frontend.images.limits import BadImage
 from tokenloom._frontend.images.sources import Sources
+from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._protocol.config import EngineConfig
 
 COLOURS = [(200, 30, 30), (30, 200, 30), (30, 30, 200), (220, 220, 40)]

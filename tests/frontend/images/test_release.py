@@ -10,7 +10,8 @@ import pytest
 from tests.frontend.images.pictures import noise, shared_pixels
 from tests.support import wait_until
 from tokenloom import Engine, RequestError
-from tokenloom._frontend.images import limits, memory
+from tokenloom._frontend.images import pixel_store
+from tokenloom._frontend.requests import limits
 
 PICTURE = {"image_data": noise(64, 20)}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True, **PICTURE}
@@ -86,5 +87,5 @@ def test_held_pixels_are_bounded_and_may_travel_inline(engine, monkeypatch):
                 call(2)
             assert refusal.value.status == status
             assert call() == expected
-    monkeypatch.setattr(memory, "_can_share", lambda: False)
+    monkeypatch.setattr(pixel_store, "_can_share", lambda: False)
     assert call(salt="inline") == expected

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from tokenloom._frontend.images import limits
-from tokenloom._frontend.images.limits import BadImage
 from tokenloom._frontend.images.sources import Sources
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 

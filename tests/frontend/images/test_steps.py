@@ -7,7 +7,7 @@ import pytest
 from tests.executor.harness import Harness
 from tests.frontend.images.pictures import EDGE, TILE_TOKENS, noise, shared_pixels
 from tokenloom._executor.image_features import ImageReader
-from tokenloom._frontend.images.memory import Pixels
+from tokenloom._frontend.images.pixel_store import Pixels
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.images import Tiles

@@ -11,7 +11,7 @@ import pytest
 from tests.frontend.monitor.helpers import PROMPT, body, scrape
 from tests.support import wait_until
 from tokenloom import RequestError
-from tokenloom._frontend.replies.generation import Generation
+from tokenloom._frontend.replies.reply_stream import ReplyStream
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import Finish
 
@@ -79,7 +79,7 @@ def test_neither_a_steady_reader_nor_a_long_wait_is_aborted():
 
     async def run():
         loop, abandoned = asyncio.get_running_loop(), []
-        generation = Generation(1, lambda: abandoned.append(loop.now), 300)
+        generation = ReplyStream(1, lambda: abandoned.append(loop.now), 300)
 
         async def advance(seconds):
             loop.now += seconds

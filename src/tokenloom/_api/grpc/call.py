@@ -12,12 +12,12 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from tokenloom._api.access import Access
-from tokenloom._api.decoding import convert, supported_fields
-from tokenloom._api.errors import as_request_error, error_reply
+from tokenloom._api.bodies import convert, supported_fields
+from tokenloom._api.error_replies import as_request_error, error_reply
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Service
-from tokenloom._frontend.monitor.trace_headers import continue_trace
-from tokenloom._frontend.replies.generation import unread_message
+from tokenloom._frontend.monitor.record import continue_trace
+from tokenloom._frontend.replies.reply_stream import unread_message
 from tokenloom._protocol.errors import RequestError
 
 Reply = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Turns a request message into the fields that its JSON twin would have."""
+"""Turns a request message into the fields that the same request in JSON would have."""
 
 import struct
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ def with_placement(fields: Fields) -> Fields:
     """
     fields = rename(fields, data_parallel_rank="routed_dp_rank")
     if (pairing := fields.pop("disaggregated_params", None)) is not None:
-        fields |= {"bootstrap_room": 0, **pairing}  # the wire leaves out a room of 0
+        fields |= {"bootstrap_room": 0, **pairing}  # the wire leaves out a value of 0
     return fields
 
 

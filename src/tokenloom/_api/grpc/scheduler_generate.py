@@ -1,4 +1,4 @@
-"""The scheduler service's Generate: tokens in, tokens out."""
+"""The scheduler service's Generate, from tokens to tokens, and the ids by which it names adapters."""
 
 import base64
 import re
@@ -10,12 +10,57 @@ from msgspec.structs import replace
 
 from tokenloom._api.grpc.call import Call, Reply
 from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
-from tokenloom._api.grpc.scheduler_adapters import AdapterIds
-from tokenloom._frontend.replies.generation import join_deltas, raise_if_failed
-from tokenloom._frontend.replies.reasoning_tokens import Thought
+from tokenloom._frontend.replies.detokenizer import ReasoningTokenCounter
+from tokenloom._frontend.replies.reply_stream import join_deltas, raise_if_failed
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import TokenLogprob
+
+
+class AdapterIds:
+    """An adapter that was loaded without an id, or in another way, has its name as its id."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, Any] = {}  # the message that loaded each name
+
+    def name_of(self, id: str) -> str:
+        return next((name for name, request in self._requests.items() if request.lora_id == id), id)
+
+    async def load(self, call: Call, message: Any) -> Reply:
+        call.route("/load_lora_adapter")  # the key comes before any other refusal
+        if (id := message.lora_id or message.lora_name) in self._ids(call):
+            reply = {"success": False, "message": f"An adapter with the id {id[:80]!r} is already loaded."}
+        else:
+            reply = await call.outcome("/load_lora_adapter", **set_fields(message, "lora_id"))
+        if reply["success"]:
+            message.lora_id = id
+            self._requests[message.lora_name] = message
+        return reply | {"loaded_lora_ids": self._ids(call)}
+
+    async def unload(self, call: Call, message: Any) -> Reply:
+        call.route("/unload_lora_adapter")
+        name = self.name_of(message.lora_id) or message.lora_name
+        if message.lora_name in ("", name):
+            reply = await call.outcome("/unload_lora_adapter", lora_name=name)
+        else:
+            reply = {"success": False, "message": "lora_id and lora_name do not name the same adapter."}
+        return reply | {"loaded_lora_ids": self._ids(call)}
+
+    async def describe(self, call: Call, message: Any) -> Reply:
+        return {"loaded_adapters": self._loaded(call)}
+
+    def _ids(self, call: Call) -> list[str]:
+        return [adapter["lora_id"] for adapter in self._loaded(call)]
+
+    def _loaded(self, call: Call) -> list[Reply]:
+        loaded = call.service.frontend.adapters.loaded
+        self._requests = {name: request for name, request in self._requests.items() if name in loaded}
+        return [
+            {"lora_id": name, "lora_name": name, "lora_path": adapter.path}
+            | (set_fields(self._requests[name]) if name in self._requests else {})
+            for name, adapter in loaded.items()
+        ]
+
 
 _SAMPLING_WHEN_ZERO = {
     "max_new_tokens": None,
@@ -37,36 +82,38 @@ async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGener
     fields = _body_fields(message, frontend.info.hidden_size)
     if message.lora_id:
         fields["lora_path"] = adapters.name_of(message.lora_id)
-    requests, _ = call.body("/generate", fields).unfold()
+    requests, _ = call.body("/generate", fields).split_batch()
     # Scoring asks for no token, but for the logprobs that the first would be drawn from.
     only_scores = requests[0].sampling.max_new_tokens == 0 and bool(message.token_ids_logprob)
     if only_scores:
         requests[0].sampling.max_new_tokens = 1
-    closer = call.service.chat.thought_closer if message.require_reasoning else None
-    thoughts: dict[int, Thought] = defaultdict(lambda: Thought(frontend.tokenizer, closer))
+    closer = call.service.chat.reasoning_closer if message.require_reasoning else None
+    counters: dict[int, ReasoningTokenCounter] = defaultdict(
+        lambda: ReasoningTokenCounter(frontend.tokenizer, closer)
+    )
     if only_scores or not message.stream:
         for result in await call.service.results(requests):
-            thought = {"reasoning_tokens": thoughts[result.index].add(result.tokens)}
-            complete = _scores(result) if only_scores else _complete(result) | thought
+            reasoning = {"reasoning_tokens": counters[result.index].add(result.tokens)}
+            complete = _scores(result) if only_scores else _complete(result) | reasoning
             yield {"request_id": result.rid, "complete": complete}
         return
 
     deltas: dict[int, list[Delta]] = defaultdict(list)
     token_counts: dict[int, int] = defaultdict(int)
-    generation = await frontend.generate(requests)
+    reply_stream = await frontend.generate(requests)
     try:
-        async for delta in generation:
+        async for delta in reply_stream:
             raise_if_failed(delta)
             deltas[delta.index].append(delta)
             token_counts[delta.index] += len(delta.tokens)
-            thought = {"reasoning_tokens": thoughts[delta.index].add(delta.tokens)}
+            reasoning = {"reasoning_tokens": counters[delta.index].add(delta.tokens)}
             if delta.tokens or delta.prompt_logprobs or delta.hidden_states:
-                yield {"request_id": delta.rid, "chunk": _chunk(delta, token_counts[delta.index]) | thought}
+                yield {"request_id": delta.rid, "chunk": _chunk(delta, token_counts[delta.index]) | reasoning}
             if delta.finish is not None:
-                complete = _complete(join_deltas(deltas.pop(delta.index))) | thought
+                complete = _complete(join_deltas(deltas.pop(delta.index))) | reasoning
                 yield {"request_id": delta.rid, "complete": complete}
     finally:
-        generation.close()
+        reply_stream.close()
 
 
 def prompt_fields(message: Any, *ignored: str) -> Fields:
@@ -160,5 +207,8 @@ def _top_rows(entries: list[TokenLogprob]) -> list[Reply]:
     return [_row(entry.top) for entry in entries] if entries[-1].top else []
 
 
-def _row(rivals: list[tuple[float, int]]) -> Reply:
-    return {"values": [logprob for logprob, _ in rivals], "token_ids": [token for _, token in rivals]}
+def _row(alternatives: list[tuple[float, int]]) -> Reply:
+    return {
+        "values": [logprob for logprob, _ in alternatives],
+        "token_ids": [token for _, token in alternatives],
+    }

@@ -5,11 +5,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tokenloom._api.access import Access
-from tokenloom._api.grpc import runtime, scheduler
+from tokenloom._api.grpc import runtime_service, scheduler_service
 from tokenloom._api.grpc.call import service_handler
-from tokenloom._api.grpc.health import StandardHealth
+from tokenloom._api.grpc.health_service import StandardHealth
 from tokenloom._api.service import Service
-from tokenloom._api.transport.arrival import connection_limit
+from tokenloom._api.transport.connections import connection_limit
 from tokenloom._frontend.requests.limits import MAX_BODY_BYTES
 from tokenloom._protocol.errors import StartupError
 
@@ -29,7 +29,10 @@ class GrpcServer:
     def __init__(self, service: Service, access: Access, host: str, port: int) -> None:
         most_connections = ("grpc.max_allowed_incoming_connections", connection_limit())
         self._server = grpc.aio.server(options=(*_OPTIONS, most_connections))
-        services = {scheduler.SCHEMA: scheduler.methods(service.frontend), runtime.SCHEMA: runtime.methods()}
+        services = {
+            scheduler_service.SCHEMA: scheduler_service.methods(service.frontend),
+            runtime_service.SCHEMA: runtime_service.methods(),
+        }
         self._server.add_generic_rpc_handlers(
             [service_handler(schema, methods, service, access) for schema, methods in services.items()]
         )

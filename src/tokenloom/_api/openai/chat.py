@@ -12,10 +12,10 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service
-from tokenloom._frontend.chat import Conversation, ReplyParser, ToolCallPiece, Turn
+from tokenloom._frontend.chat import Conversation, PreparedChat, ReplyParser, ToolCallPiece
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
-from tokenloom._frontend.offload import aside_if_large
-from tokenloom._frontend.replies.generation import raise_if_failed
+from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, batch_rids
@@ -113,20 +113,20 @@ async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Event
     frontend = service.frontend
     model = choose_model(frontend, request)
     reply_id, created = request.reply_id("chatcmpl-"), int(time.time())
-    turn = await aside_if_large(request, lambda: _prepare(service, request, reply_id))
+    prepared = await offload_if_large(request, lambda: _prepare(service, request, reply_id))
     usage = UsageCounter(request)
     if request.stream:
         head = ChatChunk(reply_id, "chat.completion.chunk", created, model, [])
-        return _stream(service, turn, head, usage)
-    choices, results = [], await service.results([turn.request])
+        return _stream(service, prepared, head, usage)
+    choices, results = [], await service.results([prepared.request])
     for result in results:
         usage.add(result)
-        choices.append(_whole_choice(result, turn.new_parser(), frontend.tokenizer))
+        choices.append(_whole_choice(result, prepared.new_parser(), frontend.tokenizer))
     metadata = Metadata(results[0].weight_version)
     return ChatCompletion(reply_id, "chat.completion", created, model, choices, usage.total(), metadata)
 
 
-def _prepare(service: Service, request: ChatRequest, reply_id: str) -> Turn:
+def _prepare(service: Service, request: ChatRequest, reply_id: str) -> PreparedChat:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     variables = request.chat_template_kwargs
@@ -181,15 +181,17 @@ def _tool_calls(pieces: list[ToolCallPiece]) -> list[ReplyToolCall] | None:
     ]
 
 
-async def _stream(service: Service, turn: Turn, head: ChatChunk, usage: UsageCounter) -> Events[ChatChunk]:
+async def _stream(
+    service: Service, prepared: PreparedChat, head: ChatChunk, usage: UsageCounter
+) -> Events[ChatChunk]:
     def chunk(choice: ChunkChoice) -> ChatChunk:
         so_far = usage.total() if usage.in_every_event else None
         return ChatChunk(head.id, head.object, head.created, head.model, [choice], so_far, head.metadata)
 
     parsers: dict[int, ReplyParser] = {}
-    generation = await service.frontend.generate([turn.request])
+    reply_stream = await service.frontend.generate([prepared.request])
     try:
-        async for delta in generation:
+        async for delta in reply_stream:
             index, final = delta.index, delta.finish is not None
             if final:
                 raise_if_failed(delta)
@@ -198,7 +200,7 @@ async def _stream(service: Service, turn: Turn, head: ChatChunk, usage: UsageCou
                 head.metadata = Metadata(delta.weight_version)
             parser = parsers.get(index)
             if parser is None:
-                parser = parsers[index] = turn.new_parser()
+                parser = parsers[index] = prepared.new_parser()
                 yield chunk(
                     ChunkChoice(index=index, delta=MessageDelta("", role="assistant"), finish_reason=None)
                 )
@@ -216,6 +218,6 @@ async def _stream(service: Service, turn: Turn, head: ChatChunk, usage: UsageCou
                 _conclude(choice, delta, parser)
                 yield chunk(choice)
     finally:
-        generation.close()
+        reply_stream.close()
     if usage.in_last_event:
         yield replace(head, usage=usage.total())

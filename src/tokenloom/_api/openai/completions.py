@@ -12,7 +12,7 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import Events, Service, check_batch_size
-from tokenloom._frontend.replies.generation import raise_if_failed
+from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, batch_rids
@@ -138,9 +138,9 @@ async def _stream(
     writer: _ChoiceWriter,
     usage: UsageCounter,
 ) -> Events[Completion]:
-    generation = await service.frontend.generate(requests)
+    reply_stream = await service.frontend.generate(requests)
     try:
-        async for delta in generation:
+        async for delta in reply_stream:
             if delta.finish is not None:
                 raise_if_failed(delta)
             usage.add(delta)
@@ -150,6 +150,6 @@ async def _stream(
             choices = [writer.write(delta)]
             yield Completion(head.id, head.object, head.created, head.model, choices, so_far, head.metadata)
     finally:
-        generation.close()
+        reply_stream.close()
     if usage.in_last_event:
         yield replace(head, usage=usage.total())

@@ -32,7 +32,7 @@ def chat_logprobs(entries: list[TokenLogprob], tokenizer: Tokenizer) -> ChatLogp
         [
             ChatTokenLogprob(
                 *describe(entry.logprob or 0.0, entry.token),
-                [TopLogprob(*describe(*rival)) for rival in entry.top],
+                [TopLogprob(*describe(*alternative)) for alternative in entry.top],
             )
             for entry in entries
         ]
@@ -81,7 +81,7 @@ class CompletionLogprobWriter:
             into.top_logprobs.append(None)
             return spelling
         top: dict[str, float] = {}
-        # OpenAI lists the token itself among its rivals. Of two that read alike, the likelier stays.
+        # OpenAI lists the token itself among its alternatives. Of two that read alike, the likelier stays.
         for logprob, token in (*entry.top, (entry.logprob, entry.token)):
             top.setdefault(_label(self._tokenizer.token_bytes(token)), logprob)
         into.token_logprobs.append(entry.logprob)

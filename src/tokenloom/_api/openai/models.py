@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import Service
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenloom._api.paired import Paired
+from tokenloom._api.bodies import Paired
 from tokenloom._api.service import joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import msgspec
 
-from tokenloom._api.decoding import Body
-from tokenloom._api.errors import AdapterRefusal
+from tokenloom._api.bodies import Body
+from tokenloom._api.error_replies import AdapterRefusal
 from tokenloom._api.service import Service
 from tokenloom._protocol.errors import RequestError
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import PlainText, Service
 from tokenloom._api.transport.query import Query
 from tokenloom._protocol.control import PauseMode

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenloom._api.pooling import InputInfo, PoolingOptions, unfold
+from tokenloom._api.pooling_options import InputInfo, PoolingOptions, split_batch
 from tokenloom._api.service import Service
 from tokenloom._frontend.pooling.vectors import floats, pool
 from tokenloom._protocol.errors import RequestError
@@ -33,9 +33,9 @@ async def _answer(
     service: Service, request: EncodeRequest, task: Task | None
 ) -> EncodeReply | list[EncodeReply]:
     if request.text is not None and request.input_ids is None:
-        inputs, is_batch = unfold(request.text, "text")
+        inputs, is_batch = split_batch(request.text, "text")
     elif request.input_ids is not None and request.text is None:
-        inputs, is_batch = unfold(request.input_ids, "input_ids")
+        inputs, is_batch = split_batch(request.input_ids, "input_ids")
     else:
         raise RequestError("Give exactly one of text and input_ids.", param="text")
     request.lora_path = service.frontend.adapters.choose(request.model, request.lora_path)

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from tokenloom._api.service import Events, Service
-from tokenloom._api.sglang.request import GenerateRequest
-from tokenloom._frontend.replies.generation import raise_if_failed
+from tokenloom._api.sglang.generate_request import GenerateRequest
+from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
@@ -58,7 +58,7 @@ class GenerateResult(msgspec.Struct, omit_defaults=True):
 async def generate(
     service: Service, request: GenerateRequest
 ) -> GenerateResult | list[GenerateResult] | Events[GenerateResult]:
-    requests, is_batch = request.unfold()
+    requests, is_batch = request.split_batch()
     for one in requests:
         one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
     is_list = is_batch or requests[0].sampling.n > 1
@@ -153,8 +153,8 @@ class _ResultWriter:
             meta.input_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in prompt]
             meta.output_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in reply]
 
-    def _row(self, entry: TokenLogprob, rivals: list[tuple[float, int]]) -> list[Triple] | None:
-        return None if entry.logprob is None else [self._triple(*rival) for rival in rivals]
+    def _row(self, entry: TokenLogprob, alternatives: list[tuple[float, int]]) -> list[Triple] | None:
+        return None if entry.logprob is None else [self._triple(*alternative) for alternative in alternatives]
 
     def _triple(self, logprob: float | None, token: int) -> Triple:
         text = self._tokenizer.token_text(token) if self._body.return_text_in_logprobs else None
@@ -194,9 +194,9 @@ async def _stream(
     service: Service, requests: list[GenerationRequest], writer: _ResultWriter, indexed: bool
 ) -> Events[GenerateResult]:
     earlier: dict[int, GenerateResult] = {}
-    generation = await service.frontend.generate(requests)
+    reply_stream = await service.frontend.generate(requests)
     try:
-        async for delta in generation:
+        async for delta in reply_stream:
             if delta.finish is not None:
                 raise_if_failed(delta)
             result = writer.write(delta)
@@ -208,4 +208,4 @@ async def _stream(
                 earlier[delta.index] = result
             yield result
     finally:
-        generation.close()
+        reply_stream.close()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import Service
 from tokenloom._frontend.monitor import info
 from tokenloom._frontend.monitor.info import package_version as package_version

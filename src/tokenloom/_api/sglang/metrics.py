@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import PlainText, Service
 from tokenloom._frontend.monitor.stats import Stats
 from tokenloom._protocol.control import Load

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import PlainText, Service
 from tokenloom._frontend.control import profiling
 

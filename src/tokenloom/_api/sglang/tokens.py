@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from tokenloom._api.decoding import Body, convert
+from tokenloom._api.bodies import Body, convert
 from tokenloom._api.openai.models import check_model
 from tokenloom._api.service import Service, check_batch_size
 from tokenloom._frontend.chat import Conversation
 from tokenloom._frontend.chat.conversation import Message, Tool
-from tokenloom._frontend.offload import aside_if_large
+from tokenloom._frontend.offload import offload_if_large
 from tokenloom._protocol.errors import RequestError
 
 
@@ -63,7 +63,7 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
             )
-            prompt = await aside_if_large(conversation, lambda: service.chat.render(conversation))
+            prompt = await offload_if_large(conversation, lambda: service.chat.render(conversation))
             ids = await frontend.encode(prompt, add_special_tokens=False)
         case _:
             raise RequestError("Give exactly one of prompt and messages.", param="prompt")
@@ -84,6 +84,6 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Text:
                 f"Token id {wrong} is outside the vocabulary of {size} tokens.", param="tokens"
             )
         decode = partial(service.frontend.tokenizer.decode, ids, request.skip_special_tokens)
-        texts.append(await aside_if_large(ids, decode))
+        texts.append(await offload_if_large(ids, decode))
         await asyncio.sleep(0)
     return Text(texts if is_batch else texts[0])

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._api.service import Service
 from tokenloom._api.sglang.weights import TensorUpdateRequest, Updated, reporting_failure, tensors_taken
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS

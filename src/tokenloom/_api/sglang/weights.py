@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import msgspec
 
-from tokenloom._api.decoding import Body
-from tokenloom._api.errors import Unsuccessful
+from tokenloom._api.bodies import Body
+from tokenloom._api.error_replies import Unsuccessful
 from tokenloom._api.service import Service
 from tokenloom._api.transport.query import Upload
 from tokenloom._frontend.control.tensor_staging import split_safetensors

@@ -1,22 +1,29 @@
-"""Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would tax each token."""
+"""Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would slow each token."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any
 
 import msgspec
 
 from tokenloom._api.access import Access
-from tokenloom._api.decoding import Body, convert, decode
-from tokenloom._api.errors import as_request_error, error_reply
+from tokenloom._api.bodies import Body, convert, decode
+from tokenloom._api.error_replies import as_request_error, error_reply
 from tokenloom._api.openapi import openapi
 from tokenloom._api.routes import ROUTES, Route
 from tokenloom._api.service import Document, Events, PlainText, Service
-from tokenloom._api.transport.asgi import ASGIApp, Receive, Scope, Send
 from tokenloom._api.transport.query import Query, Upload, with_query
-from tokenloom._frontend.monitor.trace_headers import continue_trace
-from tokenloom._frontend.offload import aside_if_large
+from tokenloom._frontend.monitor.record import continue_trace
+from tokenloom._frontend.offload import offload_if_large
 from tokenloom._frontend.requests.limits import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
 from tokenloom._protocol.errors import RequestError
+
+Scope = dict[str, Any]
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+ASGIApp = Callable[[Scope, Receive, Send], Awaitable[None]]
+
 
 _encode = msgspec.json.Encoder().encode
 
@@ -111,7 +118,7 @@ class _Endpoint:
         data = b"".join([piece async for piece in _body_pieces(receive, declared_bytes, MAX_BODY_BYTES)])
         if parameters := scope["path_params"]:
             return convert(parameters, body_type)
-        request = await aside_if_large(data, lambda: decode(data, body_type))
+        request = await offload_if_large(data, lambda: decode(data, body_type))
         return with_query(request, scope["query_string"]) if isinstance(request, Query) else request
 
     async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:

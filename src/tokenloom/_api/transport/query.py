@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from tokenloom._api.decoding import Body
+from tokenloom._api.bodies import Body
 from tokenloom._frontend.control.tensor_staging import no_room
 from tokenloom._protocol.errors import RequestError
 

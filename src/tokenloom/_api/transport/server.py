@@ -11,12 +11,12 @@ from typing import Protocol
 
 import uvicorn
 
-from tokenloom._api.transport.asgi import ASGIApp
-from tokenloom._api.transport.connection import connection_type
+from tokenloom._api.transport.connections import connection_type
+from tokenloom._api.transport.http import ASGIApp
 from tokenloom._frontend.frontend import Frontend
 
 GRACE_SECONDS = 20  # under the 30 that Kubernetes allows before it kills
-_FLUSH_SECONDS = 2  # for the last words of the requests that the grace time cut short
+_FLUSH_SECONDS = 2  # for the last events of the requests that the grace time cut short
 _DRAIN_POLL_SECONDS = 0.02
 _DRAIN_WAIT_SECONDS = 0.5
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so they never reuse a closing one
@@ -124,7 +124,7 @@ class _Server(uvicorn.Server):
         if control.released or control.paused not in (None, "wait"):
             return False
         # A handler may be between batches.
-        return bool(self._frontend.unfinished_choices or self.server_state.tasks)
+        return bool(self._frontend.unfinished_sequences or self.server_state.tasks)
 
     async def _stop_others_if_hurried(self) -> None:
         await self._hurried.wait()

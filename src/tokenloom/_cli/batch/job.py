@@ -12,13 +12,12 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from tokenloom._api.errors import as_request_error
+from tokenloom._api.error_replies import as_request_error
 from tokenloom._api.service import Service
-from tokenloom._cli.batch.files import Input, Output
+from tokenloom._cli.batch.input_output import Input, Output
 from tokenloom._cli.batch.lines import Refusal, parse_line
 from tokenloom._cli.engine_flags import engine_settings, prepare_process
-from tokenloom._cli.progress import ProgressBar
-from tokenloom._cli.terminal import printable
+from tokenloom._cli.terminal import ProgressBar, printable
 from tokenloom._engine.runtime import Runtime
 from tokenloom._files import read_text
 from tokenloom._frontend.frontend import Frontend

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenloom._api.decoding import Body, decode
+from tokenloom._api.bodies import Body, decode
 from tokenloom._api.openai.chat import ChatRequest
 from tokenloom._api.openai.completions import CompletionRequest
 from tokenloom._api.routes import ROUTES, Route

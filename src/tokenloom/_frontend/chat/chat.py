@@ -1,4 +1,4 @@
-"""Joins a checkpoint's template and formats into one entry point for every front door."""
+"""Joins a checkpoint's template and formats into one entry point for the server and `Engine`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +6,12 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from tokenloom._frontend.chat import images, sources, vocabulary
 from tokenloom._frontend.chat.conversation import Conversation, Function, NamedToolChoice
 from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format
 from tokenloom._frontend.chat.grammar import GrammarWriter
-from tokenloom._frontend.chat.markers import MarkerRemover, Markers
 from tokenloom._frontend.chat.prompt import write_prompt
-from tokenloom._frontend.chat.reasoning import ReasoningParser
-from tokenloom._frontend.chat.reply import ReplyParser
-from tokenloom._frontend.chat.template import Template
+from tokenloom._frontend.chat.reply_parser import MarkerRemover, Markers, ReasoningParser, ReplyParser
+from tokenloom._frontend.chat.template import Template, checkpoint_templates, override_templates
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests.schemas import parse_schema
@@ -24,8 +21,8 @@ from tokenloom._protocol.worker import Grammar
 
 
 @dataclass(frozen=True)
-class Turn:
-    """The request to hand to the frontend, and a maker of one parser for each of its choices."""
+class PreparedChat:
+    """The request to hand to the frontend, and a maker of one parser for each of its replies."""
 
     request: GenerationRequest
     new_parser: Callable[[], ReplyParser]
@@ -39,10 +36,10 @@ class Chat:
         self._tokenizer = tokenizer
         self._context_length = frontend.info.context_length
         self._takes_images = frontend.info.image_tiling is not None
-        texts = sources.checkpoint_templates(tokenizer.folder, tokenizer.config, self._takes_images)
+        texts = checkpoint_templates(tokenizer.folder, tokenizer.config, self._takes_images)
         if config.chat_template is not None:
-            texts = sources.override_templates(config.chat_template, texts)
-        named_tokens = vocabulary.named_tokens(tokenizer.config)
+            texts = override_templates(config.chat_template, texts)
+        named_tokens = tokenizer.named_tokens()
         self._templates = {name: Template(text, named_tokens) for name, text in texts.items()}
         if config.chat_template is not None:
             self._check_templates(config.chat_template)
@@ -51,7 +48,7 @@ class Chat:
         self._reasoning_format = choose_reasoning_format(config.reasoning_parser, all_text)
 
     @property
-    def thought_closer(self) -> str | None:
+    def reasoning_closer(self) -> str | None:
         return self._reasoning_format.closer if self._reasoning_format else None
 
     def render(self, conversation: Conversation) -> str:
@@ -60,7 +57,7 @@ class Chat:
             if len(entries) > self._context_length:  # each takes a token, and rendering them stalls others
                 message = f"{len(entries)} {param} cannot fit a context of {self._context_length} tokens."
                 raise RequestError(message, param=param)
-        images.check(conversation, self._takes_images)
+        conversation.check_images(self._takes_images)
         wants_tools = conversation.tools and conversation.tool_choice != "none"
         name = "tool_use" if wants_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
@@ -78,7 +75,7 @@ class Chat:
             return {}
         raise RequestError("This model's chat template has no reasoning_effort.", param="reasoning_effort")
 
-    def prepare(self, conversation: Conversation, settings: GenerationRequest) -> Turn:
+    def prepare(self, conversation: Conversation, settings: GenerationRequest) -> PreparedChat:
         """`settings` is the request without a prompt. Raises RequestError."""
         self._require_generation()
         functions = conversation.callable_functions()
@@ -109,17 +106,17 @@ class Chat:
         request = replace(
             settings,
             text=prompt,
-            images=images.inputs(conversation),
+            images=conversation.images(),
             add_special_tokens=False,
             sampling=sampling,
             grammar=grammar or settings.grammar,
         )
-        return Turn(request, new_parser)
+        return PreparedChat(request, new_parser)
 
     def _grammar(
         self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, thinking: bool
     ) -> Grammar | None:
-        """A grammar that takes the place of the request's JSON schema, if tools or a thought need one."""
+        """A grammar that takes the place of the request's JSON schema, if tools or reasoning need one."""
         if sampling.regex is not None or sampling.ebnf is not None:
             if conversation.must_call:
                 raise RequestError("A forced tool_choice excludes regex and ebnf.", param="tool_choice")
@@ -127,7 +124,7 @@ class Chat:
         has_schema, strict = sampling.json_schema is not None, any(f.strict for f in functions)
         if not (conversation.must_call or strict or (has_schema and (functions or thinking))):
             return None
-        writer = GrammarWriter({token.content: token.id for token in self._added_tokens})
+        writer = GrammarWriter({token.content: id for id, token in self._tokenizer.added_tokens.items()})
         parallel = conversation.parallel_tool_calls and not isinstance(
             conversation.tool_choice, NamedToolChoice
         )
@@ -140,7 +137,7 @@ class Chat:
             if functions:
                 answer = f"({answer} | {writer.calls(self._tool_format, functions, parallel=parallel)})"
         if thinking and self._reasoning_format:
-            answer = f"{writer.thought(self._reasoning_format.closer)} {answer}"
+            answer = f"{writer.reasoning(self._reasoning_format.closer)} {answer}"
         return writer.finish(answer)
 
     def _check_templates(self, origin: str) -> None:
@@ -151,14 +148,10 @@ class Chat:
                 raise StartupError(f"The chat template {origin} is not valid Jinja, at {error}") from None
 
     @cached_property
-    def _added_tokens(self) -> list[vocabulary.AddedToken]:
-        return vocabulary.added_tokens(self._tokenizer)
-
-    @cached_property
     def _other_special_tokens(self) -> Markers | None:
         """The special tokens that no parser reads, or None if no parser reads any."""
         markers = set(self._tool_format.markers)
         if self._reasoning_format:
             markers |= {self._reasoning_format.opener, self._reasoning_format.closer}
-        special = {token.content for token in self._added_tokens if token.special}
+        special = {token.content for token in self._tokenizer.added_tokens.values() if token.special}
         return Markers(special - markers) if special & markers else None

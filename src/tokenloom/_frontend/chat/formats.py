@@ -78,7 +78,7 @@ class ReasoningFormat:
     always_thinks: bool = False  # the model may leave the opener out
 
     def is_open_after(self, prompt: str) -> bool:
-        """Whether the reply to this prompt starts in the middle of a thought."""
+        """Whether the reply to this prompt starts in the middle of reasoning."""
         prompt = prompt.rstrip()
         return prompt.endswith(self.opener) or (self.always_thinks and not prompt.endswith(self.closer))
 

@@ -30,7 +30,7 @@ class GrammarWriter:
             schema = {**schema, "x-guidance": JSON_SPACING}
         return self._rule(f"%json {with_real_dates(json.dumps(schema))}")
 
-    def thought(self, closer: str) -> str:
+    def reasoning(self, closer: str) -> str:
         return f"{self._text_through(closer)} /\\n\\n?/?"
 
     def calls(self, form: ToolFormat, functions: Sequence[Function], *, parallel: bool) -> str:

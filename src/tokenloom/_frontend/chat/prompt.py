@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
 from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.chat.template import PlainMessage, Template
-from tokenloom._frontend.requests.json_shape import load_shallow
+from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import IMAGE_TOKEN
 
@@ -71,15 +71,15 @@ def _variables(conversation: Conversation) -> dict[str, Any]:
 def _plain(message: Message, template: Template) -> PlainMessage:
     """The dict that the template reads. As in transformers, what is null is left out."""
     role = "system" if message.role == "developer" and "developer" not in template.source else message.role
-    thought = message.reasoning if message.reasoning_content is None else message.reasoning_content
+    reasoning = message.reasoning if message.reasoning_content is None else message.reasoning_content
     fields = {
         "role": role,
         "content": None if message.content is None else _content(_texts(message), role, template),
         "name": message.name,
         "tool_calls": [_plain_call(call) for call in message.tool_calls] if message.tool_calls else None,
         "tool_call_id": message.tool_call_id,
-        "reasoning_content": thought,
-        "thinking": thought,
+        "reasoning_content": reasoning,
+        "thinking": reasoning,
     }
     return {key: value for key, value in fields.items() if value is not None}
 

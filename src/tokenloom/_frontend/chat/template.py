@@ -1,10 +1,13 @@
-"""One chat template: renders messages, and finds out by trial which shapes of message it understands."""
+"""Chat templates: where their text is found, how one renders, and which shapes of message it takes."""
 
+import json
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenloom._protocol.errors import RequestError
+from tokenloom._files import read_optional_json, read_text
+from tokenloom._protocol.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
     import jinja2
@@ -66,3 +69,46 @@ class Template:
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
         return self._compiled.render({**self._special_tokens, **defaults, **variables, "messages": messages})
+
+
+def checkpoint_templates(
+    folder: Path, tokenizer_config: Mapping[str, Any], takes_images: bool
+) -> dict[str, str]:
+    """Templates by name. As in transformers, files win over `tokenizer_config.json`."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path, "chat template") for name, path in files.items()}
+    processor = read_optional_json(folder / "chat_template.json") if takes_images else {}
+    return _by_name(processor.get("chat_template") or tokenizer_config.get("chat_template"))
+
+
+def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, str]:
+    """What `--chat-template` means: a Jinja file, a JSON file, or one of the checkpoint's names."""
+    if choice in checkpoint:
+        return {"default": checkpoint[choice]}
+    path = Path(choice)
+    text = read_text(path, "chat template")
+    if path.suffix != ".json":
+        templates = _by_name(text)
+    else:
+        try:
+            templates = _by_name(json.loads(text)["chat_template"])
+        except (ValueError, KeyError, TypeError):
+            raise StartupError(f"{path} is not a JSON object with a 'chat_template' key.") from None
+    if not templates:
+        raise StartupError(f"The chat template {path} is empty.")
+    return templates
+
+
+def _by_name(entry: object) -> dict[str, str]:
+    if not entry:
+        return {}
+    if isinstance(entry, str):
+        return {"default": entry}
+    if isinstance(entry, list) and all(isinstance(item, dict) for item in entry):
+        entry = {item.get("name"): item.get("template") for item in entry}
+    if isinstance(entry, dict) and all(isinstance(text, str) for text in (*entry, *entry.values())):
+        return entry
+    raise StartupError("'chat_template' must be a string or a list of objects with a name and a template.")

@@ -83,11 +83,11 @@ class ToolCallParser:
             yield from self._take(self._held)
             yield from self._skip_blanks()
         is_call = yield from (self._read_object() if self._char == "{" else self._read_name_first())
-        while is_call and (yield from self._read_joint()):
+        while is_call and (yield from self._read_separator()):
             yield from self._skip_blanks()
             is_call = yield from self._read_object()
 
-    def _read_joint(self) -> _Reading[bool]:
+    def _read_separator(self) -> _Reading[bool]:
         """Reads what follows a call. Returns whether it announces another."""
         self._held.clear()
         while self._char.isspace():
@@ -159,7 +159,7 @@ class ToolCallParser:
         return "".join(self._held[start:])
 
     def _read_value(self, into: list[str]) -> _Reading[None]:
-        """Consumes one JSON value, minding only its strings and brackets."""
+        """Consumes one JSON value, looking only at its strings and brackets."""
         depth, in_string, escaped = 0, False, False
         while (char := self._char) != _END:
             if in_string:

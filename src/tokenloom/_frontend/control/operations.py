@@ -1,4 +1,4 @@
-"""The operations that steer an engine, written once for every front door."""
+"""The operations that steer an engine, written once for the server and `Engine`."""
 
 import asyncio
 import time

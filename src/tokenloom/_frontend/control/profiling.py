@@ -1,4 +1,4 @@
-"""Starts and stops a profile on every rank, for every front door."""
+"""Starts and stops a profile on every rank, for the server and `Engine`."""
 
 import os
 import time

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tokenloom._frontend.images import limits
-from tokenloom._frontend.images.limits import BadImage
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.limits import BadImage
 
 # Pillow's other readers are rarely needed, and some run outside programs. JPEG includes MPO.
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]

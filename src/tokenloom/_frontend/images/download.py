@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import quote, urljoin, urlsplit, urlunsplit
 
-from tokenloom._frontend.images import limits
-from tokenloom._frontend.images.limits import BadImage
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._protocol.errors import StartupError
 
 _PORTS = {"http": 80, "https": 443}

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tokenloom._frontend.images import limits
-from tokenloom._frontend.images.memory import Pixels, PixelStore
+from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
+from tokenloom._frontend.requests import limits
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError

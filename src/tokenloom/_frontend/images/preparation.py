@@ -8,12 +8,12 @@ from hashlib import sha256
 
 from PIL import Image
 
-from tokenloom._frontend.images import limits
 from tokenloom._frontend.images.decoding import count_pixels, open_image, to_rgb
-from tokenloom._frontend.images.limits import BadImage
-from tokenloom._frontend.images.memory import Pixels, PixelStore
+from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
 from tokenloom._frontend.images.sources import Sources
 from tokenloom._frontend.images.tiling import Layout
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._frontend.requests.validation import prompt_too_long
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import IMAGE_TOKEN, ImageInput, Tiles, Tiling
@@ -44,7 +44,7 @@ class Preparer:
         self._encode = encode
         self._readers = ThreadPoolExecutor(_READERS, "image-readers")
         self._decoders = ThreadPoolExecutor(_DECODERS, "image-decoders")
-        self._turns = asyncio.Semaphore(_DECODERS)
+        self._decoder_slots = asyncio.Semaphore(_DECODERS)
 
     async def prepare(
         self, prompt: list[int], images: list[ImageInput], pixels: Pixels, cost: CallCost
@@ -85,7 +85,7 @@ class Preparer:
         source = image.source
         if not isinstance(source, Image.Image):
             source = await run(self._readers, self._sources.read, source)
-        async with self._turns:
+        async with self._decoder_slots:
             picture = await run(self._decoders, _decode, source, cost)
             layout = Layout(picture.size, tiling, image.low_detail)
             tokens = (len(digests) + layout.tile_count) * tiling.tile_tokens

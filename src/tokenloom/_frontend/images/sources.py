@@ -7,9 +7,9 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote
 
-from tokenloom._frontend.images import limits
 from tokenloom._frontend.images.download import AllowedHosts
-from tokenloom._frontend.images.limits import BadImage
+from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom._frontend.control.operations import Control
-from tokenloom._frontend.monitor.record import Record
+from tokenloom._frontend.monitor.record import RequestRecord
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.generation import GenerationRequest
@@ -67,7 +67,7 @@ class CrashDump:
         if not os.access(self._folder, os.W_OK | os.X_OK):
             raise StartupError(f"Cannot write to the crash dump folder {folder}.")
 
-    def remember(self, record: Record) -> None:
+    def remember(self, record: RequestRecord) -> None:
         line = _line(record)
         if len(line) <= MOST_RECENT_BYTES:
             self._recent.append(line)
@@ -75,7 +75,7 @@ class CrashDump:
         while len(self._recent) > MOST_RECENT_REQUESTS or self._recent_bytes > MOST_RECENT_BYTES:
             self._recent_bytes -= len(self._recent.popleft())
 
-    def save(self, reason: str, running: Iterable[Record]) -> None:
+    def save(self, reason: str, running: Iterable[RequestRecord]) -> None:
         path = self._folder / f"crash-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl"
         try:
             # Prompts are private.
@@ -96,9 +96,11 @@ class CrashDump:
         return Header(FORMAT, VERSION, reason, self._numerics, weights.folder_version, settings)
 
 
-def _line(record: Record) -> bytes:
+def _line(record: RequestRecord) -> bytes:
     plan = record.plan
-    sampling = replace(plan.request.sampling, sampling_seed=plan.seed)  # a prefill leg's stops at one token
+    sampling = replace(
+        plan.request.sampling, sampling_seed=plan.seed
+    )  # a prefill server's stops at one token
     request = replace(record.request, rid=record.rid, sampling=sampling, routed_dp_rank=None, pairing=None)
     if request.session is not None:  # its history will be gone
         request = replace(request, session=None, text=None, input_ids=plan.submit.prompt)

@@ -31,7 +31,7 @@ class Health:
         return "ready" if None in self.outages else "restarting"
 
     @property
-    def is_resting(self) -> bool:
+    def is_suspended(self) -> bool:
         """Whether requests wait on purpose: in a pause, a sleep or a change of weights."""
         return bool(self._control.paused or self._control.released or self._control.busy)
 

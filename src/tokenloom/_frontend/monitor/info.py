@@ -50,8 +50,8 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
     }
 
 
-async def server_info(frontend: Frontend, **door_settings: object) -> dict[str, Any]:
-    settings = _settings(frontend) | door_settings
+async def server_info(frontend: Frontend, **server_settings: object) -> dict[str, Any]:
+    settings = _settings(frontend) | server_settings
     try:
         loads: list[Load] = await frontend.control.call(GetLoad(), Load, _LOAD_SECONDS)
     except RequestError:

@@ -5,10 +5,9 @@ from time import monotonic
 
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.monitor.health import Health
-from tokenloom._frontend.monitor.record import Arrival, Record, Reply
+from tokenloom._frontend.monitor.record import ReceivedRequest, ReplyRecord, RequestRecord, caller_headers
 from tokenloom._frontend.monitor.stats import Stats
 from tokenloom._frontend.monitor.throughput_log import ThroughputLog
-from tokenloom._frontend.monitor.trace_headers import caller_headers
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
@@ -24,8 +23,8 @@ class Monitor:
         self.unwatched: set[str] = set()  # the rids of health probes
         self._control = control
         self._throughput = ThroughputLog(self.stats, health, config.log_interval)
-        self._records: dict[str, Record] = {}
-        self._replies: dict[int, tuple[Record, Reply]] = {}
+        self._records: dict[str, RequestRecord] = {}
+        self._replies: dict[int, tuple[RequestRecord, ReplyRecord]] = {}
         self._dump = self._tracer = None
         if config.crash_dump_folder is not None:
             from tokenloom._frontend.monitor.crash_dump import CrashDump
@@ -38,7 +37,7 @@ class Monitor:
         elif config.otlp_traces_endpoint is not None:
             raise StartupError("--otlp-traces-endpoint needs --enable-trace.")
 
-    def on_start(self, id: int, rid: str, plan: Plan, tokens: list[int], arrival: Arrival) -> None:
+    def on_start(self, id: int, rid: str, plan: Plan, tokens: list[int], received: ReceivedRequest) -> None:
         """For each reply. `tokens` is the list in which it will grow."""
         if rid in self.unwatched:
             return
@@ -46,17 +45,17 @@ class Monitor:
             self._throughput.work_began()
         record = self._records.get(rid)
         if record is None:
-            record = Record(
+            record = RequestRecord(
                 rid,
-                arrival.request,
+                received.request,
                 plan,
                 self._control.weight_version,
                 caller_headers(),
-                arrival.at,
+                received.at,
                 monotonic(),
             )
             self._records[rid] = record
-        record.replies.append(Reply(tokens))
+        record.replies.append(ReplyRecord(tokens))
         record.unfinished += 1
         self._replies[id] = record, record.replies[-1]
 
@@ -126,7 +125,7 @@ class Monitor:
         if self._tracer is not None:
             self._tracer.close()
 
-    def _retire(self, record: Record) -> None:
+    def _retire(self, record: RequestRecord) -> None:
         del self._records[record.rid]
         if not self._records:
             self._throughput.work_ended()

@@ -1,14 +1,18 @@
 """The server's numbers, as plain data for whatever shows them."""
 
 import contextlib
+import logging
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from time import monotonic
 
 from tokenloom._frontend.control.operations import Control
 from tokenloom._protocol.control import GetLoad, Load
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.worker import DraftCounts
 
 _BOUNDS = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7)]
 _LOAD_SECONDS = 1.0
@@ -66,3 +70,31 @@ class Stats:
         with contextlib.suppress(RequestError):
             self._loads = await self._control.call(GetLoad(), Load, _LOAD_SECONDS)
         return self._loads
+
+
+_log = logging.getLogger("tokenloom")
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+class DraftTotals:
+    def __init__(self) -> None:
+        self.counts = DraftCounts(0, [])
+        self._logged = self.counts
+        self._logged_at = monotonic()
+
+    def add(self, counts: DraftCounts) -> None:
+        pairs = zip_longest(self.counts.histogram, counts.histogram, fillvalue=0)
+        self.counts = DraftCounts(self.counts.drafted + counts.drafted, [old + new for old, new in pairs])
+        if monotonic() - self._logged_at >= _SECONDS_BETWEEN_LINES:
+            self.log()
+
+    def log(self) -> None:
+        """Says nothing unless something has been drafted since the last line."""
+        counts = self.counts
+        if counts.drafted > self._logged.drafted:
+            self._logged, self._logged_at = counts, monotonic()
+            _log.info(
+                "Speculation so far: %d of %d drafted tokens accepted, %.2f tokens a step over %d steps.",
+                *(counts.accepted, counts.drafted, counts.accept_length, counts.steps),
+            )

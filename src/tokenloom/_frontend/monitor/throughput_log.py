@@ -53,7 +53,7 @@ class ThroughputLog:
             totals = self._totals()
             prompt, cached, generated = (now - then for now, then in zip(totals, before, strict=True))
             before = totals
-            if prompt or generated or (self._busy_since is not None and not self._health.is_resting):
+            if prompt or generated or (self._busy_since is not None and not self._health.is_suspended):
                 _log.info(
                     "%d running, %d waiting, KV %.0f%% used; %.1f tokens/s written, %.1f read, %.0f%% cached",
                     sum(load.num_running_reqs for load in loads),

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 
-from tokenloom._frontend.monitor.record import Record, Reply
+from tokenloom._frontend.monitor.record import ReplyRecord, RequestRecord
 from tokenloom._protocol.errors import StartupError
 
 try:
@@ -31,7 +31,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("tokenloom")
         self._propagator = TraceContextTextMapPropagator()
 
-    def export(self, record: Record) -> None:
+    def export(self, record: RequestRecord) -> None:
         offset = time.time_ns() - time.monotonic_ns()
 
         def unix_ns(moment: float) -> int:
@@ -72,7 +72,7 @@ class Tracer:
             flush.join(_FLUSH_SECONDS)
 
 
-def _stages(submitted_at: float, reply: Reply) -> list[tuple[str, float, float]]:
+def _stages(submitted_at: float, reply: ReplyRecord) -> list[tuple[str, float, float]]:
     if reply.timings is None:  # only the worker knows when the queue ended
         return [] if reply.first_token_at is None else [("decode", reply.first_token_at, reply.ended_at)]
     stages = []

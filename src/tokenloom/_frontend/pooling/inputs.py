@@ -89,12 +89,12 @@ class InputReader:
             self._require_truncation(str(len(ids)), index)
             owners = encoding.sequence_ids  # None for the tokens that the tokenizer adds
             counts = [owners.count(0), owners.count(1)]
-            room = self._limit - owners.count(None)
-            if room < 1:
+            available = self._limit - owners.count(None)
+            if available < 1:
                 raise RequestError(
                     f"The limit of {self._limit} tokens leaves no room for text.", param="input"
                 )
-            for owner, kept in reversed(list(enumerate(_shares(counts, room)))):
+            for owner, kept in reversed(list(enumerate(_shares(counts, available)))):
                 if excess := counts[owner] - kept:
                     first = owners.index(owner) + (0 if self._keeps_end else kept)
                     del ids[first : first + excess], segments[first : first + excess]
@@ -125,7 +125,7 @@ class InputReader:
         return start, start + 1 if self._info.reads == "first" else stop
 
 
-def _shares(counts: list[int], room: int) -> list[int]:
+def _shares(counts: list[int], available: int) -> list[int]:
     """Tokens kept of each text of a pair, as transformers does it: the longer is cut first."""
-    short = min(*counts, room // 2)
-    return [short, room - short] if counts[0] <= counts[1] else [room - short, short]
+    short = min(*counts, available // 2)
+    return [short, available - short] if counts[0] <= counts[1] else [available - short, short]

@@ -51,9 +51,9 @@ async def pool(frontend: Frontend, call: PoolingCall) -> list[Delta]:
     reader = _reader(frontend, call)
     frontend.health.require_open()
     results: list[Delta] = []
-    for first in range(0, len(call.inputs), limits.MAX_CHOICES):  # which bounds the tokens held
+    for first in range(0, len(call.inputs), limits.MAX_REPLIES):  # which bounds the tokens held
         results += await _pool_part(
-            frontend, call, reader, range(len(call.inputs))[first:][: limits.MAX_CHOICES]
+            frontend, call, reader, range(len(call.inputs))[first:][: limits.MAX_REPLIES]
         )
     return results
 
@@ -94,16 +94,16 @@ def _reader(frontend: Frontend, call: PoolingCall) -> InputReader:
 
 
 async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader, part: range) -> list[Delta]:
-    turns = asyncio.Semaphore(_SLICES_AT_ONCE)
+    slots = asyncio.Semaphore(_SLICES_AT_ONCE)
     failures: list[RequestError] = []
 
     async def run(requests: list[GenerationRequest]) -> list[Delta]:
-        async with turns:
+        async with slots:
             if failures:
                 raise failures[0]
             try:
-                generation = await frontend.generate(requests, accepted=True)
-                return require_finished(await generation.results())
+                reply_stream = await frontend.generate(requests, accepted=True)
+                return require_finished(await reply_stream.results())
             except RequestError as error:
                 failures.append(error)
                 raise

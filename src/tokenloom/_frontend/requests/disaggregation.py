@@ -1,4 +1,4 @@
-"""Makes a request that a router sent to two servers into this server's leg of it."""
+"""Makes a request that a router sent to two servers into this server's part of it: prefill or decode."""
 
 import asyncio
 import contextlib
@@ -13,20 +13,20 @@ from tokenloom._protocol.generation import GenerationRequest
 from tokenloom._protocol.pairing import Pairing, loopback_address
 
 
-class Pairs:
-    """A request with no room is served whole, in any mode."""
+class RouterPairing:
+    """A request with no `bootstrap_room` is served whole, in any mode."""
 
     def __init__(self, config: EngineConfig, control: Control) -> None:
         self._config = config
         self._control = control
         self._calls: set[asyncio.Task[None]] = set()
 
-    def leg(self, request: GenerationRequest) -> GenerationRequest:
+    def own_part(self, request: GenerationRequest) -> GenerationRequest:
         pairing, mode = request.pairing, self._config.disaggregation_mode
         if pairing is None:
             return request
         if mode == "prefill":
-            return self._prefill_leg(request, pairing.room)
+            return self._prefill_part(request, pairing.room)
         if mode != "decode":
             return replace(request, pairing=None)
         if not pairing.host:
@@ -44,7 +44,7 @@ class Pairs:
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
 
-    def _prefill_leg(self, request: GenerationRequest, room: int) -> GenerationRequest:
+    def _prefill_part(self, request: GenerationRequest, room: int) -> GenerationRequest:
         wanted, rank = request.sampling.max_new_tokens, request.routed_dp_rank
         sampling = replace(request.sampling, max_new_tokens=1 if wanted is None else min(wanted, 1))
         sampling.min_new_tokens = min(sampling.min_new_tokens, 1)

@@ -1,19 +1,22 @@
 """The most that one caller may ask for, which bounds what it costs the others. See docs/limits.md."""
 
+import json
+from typing import Any
+
 MAX_CONNECTIONS = 8192  # on each port
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers
 MAX_BODY_BYTES = 32 << 20
 MAX_UPLOAD_BYTES = 256 << 30  # a body of tensors, which goes to a file
 MAX_PIPELINED_REQUESTS = 256
-# A request that is arriving must end, or grow by this much, in each such time.
-ARRIVAL_SECONDS = 30.0
-LEAST_ARRIVING_BYTES = MAX_HEAD_BYTES
+# A request that is being received must end, or grow by this much, in each such time.
+RECEIVE_SECONDS = 30.0
+MIN_RECEIVED_BYTES = MAX_HEAD_BYTES
 
 MAX_JSON_DEPTH = 64  # far beyond any real schema, and far below the recursion limit of whatever reads it
 MAX_JSON_ITEMS = 1 << 20  # strings, arrays and objects: the decoder cannot be interrupted while it makes them
 
 MAX_SAMPLES = 128  # `n`
-MAX_CHOICES = 4096  # prompts in a batch times their `n`
+MAX_REPLIES = 4096  # prompts in a batch times their `n`
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 128
@@ -34,3 +37,71 @@ MAX_SESSION_TURNS = 1024
 MAX_SESSION_TOKENS = 256 << 10  # over all of a session's turns, each counted with its history
 DEFAULT_SESSION_TIMEOUT = 3600.0  # seconds unused
 MAX_SESSION_TIMEOUT = 7 * 24 * 3600.0
+
+
+MAX_IMAGES = 64
+MAX_FILE_BYTES = 24 << 20  # as base64, this fills a request's body
+MAX_PIXELS = 80_000_000
+MAX_CALL_PIXELS = 4 * MAX_PIXELS
+MAX_EDGE = 32768  # a resize's table of weights grows with the edge, however few the pixels
+
+FETCH_SECONDS = 10.0
+MAX_REDIRECTS = 4
+
+# Over all requests that wait or run. Each prompt with images also takes a file descriptor.
+MAX_HELD_BYTES = 2 << 30
+MAX_HELD_PROMPTS = 384
+
+
+class BadImage(Exception):
+    """The message completes a sentence that starts with the image's name."""
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadImage(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+_PIECE_BYTES = 256 << 10  # other threads get their turn between pieces
+
+
+def load_shallow(text: str) -> Any:
+    """For JSON that travels inside a string. Raises ValueError."""
+    try:
+        value = json.loads(text)
+        if text.count("[") + text.count("{") <= MAX_JSON_DEPTH or not is_too_deep(value):
+            return value
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            if type(parent) in (dict, list)
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    return bool(level)
+
+
+def has_too_many_items(data: bytes) -> bool:
+    """Counts strings, arrays and objects without making them."""
+    if len(data) <= MAX_JSON_ITEMS:
+        return False
+    quotes = brackets = 0
+    is_escaped = False
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = data[start + is_escaped : start + _PIECE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
+        is_escaped = piece.endswith(b"\\")
+        parts = piece.split(b'"')
+        outside_strings = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        brackets += outside_strings.count(b"[") + outside_strings.count(b"{")
+        if quotes // 2 + brackets > MAX_JSON_ITEMS:
+            return True
+    return False

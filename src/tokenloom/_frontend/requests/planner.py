@@ -8,7 +8,7 @@ from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.requests.validation import (
     Plan,
-    check_readout_size,
+    check_prompt_results_size,
     count_repeated_bytes,
     plan_request,
     prompt_too_long,
@@ -38,12 +38,12 @@ class Planner:
         self._sessions = sessions
 
     async def plan(self, requests: list[GenerationRequest]) -> list[tuple[Plan, OnSuccess | None]]:
-        choice_count = sum(max(request.sampling.n, 1) for request in requests)
+        reply_count = sum(max(request.sampling.n, 1) for request in requests)
         if not requests:
             raise RequestError("The batch holds no prompt.", param="prompt")
-        if len(requests) > 1 and choice_count > limits.MAX_CHOICES:
+        if len(requests) > 1 and reply_count > limits.MAX_REPLIES:
             raise RequestError(
-                f"The batch asks for {choice_count} replies; the limit is {limits.MAX_CHOICES}."
+                f"The batch asks for {reply_count} replies; the limit is {limits.MAX_REPLIES}."
             )
         plans: list[tuple[Plan, OnSuccess | None]] = []
         repeated_bytes = 0
@@ -53,7 +53,7 @@ class Planner:
             plans.append(await self._plan_one(request))
             repeated_bytes = count_repeated_bytes(plans[-1][0], repeated_bytes)
             self._note_route(request, plans[-1][0].submit)
-        check_readout_size([plan for plan, _ in plans], self._info)
+        check_prompt_results_size([plan for plan, _ in plans], self._info)
         return plans
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

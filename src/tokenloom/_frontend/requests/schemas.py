@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from tokenloom._frontend.requests.json_shape import load_shallow
+from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.errors import RequestError
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"

@@ -18,13 +18,13 @@ from tokenloom._protocol.worker import Grammar, LogprobOptions, Ready, Sampling,
 
 _T = TypeVar("_T")
 
-# The sampler works in float32. These keep its quotients and sums finite without changing a choice.
+# The sampler works in float32. These keep its quotients and sums finite without changing a result.
 _SMALLEST_DIVISOR = 1e-6
 _LARGEST_MAGNITUDE = 1e30
 
 
 class Plan(msgspec.Struct, kw_only=True):
-    """A valid request. `submit` lacks only the id and sample index of each of its `n` choices."""
+    """A valid request. `submit` lacks only the id and sample index of each of its `n` replies."""
 
     request: GenerationRequest
     submit: Submit
@@ -76,7 +76,7 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
     return Plan(request=request, submit=submit, seed=seed, stop_strings=stop_strings)
 
 
-def check_readout_size(plans: Iterable[Plan], info: Ready) -> None:
+def check_prompt_results_size(plans: Iterable[Plan], info: Ready) -> None:
     logprobs = numbers = 0
     for plan in plans:
         submit, samples = plan.submit, plan.request.sampling.n
@@ -156,10 +156,10 @@ def _reply_budget(params: SamplingParams, prompt_tokens: int, info: Ready) -> in
         _require(least <= most, "min_new_tokens", f"at most max_new_tokens ({most})", least)
     if prompt_tokens == 0:
         raise RequestError("The prompt is empty.", param="prompt")
-    room = info.max_sequence_tokens - prompt_tokens
-    if room < (0 if most == 0 else 1):
+    available = info.max_sequence_tokens - prompt_tokens
+    if available < (0 if most == 0 else 1):
         raise prompt_too_long(str(prompt_tokens), info)
-    return room if most is None else min(most, room)
+    return available if most is None else min(most, available)
 
 
 def _or_default(given: _T | None, default: _T) -> _T:

@@ -8,8 +8,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from tokenloom._bench.client import Client, Prompt, Reply
-from tokenloom._bench.load import run_together
+from tokenloom._bench.client import Client, Prompt, Reply, run_together
 from tokenloom._bench.prompts import made_up_prompt
 from tokenloom._bench.summary import count_errors, error_lines, total
 from tokenloom._protocol.errors import StartupError
@@ -31,9 +30,9 @@ class Trial:
 
     def __init__(self, client: Client, prompts: Sequence[Prompt], fields: dict[str, Any]) -> None:
         self.answers: list[Answer] = []
-        self.neighbours: list[Reply] = []
+        self.background: list[Reply] = []
         self._client, self._prompts, self._fields = client, prompts, fields
-        self._chance = random.Random(fields["seed"])
+        self._generator = random.Random(fields["seed"])
         self._salt = os.urandom(8).hex()
         brief = {**fields, "max_tokens": 1}
         if error := client.ask("Hi", brief).error:
@@ -64,25 +63,27 @@ class Trial:
 
     def _ask_in_a_crowd(self, circumstance: str, crowd: int) -> None:
         members: list[int | None] = [*range(len(self._prompts)), *[None] * crowd]
-        self._chance.shuffle(members)
+        self._generator.shuffle(members)
         calls = [
-            self._neighbour() if index is None else partial(self._ask, index, circumstance)
+            self._background_request() if index is None else partial(self._ask, index, circumstance)
             for index in members
         ]
         times = [_STAGGER_SECONDS * place for place in range(len(calls))]
         for index, reply in zip(members, run_together(calls, len(calls), times), strict=True):
             if index is None:
-                self.neighbours.append(reply)
+                self.background.append(reply)
             else:
                 self.answers.append(Answer(index, circumstance, reply))
 
-    def _neighbour(self) -> Callable[[], Reply]:
+    def _background_request(self) -> Callable[[], Reply]:
         most = self._fields["max_tokens"]
-        fields = {"max_tokens": self._chance.randint((most + 1) // 2, most), "temperature": 1}
-        return partial(self._client.ask, made_up_prompt(self._chance, self._chance.randint(10, 80)), fields)
+        fields = {"max_tokens": self._generator.randint((most + 1) // 2, most), "temperature": 1}
+        return partial(
+            self._client.ask, made_up_prompt(self._generator, self._generator.randint(10, 80)), fields
+        )
 
 
-def compare(answers: Sequence[Answer], neighbours: Sequence[Reply] = ()) -> dict[str, Any]:
+def compare(answers: Sequence[Answer], background: Sequence[Reply] = ()) -> dict[str, Any]:
     """Each prompt's answers are held against the first that succeeded."""
     good = [answer for answer in answers if answer.reply.error is None]
     by_prompt: dict[int, list[Answer]] = {}
@@ -101,7 +102,7 @@ def compare(answers: Sequence[Answer], neighbours: Sequence[Reply] = ()) -> dict
             "cached_tokens": total([reply.cached_tokens for reply, _ in pairs]),
         }
     prompts = [_compare_prompt(group, has_logprobs) for _, group in sorted(by_prompt.items())]
-    errors = count_errors([*(answer.reply for answer in answers), *neighbours])
+    errors = count_errors([*(answer.reply for answer in answers), *background])
     differs = any(prompt["text_parts"] or prompt["logprobs_part"] for prompt in prompts)
     return {
         "verdict": "different" if differs else "incomplete" if errors else "same",

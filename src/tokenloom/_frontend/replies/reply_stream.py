@@ -16,18 +16,18 @@ _T = TypeVar("_T")
 _SPARE_DELTAS = 8  # a reader that is only a few steps behind still gets each delta
 
 
-class Generation:
-    """The deltas of all of a call's choices, interleaved, for one reader. Call `close` when done with it.
+class ReplyStream:
+    """The deltas of all of a call's replies, interleaved, for one reader. Call `close` when done with it.
 
     Deltas that pile up are merged, and a reader that takes none for `reader_timeout` seconds is aborted.
     """
 
-    def __init__(self, choice_count: int, abandon: Callable[[], None], reader_timeout: float = 300) -> None:
-        self.choice_count = choice_count
-        self._unfinished = choice_count
+    def __init__(self, reply_count: int, abandon: Callable[[], None], reader_timeout: float = 300) -> None:
+        self.reply_count = reply_count
+        self._unfinished = reply_count
         self._abandon = abandon
         self._deltas: deque[Delta] = deque()
-        self._most_deltas = 2 * choice_count + _SPARE_DELTAS
+        self._most_deltas = 2 * reply_count + _SPARE_DELTAS
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
         self._wake_for_each = True
@@ -50,19 +50,19 @@ class Generation:
         return self._deltas.popleft()
 
     async def results(self) -> list[Delta]:
-        """Each choice's deltas joined, by index, instead of iterating. Wakes once, and always closes.
+        """Each reply's deltas joined, by index, instead of iterating. Wakes once, and always closes.
 
-        Raises `RequestError` as soon as one choice fails.
+        Raises `RequestError` as soon as one reply fails.
         """
         self._wake_for_each = False
-        by_choice: list[list[Delta]] = [[] for _ in range(self.choice_count)]
+        by_reply: list[list[Delta]] = [[] for _ in range(self.reply_count)]
         try:
             async for delta in self:
                 raise_if_failed(delta)
-                by_choice[delta.index].append(delta)
+                by_reply[delta.index].append(delta)
         finally:
             self.close()
-        return [join_deltas(deltas) for deltas in by_choice]
+        return [join_deltas(deltas) for deltas in by_reply]
 
     def close(self) -> None:
         """Aborts whatever still runs. Safe to repeat."""
@@ -81,14 +81,14 @@ class Generation:
                 self._reader_check.cancel()
         reader = self._reader
         if reader is None:
-            self._mind_backlog()
+            self._check_backlog()
         elif self._wake_for_each or not self._unfinished:
             self._reader = None
             self._unread_since = self._loop.time()
             if not reader.cancelled():
                 reader.set_result(None)
 
-    def _mind_backlog(self) -> None:
+    def _check_backlog(self) -> None:
         if len(self._deltas) == 1:
             self._unread_since = self._loop.time()
         elif len(self._deltas) > self._most_deltas:
@@ -118,7 +118,7 @@ def raise_if_failed(delta: Delta) -> None:
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
-    """One choice's deltas, in order, as one."""
+    """One reply's deltas, in order, as one."""
     return msgspec.structs.replace(
         deltas[-1],
         text="".join([delta.text for delta in deltas]),
@@ -135,25 +135,25 @@ def _chain(parts: list[list[_T] | None]) -> list[_T] | None:
 
 
 def _merged(deltas: Iterable[Delta]) -> deque[Delta]:
-    """A delta for each choice, then the failures, which would hide what came before them.
+    """A delta for each reply, then the failures, which would hide what came before them.
 
     Lists grow in place, so that merging costs only what is new.
     """
-    by_choice: dict[int, Delta] = {}
+    by_reply: dict[int, Delta] = {}
     failures: list[Delta] = []
     for delta in deltas:
         if delta.finish is not None and delta.finish.status is not None:
             failures.append(delta)
             continue
-        if earlier := by_choice.get(delta.index):
+        if earlier := by_reply.get(delta.index):
             delta.text = earlier.text + delta.text
             delta.tokens = _extend(earlier.tokens, delta.tokens) or []
             delta.logprobs = _extend(earlier.logprobs, delta.logprobs)
             delta.hidden_states = _extend(earlier.hidden_states, delta.hidden_states)
             if earlier.prompt_logprobs is not None:
                 delta.prompt_logprobs = earlier.prompt_logprobs
-        by_choice[delta.index] = delta
-    return deque([*by_choice.values(), *failures])
+        by_reply[delta.index] = delta
+    return deque([*by_reply.values(), *failures])
 
 
 def _extend(earlier: list[_T] | None, later: list[_T] | None) -> list[_T] | None:

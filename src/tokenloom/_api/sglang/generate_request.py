@@ -1,12 +1,11 @@
-"""The body of /generate, and its unfolding into one request for each prompt."""
+"""The body of /generate, and how it becomes one request for each prompt."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
-from tokenloom._api.decoding import convert, supported_fields
-from tokenloom._api.paired import Paired
+from tokenloom._api.bodies import Paired, convert, supported_fields
 from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
@@ -58,7 +57,7 @@ class GenerateRequest(Paired, kw_only=True):
         "video_data": ([],),
     }
 
-    def unfold(self) -> tuple[list[GenerationRequest], bool]:
+    def split_batch(self) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the prompts came as a batch."""
         field, prompts, is_batch = self._prompts()
         count = len(prompts)

@@ -4,8 +4,7 @@ import sys
 from array import array
 from collections.abc import Callable
 
-from tokenloom._frontend.replies.detokenizer import Detokenizer
-from tokenloom._frontend.replies.stop_strings import StopStrings
+from tokenloom._frontend.replies.detokenizer import Detokenizer, StopStrings
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, VersionSpan
@@ -13,7 +12,7 @@ from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Finish, Output
 
 
-class Choice:
+class ReplyBuilder:
     """A worker knows no text, so it runs on past a stop string until it is aborted.
 
     Everything after the token that completed the match is cut here, so a result never depends on timing.

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom._api.decoding import Routed
+from tokenloom._api.bodies import Routed
 from tokenloom._api.service import check_batch_size
 from tokenloom._frontend.pooling.inputs import Input
 from tokenloom._frontend.pooling.vectors import PoolingCall
@@ -66,7 +66,7 @@ class InputInfo(msgspec.Struct, omit_defaults=True):
         )
 
 
-def unfold(given: str | list[Any], param: str) -> tuple[list[str | list[int]], bool]:
+def split_batch(given: str | list[Any], param: str) -> tuple[list[str | list[int]], bool]:
     """The inputs, and whether they came as a batch."""
     if isinstance(given, str):
         return [given], False

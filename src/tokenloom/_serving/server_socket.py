@@ -1,10 +1,39 @@
-"""Minds the port while the model loads."""
+"""The server's socket. It is opened before the model loads, so a busy port is reported at once."""
 
 import contextlib
+import errno
 import os
 import selectors
 import socket
 import threading
+
+from tokenloom._protocol.errors import StartupError
+
+_BACKLOG = 2048
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Clients that connect while the model loads wait, and are served the moment that it is ready."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        address = socket.getaddrinfo(os.fsencode(host), port, family, socket.SOCK_STREAM)[0][4]
+        listener = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+    except socket.gaierror:
+        raise StartupError(f"Cannot listen on {host!r}: it is neither an address nor a known name.") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} on {host} is already in use; choose another with --port."
+            ) from None
+        raise StartupError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited: a token is sent at once
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
 
 _PROBE_PATHS = (b"/health", b"/health_generate", b"/ready")
 _MOST_HELD = 256  # further clients wait in the kernel's backlog, and take no descriptor
@@ -15,7 +44,7 @@ _HEAD = (
 )
 
 
-class Doorman:
+class StartupProbe:
     """Answers health probes with 503. Other clients wait, unread, and are served once the model is ready.
 
     It is a sleeping thread and no web server, whose imports would delay the worker's configuration.
@@ -24,17 +53,17 @@ class Doorman:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._held: list[socket.socket] = []
-        self._dismissed, self._dismiss = os.pipe()
+        self._stop_reader, self._stop_writer = os.pipe()
         listener.setblocking(False)
-        self._thread = threading.Thread(target=self._mind_port, name="doorman", daemon=True)
+        self._thread = threading.Thread(target=self._answer_probes, name="startup-probe", daemon=True)
         self._thread.start()
 
     def hand_over(self) -> list[socket.socket]:
         """Stops, and gives up the connections that wait."""
         if self._thread.is_alive():
-            os.close(self._dismiss)
+            os.close(self._stop_writer)
             self._thread.join()
-            os.close(self._dismissed)
+            os.close(self._stop_reader)
         held, self._held = self._held, []
         return held
 
@@ -42,22 +71,22 @@ class Doorman:
         for connection in self.hand_over():
             connection.close()
 
-    def _mind_port(self) -> None:
+    def _answer_probes(self) -> None:
         with selectors.DefaultSelector() as selector:
-            selector.register(self._dismissed, selectors.EVENT_READ)
+            selector.register(self._stop_reader, selectors.EVENT_READ)
             selector.register(self._listener, selectors.EVENT_READ)
             while True:
                 for key, _ in selector.select():
-                    if key.fd == self._dismissed:
+                    if key.fd == self._stop_reader:
                         return
                     if key.data is not None:
                         selector.unregister(key.data)
                         self._answer_if_probe(key.data)
-                    elif not self._admit(selector):
+                    elif not self._accept(selector):
                         selector.unregister(self._listener)
 
-    def _admit(self, selector: selectors.BaseSelector) -> bool:
-        """Returns whether there is room for another."""
+    def _accept(self, selector: selectors.BaseSelector) -> bool:
+        """Returns whether another may be accepted."""
         try:
             connection, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tokenloom._protocol.worker import Output, Submit
 
 
-class SharedReadout:
+class SharedPrompt:
     """Only the first sample asks for them. The outputs of the others wait for its first, and get a copy."""
 
     def __init__(self, submit: Submit, first_id: int, hidden_size: int) -> None:

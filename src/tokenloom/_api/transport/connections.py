@@ -1,4 +1,4 @@
-"""An HTTP connection that bounds what a client can hold before its request reaches a handler."""
+"""HTTP connections that bound what a client can hold, while it sends a request and while it reads a reply."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from http import HTTPStatus
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from tokenloom._api.errors import error_reply
+from tokenloom._api.error_replies import error_reply
 from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
 
@@ -34,7 +34,7 @@ def connection_limit() -> int:
 class GuardedConnection(HttpToolsProtocol):
     """Refuses one connection too many, a head that is too large, and a request that comes too slowly."""
 
-    _is_arriving = False
+    _is_receiving = False
     _is_refused = False
     _head_bytes = 0
     _unparsed_bytes = 0  # the parser keeps a header to itself until that ends
@@ -65,14 +65,14 @@ class GuardedConnection(HttpToolsProtocol):
             return
         if self._unparsed_bytes > limits.MAX_HEAD_BYTES:
             self._refuse_head()
-        elif self._is_arriving:
+        elif self._is_receiving:
             if self._timer is None:
-                self._watch_arrival()
+                self._watch_receive_rate()
         elif self.cycle is None or self.cycle.response_complete:
             self._close_if_left_idle()
 
     def on_message_begin(self) -> None:
-        self._is_arriving = True
+        self._is_receiving = True
         self._head_bytes = self._unparsed_bytes = 0
         super().on_message_begin()
 
@@ -97,7 +97,7 @@ class GuardedConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._is_arriving = False
+        self._is_receiving = False
         self._cancel_timer()
         super().on_message_complete()
 
@@ -120,15 +120,15 @@ class GuardedConnection(HttpToolsProtocol):
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
 
-    def _watch_arrival(self) -> None:
+    def _watch_receive_rate(self) -> None:
         self._recent_bytes = 0
-        self._timer = self.loop.call_later(limits.ARRIVAL_SECONDS, self._check_arrival)
+        self._timer = self.loop.call_later(limits.RECEIVE_SECONDS, self._check_receive_rate)
 
-    def _check_arrival(self) -> None:
-        if self._recent_bytes >= limits.LEAST_ARRIVING_BYTES or self.flow.read_paused:
-            self._watch_arrival()
+    def _check_receive_rate(self) -> None:
+        if self._recent_bytes >= limits.MIN_RECEIVED_BYTES or self.flow.read_paused:
+            self._watch_receive_rate()
             return
-        rate = f"{limits.LEAST_ARRIVING_BYTES >> 10} KiB in {limits.ARRIVAL_SECONDS:g} seconds"
+        rate = f"{limits.MIN_RECEIVED_BYTES >> 10} KiB in {limits.RECEIVE_SECONDS:g} seconds"
         self._refuse(f"The request came too slowly: less than {rate}.", 408)
 
     def _refuse(self, message: str, status: int) -> None:
@@ -165,3 +165,38 @@ class GuardedConnection(HttpToolsProtocol):
 
 class _StopParsing(Exception):
     pass
+
+
+def connection_type(reader_timeout: float) -> type[asyncio.Protocol]:
+    class Connection(GuardedConnection):
+        """Dropping the connection cancels its handler, even one that is blocked in `send`."""
+
+        _deadline: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._set_deadline()
+
+        def resume_writing(self) -> None:
+            self._cancel_deadline()
+            super().resume_writing()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._cancel_deadline()
+            super().connection_lost(exc)
+
+        def _set_deadline(self) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            self._deadline = self.loop.call_later(reader_timeout, self._drop_unless_read, unsent)
+
+        def _drop_unless_read(self, unsent: int) -> None:
+            if self.transport.get_write_buffer_size() < unsent:
+                self._set_deadline()
+            else:
+                self.transport.abort()
+
+        def _cancel_deadline(self) -> None:
+            if self._deadline is not None:
+                self._deadline.cancel()
+
+    return Connection

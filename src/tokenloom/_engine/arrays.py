@@ -1,4 +1,4 @@
-"""`Engine`'s calls that give numbers instead of text."""
+"""`Engine`'s calls that give arrays of numbers instead of text."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 
-from tokenloom._engine.options import convert
+from tokenloom._engine.arguments import convert
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.pooling.inputs import Input
 from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities, relevance

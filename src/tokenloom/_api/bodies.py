@@ -1,15 +1,20 @@
-"""Turns the bytes of a request into its typed form, or into one sentence that says what is wrong."""
+"""The bases of all request bodies, and how bytes become one or a sentence that says what is wrong."""
 
 import re
 from codecs import BOM_UTF8  # as in a file that `curl -d @FILE` sends
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
-from tokenloom._frontend.requests.json_shape import has_too_many_items, is_too_deep
-from tokenloom._frontend.requests.limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS
+from tokenloom._frontend.requests.limits import (
+    MAX_JSON_DEPTH,
+    MAX_JSON_ITEMS,
+    has_too_many_items,
+    is_too_deep,
+)
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.pairing import DEFAULT_BOOTSTRAP_PORT, Pairing
 
 _FIELD_IN_ERROR = re.compile(r"at `\$\.(\w+)|field `(\w+)`")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -113,3 +118,38 @@ def _parse(data: bytes) -> object:
     if too_deep:
         raise RequestError(f"The request body is nested more than {MAX_JSON_DEPTH} levels deep.")
     return value
+
+
+_Host = Annotated[str, msgspec.Meta(max_length=255)]
+_Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+_Room = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_FIELDS = ("bootstrap_room", "bootstrap_host", "bootstrap_port", "disagg_prefill_dp_rank")
+
+
+class Paired(Routed, kw_only=True):
+    bootstrap_room: _Room | list[_Room] | None = None
+    bootstrap_host: _Host | list[_Host | None] | None = None
+    bootstrap_port: _Port | list[_Port | None] | None = None
+    disagg_prefill_dp_rank: _Port | list[_Port | None] | None = None
+
+    ignored: ClassVar[frozenset[str]] = Routed.ignored - set(_FIELDS)
+
+    def pairings(self, prompts: int, samples: int = 1) -> list[Pairing | None]:
+        """One for each prompt. Its samples share their pages, and so the first one's `bootstrap_room`."""
+        if self.bootstrap_room is None:
+            return [None] * prompts
+        rooms, hosts, ports, ranks = (self._column(name, prompts, samples) for name in _FIELDS)
+        if isinstance(self.bootstrap_room, int):
+            rooms = [(room + index) % 2**63 for index, room in enumerate(rooms)]
+        return [
+            Pairing(room, host, port or DEFAULT_BOOTSTRAP_PORT, rank)
+            for room, host, port, rank in zip(rooms, hosts, ports, ranks, strict=True)
+        ]
+
+    def _column(self, name: str, prompts: int, samples: int) -> list[Any]:
+        value = getattr(self, name)
+        if not isinstance(value, list):
+            return [value] * prompts
+        if not value or len(value) not in (prompts, prompts * samples):
+            raise RequestError(f"{name} has {len(value)} entries for {prompts} prompts.", param=name)
+        return value[:: len(value) // prompts]

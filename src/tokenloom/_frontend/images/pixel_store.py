@@ -6,7 +6,7 @@ The memory has no name in any file system: it ends with the last process that ha
 import os
 from typing import BinaryIO
 
-from tokenloom._frontend.images import limits
+from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import SharedFile
 

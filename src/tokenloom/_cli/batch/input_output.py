@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from tokenloom._api.errors import error_reply
+from tokenloom._api.error_replies import error_reply
 from tokenloom._cli.batch.lines import MAX_LINE_CHARACTERS
 from tokenloom._files import read_lines
 from tokenloom._protocol.errors import RequestError, StartupError
@@ -83,7 +83,7 @@ class Output:
         if self._model not in (None, model_digest):
             raise StartupError(f"{self.path} was begun with another model or other settings: {_ADVICE}.")
         self._model = model_digest
-        self._file.truncate(self._whole_bytes)  # drops a line that a kill tore
+        self._file.truncate(self._whole_bytes)  # drops a line that a kill cut short
 
     def write(self, number: int, custom_id: str | int | None, answer: object) -> None:
         """`answer` is a handler's, or a `RequestError`."""
@@ -119,7 +119,7 @@ class Output:
         opening = b'{"id":"%b' % self._prefix.encode()
         numbers = (number for number, _ in source.lines())
         with self.path.open("rb") as file:
-            while start := file.readline(256):  # a stranger's line may be of any length
+            while start := file.readline(256):  # another file's line may be of any length
                 if not start.startswith(opening):
                     # A power cut may leave zeros at the end.
                     torn = start.rstrip(b"\0") if self.done else start
