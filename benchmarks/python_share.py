@@ -13,8 +13,8 @@ from unittest import mock
 import zmq
 
 from tokenloom._hub import resolve_model
-from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.placement import Placement
 from tokenloom._protocol.worker import Sampling, StepOutputs, Submit
 from tokenloom._worker import assembly
 from tokenloom._worker.link import Link
@@ -49,7 +49,7 @@ def main() -> None:
     frontend = zmq.Context().socket(zmq.DEALER)
     link = Link(f"tcp://127.0.0.1:{frontend.bind_to_random_port('tcp://127.0.0.1')}")
     with mock.patch.object(assembly, "load_model", return_value=model):
-        stepper = assembly.assemble(config, Seat(), link).stepper
+        stepper = assembly.assemble(config, Placement(), link).stepper
     gc.set_threshold(50_000)  # as a worker does
 
     for streams in (1, 16):

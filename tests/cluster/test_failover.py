@@ -153,7 +153,7 @@ def test_an_embedding_that_was_lost_with_its_worker_is_made_again(model):
         wait_until(lambda: http.get("/v1/loads").json()["loads"][1]["num_waiting_reqs"] == 2, "both wait")
         for worker in workers_of(server):
             worker.kill()
-        wait_until(lambda: "Rank 1 is restarting, with 2 unfinished" in server.log(), "they are lost")
+        wait_until(lambda: "Replica 1 is restarting, with 2 unfinished" in server.log(), "they are lost")
         post(http, "/continue_generation")
         assert [each["embedding"] for each in reply.result()] == [each["embedding"] for each in expected]
 
@@ -168,7 +168,7 @@ def test_a_rank_that_dies_under_load_and_again_as_it_loads_leaves_the_other_serv
         workers_of(server)[-1].kill()
         wait_until(lambda: set(workers_of(server)) - known, "it loads again")
         (set(workers_of(server)) - known).pop().kill()
-        wait_until(lambda: "Rank 1 could not restart" in server.log(), "that is noticed")
+        wait_until(lambda: "Replica 1 could not restart" in server.log(), "that is noticed")
 
         outages = http.get("/server_info").json()["rank_outages"]
         assert http.get("/health").status_code == 200 and outages[0] is None and "killed" in outages[1]
@@ -187,7 +187,7 @@ def test_a_rank_that_dies_at_the_start_ends_it_though_another_still_loads(model,
         first, second = workers_of(server)
         second.kill()
         assert server.process.wait(60) == 1 and not first.is_running()
-        assert "Rank 1: The worker process was killed" in server.log().splitlines()[-1]
+        assert "Replica 1: The worker process was killed" in server.log().splitlines()[-1]
 
 
 def test_a_worker_that_cannot_come_back_fails_requests_and_calls_with_the_cause(model, loading, tmp_path):

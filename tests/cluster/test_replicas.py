@@ -85,7 +85,7 @@ def test_control_calls_reach_every_rank(model, single):
         assert answers(engine, routed_dp_rank=0) == answers(engine, routed_dp_rank=1) != answers(single)
         stream = engine.stream("a", routed_dp_rank=1, custom_logit_processor="dawdle", **ENDLESS)
         next(stream)
-        with pytest.raises(RequestError, match="Rank 1: The cache was not flushed"):
+        with pytest.raises(RequestError, match="Replica 1: The cache was not flushed"):
             engine.flush_cache()
 
 
@@ -126,7 +126,7 @@ def test_ranks_are_named_over_http_and_keep_to_their_own_cores(model, tmp_path):
 
 def test_more_threads_than_cores_are_shared_and_the_log_says_so(model):
     with serving(model, "--dp-size", 2, "--threads", usable_threads() + 1) as (server, _):
-        assert server.log().count("2 ranks with") == 1
+        assert server.log().count("2 replicas with") == 1
 
 
 def test_ranks_divide_the_free_memory(model, monkeypatch):
@@ -165,7 +165,7 @@ def test_cores_are_divided_within_numa_nodes(tmp_path):
         ({"ray_address": "auto"}, "needs a shared secret"),
         ({"disaggregation_mode": "both", "disaggregation_bootstrap_host": "::1"}, "no bootstrap host"),
         ({"cluster_secret": "short"}, "at least 16"),
-        ({"dp_size": 2, "max_total_tokens": 10**12}, "Rank .: Not enough memory"),
+        ({"dp_size": 2, "max_total_tokens": 10**12}, "Replica .: Not enough memory"),
     ],
 )
 def test_a_bad_layout_is_refused_and_leaves_no_worker(model, settings, cause):

@@ -16,8 +16,7 @@ from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.cluster import Cluster
 from tokenloom._cluster.restart import Restart
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.adapters import LoadAdapter
-from tokenloom._protocol.control import CommitWeights, PrepareWeights
+from tokenloom._protocol.control import CommitWeights, LoadAdapter, PrepareWeights
 
 ASKED = {"seed": 1, "max_new_tokens": 8, "ignore_eos": True, "return_logprob": True}
 LONG = {"seed": 1, "max_new_tokens": 300, "ignore_eos": True}
@@ -124,7 +123,7 @@ def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, l
         await asyncio.sleep(0.5)
         if dies:
             (loading / "hold").touch()  # so that only this failure can let the updates go on
-            self._rank.worker.kill()
+            self._replica.worker.kill()
         await original(self, command, **options)
 
     monkeypatch.setattr(Restart, "_tell", slowly)
@@ -143,7 +142,7 @@ def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, l
 def test_calls_outlive_the_death_of_the_worker_that_was_to_answer(model, trained, adapter, monkeypatch):
     def kill_first(self, call, original=Cluster._call):
         if isinstance(call.command, PrepareWeights | CommitWeights | LoadAdapter):
-            killed.append(self._ranks[0].worker)
+            killed.append(self._replicas[0].worker)
             killed[-1].kill()
         original(self, call)
 
@@ -162,7 +161,7 @@ def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(
     def move_the_stream(self, call, original=Cluster._call):
         original(self, call)
         if isinstance(call.command, LoadAdapter):
-            self._lose(self._ranks[0], Death("Ended by the test.", "outside"))
+            self._lose(self._replicas[0], Death("Ended by the test.", "outside"))
 
     with open_engine(model, dp_size=2, lora_paths={"a": str(adapter)}) as engine:
         expected = answer(engine, lora_path="a")

@@ -1,13 +1,13 @@
-"""Which ranks there are and where their workers run. Imports little, since it comes before they load."""
+"""Which replicas there are and where their workers run. Imports little, since it comes before they load."""
 
 import msgspec
 from msgspec.structs import replace
 
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._cluster.worker import Host
-from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.placement import Placement
 
 
 class LocalHost:
@@ -15,16 +15,16 @@ class LocalHost:
         self._first = first
         self._unused: WorkerProcess | None = first
 
-    def start(self, config: EngineConfig, seat: Seat) -> WorkerProcess:
+    def start(self, config: EngineConfig, placement: Placement) -> WorkerProcess:
         process, self._unused = self._unused or WorkerProcess(like=self._first), None
-        process.configure(msgspec.json.encode(config), msgspec.json.encode(seat))
+        process.configure(msgspec.json.encode(config), msgspec.json.encode(placement))
         return process
 
     def close(self) -> None:
         pass
 
 
-def plan_ranks(config: EngineConfig) -> list[tuple[EngineConfig, Seat]]:
+def plan_replicas(config: EngineConfig) -> list[tuple[EngineConfig, Placement]]:
     """As if all were on one machine. Requests go to the first `dp_size`."""
     configs = [config] * config.dp_size
     if config.disaggregation_mode == "both":
@@ -37,16 +37,16 @@ def plan_ranks(config: EngineConfig) -> list[tuple[EngineConfig, Seat]]:
     count = len(configs)
     memory_share = 1.0 if config.device == "cuda" else 1 / count  # each has a GPU to itself
     return [
-        (own, Seat(rank=rank, ranks_here=count, memory_share=memory_share))
-        for rank, own in enumerate(configs)
+        (own, Placement(replica=replica, replicas_here=count, memory_share=memory_share))
+        for replica, own in enumerate(configs)
     ]
 
 
-def open_host(config: EngineConfig, first: WorkerProcess, rank_count: int) -> Host:
+def open_host(config: EngineConfig, first: WorkerProcess, replica_count: int) -> Host:
     """`first` was started before the settings were known."""
     if config.ray_address is None:
         return LocalHost(first)
     first.stop()
     from tokenloom._cluster.ray_host import RayHost
 
-    return RayHost(config, rank_count)
+    return RayHost(config, replica_count)

@@ -1,4 +1,4 @@
-"""A guess at what a rank has cached, from the prompts that were sent to it."""
+"""A guess at what a replica has cached, from the prompts that were sent to it."""
 
 from collections import OrderedDict
 from itertools import takewhile

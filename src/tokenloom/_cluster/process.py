@@ -23,7 +23,7 @@ _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
 class WorkerProcess:
     """The worker exits when its stdin closes, so it ends with this process, however that ends."""
 
-    placement = None
+    started = None
     shares_memory = True
 
     def __init__(self, like: "WorkerProcess | None" = None) -> None:
@@ -57,10 +57,10 @@ class WorkerProcess:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def configure(self, config_json: bytes, seat_json: bytes) -> None:
+    def configure(self, config_json: bytes, placement_json: bytes) -> None:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # `exit_fd` reports a worker that is gone
-            self._process.stdin.write(config_json + b"\t" + seat_json + b"\n")
+            self._process.stdin.write(config_json + b"\t" + placement_json + b"\n")
             self._process.stdin.flush()
 
     def attach(self, socket: "zmq.Socket[bytes]") -> None:

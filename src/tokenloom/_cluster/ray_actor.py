@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._cluster.secure import secure_listener
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.cluster import SECRET_VARIABLE, Seat
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.placement import SECRET_VARIABLE, Placement
 
 
 class WorkerActor:
@@ -25,13 +25,13 @@ class WorkerActor:
     def has_secret(self) -> bool:
         return bool(os.environ.get(SECRET_VARIABLE))
 
-    def start(self, config_json: bytes, seat_json: bytes, salt: bytes) -> str:
+    def start(self, config_json: bytes, placement_json: bytes, salt: bytes) -> str:
         """Returns the address to connect to."""
         config = msgspec.json.decode(config_json, type=EngineConfig)
         secret = config.cluster_secret or os.environ[SECRET_VARIABLE]
-        seat = msgspec.json.decode(seat_json, type=Seat)
-        if config.device == "cpu" and not seat.is_restart:
-            seat = replace(seat, memory_share=_share_of_node())
+        placement = msgspec.json.decode(placement_json, type=Placement)
+        if config.device == "cpu" and not placement.is_restart:
+            placement = replace(placement, memory_share=_share_of_node())
 
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         inner, outer = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
@@ -47,7 +47,7 @@ class WorkerActor:
         process = self._process = WorkerProcess()
         process.attach(inner)
         process.configure(
-            msgspec.json.encode(replace(config, cluster_secret=secret)), msgspec.json.encode(seat)
+            msgspec.json.encode(replace(config, cluster_secret=secret)), msgspec.json.encode(placement)
         )
         threading.Thread(target=_relay, args=(process, inner, outer), name="relay", daemon=True).start()
         return address

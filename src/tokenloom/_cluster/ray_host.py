@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from tokenloom._cluster.secure import new_salt, secure_caller
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.placement import Placement
 
 try:
     import ray
@@ -33,12 +33,12 @@ _PARTINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
 class RayHost:
-    def __init__(self, config: EngineConfig, rank_count: int) -> None:
+    def __init__(self, config: EngineConfig, replica_count: int) -> None:
         self._owns_session = not ray.is_initialized()
         if self._owns_session:
             _join(str(config.ray_address))
         try:
-            self._cpus = _cpus_for_each(config, rank_count)
+            self._cpus = _cpus_for_each(config, replica_count)
         except StartupError:
             self.close()
             raise
@@ -49,9 +49,9 @@ class RayHost:
             max_concurrency=2,
         )
 
-    def start(self, config: EngineConfig, seat: Seat) -> "RayWorker":
-        seat = replace(seat, ranks_here=1, memory_share=1.0, most_threads=self._cpus)
-        return RayWorker(self._actors, config, seat)
+    def start(self, config: EngineConfig, placement: Placement) -> "RayWorker":
+        placement = replace(placement, replicas_here=1, memory_share=1.0, most_threads=self._cpus)
+        return RayWorker(self._actors, config, placement)
 
     def close(self) -> None:
         if self._owns_session:
@@ -64,9 +64,9 @@ class RayWorker:
 
     shares_memory = False
 
-    def __init__(self, actors: Any, config: EngineConfig, seat: Seat) -> None:
-        self.placement: Future[None] = Future()
-        self.placement.set_running_or_notify_cancel()
+    def __init__(self, actors: Any, config: EngineConfig, placement: Placement) -> None:
+        self.started: Future[None] = Future()
+        self.started.set_running_or_notify_cancel()
         self.exit_fd, self._held = os.pipe()
         self._secret, self._salt = str(config.cluster_secret), new_salt()
         self._address = ""
@@ -74,7 +74,9 @@ class RayWorker:
         self._is_heard = self._is_killed = False
         self._stopping = threading.Lock()
         self._actor = actors.remote()
-        self._thread = threading.Thread(target=self._follow, args=(config, seat), name="ray", daemon=True)
+        self._thread = threading.Thread(
+            target=self._follow, args=(config, placement), name="ray", daemon=True
+        )
         self._thread.start()
 
     def attach(self, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes]:
@@ -114,14 +116,16 @@ class RayWorker:
             self._thread.join(_END_SECONDS)
             os.close(self.exit_fd)
 
-    def _follow(self, config: EngineConfig, seat: Seat) -> None:
+    def _follow(self, config: EngineConfig, placement: Placement) -> None:
         actor = self._actor
         try:
             if ray.get(actor.has_secret.remote(), timeout=_PLACEMENT_SECONDS):
                 config = replace(config, cluster_secret=None)  # so that it stays off the network
-            starting = actor.start.remote(msgspec.json.encode(config), msgspec.json.encode(seat), self._salt)
+            starting = actor.start.remote(
+                msgspec.json.encode(config), msgspec.json.encode(placement), self._salt
+            )
             self._address = ray.get(starting)
-            self.placement.set_result(None)
+            self.started.set_result(None)
             self._death = ray.get(actor.wait.remote())
         except GetTimeoutError:
             self._death = Death(
@@ -131,8 +135,8 @@ class RayWorker:
             reason = str(error).strip().splitlines()[-1].rstrip(".")
             self._death = Death(f"Ray lost the worker, with {type(error).__name__}: {reason}.", "outside")
         finally:
-            if not self.placement.done():
-                self.placement.set_exception(StartupError(self.death().cause))
+            if not self.started.done():
+                self.started.set_exception(StartupError(self.death().cause))
             os.close(self._held)
 
 
@@ -149,12 +153,14 @@ def _join(address: str) -> None:
         raise StartupError(f"Cannot join the Ray cluster at {address!r}: {reason}.") from None
 
 
-def _cpus_for_each(config: EngineConfig, rank_count: int) -> int:
-    """`threads`, or else the most with which all ranks fit the cluster's nodes."""
+def _cpus_for_each(config: EngineConfig, replica_count: int) -> int:
+    """`threads`, or else the most with which all replicas fit the cluster's nodes."""
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     if config.threads is not None:
         return config.threads
     for cpus in range(max(nodes, default=0), 0, -1):
-        if sum(node // cpus for node in nodes) >= rank_count:
+        if sum(node // cpus for node in nodes) >= replica_count:
             return cpus
-    raise StartupError(f"The Ray cluster has {sum(nodes)} CPUs, which is too few for {rank_count} ranks.")
+    raise StartupError(
+        f"The Ray cluster has {sum(nodes)} CPUs, which is too few for {replica_count} replicas."
+    )

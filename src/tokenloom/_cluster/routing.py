@@ -1,57 +1,57 @@
-"""Chooses a rank for each sequence. Every rank gives the same bits, so a choice affects only speed."""
+"""Chooses a replica for each sequence. Every replica gives the same bits, so a choice affects only speed."""
 
 from collections import OrderedDict
 from itertools import count
 
 from tokenloom._cluster.prefixes import SentPrefixes, page_keys
-from tokenloom._cluster.rank import Rank
-from tokenloom._cluster.stream import Stream
+from tokenloom._cluster.replica import Replica
+from tokenloom._cluster.sequence import Stream
 from tokenloom._protocol.config import EngineConfig
 
 _MOST_SESSIONS = 1 << 16
-# A shorter hit is a template or a system prompt, which every rank will soon have.
+# A shorter hit is a template or a system prompt, which every replica will soon have.
 _LEAST_SHARE_CACHED = 0.25
 # Reading a token again costs more than waiting for one: it also delays others, and evicts.
 _MISS_WEIGHT = 4
-# No hit keeps a sequence on a rank that has so many times the sequences of another, and so many more.
+# No hit keeps a sequence on a replica that has so many times the sequences of another, and so many more.
 _IMBALANCE_RATIO, _IMBALANCE_COUNT = 1.5, 4
 
 
 class Router:
-    def __init__(self, config: EngineConfig, ranks: list[Rank]) -> None:
+    def __init__(self, config: EngineConfig, replicas: list[Replica]) -> None:
         self._method = "cache_aware" if config.load_balance_method == "auto" else config.load_balance_method
-        self._has_choice = len(ranks) > 1
+        self._has_choice = len(replicas) > 1
         self._sessions: OrderedDict[str, int] = OrderedDict()
         self._turns = count(1)
-        self._last_turn = {rank.index: 0 for rank in ranks}
-        self._prefixes = {rank.index: SentPrefixes(rank.info.max_total_tokens) for rank in ranks}
+        self._last_turn = {replica.index: 0 for replica in replicas}
+        self._prefixes = {replica.index: SentPrefixes(replica.info.max_total_tokens) for replica in replicas}
         self._follows_prefixes = self._method == "cache_aware" and not config.disable_radix_cache
-        self._latest: tuple[int, int] | None = None  # a sequence's id, and its rank
+        self._latest: tuple[int, int] | None = None  # a sequence's id, and its replica
 
-    def choose(self, stream: Stream, ranks: list[Rank]) -> Rank:
-        """One of `ranks`, which are those that can take it."""
+    def choose(self, stream: Stream, replicas: list[Replica]) -> Replica:
+        """One of `replicas`, which are those that can take it."""
         if not self._has_choice:
-            return ranks[0]
+            return replicas[0]
         submit = stream.submit
         keys = page_keys(submit) if self._follows_prefixes else []
         wanted = self._wanted(stream)
-        rank = next((rank for rank in ranks if rank.index == wanted), None)
-        if rank is None:
-            rank = self._best(ranks, keys, len(submit.prompt))
-            self._last_turn[rank.index] = next(self._turns)
-        prefixes = self._prefixes[rank.index]
+        replica = next((replica for replica in replicas if replica.index == wanted), None)
+        if replica is None:
+            replica = self._best(replicas, keys, len(submit.prompt))
+            self._last_turn[replica.index] = next(self._turns)
+        prefixes = self._prefixes[replica.index]
         stream.unread_tokens = len(submit.prompt) - prefixes.cached_tokens(keys)
         prefixes.add(keys)
-        self._latest = stream.id, rank.index
+        self._latest = stream.id, replica.index
         if submit.session is not None:
-            self._sessions[submit.session] = rank.index
+            self._sessions[submit.session] = replica.index
             self._sessions.move_to_end(submit.session)
             if len(self._sessions) > _MOST_SESSIONS:
                 self._sessions.popitem(last=False)
-        return rank
+        return replica
 
-    def forget_cache(self, rank: Rank) -> None:
-        if prefixes := self._prefixes.get(rank.index):
+    def forget_cache(self, replica: Replica) -> None:
+        if prefixes := self._prefixes.get(replica.index):
             prefixes.clear()
 
     def _wanted(self, stream: Stream) -> int | None:
@@ -64,21 +64,21 @@ class Router:
             return self._latest[1]  # the samples of a prompt read it once
         return None
 
-    def _best(self, ranks: list[Rank], keys: list[int], length: int) -> Rank:
-        """Ties go to the rank that has waited longest for a turn."""
-        ranks = sorted(ranks, key=lambda rank: self._last_turn[rank.index])
+    def _best(self, replicas: list[Replica], keys: list[int], length: int) -> Replica:
+        """Ties go to the replica that has waited longest for a turn."""
+        replicas = sorted(replicas, key=lambda replica: self._last_turn[replica.index])
         if self._method == "round_robin":
-            return ranks[0]
+            return replicas[0]
         if self._method == "total_requests":
-            return min(ranks, key=lambda rank: len(rank.streams))
+            return min(replicas, key=lambda replica: len(replica.streams))
         if self._method == "total_tokens":
-            return min(ranks, key=lambda rank: rank.prompt_tokens)
+            return min(replicas, key=lambda replica: replica.prompt_tokens)
 
-        def cost(rank: Rank) -> tuple[int, int, int]:
-            prefixes = self._prefixes[rank.index]
+        def cost(replica: Replica) -> tuple[int, int, int]:
+            prefixes = self._prefixes[replica.index]
             cached = prefixes.cached_tokens(keys)
             missing = length - cached if cached >= _LEAST_SHARE_CACHED * length else length
-            return _MISS_WEIGHT * missing + rank.unread_tokens, len(rank.streams), len(prefixes)
+            return _MISS_WEIGHT * missing + replica.unread_tokens, len(replica.streams), len(prefixes)
 
-        most = _IMBALANCE_RATIO * min(len(rank.streams) for rank in ranks) + _IMBALANCE_COUNT
-        return min((rank for rank in ranks if len(rank.streams) <= most), key=cost)
+        most = _IMBALANCE_RATIO * min(len(replica.streams) for replica in replicas) + _IMBALANCE_COUNT
+        return min((replica for replica in replicas if len(replica.streams) <= most), key=cost)

@@ -6,52 +6,54 @@ import zmq
 from msgspec.structs import replace
 
 from tokenloom._cluster.link import Link
-from tokenloom._cluster.rank import Rank
+from tokenloom._cluster.replica import Replica
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Loading, Ready
 
 _SHARED = ("numerics", "architectures", "vocab_size", "hidden_size", "context_length", "logit_processors")
 
 
-def connect(ranks: list[Rank]) -> None:
-    for rank in ranks:
-        if rank.worker.placement is not None:
-            rank.worker.placement.result()
-        rank.link = Link(rank.worker)
+def connect(replicas: list[Replica]) -> None:
+    for replica in replicas:
+        if replica.worker.started is not None:
+            replica.worker.started.result()
+        replica.link = Link(replica.worker)
 
 
-def wait_until_ready(ranks: list[Rank], on_progress: Callable[[Loading], None] | None) -> Ready:
+def wait_until_ready(replicas: list[Replica], on_progress: Callable[[Loading], None] | None) -> Ready:
     """What holds for all of them. Blocks, and raises `StartupError` as soon as any one fails or dies."""
     poller = zmq.Poller()
-    links = {rank: rank.link for rank in ranks if rank.link is not None}
+    links = {replica: replica.link for replica in replicas if replica.link is not None}
     for link in links.values():
         for source in link.sources:
             poller.register(source, zmq.POLLIN)
-    loading = set(ranks)
+    loading = set(replicas)
     while loading:
         readable = dict(poller.poll())
-        for rank, link in links.items():
+        for replica, link in links.items():
             if not any(source in readable for source in link.sources):
                 continue
             try:
                 message = link.take()
             except StartupError as error:
-                raise StartupError(_about(rank, ranks, str(error))) from None
+                raise StartupError(_about(replica, replicas, str(error))) from None
             if isinstance(message, Ready):
-                rank.info = message
-                loading.remove(rank)
-            elif isinstance(message, Loading) and on_progress and rank is ranks[0]:
+                replica.info = message
+                loading.remove(replica)
+            elif isinstance(message, Loading) and on_progress and replica is replicas[0]:
                 on_progress(message)
-    first = ranks[0].info
-    for rank in ranks:
-        if problem := difference(rank.info, first):
-            raise StartupError(_about(rank, ranks, problem))
-        if rank.info.weights_identity != first.weights_identity:
-            raise StartupError(_about(rank, ranks, "The checkpoint's files differ from those of rank 0."))
+    first = replicas[0].info
+    for replica in replicas:
+        if problem := difference(replica.info, first):
+            raise StartupError(_about(replica, replicas, problem))
+        if replica.info.weights_identity != first.weights_identity:
+            raise StartupError(
+                _about(replica, replicas, "The checkpoint's files differ from those of replica 0.")
+            )
     return replace(
         first,
-        max_total_tokens=min(rank.info.max_total_tokens for rank in ranks),
-        max_sequence_tokens=min(rank.info.max_sequence_tokens for rank in ranks),
+        max_total_tokens=min(replica.info.max_total_tokens for replica in replicas),
+        max_sequence_tokens=min(replica.info.max_sequence_tokens for replica in replicas),
     )
 
 
@@ -63,5 +65,5 @@ def difference(info: Ready, wanted: Ready) -> str | None:
     return None
 
 
-def _about(rank: Rank, ranks: list[Rank], problem: str) -> str:
-    return f"Rank {rank.index}: {problem}" if len(ranks) > 1 else problem
+def _about(replica: Replica, replicas: list[Replica], problem: str) -> str:
+    return f"Replica {replica.index}: {problem}" if len(replicas) > 1 else problem

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 
     import zmq
 
-    from tokenloom._protocol.cluster import Seat
     from tokenloom._protocol.config import EngineConfig
+    from tokenloom._protocol.placement import Placement
 
 SILENT_SECONDS = 900.0  # a worker may take so long to read weights
 
@@ -26,7 +26,7 @@ class Worker(Protocol):
     shares_memory: bool  # with this process
 
     @property
-    def placement(self) -> Future[None] | None:
+    def started(self) -> Future[None] | None:
         """If there is one, it must be done before `attach`. It may raise `StartupError`."""
 
     def attach(self, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes] | None:
@@ -46,7 +46,7 @@ class Worker(Protocol):
 
 
 class Host(Protocol):
-    def start(self, config: EngineConfig, seat: Seat) -> Worker:
+    def start(self, config: EngineConfig, placement: Placement) -> Worker:
         """Never blocks. May raise `StartupError`."""
 
     def close(self) -> None:

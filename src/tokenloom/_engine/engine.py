@@ -13,7 +13,6 @@ from tokenloom._engine.arrays import InputOptions, ScoreOptions, Text, Texts
 from tokenloom._engine.completion import Call, Completion
 from tokenloom._engine.runtime import Runtime
 from tokenloom._engine.tensors import NamedTensors, raw_tensors
-from tokenloom._frontend.control import profiling
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
 from tokenloom._frontend.control.trainer.messages import Join
@@ -163,12 +162,12 @@ class Engine:
 
     def start_profile(self, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """Records the steps from now on. `options` are the fields of /start_profile."""
-        control, folder = self._runtime.frontend.control, output_dir and os.fspath(output_dir)
-        self._runtime.run(lambda: profiling.start_profile(control, output_dir=folder, **options))
+        folder = output_dir and os.fspath(output_dir)
+        self._runtime.run(lambda: self._control.start_profile(output_dir=folder, **options))
 
     def stop_profile(self) -> list[str]:
         """Returns the paths of the profile's files, also if `num_steps` has ended it."""
-        return self._runtime.run(lambda: profiling.stop_profile(self._runtime.frontend.control))
+        return self._runtime.run(self._control.stop_profile)
 
     def abort(self, rid: str | None = None, *, abort_all: bool = False) -> None:
         """The replies end with what they have, and `finish_reason` "abort". An unknown rid is ignored."""
@@ -275,11 +274,11 @@ class Engine:
         return self._runtime.run(partial(info.server_info, self._runtime.frontend))
 
     def get_loads(self, include: Sequence[str] = ("all",)) -> list[dict[str, Any]]:
-        """For each rank, the requests and tokens in hand."""
+        """For each replica, the requests and tokens in hand."""
         return self._runtime.run(partial(info.rank_loads, self._runtime.frontend, include))
 
     def get_internal_state(self) -> list[dict[str, Any]]:
-        """For each rank, the settings that `set_internal_state` takes, and its speed and memory."""
+        """For each replica, the settings that `set_internal_state` takes, and its speed and memory."""
         return self._runtime.run(partial(info.internal_states, self._runtime.frontend))
 
     def set_internal_state(self, **settings: Any) -> None:

@@ -26,8 +26,8 @@ from tokenloom._protocol.worker import (
     CallResult,
     Failed,
     FromWorker,
-    RankStates,
     Ready,
+    ReplicaStates,
     StepOutputs,
     ToWorker,
 )
@@ -147,7 +147,7 @@ class Frontend:
             self._calls.deliver(message)
         elif isinstance(message, Failed) and self.healthy:
             self._crash(message.message)
-        elif isinstance(message, RankStates):
+        elif isinstance(message, ReplicaStates):
             if message.lost is not None:
                 self.monitor.save_crash_dump(message.lost)
             self.health.note_outages(message.outages)

@@ -3,7 +3,7 @@
 A command states where to be, not what to change, so repeating one does no harm.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -95,7 +95,7 @@ class GetLoad(Command, frozen=True):
 
 
 class Load(msgspec.Struct, kw_only=True):
-    """One rank's work and memory, under SGLang's names."""
+    """One replica's work and memory, under SGLang's names."""
 
     dp_rank: int = 0
     num_running_reqs: int
@@ -116,3 +116,36 @@ class Load(msgspec.Struct, kw_only=True):
     lora: dict[str, int | float] | None = None  # slots_used, slots_total, utilization
     disaggregation: dict[str, Any] | None = None
     hicache: dict[str, int | float] | None = None
+
+
+class LoadAdapter(Command, frozen=True):
+    """Carries the files themselves, so that a worker needs no access to them, now or after a restart."""
+
+    digest: str
+    config: str  # adapter_config.json
+    weights: bytes  # adapter_model.safetensors
+
+
+class UnloadAdapter(Command, frozen=True):
+    """Answered once the last request that has the adapter has ended, or the adapter is loaded again."""
+
+    digest: str
+
+
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.-]{0,79}\Z")]  # part of a file's name
+
+
+class StartProfile(Command, frozen=True, forbid_unknown_fields=True):
+    output_dir: str
+    profile_id: _Name
+    profile_prefix: _Name | None = None
+    activities: tuple[str, ...] = ("CPU",)
+    start_step: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0  # steps to let pass first
+    num_steps: Annotated[int, msgspec.Meta(ge=1, le=2**62)] | None = None
+    profile_by_stage: bool = False
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class StopProfile(Command, frozen=True):
+    """Answered with the paths of the files, also if the profile has ended by itself."""

@@ -194,11 +194,11 @@ class CallResult(_Message):
     status: int = 400  # with `error`
 
 
-class RankStates(_Message):
+class ReplicaStates(_Message):
     """From the cluster itself, when a worker is lost or back."""
 
     outages: list[str | None]  # for each replica, why it does not serve
     lost: str | None = None  # why a worker has just ended
 
 
-FromWorker = StepOutputs | Loading | Ready | Failed | CallResult | RankStates
+FromWorker = StepOutputs | Loading | Ready | Failed | CallResult | ReplicaStates

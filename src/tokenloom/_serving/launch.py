@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tokenloom._cluster.placement import open_host, plan_ranks
+from tokenloom._cluster.placement import open_host, plan_replicas
 from tokenloom._cluster.process import WorkerProcess
-from tokenloom._cluster.rank import Rank
+from tokenloom._cluster.replica import Replica
 from tokenloom._hub import resolve_model, resolve_tokenizer
-from tokenloom._protocol.cluster import SECRET_VARIABLE
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
+from tokenloom._protocol.placement import SECRET_VARIABLE
 
 if TYPE_CHECKING:
     from tokenloom._frontend.frontend import Frontend
@@ -85,15 +85,15 @@ class Launch:
     def __init__(self, process: WorkerProcess, config: EngineConfig) -> None:
         """`process` becomes the first worker, if that runs on this machine."""
         self._config = config
-        self._ranks: list[Rank] = []
-        plan = plan_ranks(config)
+        self._replicas: list[Replica] = []
+        plan = plan_replicas(config)
         self._host = open_host(config, process, len(plan))
         try:
-            for own, seat in plan:
-                self._ranks.append(Rank(own, seat, self._host.start(own, seat)))
+            for own, placement in plan:
+                self._replicas.append(Replica(own, placement, self._host.start(own, placement)))
             from tokenloom._cluster.startup import connect
 
-            connect(self._ranks)
+            connect(self._replicas)
         except BaseException:
             self.close()
             raise
@@ -106,8 +106,8 @@ class Launch:
 
         self._tokenizer = Tokenizer(Path(self._config.tokenizer_path or self._config.model_path))
         self._defaults = read_defaults(self._config, self._tokenizer)
-        self._info = wait_until_ready(self._ranks, on_progress)
-        self._cluster = Cluster(self._config, self._info, self._ranks, self._host)
+        self._info = wait_until_ready(self._replicas, on_progress)
+        self._cluster = Cluster(self._config, self._info, self._replicas, self._host)
 
     def frontend(self) -> Frontend:
         from tokenloom._cluster.cluster import Steering
@@ -123,7 +123,7 @@ class Launch:
         return frontend
 
     def close(self) -> None:
-        for rank in self._ranks:
-            rank.unlink()
-            rank.worker.stop()
+        for replica in self._replicas:
+            replica.unlink()
+            replica.worker.stop()
         self._host.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from weakref import WeakSet
 
 from tokenloom._backends.runner import LowRank, Runner
-from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
+from tokenloom._protocol.control import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.errors import RequestError
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.commands import Commands, Later

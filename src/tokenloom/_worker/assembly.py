@@ -17,8 +17,8 @@ from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._executor.sampling.logit_processors import LogitProcessor, load_processors
 from tokenloom._models.loader import LoadedModel, load_model
-from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.placement import Placement
 from tokenloom._protocol.worker import Loading, Ready
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
@@ -27,9 +27,9 @@ from tokenloom._worker.commands import Commands
 from tokenloom._worker.control import Control
 from tokenloom._worker.link import Link
 from tokenloom._worker.pages.settings import moves_pages
+from tokenloom._worker.served_weights import Weights
 from tokenloom._worker.stepping.overlap import OverlappingStepper, may_overlap
 from tokenloom._worker.stepping.stepper import Stepper
-from tokenloom._worker.weights import Weights
 
 if TYPE_CHECKING:
     from tokenloom._worker.tensor.leader import ShardLeader
@@ -44,7 +44,7 @@ class Parts(NamedTuple):
     before_exit: Callable[[], None] | None  # safe in any thread, and in a signal handler
 
 
-def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
+def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
     """Raises `StartupError`, for most bad settings before any weight is read."""
     settings = Settings.from_config(config)
     has_transfers = moves_pages(config)
@@ -58,7 +58,7 @@ def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
         config,
         lambda done, total: link.send(Loading(done, total)),
         revision,
-        memory_share=seat.memory_share,
+        memory_share=placement.memory_share,
         opener=leader.opener(revision) if leader else None,
     )
     drafter = load_drafter(config, model)
@@ -67,7 +67,7 @@ def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
     build_executor = partial(_build_executor, processors, adapters)
     stepper = _build_stepper(config, settings, model, build_executor(model, drafter), link)
     weights = Weights(config, revision, model, stepper, build_executor, leader)
-    commands, control = Commands(), Control(config, seat.rank, stepper, weights, adapters)
+    commands, control = Commands(), Control(config, placement.replica, stepper, weights, adapters)
     control.register(commands)
     adapters.register(commands, stepper.may_use_adapter)
 
@@ -75,7 +75,7 @@ def assemble(config: EngineConfig, seat: Seat, link: Link) -> Parts:
     if has_transfers:
         from tokenloom._worker.pages.transfers import PageTransfers
 
-        transfers = PageTransfers(config, seat.rank, model, stepper, weights, link.wake)
+        transfers = PageTransfers(config, placement.replica, model, stepper, weights, link.wake)
         transfers.register(commands, control)
         ready.bootstrap_port = transfers.port
         if config.hicache_storage_dir is not None:

@@ -28,19 +28,19 @@ from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.adapters import Adapters
 from tokenloom._worker.commands import Commands, Later
+from tokenloom._worker.served_weights import Weights
 from tokenloom._worker.stepping.stepper import Stepper
-from tokenloom._worker.weights import Weights
 
 _GIB = 1 << 30
 
 
 class Control:
     def __init__(
-        self, config: EngineConfig, rank: int, stepper: Stepper, weights: Weights, adapters: Adapters
+        self, config: EngineConfig, replica: int, stepper: Stepper, weights: Weights, adapters: Adapters
     ) -> None:
         self.load_sections: dict[str, Callable[[], Any]] = {}  # the fields of `Load` that features fill in
         self._config = config
-        self._rank = rank
+        self._replica = replica
         self._stepper = stepper
         self._weights = weights
         self._adapters = adapters
@@ -130,7 +130,7 @@ class Control:
         }
         used, capacity = usage.used_pages * PAGE_TOKENS, usage.page_count * PAGE_TOKENS
         return Load(
-            dp_rank=self._rank,
+            dp_rank=self._replica,
             num_running_reqs=usage.running,
             num_waiting_reqs=sum(queues.values()),
             num_waiting_uncached_tokens=usage.waiting_uncached_tokens + unscheduled,

@@ -8,28 +8,28 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenloom._backends.cpu import machine
-from tokenloom._protocol.cluster import Seat
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.placement import Placement
 
 
-def take_seat(line: bytes) -> tuple[EngineConfig, Seat]:
-    """`line` is the settings as JSON, and then perhaps a tab and a `Seat`."""
-    config_json, _, seat_json = line.partition(b"\t")
+def take_placement(line: bytes) -> tuple[EngineConfig, Placement]:
+    """`line` is the settings as JSON, and then perhaps a tab and a `Placement`."""
+    config_json, _, placement_json = line.partition(b"\t")
     try:
         config = msgspec.json.decode(config_json, type=EngineConfig)
-        seat = msgspec.json.decode(seat_json or b"{}", type=Seat)
+        placement = msgspec.json.decode(placement_json or b"{}", type=Placement)
     except msgspec.DecodeError as error:
         raise StartupError(f"The engine's configuration is not valid: {error}.") from error
-    if seat.most_threads and not config.threads:
-        config = replace(config, threads=min(seat.most_threads, machine.usable_threads()))
-    if seat.ranks_here > 1:
-        config = replace(config, threads=_take_cores(seat, config.threads))
+    if placement.most_threads and not config.threads:
+        config = replace(config, threads=min(placement.most_threads, machine.usable_threads()))
+    if placement.replicas_here > 1:
+        config = replace(config, threads=_take_cores(placement, config.threads))
         if config.device != "cpu":
-            _take_gpus(seat.rank, config.tp_size)
+            _take_gpus(placement.replica, config.tp_size)
     if config.ray_address is not None:
         config = _with_own_files(config)
-    return config, seat
+    return config, placement
 
 
 def own_folder(config: EngineConfig, folder: str) -> Path:
@@ -55,26 +55,27 @@ def _with_own_files(config: EngineConfig) -> EngineConfig:
     )
 
 
-def _take_cores(seat: Seat, threads: int | None) -> int:
+def _take_cores(placement: Placement, threads: int | None) -> int:
     """Returns the number of threads."""
     from tokenloom._worker.cores import divide, numa_nodes
 
     usable = machine.usable_threads()
     nodes = numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_setaffinity") else []
-    parts = divide(nodes, seat.ranks_here, threads or 1)
+    parts = divide(nodes, placement.replicas_here, threads or 1)
     if threads is None:
-        threads = max(usable // seat.ranks_here, 1)
-        threads = min(threads, len(parts[seat.rank])) if parts else threads
+        threads = max(usable // placement.replicas_here, 1)
+        threads = min(threads, len(parts[placement.replica])) if parts else threads
     if parts:
-        os.sched_setaffinity(0, {cpu for core in parts[seat.rank] for cpu in core})
-    if threads * seat.ranks_here > usable and seat.rank == 0 and not seat.is_restart:
-        message = f"{seat.ranks_here} ranks with {threads * seat.ranks_here} threads share {usable} cores."
+        os.sched_setaffinity(0, {cpu for core in parts[placement.replica] for cpu in core})
+    if threads * placement.replicas_here > usable and placement.replica == 0 and not placement.is_restart:
+        count = placement.replicas_here
+        message = f"{count} replicas with {threads * count} threads share {usable} cores."
         print(message, file=sys.stderr, flush=True)
     return threads
 
 
-def _take_gpus(rank: int, count: int) -> None:
-    """A rank past the last GPU sees none, and says so."""
+def _take_gpus(replica: int, count: int) -> None:
+    """A replica past the last GPU sees none, and says so."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = list(map(str, range((rank + 1) * count))) if visible is None else visible.split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[rank * count : (rank + 1) * count])
+    names = list(map(str, range((replica + 1) * count))) if visible is None else visible.split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[replica * count : (replica + 1) * count])

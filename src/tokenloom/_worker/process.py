@@ -16,7 +16,7 @@ from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWor
 from tokenloom._worker.assembly import assemble
 from tokenloom._worker.commands import Commands
 from tokenloom._worker.link import Link
-from tokenloom._worker.placement import take_seat
+from tokenloom._worker.placement import take_placement
 from tokenloom._worker.profiling.profiler import Profiler
 from tokenloom._worker.stepping.stepper import Stepper
 
@@ -30,15 +30,15 @@ def main(address: str) -> NoReturn:
         os._exit(0)
     ending = _Ending()
     try:
-        config, seat = take_seat(config_line)
-        parts = assemble(config, seat, link)
+        config, placement = take_placement(config_line)
+        parts = assemble(config, placement, link)
         if parts.before_exit is not None:
             ending.wait_for(parts.before_exit)
         # A step makes no cycles, so the collector need not walk the modules or, often, the prefix cache.
         gc.freeze()
         gc.set_threshold(50_000)
         link.send(parts.ready)
-        serve(link, parts.stepper, parts.commands, seat.rank)
+        serve(link, parts.stepper, parts.commands, placement.replica)
     except StartupError as error:
         message = str(error)
     except Exception as error:

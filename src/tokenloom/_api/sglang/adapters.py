@@ -7,6 +7,7 @@ import msgspec
 
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import AdapterRefusal
+from tokenloom._api.route import admin_route
 from tokenloom._api.service import Service
 from tokenloom._protocol.errors import RequestError
 
@@ -47,3 +48,9 @@ async def _outcome(service: Service, change: Awaitable[None]) -> Adapters:
 
 def _paths(service: Service) -> dict[str, str]:
     return {name: adapter.path for name, adapter in service.frontend.adapters.loaded.items()}
+
+
+ROUTES = (
+    admin_route("/load_lora_adapter", load, LoadRequest, "Load an adapter"),
+    admin_route("/unload_lora_adapter", unload, UnloadRequest, "Unload an adapter"),
+)

@@ -1,8 +1,11 @@
-"""Pauses, memory, the prefix cache, aborts and sessions."""
+"""The routes for pauses, memory, the prefix cache, aborts, sessions and profiles."""
 
 from typing import ClassVar
 
+import msgspec
+
 from tokenloom._api.bodies import Body
+from tokenloom._api.route import EITHER, GET, POST, Route, admin_route
 from tokenloom._api.service import PlainText, Service
 from tokenloom._api.transport.query import Query
 from tokenloom._protocol.control import PauseMode
@@ -89,3 +92,41 @@ async def open_session(service: Service, request: OpenSessionRequest) -> str:
 async def close_session(service: Service, request: CloseSessionRequest) -> PlainText:
     service.frontend.close_session(request.session_id)
     return PlainText()
+
+
+class StartProfileRequest(Body):
+    output_dir: str | None = None
+    start_step: int | None = None
+    num_steps: int | None = None
+    activities: list[str] | None = None
+    with_stack: bool | None = None
+    record_shapes: bool | None = None
+    profile_by_stage: bool | None = None
+    profile_id: str | None = None
+    profile_prefix: str | None = None
+
+
+async def start_profile(service: Service, request: StartProfileRequest) -> PlainText:
+    await service.frontend.control.start_profile(**msgspec.structs.asdict(request))
+    return PlainText("Start profiling.\n")
+
+
+async def stop_profile(service: Service, request: Body) -> PlainText:
+    paths = await service.frontend.control.stop_profile()
+    return PlainText("".join(f"{line}\n" for line in ["Stop profiling.", *paths]))
+
+
+ROUTES = (
+    admin_route("/start_profile", start_profile, StartProfileRequest, "Record steps", EITHER),
+    admin_route("/stop_profile", stop_profile, Body, "Finish the profile", EITHER),
+    admin_route("/pause_generation", pause_generation, PauseRequest, "Make requests wait"),
+    admin_route("/continue_generation", continue_generation, ContinueRequest, "End a pause"),
+    Route(("/is_paused",), GET, is_paused, Body, "Tell whether generation is paused"),
+    admin_route("/release_memory_occupation", release_memory, MemoryRequest, "Sleep", EITHER),
+    admin_route("/resume_memory_occupation", resume_memory, MemoryRequest, "Wake", EITHER),
+    Route(("/is_sleeping",), GET, is_sleeping, Body, "Tell whether memory is released"),
+    Route(("/flush_cache",), EITHER, flush_cache, FlushRequest, "Empty the prefix cache"),
+    Route(("/abort_request",), POST, abort_request, AbortRequest, "End one request or all"),
+    Route(("/open_session",), EITHER, open_session, OpenSessionRequest, "Open a session"),
+    Route(("/close_session",), EITHER, close_session, CloseSessionRequest, "Close a session"),
+)

@@ -30,7 +30,7 @@ class Calls:
         self._failure: str | None = None
 
     async def ask(self, command: Command, answer: Any = Any) -> list[Any]:
-        """Each rank's answer as that type, however long it takes. A refusal is a `RequestError`."""
+        """Each replica's answer as that type, however long it takes. A refusal is a `RequestError`."""
         if self._failure is not None:
             raise RequestError(self._failure, 503)
         call_id = next(self._ids)

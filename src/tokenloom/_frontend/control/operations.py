@@ -1,6 +1,7 @@
 """The operations that steer an engine, written once for the server and `Engine`."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, get_args
@@ -9,7 +10,7 @@ import msgspec
 
 from tokenloom._frontend.control.calls import QUICK_SECONDS, SLOW_SECONDS, Calls, Operation, time_limit
 from tokenloom._frontend.control.trainer.groups import TrainerGroups
-from tokenloom._frontend.control.weights import Weights
+from tokenloom._frontend.control.weight_updates import Weights
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import (
     LIVE_SETTINGS,
@@ -24,6 +25,8 @@ from tokenloom._protocol.control import (
     Pause,
     PauseMode,
     SetReleased,
+    StartProfile,
+    StopProfile,
     WeightsInfo,
 )
 from tokenloom._protocol.errors import RequestError
@@ -67,7 +70,7 @@ class Control:
     async def call(
         self, command: Command, answer: type[_T] | Any = Any, seconds: float = QUICK_SECONDS
     ) -> list[_T]:
-        """Each rank's answer to a command."""
+        """Each replica's answer to a command."""
         async with time_limit(seconds):
             return await self._calls.ask(command, answer)
 
@@ -121,7 +124,7 @@ class Control:
             await asyncio.sleep(_FLUSH_RETRY_SECONDS)
 
     async def set_settings(self, settings: Mapping[str, Any]) -> int:
-        """Changes all of them or none. Returns the number of ranks."""
+        """Changes all of them or none. Returns the number of replicas."""
         for name in settings:
             if name not in LIVE_SETTINGS:
                 message = f"{name} cannot be set on a running engine; {', '.join(LIVE_SETTINGS)} can."
@@ -141,6 +144,25 @@ class Control:
 
     async def loads(self) -> list[Load]:
         return await self.call(GetLoad(), Load)
+
+    async def start_profile(self, **options: Any) -> None:
+        """`options` are `StartProfile`'s fields. None stands for the default."""
+        defaults = {
+            "output_dir": os.environ.get("TMPDIR") or "/tmp",
+            "profile_id": f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}",
+        }
+        given = {name: value for name, value in options.items() if value is not None and value != ""}
+        try:
+            command = msgspec.convert(defaults | given, StartProfile)
+            msgspec.msgpack.encode(command)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise RequestError(f"A profile option is not valid: {error}.") from None
+        await self.call(msgspec.structs.replace(command, output_dir=os.path.abspath(command.output_dir)))
+
+    async def stop_profile(self) -> list[str]:
+        """Returns the paths of the files, each of which is on its own replica's machine."""
+        by_replica: list[list[str]] = await self.call(StopProfile(), list[str])
+        return [path for paths in by_replica for path in paths]
 
     def replay(self) -> list[Command]:
         """What brings a worker that has just started to the state of the others, in order."""

@@ -53,7 +53,7 @@ def split_safetensors(content: bytes | mmap.mmap) -> Iterator[RawTensor]:
         yield RawTensor(name, entry.dtype, entry.shape, data[first:end])
 
 
-class Spool:
+class TensorStaging:
     """One file a tensor, so that a replaced tensor takes no room. Any thread may call it."""
 
     def __init__(self) -> None:

@@ -6,8 +6,8 @@ from hashlib import blake2b
 import numpy as np
 
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._worker.served_weights import Weights
 from tokenloom._worker.stepping.stepper import Stepper
-from tokenloom._worker.weights import Weights
 
 Page = bytes | memoryview
 

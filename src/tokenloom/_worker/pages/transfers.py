@@ -16,9 +16,9 @@ from tokenloom._worker.pages.pool import Pool
 from tokenloom._worker.pages.split.decode import DecodeSide
 from tokenloom._worker.pages.split.prefill import PrefillSide
 from tokenloom._worker.pages.tiers.tier import Tier
+from tokenloom._worker.served_weights import Weights
 from tokenloom._worker.stepping.stepper import Stepper
 from tokenloom._worker.wake_timer import WakeTimer
-from tokenloom._worker.weights import Weights
 
 _EXIT_SECONDS = 5.0
 

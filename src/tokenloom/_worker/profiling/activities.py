@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenloom._backends.profiling import ACTIVITIES, Activity, Event
 from tokenloom._backends.runner import Runner
+from tokenloom._protocol.control import StartProfile
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.profiling import StartProfile
 
 STEP_TRACK, _OP_TRACK, _PYTHON_TRACK = 1, 2, 3
 TRACK_NAMES = {STEP_TRACK: "steps", _OP_TRACK: "ops, summed by kind", _PYTHON_TRACK: "Python"}

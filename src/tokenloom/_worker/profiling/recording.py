@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenloom._backends.profiling import Event
+from tokenloom._protocol.control import StartProfile
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.profiling import StartProfile
 from tokenloom._protocol.worker import Output
 from tokenloom._worker.profiling.activities import (
     STEP_TRACK,
@@ -23,7 +23,7 @@ class Recording:
     """A file that cannot be written ends the profile, and harms no request."""
 
     def __init__(
-        self, options: StartProfile, rank: int, stepper: Stepper, on_end: Callable[[], None]
+        self, options: StartProfile, replica: int, stepper: Stepper, on_end: Callable[[], None]
     ) -> None:
         self.has_ended = False
         self.written: list[Path] = []
@@ -33,11 +33,11 @@ class Recording:
         self._on_end = on_end
         self._steps_to_skip = options.start_step
         self._activities = make_activities(options)
-        name = "-".join(filter(None, [options.profile_prefix, options.profile_id, f"DP-{rank}"]))
+        name = "-".join(filter(None, [options.profile_prefix, options.profile_id, f"DP-{replica}"]))
         self._stem = Path(options.output_dir, name)
         self._files: dict[str, TraceFile] = {}  # by the ending of the name, while they are open
         try:
-            self._open_files(rank)
+            self._open_files(replica)
         except (OSError, ValueError) as error:
             self.end()
             raise RequestError(f"Cannot write the profile: {error}.", param="output_dir") from None
@@ -87,13 +87,13 @@ class Recording:
             file.discard()
         self._activities.clear()
 
-    def _open_files(self, rank: int) -> None:
+    def _open_files(self, replica: int) -> None:
         self._stem.parent.mkdir(parents=True, exist_ok=True)
         for ending in ("-prefill", "-decode") if self._options.profile_by_stage else ("",):
             path = Path(f"{self._stem}{ending}.trace.json.gz")
             if path.exists():
                 raise FileExistsError(f"{path} exists, so choose another profile_id")
-            file = self._files[ending] = TraceFile(path, f"tokenloom rank {rank}")
+            file = self._files[ending] = TraceFile(path, f"tokenloom rank {replica}")
             file.write(
                 [
                     {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}

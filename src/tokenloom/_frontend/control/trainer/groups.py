@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenloom._frontend.control.calls import SLOW_SECONDS
 from tokenloom._frontend.control.tensor_staging import RawTensor
 from tokenloom._frontend.control.trainer.messages import Broadcast, Join
-from tokenloom._frontend.control.weights import Weights
+from tokenloom._frontend.control.weight_updates import Weights
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 

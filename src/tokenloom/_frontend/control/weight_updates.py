@@ -1,4 +1,4 @@
-"""Which weights serve, and their replacement: every rank prepares, and only then does any commit."""
+"""Which weights serve, and their replacement: every replica prepares, and only then does any commit."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenloom._frontend.control.calls import SLOW_SECONDS, Calls
-from tokenloom._frontend.control.tensor_staging import RawTensor, Spool
+from tokenloom._frontend.control.tensor_staging import RawTensor, TensorStaging
 from tokenloom._protocol.control import Command, CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import RequestError, StartupError
 
@@ -17,7 +17,7 @@ _MAX_VERSION_CHARACTERS = 256
 
 @dataclass
 class _Update:
-    files: dict[str, str] = field(default_factory=dict)  # in the spool, by tensor
+    files: dict[str, str] = field(default_factory=dict)  # of the staged tensors, by tensor
     version: str | None = None
     abort: bool = False
 
@@ -35,7 +35,7 @@ class Weights:
         self._calls = calls
         self._on_change = on_change
         self._at_start = folder, info.identity
-        self._spool = Spool()
+        self._staging = TensorStaging()
         self._overlays: dict[str, str] = {}
         self._staged: _Update | None = None
         self._numbers = itertools.count(1)
@@ -74,13 +74,13 @@ class Weights:
         _check_version(version)
 
         async def update() -> int:
-            files = await asyncio.to_thread(self._spool.write, tensors)
+            files = await asyncio.to_thread(self._staging.write, tensors)
             if not files:
                 raise RequestError("The update holds no tensor.")
             staged = self._staged
             if staged is None:
                 return await self._apply(_Update(files, version, abort))
-            self._spool.remove(staged.files[name] for name in files if name in staged.files)
+            self._staging.remove(staged.files[name] for name in files if name in staged.files)
             self._staged = _Update(staged.files | files, version or staged.version, abort or staged.abort)
             return 0
 
@@ -123,11 +123,11 @@ class Weights:
         return [PrepareWeights(self.folder, tuple(self._overlays.values())), name]
 
     def close(self) -> None:
-        self._spool.close()
+        self._staging.close()
 
     def _stage_afresh(self) -> None:
         if self._staged is not None:
-            self._spool.remove(self._staged.files.values())
+            self._staging.remove(self._staged.files.values())
         self._staged = _Update()
 
     async def _apply(self, update: _Update) -> int:
@@ -136,7 +136,7 @@ class Weights:
         try:
             return await self._replace(prepare, overlays, update.version, update.abort)
         except RequestError:
-            self._spool.remove(update.files.values())
+            self._staging.remove(update.files.values())
             raise
 
     async def _replace(
@@ -155,11 +155,11 @@ class Weights:
                 await before_commit()
         except RequestError:
             with contextlib.suppress(RequestError):
-                await self._calls.ask(DiscardWeights())  # another rank may have succeeded
+                await self._calls.ask(DiscardWeights())  # another replica may have succeeded
             raise
         commit = CommitWeights(version or f"update-{next(self._numbers)}", identity, abort)
         answers: list[WeightsInfo] = await self._calls.ask(commit, WeightsInfo)
-        self._spool.remove(set(self._overlays.values()) - set(overlays.values()))
+        self._staging.remove(set(self._overlays.values()) - set(overlays.values()))
         self.folder, self._overlays = prepare.folder, overlays
         self.record(answers)
         return sum(answer.retracted for answer in answers)

@@ -6,12 +6,12 @@ from time import monotonic
 from msgspec.structs import replace
 
 from tokenloom._cluster.link import encode
-from tokenloom._cluster.prefill import PrefillRank
-from tokenloom._cluster.rank import Rank
+from tokenloom._cluster.prefill import PrefillReplica
+from tokenloom._cluster.replica import Replica
 from tokenloom._cluster.routing import Router
-from tokenloom._cluster.stream import Stream
+from tokenloom._cluster.sequence import Stream
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.adapters import LoadAdapter, UnloadAdapter
+from tokenloom._protocol.control import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.worker import ABORTED, Abort, Call, Finish, Output, Submit, ToWorker
 
 _UNHEEDED = -1  # nobody waits for the answer to a call with this id or a lower one
@@ -21,19 +21,23 @@ class Ledger:
     """Every sequence gets exactly one finish: from a worker, or else through `on_end`."""
 
     def __init__(
-        self, ranks: list[Rank], router: Router, prefill: PrefillRank | None, on_end: Callable[[Output], None]
+        self,
+        replicas: list[Replica],
+        router: Router,
+        prefill: PrefillReplica | None,
+        on_end: Callable[[Output], None],
     ) -> None:
-        self.adapters: dict[str, LoadAdapter] = {}  # that every serving rank has been sent, by digest
+        self.adapters: dict[str, LoadAdapter] = {}  # that every serving replica has been sent, by digest
         self.is_paused = False
         self.has_weights = True
-        self._ranks = ranks
+        self._replicas = replicas
         self._router = router
         self._prefill = prefill
         self._on_end = on_end
         self._streams: dict[int, Stream] = {}
-        self._parked: dict[int, Stream] = {}  # until any rank is open
-        self._suspects: dict[int, Stream] = {}  # until they can have a rank to themselves
-        self._court: Rank | None = None  # that rank
+        self._parked: dict[int, Stream] = {}  # until any replica is open
+        self._suspects: dict[int, Stream] = {}  # until they can have a replica to themselves
+        self._court: Replica | None = None  # that replica
 
     @property
     def has_begun_replies(self) -> bool:
@@ -46,15 +50,15 @@ class Ledger:
     def abort(self, ids: list[int]) -> None:
         if self._prefill is not None:
             self._prefill.abort(ids)
-        by_rank: dict[int, list[int]] = {}
+        by_replica: dict[int, list[int]] = {}
         for stream in filter(None, map(self._streams.get, ids)):
             stream.is_aborted = True
-            if stream.rank is None:
+            if stream.replica is None:
                 self._end(stream, ABORTED)
             else:
-                by_rank.setdefault(stream.rank, []).append(stream.id)
-        for index, own in by_rank.items():
-            self._ranks[index].send(encode(Abort(own)))
+                by_replica.setdefault(stream.replica, []).append(stream.id)
+        for index, own in by_replica.items():
+            self._replicas[index].send(encode(Abort(own)))
         self.dispatch()
 
     def abort_interrupted(self) -> None:
@@ -65,28 +69,28 @@ class Ledger:
             for stream in self._court.streams.values():
                 stream.is_aborted |= stream.is_suspect
 
-    def record(self, rank: Rank, outputs: list[Output]) -> None:
+    def record(self, replica: Replica, outputs: list[Output]) -> None:
         """Takes a step's outputs before the frontend does, and may amend their finishes."""
-        streams = rank.streams
+        streams = replica.streams
         for output in outputs:
             stream = streams[output.id]
             stream.reply += output.tokens
             if stream.unread_tokens:
-                rank.note_read(stream)
+                replica.note_read(stream)
             if stream.first_output_at is None:
                 stream.first_output_at = monotonic()
             if output.finish is not None:
-                rank.remove(stream)
+                replica.remove(stream)
                 self._finish(stream, output)
 
-    def take_back(self, rank: Rank, death: Death) -> None:
-        """The rank no longer serves."""
-        streams = list(rank.streams.values())
-        if rank is self._court:
+    def take_back(self, replica: Replica, death: Death) -> None:
+        """The replica no longer serves."""
+        streams = list(replica.streams.values())
+        if replica is self._court:
             self._court = None
-        self._router.forget_cache(rank)
+        self._router.forget_cache(replica)
         for stream in streams:
-            rank.remove(stream)
+            replica.remove(stream)
             verdict = stream.judge(death, was_alone=len(streams) == 1)
             if stream.is_aborted:
                 self._end(stream, ABORTED)
@@ -97,10 +101,10 @@ class Ledger:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Call it whenever a rank may have become able to take what waits."""
+        """Call it whenever a replica may have become able to take what waits."""
         if self._suspects or self._court is not None:
             self._hold_trials()
-        if self._parked and self._open_ranks():
+        if self._parked and self._open_replicas():
             parked, self._parked = self._parked, {}
             for _, stream in sorted(parked.items()):
                 self._place(stream)
@@ -136,24 +140,24 @@ class Ledger:
         """An adapter that has been unloaded goes with its stream, and cannot be loaded without weights."""
         return self.has_weights or stream.adapter is None or stream.adapter.digest in self.adapters
 
-    def _choose_court(self) -> Rank | None:
-        """An idle rank, or the one that is restarting. If that fails, another is left to fall idle."""
-        quietest = min(self._open_ranks(), key=lambda rank: len(rank.streams), default=None)
-        is_one_coming = any(not (rank.serves or rank.failed_starts) for rank in self._ranks)
+    def _choose_court(self) -> Replica | None:
+        """An idle replica, or the one that is restarting. If that fails, another is left to fall idle."""
+        quietest = min(self._open_replicas(), key=lambda replica: len(replica.streams), default=None)
+        is_one_coming = any(not (replica.serves or replica.failed_starts) for replica in self._replicas)
         return None if quietest is None or (quietest.streams and is_one_coming) else quietest
 
-    def _open_ranks(self) -> list[Rank]:
-        return [rank for rank in self._ranks if rank.serves and rank is not self._court]
+    def _open_replicas(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.serves and replica is not self._court]
 
     def _place(self, stream: Stream) -> None:
-        if (ranks := self._open_ranks()) and self._may_be_sent(stream):
-            self._send(self._router.choose(stream, ranks), stream)
+        if (replicas := self._open_replicas()) and self._may_be_sent(stream):
+            self._send(self._router.choose(stream, replicas), stream)
         else:
             self._parked[stream.id] = stream
 
-    def _send(self, rank: Rank, stream: Stream) -> None:
+    def _send(self, replica: Replica, stream: Stream) -> None:
         submit, adapter = stream.next_submit(), stream.adapter
-        if submit.tiles is not None and not rank.worker.shares_memory:
+        if submit.tiles is not None and not replica.worker.shares_memory:
             submit = replace(submit, tiles=submit.tiles.inline())
         messages: list[ToWorker] = [submit]
         if adapter is not None and adapter.digest not in self.adapters:  # it stays for as long as it is used
@@ -161,10 +165,10 @@ class Ledger:
             messages = [Call(_UNHEEDED, adapter), submit, unload]
         elif self._prefill is not None and not stream.moves:
             messages = [self._prefill.share(submit)]
-        rank.add(stream)
+        replica.add(stream)
         for message in messages:
-            rank.send(encode(message))
-        rank.watchdog.expect()
+            replica.send(encode(message))
+        replica.watchdog.expect()
 
     def _end(self, stream: Stream, finish: Finish) -> None:
         del self._streams[stream.id]

@@ -5,7 +5,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.adapters import LoadAdapter
+from tokenloom._protocol.control import LoadAdapter
 from tokenloom._protocol.worker import Output, Submit, Timings
 
 # A crash loses the step that it ends, and perhaps a draft's worth of tokens before the fatal one.
@@ -30,7 +30,7 @@ class Stream:
         "is_aborted",
         "is_suspect",
         "moves",
-        "rank",
+        "replica",
         "reply",
         "submit",
         "unread_tokens",
@@ -41,7 +41,7 @@ class Stream:
         self.submit = submit
         self.adapter = adapter
         self.reply: list[int] = []
-        self.rank: int | None = None
+        self.replica: int | None = None
         self.unread_tokens = 0
         self.first_output_at: float | None = None
         self.moves = 0

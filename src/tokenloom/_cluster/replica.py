@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # ranks are made before their workers load
+if TYPE_CHECKING:  # replicas are made before their workers load
     from tokenloom._cluster.link import Link
-    from tokenloom._cluster.stream import Stream
+    from tokenloom._cluster.sequence import Stream
     from tokenloom._cluster.worker import Worker
-    from tokenloom._protocol.cluster import Seat
     from tokenloom._protocol.config import EngineConfig
+    from tokenloom._protocol.placement import Placement
     from tokenloom._protocol.worker import Ready
     from tokenloom._watchdog import Watchdog
 
 
-class Rank:
+class Replica:
     info: Ready  # of its latest worker
     watchdog: Watchdog
 
-    def __init__(self, config: EngineConfig, seat: Seat, worker: Worker) -> None:
-        self.index = seat.rank
+    def __init__(self, config: EngineConfig, placement: Placement, worker: Worker) -> None:
+        self.index = placement.replica
         self.config = config
-        self.seat = seat
+        self.placement = placement
         self.worker = worker
         self.link: Link | None = None
         self.outage: str | None = None  # why it does not serve
@@ -39,7 +39,7 @@ class Rank:
             self.link.send(frame)
 
     def add(self, stream: Stream) -> None:
-        stream.rank = self.index
+        stream.replica = self.index
         self.streams[stream.id] = stream
         self.prompt_tokens += len(stream.submit.prompt)
         self.unread_tokens += stream.unread_tokens
@@ -49,7 +49,7 @@ class Rank:
         stream.unread_tokens = 0
 
     def remove(self, stream: Stream) -> None:
-        stream.rank = None
+        stream.replica = None
         del self.streams[stream.id]
         self.prompt_tokens -= len(stream.submit.prompt)
         self.note_read(stream)

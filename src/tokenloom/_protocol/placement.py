@@ -5,9 +5,9 @@ import msgspec
 SECRET_VARIABLE = "TOKENLOOM_CLUSTER_SECRET"
 
 
-class Seat(msgspec.Struct, frozen=True, kw_only=True):
-    rank: int = 0
-    ranks_here: int = 1  # that divide this machine's cores and GPUs, each taking the part at its rank
+class Placement(msgspec.Struct, frozen=True, kw_only=True):
+    replica: int = 0
+    replicas_here: int = 1  # that divide this machine's cores and GPUs, each taking the part at its index
     memory_share: float = 1.0  # of the free memory, for weights and the KV pool
     most_threads: int | None = None  # unless `threads` is set
     is_restart: bool = False
