@@ -1,76 +1,22 @@
-"""Downloads, from a small hub on loopback that cannot list its files."""
+"""Downloads, from a small hub on loopback."""
 
-import hashlib
 import json
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+
+from tests.hub.stand_in import COMMITS, serve_hub
 
 SHARDS = {"a.safetensors": b"first", "b.safetensors": b"second"}
 INDEX = json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()
 CONFIG = b'{"model_type": "llama"}'
 FILES = {"config.json": CONFIG, "tokenizer.json": b"[]", "model.safetensors.index.json": INDEX, **SHARDS}
-COMMITS = {"main": "1" * 40, "old": "2" * 40}
-RESOLVE = """
-import sys, tokenloom
-from tokenloom._serving.launch import resolve_config
-try:
-    print(resolve_config(dict(zip(["model_path", "revision"], sys.argv[1:]))).model_path)
-except tokenloom.StartupError as error:
-    print(error)
-"""
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        repository, _, rest = self.path.partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        commit = COMMITS.get(revision, revision)
-        checks = {
-            "RepoNotFound": repository == "/owner/model",
-            "RevisionNotFound": commit in COMMITS.values(),
-            "EntryNotFound": name in FILES,
-        }
-        error = next((code for code, passed in checks.items() if not passed), None)
-        body = b"" if error else FILES[name]
-        self.send_response(404 if error else 200)
-        if not error:
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        elif self.server.explains_errors:
-            self.send_header("X-Error-Code", error)
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-
-        def resolve(*arguments, **variables):
-            # huggingface_hub reads its settings once, on import, so each call is a process.
-            environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-            environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-            command = [sys.executable, "-c", RESOLVE, *arguments]
-            return subprocess.check_output(command, env=environment | variables, text=True).strip()
-
-        server.requests, server.resolve, server.explains_errors = [], resolve, True
+    with serve_hub(tmp_path, FILES) as server:
         yield server
-        server.shutdown()
 
 
 def test_files_are_fetched_by_name_once_and_a_missing_shard_again(hub):
@@ -135,3 +81,34 @@ def test_an_unknown_model_is_named(hub):
     assert "'owner/other': it is not a folder, and the hub has no such repository" in hub.resolve(
         "owner/other"
     )
+
+
+def test_a_cache_that_lacks_the_templates_gets_them_from_its_own_commit(hub, monkeypatch):
+    templates = [
+        "chat_template.jinja",
+        *(f"additional_chat_templates/{n}.jinja" for n in ("rag", "tool_use")),
+    ]
+    for name in templates:
+        monkeypatch.setitem(FILES, name, name.encode())
+    hub.lists_files = True
+    folder = Path(hub.resolve("owner/model"))
+    assert {name: (folder / name).read_bytes() for name in FILES} == FILES
+
+    hub.push(dict.fromkeys(FILES, b"newer"))
+    for lacking in templates[:1], templates[1:]:
+        for name in lacking:
+            (folder / name).unlink()
+        assert hub.resolve("owner/model", HF_HUB_OFFLINE="1") == str(folder)
+        assert hub.resolve("owner/model") == str(folder)
+        assert {name: (folder / name).read_bytes() for name in FILES} == FILES
+
+
+def test_the_tool_template_comes_from_a_hub_that_cannot_list(hub, monkeypatch):
+    monkeypatch.setitem(FILES, "additional_chat_templates/tool_use.jinja", b"tools")
+    assert Path(hub.resolve("owner/model"), "additional_chat_templates/tool_use.jinja").read_text() == "tools"
+
+
+def test_a_push_during_a_download_changes_none_of_its_files(hub):
+    hub.after_download = lambda: hub.push(dict.fromkeys(FILES, b"newer"))
+    folder = Path(hub.resolve("owner/model"))
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == FILES

@@ -25,6 +25,7 @@ from tokenloom._protocol.errors import StartupError
 _DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_AXES = 8
+_COMPILED = "_orig_mod."  # what torch.compile adds to the names under each module that it wraps
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -81,7 +82,8 @@ class Checkpoint:
             start, entries = _read_header(path)
             status = path.stat()
             stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            self._entries |= {prefix + name: (entry, path, start, stamp) for name, entry in entries.items()}
+            for name, entry in entries.items():
+                self._entries[prefix + name.replace(_COMPILED, "")] = entry, path, start, stamp
 
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""

@@ -26,6 +26,8 @@ _TOKENIZER_EXTRAS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_NAMED_TEMPLATES = "additional_chat_templates"
+_TOOL_TEMPLATE = f"{_NAMED_TEMPLATES}/tool_use.jinja"  # asked for by name, since tools choose it unasked
 
 
 def resolve_model(
@@ -48,7 +50,8 @@ def resolve_model(
         return _download_model(repository, check)
     # Another program may have filled the cache with only the files that it needs.
     wanted = _side_files(cached, is_embedding or not _generates(cached))
-    if not (_has_tokenizer(cached) and all(is_settled(cached, filename) for filename in wanted)):
+    if not (_has_whole_tokenizer(cached) and all(is_settled(cached, filename) for filename in wanted)):
+        repository.pin(cached)
         try:
             return _download_model(repository)
         except StartupError:  # without the hub, what is here may still do
@@ -85,6 +88,9 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
         return folder
     repository = Repository(name, revision, "tokenizer")
     if (folder := repository.cached_folder()) and _has_tokenizer(folder):
+        repository.pin(folder)
+        with contextlib.suppress(StartupError):  # without the hub, what is here may still do
+            _download_tokenizer(repository, folder)
         return folder
     found = repository.fetch(_TOKENIZER) or repository.fetch(_WORD_LIST)
     folder = (found or repository.fetch_required(_TOKENIZER)).parent
@@ -113,6 +119,9 @@ def _download_tokenizer(repository: Repository, folder: Path) -> None:
     repository.settle(folder, [_TOKENIZER, *_TOKENIZER_EXTRAS])
     if not (folder / _TOKENIZER).exists():
         repository.settle(folder, [_WORD_LIST, "added_tokens.json"])
+    if not is_settled(folder, _TOOL_TEMPLATE):  # which comes last, and so stands for them all
+        listed = {name for name in repository.list_files(_NAMED_TEMPLATES) if name.endswith(".jinja")}
+        repository.settle(folder, [*sorted(listed - {_TOOL_TEMPLATE}), _TOOL_TEMPLATE])
 
 
 def _generates(folder: Path) -> bool:
@@ -159,6 +168,11 @@ def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
 def _has_tokenizer(folder: Path) -> bool:
     has_words = (folder / _WORD_LIST).exists() and is_settled(folder, _TOKENIZER)
     return ((folder / _TOKENIZER).exists() or has_words) and is_settled(folder, "tokenizer_config.json")
+
+
+def _has_whole_tokenizer(folder: Path) -> bool:
+    extras = (*_TOKENIZER_EXTRAS, _TOOL_TEMPLATE)
+    return _has_tokenizer(folder) and all(is_settled(folder, filename) for filename in extras)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """One repository on the hub, and its place in huggingface_hub's cache.
 
-Files are fetched one by one, by name, because some mirrors cannot list a repository.
+Files are fetched one by one, by name, because some mirrors cannot list a repository. They all come from one
+commit, that of the first file or of the cached folder, whatever is pushed meanwhile.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ class Repository:
     def __init__(self, hub_id: str, revision: str | None, what: str) -> None:
         self._id = hub_id
         self._revision = revision
+        self._commit: str | None = None
         self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
 
     def cached_folder(self) -> Path | None:
@@ -24,6 +26,24 @@ class Repository:
             commit = reference.read_text().strip()
         folder = root / "snapshots" / commit
         return folder if commit.isalnum() and os.path.isdir(folder) else None
+
+    def pin(self, folder: Path) -> None:
+        """Later files come from this cached folder's commit."""
+        self._commit = folder.name
+
+    def list_files(self, subfolder: str | None = None) -> list[str]:
+        """Empty if the hub cannot list them. Fetching a file then tells what else may be wrong."""
+        from huggingface_hub import list_repo_tree
+
+        try:
+            entries = list_repo_tree(self._id, subfolder, recursive=True, revision=self._wanted)
+            return [entry.path for entry in entries if hasattr(entry, "size")]
+        except Exception:  # mirrors refuse in every way, and the HTTP library has errors of its own
+            return []
+
+    @property
+    def _wanted(self) -> str | None:
+        return self._commit or self._revision
 
     def settle(self, folder: Path, filenames: Iterable[str]) -> None:
         """Downloads those of the files that exist, and notes the others so that no later start asks."""
@@ -47,7 +67,7 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = hf_hub_download(self._id, filename, revision=self._revision, cache_dir=_cache_root())
+            path = hf_hub_download(self._id, filename, revision=self._wanted, cache_dir=_cache_root())
         except errors.GatedRepoError:
             reason = "it is gated, so accept its terms on the hub and set HF_TOKEN"
         except errors.RevisionNotFoundError:
@@ -66,6 +86,7 @@ class Repository:
         except Exception as error:  # the HTTP library's own errors, or a full disk
             reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
         else:
+            self.pin(Path(path).parents[filename.count("/")])
             return Path(path)
         raise StartupError(f"Cannot load {self._title}: {reason}.")
 
