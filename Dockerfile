@@ -1,4 +1,4 @@
-# Untested: this image has not been built or run. See docs/install.md.
+# Untested: this image has not been built or run. See docs/production.md.
 
 FROM python:3.12-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*

@@ -19,12 +19,11 @@ from tests.docs import stand_ins
 from tests.docs.pages import all_blocks, blocks, commands
 from tests.docs.shell import Shell, ports_of, run_to_end
 from tests.support import MODEL_ID, start_server
-from tokenloom._models.families.qwen2 import Qwen2
 
 # The only reasons: a GPU, other machines, an install, or a long run.
 NOT_RUN = {
     r"pip install|-m venv": "installs packages",
-    r"^docker |^cibuildwheel": "needs a container engine, and installs packages",
+    r"^docker ": "needs a container engine, and installs packages",
     r"--device cuda|benchmarks/gpu\.py": "needs a GPU",
     r"--ray-address": "needs other machines",
     r"benchmarks[/.]|examples/train_eagle\.py": "runs for minutes",
@@ -104,7 +103,6 @@ def test_python_example(block, shell, request):
         return
     with ThreadPoolExecutor(1) as pool:
         given = {
-            "Qwen2": lambda: Qwen2,
             "engine": lambda: request.getfixturevalue("engine"),
             "init_custom_process_group": lambda: stand_ins.init_custom_process_group,
             "policy": stand_ins.small_policy,

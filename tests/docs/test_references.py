@@ -11,7 +11,6 @@ from tests.docs.pages import PAGES, ROOT, all_blocks, anchors, blocks, commands,
 from tokenloom._cli.flags import parse_arguments
 
 COMMANDS = ("serve", "chat", "batch", "bench", "verify", "profile", "replay")
-SGLANG_ONLY = {"--nnodes", "--node-rank", "--dist-init-addr"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -63,7 +62,7 @@ def test_flags_in_the_text_exist(page):
     scripts = "".join(
         path.read_text() for name in ("benchmarks", "examples") for path in ROOT.glob(f"{name}/*.py")
     )
-    known = SGLANG_ONLY.union(re.findall(r'"(--[\w-]+)"', scripts), *map(flags_of, COMMANDS))
+    known = set().union(re.findall(r'"(--[\w-]+)"', scripts), *map(flags_of, COMMANDS))
     assert not flags_in(" ".join(span for span in code_spans(text) if span.startswith("--"))) - known
 
 

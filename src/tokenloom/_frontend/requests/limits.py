@@ -1,4 +1,4 @@
-"""The most that one caller may ask for, which bounds what it costs the others. See docs/limits.md."""
+"""The most that one caller may ask for, which bounds what it costs the others. See docs/requests.md."""
 
 import json
 from typing import Any

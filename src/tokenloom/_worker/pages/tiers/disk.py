@@ -1,6 +1,6 @@
 """Pages in a folder that any number of workers share. Every call here may block.
 
-docs/cache-tiers.md describes the format. An entry is only ever a shortcut: whatever goes wrong is a miss.
+docs/scheduling.md describes the format. An entry is only ever a shortcut: whatever goes wrong is a miss.
 """
 
 import contextlib
