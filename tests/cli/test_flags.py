@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -53,3 +55,19 @@ def test_a_bad_command_line_gets_one_line(capsys, flags, cause):
         config_of(*flags)
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and cause in line
+
+
+def test_help_shows_the_defaults_that_the_engine_has(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    with pytest.raises(SystemExit):
+        parse_arguments(["serve", "--help"])
+    entries = re.split(r"\n  (?=--)", capsys.readouterr().out)
+    shown = {entry.split()[0].rstrip(","): re.findall(r"\(default: (.*)\)", entry) for entry in entries}
+    assert shown["--max-running-requests"] == [str(EngineConfig(model_path="m").max_running_requests)]
+    assert (shown["--watchdog-timeout"], shown["--mem-fraction-static"]) == (["300"], ["0.85"])
+    assert (shown["--port"], shown["--disable-radix-cache"]) == (["30000"], [])
+
+
+def test_the_command_line_is_read_without_the_imports_that_would_delay_the_worker():
+    script = "import sys, tokenloom._cli as cli; cli.parse_arguments(['serve', 'm']); print(*sys.modules)"
+    assert "msgspec" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -7,6 +7,7 @@ from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
+from tokenloom._protocol.sampling import SamplerOptions
 from tokenloom._protocol.worker import Abort, Finish, Output, Ready, StepOutputs, Submit, TokenLogprob
 
 END = 2
@@ -45,7 +46,9 @@ class ScriptedWorker:
             numerics="test",
         )
         config = EngineConfig(model_path="scripted")
-        self.frontend = Frontend(config, info, tokenizer, Defaults(end_tokens=(END,), **defaults), self)
+        self.frontend = Frontend(
+            config, info, tokenizer, Defaults(end_tokens=(END,), sampling=SamplerOptions(**defaults)), self
+        )
 
     def listen(self, on_message):
         self.deliver = on_message

@@ -10,6 +10,7 @@ from tests.support import copy_model
 from tokenloom._frontend.requests.defaults import Defaults, read_defaults
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.sampling import SamplerOptions
 from tokenloom._protocol.worker import LogprobOptions
 
 BAD_REQUESTS = [
@@ -114,4 +115,6 @@ def test_defaults_and_end_tokens_come_from_every_file(tokenizer, model_dir, tmp_
         "config.json": b'{"eos_token_id": 9}',
     }
     config = EngineConfig(model_path=str(copy_model(model_dir, tmp_path, files)), sampling_defaults=source)
-    assert read_defaults(config, tokenizer) == Defaults(end_tokens=(END, 7, 8, 9), **expected)
+    assert read_defaults(config, tokenizer) == Defaults(
+        end_tokens=(END, 7, 8, 9), sampling=SamplerOptions(**expected)
+    )

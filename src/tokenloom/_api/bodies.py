@@ -14,7 +14,8 @@ from tokenloom._frontend.requests.limits import (
     is_too_deep,
 )
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.pairing import DEFAULT_BOOTSTRAP_PORT, Pairing
+from tokenloom._protocol.pairing import Pairing
+from tokenloom._protocol.settings import DEFAULT_BOOTSTRAP_PORT
 
 _FIELD_IN_ERROR = re.compile(r"at `\$\.(\w+)|field `(\w+)`")
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")

@@ -25,18 +25,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add_server_flags(parser)
     add = parser.add_argument_group("load").add_argument
-    add("--requests", type=count, default=64, metavar="N", help="how many to send (default: 64)")
-    add("--concurrency", type=streams, metavar="N", help="at once (default: 8, or 1000 with --rate)")
+    add("--requests", type=count, default=64, metavar="N", help="how many to send (default: %(default)s)")
+    add(
+        "--concurrency",
+        type=streams,
+        metavar="N",
+        help=f"at once (default: {_DEFAULT_CONCURRENCY}, or {_CONCURRENCY_AT_A_RATE} with --rate)",
+    )
     add("--rate", type=positive, default=None, metavar="R", help="arrivals a second, at random moments")
 
     group = parser.add_argument_group("requests")
     add = group.add_mutually_exclusive_group().add_argument
     add("--prompts", default=None, metavar="FILE", help="one a line, as text or JSON; reused if too few")
-    add("--prompt-words", type=count, default=100, metavar="N", help="in a made-up prompt (default: 100)")
+    add(
+        "--prompt-words",
+        type=count,
+        default=100,
+        metavar="N",
+        help="in a made-up prompt (default: %(default)s)",
+    )
     add = group.add_argument
-    add("--max-tokens", type=count, default=128, metavar="N", help="in a reply (default: 128)")
+    add("--max-tokens", type=count, default=128, metavar="N", help="in a reply (default: %(default)s)")
     add("--ignore-eos", action="store_true", help="ask for replies of exactly --max-tokens")
-    add("--temperature", type=non_negative, default=0, metavar="T", help="(default: 0)")
+    add("--temperature", type=non_negative, default=0, metavar="T", help="(default: %(default)s)")
     add("--seed", type=int, metavar="N", help="of prompts and arrivals (default: new, so nothing is cached)")
 
     add = parser.add_argument_group("results").add_argument

@@ -9,13 +9,15 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenloom._cli.engine_flags import add_engine_flags, engine_settings, prepare_process
-from tokenloom._cli.flag_types import count, non_negative
+from tokenloom._cli.flag_types import count
 from tokenloom._cli.terminal import printable
 from tokenloom._files import as_text, bare_line
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.sampling import SAMPLER_OPTIONS, Declaration
 
 if TYPE_CHECKING:
     from tokenloom import Completion, Engine
@@ -32,10 +34,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument_group("conversation").add_argument
     add("--system", default=None, metavar="TEXT", help="the system message")
-    add("--temperature", type=non_negative, default=None, metavar="T", help="(default: the model's)")
     add("--max-tokens", type=count, default=None, metavar="N", help="in a reply (default: what fits)")
     add("--seed", type=int, default=None, metavar="N", help="makes a conversation repeatable")
+    for name, declared in SAMPLER_OPTIONS.items():
+        if declared.type in (int, float):
+            default = "the model's" if declared.option.from_checkpoint else declared.default
+            text = f"{declared.option.help} (default: {default})"
+            add(f"--{name.replace('_', '-')}", type=partial(_number, declared), metavar="N", help=text)
     add_engine_flags(parser)
+
+
+def _number(declared: Declaration, text: str) -> object:
+    with contextlib.suppress(ValueError):
+        value = declared.type(text)
+        if declared.option.allows is None or declared.option.allows(value):
+            return value
+    raise argparse.ArgumentTypeError(
+        f"expected a number that is {declared.option.rule or 'valid'}, not {text!r}"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -113,7 +129,7 @@ class _Conversation:
         self._engine = engine
         self._system = arguments.system
         self._options: dict[str, Any] = {
-            "temperature": arguments.temperature,
+            **{name: value for name, value in vars(arguments).items() if name in SAMPLER_OPTIONS},
             "max_new_tokens": arguments.max_tokens,
             "seed": arguments.seed,
         }

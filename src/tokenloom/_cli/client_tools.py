@@ -18,9 +18,20 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("url", metavar="URL", help="an OpenAI-compatible server, with or without /v1")
     add("--api-key", type=key, default=None, metavar="KEY", help="its bearer token")
     add("--model", default=None, metavar="NAME", help="(default: the first that the server lists)")
-    add("--api", choices=["chat", "completions"], default="chat", help="where a prompt goes (default: chat)")
+    add(
+        "--api",
+        choices=["chat", "completions"],
+        default="chat",
+        help="where a prompt goes (default: %(default)s)",
+    )
     add("--extra-body", type=_json_object, default={}, metavar="JSON", help="more fields for every request")
-    add("--timeout", type=positive, default=300, metavar="SECONDS", help="the longest silence (default: 300)")
+    add(
+        "--timeout",
+        type=positive,
+        default=300,
+        metavar="SECONDS",
+        help="the longest silence (default: %(default)s)",
+    )
 
 
 def connect(arguments: argparse.Namespace) -> Client:

@@ -2,6 +2,9 @@
 
 import argparse
 
+integer = int
+upper_case = str.upper
+
 
 def count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) < 2**63:

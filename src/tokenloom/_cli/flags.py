@@ -1,18 +1,12 @@
 """The command line: its commands, and the flags that are not the engine's."""
 
-from __future__ import annotations
-
 import argparse
 import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
-from tokenloom._cli.engine_flags import add_model, add_runtime, add_served_model
+from tokenloom._cli.engine_flags import add_engine_flags, add_model, add_settings
 from tokenloom._cli.flag_types import count, key, port
-
-TYPE_CHECKING = False  # importing `typing` would delay the worker's start
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any, NoReturn
-
 
 # Each is a module with `add_arguments`, imported only when it is the command.
 _TOOLS = {
@@ -106,33 +100,48 @@ def _refuse_unknown(parser: argparse.ArgumentParser, kind: str, word: str, known
 def _add_replay(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="a file from --crash-dump-folder")
-    add("--parallel", type=count, default=512, metavar="N", help="requests at once (default: 512)")
+    add("--parallel", type=count, default=512, metavar="N", help="requests at once (default: %(default)s)")
     add("--model-path", "--model", metavar="MODEL", help="the model, if it is not where the dump says")
-    add("--threads", type=count, metavar="N", help="compute threads (default: the CPUs that are allowed)")
-    add("--logit-processors", action="extend", nargs="+", metavar="NAME=MODULE:ATTRIBUTE", help="as in serve")
-    add("--allowed-media-domains", action="extend", nargs="+", metavar="HOST", help="as in serve")
-    add("--allowed-local-media-path", metavar="FOLDER", help="as in serve")
+    add_settings(parser, ["threads", "logit_processors", "allowed_media_domains", "allowed_local_media_path"])
 
 
 def _add_profile(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
+    add_settings(parser, ["revision", "dtype", "quantization", "threads"])
     add = parser.add_argument_group("workload").add_argument
-    add("--streams", type=count, default=16, metavar="N", help="sequences decoding together (default: 16)")
-    add("--context", type=count, default=512, metavar="N", help="tokens that each has read (default: 512)")
-    add("--prompt-tokens", type=count, default=512, metavar="N", help="the prompt's length (default: 512)")
+    add(
+        "--streams",
+        type=count,
+        default=16,
+        metavar="N",
+        help="sequences decoding together (default: %(default)s)",
+    )
+    add(
+        "--context",
+        type=count,
+        default=512,
+        metavar="N",
+        help="tokens that each has read (default: %(default)s)",
+    )
+    add(
+        "--prompt-tokens",
+        type=count,
+        default=512,
+        metavar="N",
+        help="the prompt's length (default: %(default)s)",
+    )
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="flags in YAML, JSON or TOML; those given here win")
-    add_served_model(parser)
     _add_server(parser)
-    add_runtime(parser)
+    add_engine_flags(parser)
 
 
 def _add_server(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", type=port, default=30000, help="0 picks a free one (default: 30000)")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=port, default=30000, help="0 picks a free one (default: %(default)s)")
     add("--grpc-port", type=port, default=None, metavar="PORT", help="serve gRPC on this port")
     add(
         "--smg-grpc-mode",

@@ -17,24 +17,8 @@ from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.monitor.crash_dump import FORMAT, VERSION, Header, SavedReply, SavedRequest
 from tokenloom._hub import resolve_adapter
 from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.settings import FLAGS
 from tokenloom._serving.launch import Launch, resolve_config
-
-# A file does not choose code to import or places to reach, and a replay is in no hurry.
-_NOT_REPLAYED = (
-    "logit_processors",
-    "allowed_media_domains",
-    "allowed_local_media_path",
-    "crash_dump_folder",
-    "enable_trace",
-    "otlp_traces_endpoint",
-    "max_queued_requests",
-    "queue_timeout",
-    "threads",
-    "dp_size",
-    "ray_address",
-    "cluster_secret",
-    "enable_hierarchical_cache",
-)
 
 
 class _Version(msgspec.Struct):
@@ -45,7 +29,9 @@ class _Version(msgspec.Struct):
 def replay(arguments: argparse.Namespace) -> int:
     """Returns 0 if every request gave the same tokens, and otherwise 1."""
     header, requests = _read(Path(arguments.file))
-    settings = {name: value for name, value in header.config.items() if _is_replayed(name)}
+    settings = {
+        name: value for name, value in header.config.items() if name not in FLAGS or FLAGS[name].replayed
+    }
     tokenizer = settings.get("tokenizer_path")
     if tokenizer == settings.get("model_path") or not os.path.isdir(str(tokenizer)):
         settings["tokenizer_path"] = None  # the model's own, wherever that now is
@@ -66,10 +52,6 @@ def replay(arguments: argparse.Namespace) -> int:
         results = uvloop.run(run())
     print(f"{sum(results)} of {len(results)} requests gave the same tokens.")
     return 0 if all(results) else 1
-
-
-def _is_replayed(setting: str) -> bool:
-    return setting not in _NOT_REPLAYED and not setting.startswith(("disaggregation_", "hicache_"))
 
 
 def _read(path: Path) -> tuple[Header, list[SavedRequest]]:

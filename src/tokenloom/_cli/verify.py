@@ -22,12 +22,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
     add = parser.add_argument_group("trial").add_argument
     add("--prompts", default=None, metavar="FILE", help="one a line, as text or JSON (default: made up)")
-    add("--num-prompts", type=streams, default=4, metavar="N", help="how many to compare (default: 4)")
-    add("--crowd", type=streams, default=8, metavar="N", help="other requests beside them (default: 8)")
-    add("--rounds", type=count, default=2, metavar="N", help="crowds of each kind (default: 2)")
-    add("--max-tokens", type=count, default=64, metavar="N", help="in a reply (default: 64)")
-    add("--temperature", type=non_negative, default=0, metavar="T", help="(default: 0)")
-    add("--seed", type=int, default=1, metavar="N", help="of the prompts and the sampling (default: 1)")
+    add(
+        "--num-prompts",
+        type=streams,
+        default=4,
+        metavar="N",
+        help="how many to compare (default: %(default)s)",
+    )
+    add(
+        "--crowd",
+        type=streams,
+        default=8,
+        metavar="N",
+        help="other requests beside them (default: %(default)s)",
+    )
+    add("--rounds", type=count, default=2, metavar="N", help="crowds of each kind (default: %(default)s)")
+    add("--max-tokens", type=count, default=64, metavar="N", help="in a reply (default: %(default)s)")
+    add("--temperature", type=non_negative, default=0, metavar="T", help="(default: %(default)s)")
+    add(
+        "--seed",
+        type=int,
+        default=1,
+        metavar="N",
+        help="of the prompts and the sampling (default: %(default)s)",
+    )
     add("--json", default=None, metavar="FILE", help="save the result; - prints it instead of the table")
 
 

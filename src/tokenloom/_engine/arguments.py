@@ -22,6 +22,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
+    """For callers' type checkers, which cannot follow `_Arguments`. A test keeps the two in step."""
+
     max_new_tokens: int | None
     min_new_tokens: int
     temperature: float | None
@@ -92,6 +94,9 @@ class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"})
 
 
 _PROMPT_KEYS = ("text", "input_ids", "input_embeds")
+OPTION_NAMES = [
+    name for name in (*_Arguments.__struct_encode_fields__, "image_data") if name not in _PROMPT_KEYS
+]
 _CHAT_KEYS = ChatOptions.__annotations__.keys() - Options.__annotations__.keys()
 
 
@@ -104,7 +109,7 @@ def convert(value: object, kind: type[_T]) -> _T:
 
 
 def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[GenerationRequest]:
-    _check_names(options, Options.__annotations__)
+    _check_names(options, OPTION_NAMES)
     given = _plain(prompts)
     is_batch = isinstance(given, list | tuple) and not (given and isinstance(_plain(given[0]), int))
     batch = given if is_batch else [given]
@@ -114,14 +119,14 @@ def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Generation
     for prompt, own_rid in zip(batch, rids, strict=True):
         if not isinstance(prompt, Mapping):
             prompt = {"text" if isinstance(prompt, str) else "input_ids": prompt}
-        _check_names(prompt, [*_PROMPT_KEYS, *Options.__annotations__])
+        _check_names(prompt, [*_PROMPT_KEYS, *OPTION_NAMES])
         requests.append(_to_request({**options, "rid": own_rid, **prompt}))
     return requests
 
 
 def to_chat(messages: Messages, options: Mapping[str, Any]) -> tuple[Conversation, GenerationRequest]:
     """The conversation, and a request that lacks only its prompt."""
-    _check_names(options, ChatOptions.__annotations__)
+    _check_names(options, [*OPTION_NAMES, *_CHAT_KEYS])
     if options.get("image_data") is not None:
         raise RequestError("A chat takes images as image_url parts, not as image_data.", param="image_data")
     about_chat = {name: value for name, value in options.items() if name in _CHAT_KEYS}

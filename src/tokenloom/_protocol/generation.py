@@ -1,6 +1,6 @@
 """What every API hands to the frontend, and what it gets back."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -8,33 +8,23 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import ImageInput, Tiles
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import Pooling
+from tokenloom._protocol.sampling import FrontendOptions, SamplerOptions, with_options
 from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
 
+if TYPE_CHECKING:
 
-class SamplingParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    class _Options(SamplerOptions, FrontendOptions): ...
+
+else:
+    _Options = with_options(msgspec.Struct)
+
+
+class SamplingParams(_Options, kw_only=True, forbid_unknown_fields=True):
     """SGLang's `sampling_params`. A sampling field left at None takes the checkpoint's default."""
 
+    # Unlike the other options, these have other names and defaults on OpenAI's routes.
     max_new_tokens: int | None = 128  # None: until the context is full
     min_new_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    sampling_seed: int | None = None
-    n: int = 1
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    json_schema: str | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    custom_params: dict[str, Any] | None = None
 
 
 class SessionParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

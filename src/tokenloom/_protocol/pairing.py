@@ -4,7 +4,7 @@ import ipaddress
 
 import msgspec
 
-DEFAULT_BOOTSTRAP_PORT = 8998
+from tokenloom._protocol.settings import DEFAULT_BOOTSTRAP_PORT
 
 
 class Pairing(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ import msgspec
 from tokenloom._protocol.images import Tiles, Tiling
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
+from tokenloom._protocol.sampling import SamplerOptions
 
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
@@ -18,23 +19,14 @@ class Grammar(msgspec.Struct, frozen=True):
     text: str
 
 
-class Sampling(msgspec.Struct, omit_defaults=True, kw_only=True):
+class Sampling(SamplerOptions, kw_only=True):
     """How one sequence picks its tokens. The frontend has validated it and filled in every default."""
 
     seed: int  # in [0, 2**64)
     sample_index: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = -1
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
     min_new_tokens: int = 0
     grammar: Grammar | None = None
     logit_processor: str | None = None
-    custom_params: dict[str, Any] | None = None
 
 
 class LogprobOptions(msgspec.Struct, omit_defaults=True):

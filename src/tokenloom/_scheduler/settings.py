@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.settings import DEFAULT_LONG_PARTIAL_PREFILLS, DEFAULT_LONG_PROMPT_TOKENS
 
 _NO_LIMIT = sys.maxsize
-_DEFAULT_LONG_PROMPT_TOKENS = 512
 _MINIMUMS = {
     "max_running_requests": 1,
     "max_num_partial_prefills": 1,
@@ -44,8 +44,8 @@ class Settings(NamedTuple):
             prompt_budget=_NO_LIMIT if config.chunked_prefill_size == -1 else config.chunked_prefill_size,
             max_partial=config.max_num_partial_prefills or _NO_LIMIT,
             # Long prompts read side by side would all finish late; one at a time, only the last does.
-            max_long_partial=config.max_long_partial_prefills or 1,
-            long_threshold=config.long_prefill_token_threshold or _DEFAULT_LONG_PROMPT_TOKENS,
+            max_long_partial=config.max_long_partial_prefills or DEFAULT_LONG_PARTIAL_PREFILLS,
+            long_threshold=config.long_prefill_token_threshold or DEFAULT_LONG_PROMPT_TOKENS,
             max_queued=_NO_LIMIT if config.max_queued_requests is None else config.max_queued_requests,
             queue_timeout=config.queue_timeout,
             max_adapters=config.max_loras_per_batch,

@@ -20,6 +20,7 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
 from tokenloom._protocol.placement import SECRET_VARIABLE
+from tokenloom._protocol.settings import FLAGS
 
 if TYPE_CHECKING:
     from tokenloom._frontend.frontend import Frontend
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 _MAX_THREADS = 1024
 _MIN_SECRET_CHARACTERS = 16
-_LOCAL_PATHS = ("hicache_storage_dir", "crash_dump_folder", "chat_template", "allowed_local_media_path")
+_LOCAL_PATHS = [name for name, flag in FLAGS.items() if flag.is_path]
 
 
 def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:

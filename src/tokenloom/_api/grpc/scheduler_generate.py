@@ -14,6 +14,7 @@ from tokenloom._frontend.replies.detokenizer import ReasoningTokenCounter
 from tokenloom._frontend.replies.reply_stream import join_deltas, raise_if_failed
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
+from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS
 from tokenloom._protocol.worker import TokenLogprob
 
 
@@ -62,13 +63,9 @@ class AdapterIds:
         ]
 
 
-_SAMPLING_WHEN_ZERO = {
+_SAMPLING_WHEN_ZERO = {name: declared.default for name, declared in CHECKPOINT_OPTIONS.items()} | {
     "max_new_tokens": None,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
     "temperature": 0.0,
-    "top_k": -1,
-    "top_p": 1.0,
 }
 """What a field means when the wire leaves it out. The router applies the checkpoint's defaults."""
 

@@ -23,6 +23,7 @@ from tokenloom._api.grpc.scheduler_generate import AdapterIds
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS
 
 SCHEMA: ServiceDescriptor = sglang_scheduler_pb2.DESCRIPTOR.services_by_name["SglangScheduler"]
 
@@ -106,15 +107,14 @@ _STARTED = time.time()
 async def model_info(call: Call, message: Any) -> Reply:
     frontend = call.service.frontend
     info = await call.json("/model_info")
-    sampling_defaults = msgspec.structs.asdict(frontend.defaults)
-    end_tokens = sampling_defaults.pop("end_tokens")
+    sampling_defaults = {name: getattr(frontend.defaults.sampling, name) for name in CHECKPOINT_OPTIONS}
     labels = info.get("id2label") or {}
     return _known(messages.GetModelInfoResponse.DESCRIPTOR, info) | {
         "max_context_length": frontend.info.context_length,
         "max_req_input_len": frontend.info.max_sequence_tokens - 1,
         "vocab_size": frontend.info.vocab_size,
         "supports_vision": info["has_image_understanding"],
-        "eos_token_ids": end_tokens,
+        "eos_token_ids": frontend.defaults.end_tokens,
         "bos_token_id": special_id(frontend.tokenizer, "bos_token"),
         "pad_token_id": special_id(frontend.tokenizer, "pad_token"),
         "id2label_json": msgspec.json.encode(labels) if labels else "",

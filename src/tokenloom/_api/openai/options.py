@@ -1,7 +1,7 @@
 """The request fields that completions and chat completions share."""
 
 import os
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -9,6 +9,7 @@ from tokenloom._api.bodies import Paired
 from tokenloom._api.service import joined_salt
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
+from tokenloom._protocol.sampling import OPTIONS, FrontendOptions, SamplerOptions, with_options
 from tokenloom._protocol.worker import LogprobOptions
 
 IGNORED = Paired.ignored | {
@@ -58,35 +59,24 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
         return '{"type": "object"}' if self.type == "json_object" else None
 
 
-class Options(Paired, kw_only=True):
+if TYPE_CHECKING:
+
+    class _Options(Paired, SamplerOptions, FrontendOptions): ...
+
+else:
+    _Options = with_options(Paired)
+
+
+class Options(_Options, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
 
     # SGLang's additions
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     min_tokens: int = 0
-    sampling_seed: int | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    skip_special_tokens: bool = True
-    json_schema: str | None = None
-    regex: str | None = None
-    ebnf: str | None = None
     custom_logit_processor: str | None = None
-    custom_params: dict[str, Any] | None = None
     return_hidden_states: bool = False
     session_params: SessionParams | None = None
     priority: int = 0
@@ -113,26 +103,11 @@ class Options(Paired, kw_only=True):
         sampling = SamplingParams(
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
-            sampling_seed=self.sampling_seed if self.seed is None else self.seed,
-            n=self.n,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            no_stop_trim=self.no_stop_trim,
-            skip_special_tokens=self.skip_special_tokens,
-            json_schema=schema or self.json_schema,
-            regex=self.regex,
-            ebnf=self.ebnf,
-            custom_params=self.custom_params,
+            **{name: getattr(self, name) for name in OPTIONS},
         )
+        sampling.json_schema = schema or self.json_schema
+        if self.seed is not None:
+            sampling.sampling_seed = self.seed
         return GenerationRequest(
             sampling=sampling,
             logprobs=logprobs,

@@ -17,9 +17,8 @@ from tokenloom._backends.graph import Activation, Heads, Mixture, Norm, Projecti
 from tokenloom._backends.shard import Shard, unsharded
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.settings import DEFAULT_CUDA_GRAPH_ROWS, DEFAULT_MEM_FRACTION
 
-_MEM_FRACTION_STATIC = 0.85  # the rest holds a step's rows, its logits and the CUDA graphs
-_GRAPH_ROWS = 256
 _MOST_HEAD_DIM = 256  # a larger head's tiles do not fit in shared memory
 
 _Constant = TypeVar("_Constant", bound=Constant)
@@ -135,7 +134,7 @@ class CudaBackend:
 
     def available_bytes(self) -> int:
         free, total = self._device.memory()
-        fraction = self._config.mem_fraction_static or _MEM_FRACTION_STATIC
+        fraction = self._config.mem_fraction_static or DEFAULT_MEM_FRACTION
         return max(free - int(total * (1 - fraction)), 0)
 
     def weight_bytes(self) -> int:
@@ -149,7 +148,7 @@ class CudaBackend:
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> CudaRunner:
         config, done, total = self._config, 0, self.weight_bytes()
         is_eager = config.disable_cuda_graph or self._group is not None
-        graph_rows = 0 if is_eager else config.cuda_graph_max_bs_decode or _GRAPH_ROWS
+        graph_rows = 0 if is_eager else config.cuda_graph_max_bs_decode or DEFAULT_CUDA_GRAPH_ROWS
         try:
             for constant in self._constants:
                 constant.load(self._device)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", metavar="IN.jsonl", help='lines of OpenAI\'s batch format, or such as {"prompt": "..."}')
     add("-o", "--output", metavar="OUT.jsonl", help="is created, or continued")
     add("--max-tokens", type=count, default=None, metavar="N", help="for the lines that give none")
-    add("--parallel", type=count, default=256, metavar="N", help="lines at once (default: 256)")
+    add("--parallel", type=count, default=256, metavar="N", help="lines at once (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ import os
 import sys
 from array import array
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,13 +14,8 @@ from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.schemas import with_real_dates
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
+from tokenloom._protocol.sampling import LARGEST_MAGNITUDE, checked_options
 from tokenloom._protocol.worker import Grammar, LogprobOptions, Ready, Sampling, Submit
-
-_T = TypeVar("_T")
-
-# The sampler works in float32. These keep its quotients and sums finite without changing a result.
-_SMALLEST_DIVISOR = 1e-6
-_LARGEST_MAGNITUDE = 1e30
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -162,41 +157,16 @@ def _reply_budget(params: SamplingParams, prompt_tokens: int, info: Ready) -> in
     return available if most is None else min(most, available)
 
 
-def _or_default(given: _T | None, default: _T) -> _T:
-    return default if given is None else given
-
-
 def _sampling(params: SamplingParams, defaults: Defaults, info: Ready, seed: int) -> Sampling:
-    temperature = _or_default(params.temperature, defaults.temperature)
-    top_p = _or_default(params.top_p, defaults.top_p)
-    top_k = _or_default(params.top_k, defaults.top_k)
-    min_p = _or_default(params.min_p, defaults.min_p)
-    repetition = _or_default(params.repetition_penalty, defaults.repetition_penalty)
-    # Each test is written so that NaN fails it.
-    _require(0 <= temperature < math.inf, "temperature", "finite and at least 0", temperature)
-    _require(0 <= top_p <= 1, "top_p", "from 0 to 1", top_p)
-    _require(top_k == -1 or top_k >= 1, "top_k", "-1 (no limit) or at least 1", top_k)
-    _require(0 <= min_p <= 1, "min_p", "from 0 to 1", min_p)
-    _require(0 < repetition <= 2, "repetition_penalty", "above 0 and at most 2", repetition)
-    _require(
-        abs(params.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2", params.frequency_penalty
-    )
-    _require(abs(params.presence_penalty) <= 2, "presence_penalty", "from -2 to 2", params.presence_penalty)
-    logit_bias = params.logit_bias or {}
+    """The declarations hold each option's range. What depends on the model is checked here."""
+    sampling = Sampling(seed=seed, **checked_options(params, defaults.sampling))
+    if sampling.top_k >= info.vocab_size:
+        sampling.top_k = -1
+    logit_bias = sampling.logit_bias or {}
     _check_token_ids(logit_bias, "logit_bias", info)
     for bias in logit_bias.values():
-        _require(abs(bias) <= _LARGEST_MAGNITUDE, "logit_bias", "from -1e30 to 1e30", bias)
-    return Sampling(
-        seed=seed,
-        temperature=0.0 if temperature < _SMALLEST_DIVISOR else min(temperature, _LARGEST_MAGNITUDE),
-        top_p=top_p,
-        top_k=top_k if top_k < info.vocab_size else -1,
-        min_p=min_p,
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
-        repetition_penalty=max(repetition, _SMALLEST_DIVISOR),
-        logit_bias=logit_bias,
-    )
+        _require(abs(bias) <= LARGEST_MAGNITUDE, "logit_bias", "from -1e30 to 1e30", bias)
+    return sampling
 
 
 def _stop_strings(params: SamplingParams) -> list[str]:

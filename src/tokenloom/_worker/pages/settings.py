@@ -3,8 +3,8 @@
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.pairing import loopback_address
+from tokenloom._protocol.settings import DEFAULT_DISAGGREGATION_SECONDS
 
-_DEFAULT_TIMEOUT = 60.0
 _TIER_OPTIONS = ("hicache_size", "hicache_ratio", "hicache_storage_dir", "hicache_storage_size")
 
 
@@ -24,7 +24,7 @@ def moves_pages(config: EngineConfig) -> bool:
 
 
 def peer_timeout(config: EngineConfig) -> float:
-    return config.disaggregation_timeout or min(_DEFAULT_TIMEOUT, config.watchdog_timeout / 2)
+    return config.disaggregation_timeout or min(DEFAULT_DISAGGREGATION_SECONDS, config.watchdog_timeout / 2)
 
 
 def _check_split(config: EngineConfig) -> None:

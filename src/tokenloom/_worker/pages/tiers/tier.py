@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenloom._backends.cpu.machine import available_bytes
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.settings import DEFAULT_HICACHE_RATIO, DEFAULT_HICACHE_STORAGE_GB
 from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.pages.incoming import Buffer, IncomingPages
@@ -16,9 +17,7 @@ from tokenloom._worker.pages.tiers.disk import Disk
 from tokenloom._worker.pages.tiers.storage import Storage
 
 _GB = 10**9
-_DEFAULT_RATIO = 2
 _DEFAULT_SHARE_OF_FREE_MEMORY = 0.25  # on a CPU, the pool has already been promised 0.4 of it
-_DEFAULT_STORAGE_GB = 16
 _DISK_TIMEOUT_SECONDS = 5.0
 _PROBE_EVERY = 16  # one request in so many loads whatever the rates say, or they could never recover
 
@@ -36,7 +35,7 @@ class Tier:
         self._capacity = _host_pages(config, page_count, pool.page_bytes)
         self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # by digest, least recently evicted first
         if config.hicache_storage_dir is not None:
-            limit = int((config.hicache_storage_size or _DEFAULT_STORAGE_GB) * _GB)
+            limit = int((config.hicache_storage_size or DEFAULT_HICACHE_STORAGE_GB) * _GB)
             disk = Disk(Path(config.hicache_storage_dir), limit, pool.page_bytes)
             self.storage = Storage(disk, pool, self.costs.disk, wake)
         elif not self._capacity:
@@ -110,4 +109,4 @@ def _host_pages(config: EngineConfig, page_count: int, page_bytes: int) -> int:
     if config.hicache_ratio is not None:
         return int(config.hicache_ratio * page_count)
     fitting = int(_DEFAULT_SHARE_OF_FREE_MEMORY * available_bytes() / config.dp_size) // page_bytes
-    return min(_DEFAULT_RATIO * page_count, fitting)
+    return min(DEFAULT_HICACHE_RATIO * page_count, fitting)
