@@ -72,7 +72,8 @@ def _help(name: str) -> str:
 
 
 def _value_options(name: str) -> dict[str, Any]:
-    flag, kind = FLAGS[name], Settings.__annotations__[name]
+    flag = FLAGS[name]
+    kind: Any = Settings.__annotations__[name]
     if get_origin(kind) in (Union, UnionType):
         kind = get_args(kind)[0]  # the others are None, or for `Engine` alone
     if kind is bool:
