@@ -50,8 +50,30 @@ def test_threads_fit_affinity_and_quota(tmp_path, monkeypatch, files, threads):
     assert machine.usable_threads(fake_root(tmp_path, files)) == threads
 
 
-def test_memory_fits_the_container(tmp_path):
-    host = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB", "proc/self/cgroup": "0::/"}
-    assert machine.available_bytes(fake_root(tmp_path, host)) == 8000 * 1024
-    container = {"sys/fs/cgroup/memory.max": "5000", "sys/fs/cgroup/memory.stat": "anon 1000\nfile 3900"}
-    assert machine.available_bytes(fake_root(tmp_path, container)) == 4000
+@pytest.mark.parametrize(
+    ("files", "available"),
+    [
+        ({}, 8000 * 1024),
+        ({"memory.max": "max", "memory.high": "max", "memory.stat": "anon 1000"}, 8000 * 1024),
+        ({"memory.max": "5000", "memory.stat": "anon 1000\nfile 3900"}, 4000),
+        ({"memory.max": "max", "memory.high": "3000", "memory.stat": "anon 1000"}, 2000),
+        ({"memory.max": "2500", "memory.high": "3000", "memory.stat": "anon 1000"}, 1500),
+        ({"memory.max": "5000", "memory.stat": "anon 1000\nfile 3900\nshmem 3000"}, 1000),
+        ({"memory.high": "3000", "memory.stat": "anon 1000\nfile 3900\nshmem 3000"}, 0),
+        ({"memory.high": "3000", "memory.stat": "shmem 500", "pod/memory.max": "5000"}, 2500),
+        (
+            {
+                "memory/box/memory.limit_in_bytes": "5000",
+                "memory/box/memory.stat": "rss 700\nshmem 2000\ntotal_rss 1000\ntotal_shmem 3000",
+            },
+            1000,
+        ),
+    ],
+)
+def test_memory_fits_the_container(tmp_path, files, available):
+    host = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB",
+        "proc/self/cgroup": "4:memory:/box\n0::/pod",
+    }
+    groups = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    assert machine.available_bytes(fake_root(tmp_path, host | groups)) == available

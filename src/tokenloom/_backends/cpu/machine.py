@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # the last is cgroup version 1's
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -21,14 +22,15 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 
 def available_bytes(root: Path = _ROOT) -> int:
-    """Memory that can be had without swapping or being killed. Cached files count as free."""
+    """Memory that can be had without swapping, or being throttled or killed. Cached files count as free."""
     available = _counters(root / "proc/meminfo").get("MemAvailable:")
     limits = [available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            used = _counters(group / "memory.stat")
-            limits.append(int(limit) - used.get("anon", used.get("total_rss", 0)))
+        counters = _counters(group / "memory.stat")
+        prefix = "total_" if "total_rss" in counters else ""  # version 1, with the groups below
+        # Files in tmpfs are listed as cache too, but cannot be dropped.
+        used = sum(counters.get(prefix + name, 0) for name in ("anon", "rss", "shmem"))
+        limits += [int(limit) - used for name in _MEMORY_LIMITS if (limit := _read(group / name)).isdigit()]
     return max(0, min(limits))
 
 
