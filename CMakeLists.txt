@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(tokenloom LANGUAGES CXX)
 
 option(TOKENLOOM_KERNEL_CHECK "Build the stand-alone kernel check instead of the Python module" OFF)
+option(TOKENLOOM_SCALAR_ONLY "Leave out the vector kernels, which take most of a build's time" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -25,7 +26,9 @@ function(add_isa name source)
 endfunction()
 
 add_isa(scalar scalar.cpp)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(TOKENLOOM_SCALAR_ONLY)
+  target_compile_definitions(engine PRIVATE TOKENLOOM_SCALAR_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   # GCC 12 warns about its own AVX-512 headers.
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -Wno-uninitialized
@@ -38,9 +41,11 @@ else()
 endif()
 
 if(TOKENLOOM_KERNEL_CHECK)
-  add_executable(kernel_check tests/native/kernel_check.cpp)
-  target_compile_options(kernel_check PRIVATE ${exact_math})
-  target_link_libraries(kernel_check PRIVATE engine)
+  foreach(check kernel_check thread_check)
+    add_executable(${check} tests/native/${check}.cpp)
+    target_compile_options(${check} PRIVATE ${exact_math})
+    target_link_libraries(${check} PRIVATE engine)
+  endforeach()
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

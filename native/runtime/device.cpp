@@ -16,7 +16,8 @@ extern const Kernels kScalarKernels, kAvx2Kernels, kAvx512VnniKernels, kAvx512Ke
 
 std::vector<const Kernels*> usable_kernels() {
     std::vector<const Kernels*> usable;
-#if defined(__x86_64__)
+#if defined(TOKENLOOM_SCALAR_ONLY)
+#elif defined(__x86_64__)
     unsigned eax, ebx, ecx = 0, edx;
     __get_cpuid(1, &eax, &ebx, &ecx, &edx);
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);

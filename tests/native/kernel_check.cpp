@@ -1,5 +1,6 @@
 // Runs seeded, oddly shaped models through every usable instruction set and prints a digest of the bits
-// of each. It needs no Python, so it also runs under sanitizers and in an emulator.
+// of each. It needs no Python, so it also runs under sanitizers and in an emulator. Its arguments are the
+// numbers of threads to try, after any --brief, which prints a dash for all but a few small models.
 #include <cstdio>
 
 #include "medley.h"
@@ -89,24 +90,31 @@ uint64_t run(const char* isa, int threads, Format format, const Shape& shape) {
     return digest.value;
 }
 
-void print(uint64_t digest) { std::printf(" %016llx", static_cast<unsigned long long>(digest)); }
-
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
+    const bool brief = count > 1 && arguments[1] == std::string("--brief");
+    const auto print = [&](Format format, bool small, const auto& digest) {
+        if (brief && !(small && (format == Format::bf12 || format == Format::int8))) std::printf(" -");
+        else std::printf(" %016llx", static_cast<unsigned long long>(digest()));
+    };
     const Shape shapes[] = {{203, 128, 192, 3, 1, 64}, {77, 70, 41, 4, 2, 18}};
     for (const Kernels* kernels : usable_kernels()) {
-        for (const int threads : {1, 3}) {
+        for (const char* const argument : std::span(arguments, count).subspan(1 + brief)) {
+            const int threads = std::stoi(argument);
             std::printf("%s %d", kernels->isa, threads);
             for (const Format format :
                  {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
-                for (const Shape& shape : shapes) print(run(kernels->isa, threads, format, shape));
+                for (const Shape& shape : shapes)
+                    print(format, shape.hidden < 100,
+                          [&] { return run(kernels->isa, threads, format, shape); });
             }
-            for (const auto& [format, causal] : {std::pair(Format::f32, false),
-                                                 {Format::int8, false},
-                                                 {Format::bf12, true},
-                                                 {Format::int4, true}})
-                print(Medley(kernels->isa, threads, format, causal).run());
+            for (const auto& kind : {std::pair(Format::f32, false),
+                                     {Format::int8, false},
+                                     {Format::bf12, true},
+                                     {Format::int4, true}})
+                print(kind.first, true,
+                      [&] { return Medley(kernels->isa, threads, kind.first, kind.second).run(); });
             std::printf("\n");
         }
     }

@@ -1,4 +1,4 @@
-"""Every vector path against the scalar one: here under sanitizers, and for Arm in an emulator."""
+"""Every vector path and thread count against one scalar thread: under sanitizers, and in an Arm emulator."""
 
 import platform
 import shutil
@@ -11,6 +11,7 @@ from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import NUMERICS
 
 SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZE_THREADS = "-O2 -fsanitize=thread"  # a program that raced exits with an error
 ARM_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64"]
 
 # Servers that report one id must agree, and cached weights are keyed by it. New bits need a new id.
@@ -24,18 +25,35 @@ RECORDED_MEDLEY_BITS = {"cpu-1": "f1516d56d9bccadf db3bff11ffd48810 3be9ebff2456
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
 
 
-def digests(folder, settings, emulator=()):
-    """{(instruction set, threads): one digest for each format and model}"""
+def build(folder, settings, targets=("kernel_check",)):
     options = [f"-D{name}={value}" for name, value in (settings | {"TOKENLOOM_KERNEL_CHECK": "ON"}).items()]
     subprocess.run(["cmake", "-S", PROJECT, "-B", folder, *options], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    lines = subprocess.check_output([*emulator, folder / "kernel_check"], text=True).splitlines()
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2", "--target", *targets], check=True)
+    return folder
+
+
+def digests(folder, arguments, emulator=()):
+    """{(instruction set, threads): one digest for each format and model}"""
+    command = [*emulator, folder / "kernel_check", *map(str, arguments)]
+    lines = subprocess.check_output(command, text=True).splitlines()
     return {(isa, int(threads)): rest for isa, threads, *rest in map(str.split, lines)}
 
 
 @pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    return digests(tmp_path_factory.mktemp("sanitized"), {"CMAKE_CXX_FLAGS": SANITIZE})
+def memory_checks(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("sanitized"), {"CMAKE_CXX_FLAGS": SANITIZE})
+
+
+@pytest.fixture(scope="module")
+def sanitized(memory_checks):
+    return digests(memory_checks, [1, 3])
+
+
+@pytest.fixture(scope="module")
+def race_checks(tmp_path_factory):
+    """Scalar kernels only: tasks are the same on every instruction set, and masked stores are not watched."""
+    settings = {"CMAKE_CXX_FLAGS": SANITIZE_THREADS, "TOKENLOOM_SCALAR_ONLY": "ON"}
+    return build(tmp_path_factory.mktemp("races"), settings, ["kernel_check", "thread_check"])
 
 
 def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
@@ -43,6 +61,20 @@ def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized)
     scalar = sanitized["scalar", 1]
     assert scalar == RECORDED_BITS[NUMERICS].split() + RECORDED_MEDLEY_BITS[NUMERICS].split()
     assert sanitized == dict.fromkeys(sanitized, scalar)
+
+
+@pytest.mark.parametrize("checks", ["memory_checks", "race_checks"])
+def test_16_threads_give_the_recorded_bits_under_sanitizers(request, checks):
+    recorded = RECORDED_BITS[NUMERICS].split() + RECORDED_MEDLEY_BITS[NUMERICS].split()
+    found = digests(request.getfixturevalue(checks), ["--brief", 16])
+    assert ("scalar", 16) in found
+    for row in found.values():
+        agreed = [ours == theirs for ours, theirs in zip(row, recorded, strict=False) if ours != "-"]
+        assert agreed == [True] * 4
+
+
+def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks):
+    subprocess.run([race_checks / "thread_check"], check=True)
 
 
 @pytest.mark.skipif(
@@ -57,6 +89,6 @@ def test_neon_gives_the_bits_of_x86(sanitized, tmp_path):
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_EXE_LINKER_FLAGS": "-static",
     }
-    arm = digests(tmp_path, settings, [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
+    arm = digests(build(tmp_path, settings), [1, 3], [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
     assert ("neon", 3) in arm
     assert arm == dict.fromkeys(arm, sanitized["scalar", 1])
