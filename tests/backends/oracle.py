@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from tests.backends.rounding import Rounding, assert_explained
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
 from tokenloom._backends.graph import Norm, Projection
 
@@ -78,11 +79,12 @@ def rotated(x, rope):
 
 
 class Oracle:
-    def __init__(self, span, adapter=None):
-        self._span, self._adapter = span, adapter or {}
+    def __init__(self, span, adapter=None, rounding=None):
+        """With a `Rounding`, it errs where and as much as the back end may."""
+        self._span, self._adapter, self._rounding = span, adapter or {}, rounding
 
     def embed(self, table, scale=1.0):
-        rows = table.values[self._span.tokens].astype(float) * scale
+        rows = self._held(table)[self._span.tokens].astype(float) * scale
         if self._span.embeds is not None:
             rows[: len(self._span.embeds)] = self._span.embeds
         return rows
@@ -114,42 +116,50 @@ class Oracle:
     def add_linear(self, name, total, x, projection):
         total += self._project(x, projection)
 
-    def add_mixture(self, name, total, mixture, norm):
-        for row, scores in zip(total, self.linear(name, total, [mixture.router], norm), strict=True):
-            shares, x = np.exp(scores) / np.exp(scores).sum(), row.copy()
-            chosen = np.argsort(-scores, kind="stable")[: mixture.chosen]
-            for index in chosen:
-                expert = mixture.experts[index]
-                result = self._project(self.gated(name, x, expert.gate, expert.up, norm, "silu"), expert.down)
-                row += result * shares[index] / (shares[chosen].sum() if mixture.renormalize else 1)
-
     def attention(self, qkv, heads):
         split = qkv.reshape(len(qkv), -1, heads.dim).swapaxes(0, 1)
         queries, keys, values = np.split(split, [heads.queries, heads.queries + heads.keys])
         queries = rotated(normalized(queries, heads.query_norm), heads.rope)
         keys = rotated(normalized(keys, heads.key_norm), heads.rope)
+        queries, keys, values = map(self._bfloat16, (queries, keys, values))
         keys, values = (np.repeat(x, heads.queries // heads.keys, 0) for x in (keys, values))
         scores = queries @ keys.swapaxes(1, 2) * (heads.scale or heads.dim**-0.5)
         age = np.subtract.outer(*[np.arange(len(qkv))] * 2)
         if heads.causal:
             scores[:, (age < 0) | (age >= (heads.window or len(qkv)))] = -np.inf
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights = self._bfloat16(np.exp(scores - scores.max(-1, keepdims=True)))
         return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(len(qkv), -1)
 
     def head(self, x, weight, norm):
         self.states = normalized(x, norm)
 
     def _project(self, x, projection):
-        result = x @ projection.weight.values.T + (0 if projection.bias is None else projection.bias)
+        inputs = self._rounding.inputs(x) if self._rounding else x
+        result = inputs @ self._held(projection.weight).T + (
+            0 if projection.bias is None else projection.bias
+        )
         if delta := self._adapter.get(projection.name):
-            result += x @ delta.down.T @ delta.up.T
+            for factor in (delta.down, delta.up):
+                x = self._bfloat16(x) @ self._bfloat16(factor).T
+            result += x
         return result
 
+    def _held(self, weight):
+        return self._rounding.weights(weight.values) if self._rounding else weight.values
 
-def expected(describe, span, adapter=None):
-    oracle = Oracle(span, adapter)
+    def _bfloat16(self, values):
+        return self._rounding.bfloat16(values) if self._rounding else values
+
+
+def expected(describe, span, adapter=None, rounding=None):
+    oracle = Oracle(span, adapter, rounding)
     describe(oracle)
     return oracle.states
+
+
+def assert_matches(found, describe, span, precision, adapter=None):
+    noisy = expected(describe, span, adapter, Rounding(precision))
+    assert_explained(found, expected(describe, span, adapter), noisy)
 
 
 def load(describe, quantization=None, threads=1, pages=64, **options):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.backends.oracle import Parts, error, expected, in_chunks, load, states
+from tests.backends.oracle import Parts, assert_matches, error, expected, in_chunks, load, states
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.graph import Heads
 from tokenloom._backends.runner import LowRank, Span
@@ -50,13 +50,15 @@ def sequence(number, length=40, page=0):
     return Span([7 * index % 50 for index in range(length)], 0, [page, page + 1], adapter=number)
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.015), ("int8", 0.05)])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize("number", RANKS)
-def test_an_adapter_matches_the_oracle(number, quantization, tolerance):
+def test_an_adapter_matches_the_oracle(number, quantization):
     span = sequence(number)
     wanted = expected(describe, span, adapter(number))
     assert error(expected(describe, span), wanted) > 0.3
-    assert error(states(adapted(quantization), span), wanted) < tolerance
+    assert_matches(
+        states(adapted(quantization), span), describe, span, quantization or "bf16", adapter(number)
+    )
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.backends.oracle import Parts, error, expected, in_chunks, load, states
+from tests.backends.oracle import Parts, assert_matches, in_chunks, load, states
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
 from tokenloom._backends.graph import Heads, Rope
 from tokenloom._backends.runner import Span
@@ -19,7 +19,6 @@ CASES = {
     **{f"window {size}": replace(PLAIN, window=size) for size in (1, 2, 32, 100, 256, 257, 300)},
 }
 ENCODER = replace(PLAIN, causal=False)
-BFLOAT16_ERROR = 0.03
 
 
 def attending(*layers):
@@ -41,8 +40,8 @@ def sequence(heads, length, seed=0):
 @pytest.mark.parametrize("heads", CASES.values(), ids=CASES)
 def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads):
     describe, span = attending(heads), sequence(heads, 300 if heads.queries > 4 else 800)
-    found, wanted = states(load(describe), span), expected(describe, span)
-    assert (np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max() < BFLOAT16_ERROR
+    found = states(load(describe), span)
+    assert_matches(found, describe, span, "f32")
     for size, threads in [(1, 1), (7, 2), (61, 3)]:
         assert in_chunks(load(describe, threads=threads), span, size).tobytes() == found.tobytes()
 
@@ -51,7 +50,7 @@ def test_each_layer_has_its_own_window_and_rope():
     describe = attending(CASES["window 100"], CASES["norms"], CASES["partial scaled rope"], CASES["window 2"])
     span = sequence(PLAIN, 600)
     found = states(load(describe), span)
-    assert error(found, expected(describe, span)) < BFLOAT16_ERROR
+    assert_matches(found, describe, span, "f32")
     assert in_chunks(load(describe), span, 3).tobytes() == found.tobytes()
 
 
@@ -78,7 +77,7 @@ def test_an_encoder_sees_its_whole_span_and_nothing_else():
     runner = load(describe, pages=0)
     alone = [states(runner, span) for span in spans]
     for found, span in zip(alone, spans, strict=True):
-        assert error(found, expected(describe, span)) < BFLOAT16_ERROR
+        assert_matches(found, describe, span, "f32")
     runner = load(describe, threads=3, pages=0)
     states(runner, sequence(ENCODER, 1000)._replace(supplied=np.full((1000, 144), np.nan, np.float32)))
     assert states(runner, *spans).tobytes() == np.concatenate(alone).tobytes()

@@ -8,17 +8,19 @@ from tests.backends.oracle import (
     ACTIVATIONS,
     ArrayWeight,
     Parts,
+    assert_matches,
     error,
     expected,
     in_chunks,
     load,
+    normalized,
     states,
 )
+from tests.backends.rounding import FLOAT32, Rounding, assert_explained
 from tokenloom._backends.graph import Expert, Mixture, Projection
 from tokenloom._backends.runner import Span
 
-# The error that each precision's rounding explains, in one or two products.
-TOLERANCES = {("f32", None): 3e-6, ("bf16", None): 0.008, ("f32", "int8"): 0.04, ("bf16", "int4"): 0.35}
+PRECISIONS = [("f32", None), ("bf16", None), ("f32", "int8"), ("bf16", "int4")]
 
 
 def supplying(rows):
@@ -36,7 +38,7 @@ def test_an_activation_is_exact_to_a_millionth(activation):
     np.testing.assert_allclose(found, wanted, rtol=5e-7, atol=5e-7)
 
 
-@pytest.mark.parametrize(("dtype", "quantization"), TOLERANCES)
+@pytest.mark.parametrize(("dtype", "quantization"), PRECISIONS)
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_layer_norm_and_an_activation_around_a_product(dtype, quantization, activation, gated):
@@ -50,7 +52,24 @@ def test_a_layer_norm_and_an_activation_around_a_product(dtype, quantization, ac
 
     span = supplying(Parts(1).floats(30, 70) + 3)
     found = states(load(describe, quantization), span)
-    assert error(found, expected(describe, span)) < TOLERANCES[dtype, quantization]
+    assert_matches(found, describe, span, quantization or dtype)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_quantized_product_is_that_of_the_weights_as_they_were_rounded(quantization):
+    """The weights' rounding would hide a small fault in the product, so each is checked by itself."""
+    weight, inputs, rounding = Parts().weight(90, 192), Parts(1).floats(60, 192), Rounding(quantization)
+
+    def look_up(graph):
+        graph.head(graph.embed(weight), None, None)
+
+    def multiply(graph):
+        graph.head(graph.linear("f", graph.supplied(192), [Projection(weight)]), None, None)
+
+    held = states(load(look_up, quantization), Span(list(range(90)), 0, [])).astype(float)
+    assert_explained(held, weight.values, rounding.weights(weight.values))
+    found = states(load(multiply, quantization), supplying(inputs))
+    assert_explained(found, inputs @ held.T, rounding.inputs(inputs) @ held.T)
 
 
 def embedder(dtype="f32", segments=2):
@@ -69,7 +88,9 @@ def embedder(dtype="f32", segments=2):
 @pytest.mark.parametrize("second_segment", [None, 0, 17])
 def test_lookups_and_norms(dtype, second_segment):
     span = Span(list(range(10, 50)), 0, [], Parts(1).floats(3, 70), second_segment=second_segment)
-    assert error(states(load(embedder(dtype)), span), expected(embedder(dtype), span)) < 1e-6
+    # A value is rounded about 20 times, in sums and three norms. The worst row may err twice as much.
+    bound = 2 * 20**0.5 * FLOAT32
+    assert error(states(load(embedder(dtype)), span), expected(embedder(dtype), span)) < bound
 
 
 def test_a_lookup_counts_positions_from_the_start_of_the_sequence():
@@ -117,26 +138,60 @@ def test_bfloat16_rounds_matrices_as_torch_does(dtype):
     assert np.array_equal(found.T, torch.tensor(weight.values).bfloat16().float().numpy())
 
 
-def mixer(dtype="f32", count=19, chosen=3, renormalize=True, tied=False):
+def mixture_and_norm(dtype="f32", count=19, chosen=3, renormalize=True, tied=False):
+    parts, shapes = Parts(dtype=dtype), [(41, 70), (41, 70), (70, 41)]
+    experts = [Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(count)]
+    router = Projection(parts.weight(count, 70, 0 if tied else 0.2))
+    return Mixture(router, experts, chosen, renormalize), parts.norm(70)
+
+
+def routed(scores, mixture):
+    """Each expert's share of each row."""
+    shares = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    np.put_along_axis(shares, np.argsort(-scores, kind="stable")[:, mixture.chosen :], 0, 1)
+    return shares / shares.sum(1, keepdims=True) if mixture.renormalize else shares
+
+
+def mixer(dtype="f32", **options):
     def describe(graph):
-        parts, x = Parts(dtype=dtype), graph.supplied(70)
-        shapes = [(41, 70), (41, 70), (70, 41)]
-        experts = [Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(count)]
-        router = Projection(parts.weight(count, 70, 0 if tied else 0.2))
-        graph.add_mixture("experts", x, Mixture(router, experts, chosen, renormalize), parts.norm(70))
+        x = graph.supplied(70)
+        graph.add_mixture("experts", x, *mixture_and_norm(dtype, **options))
         graph.head(x, None, None)
 
     return describe
 
 
-@pytest.mark.parametrize(("dtype", "quantization"), TOLERANCES)
+@pytest.mark.parametrize(("dtype", "quantization"), PRECISIONS)
 @pytest.mark.parametrize(
     "options", [{}, {"renormalize": False}, {"tied": True}, {"count": 2, "chosen": 2}], ids=str
 )
-def test_a_mixture(dtype, quantization, options):
-    describe, span = mixer(dtype, **options), supplying(Parts(1).floats(60, 70))
-    found, wanted = states(load(describe, quantization), span), expected(describe, span)
-    assert error(found - span.supplied, wanted - span.supplied) < TOLERANCES[dtype, quantization] * 1.5
+def test_a_mixture_is_the_weighted_sum_of_its_experts(dtype, quantization, options):
+    """Run as a dense layer, an expert rounds just as in the mixture. That leaves float32's rounding alone."""
+    mixture, norm = mixture_and_norm(dtype, **options)
+    span = supplying(Parts(1).floats(60, 70))
+
+    def alone(expert):
+        def describe(graph):
+            inner = graph.gated("up", graph.supplied(70), expert.gate, expert.up, norm, "silu")
+            graph.head(graph.linear("down", inner, [expert.down]), None, None)
+
+        found = states(load(describe, quantization), span)
+        return (
+            found,
+            expected(describe, span),
+            expected(describe, span, None, Rounding(quantization or dtype)),
+        )
+
+    results, *references = np.stack([alone(expert) for expert in mixture.experts], 1)
+    assert_explained(results, *references)
+
+    def mixed(inputs):
+        shares = routed(inputs @ mixture.router.weight.values.T, mixture)
+        return span.supplied + np.einsum("re,erw->rw", shares, results)
+
+    inputs, rounding = normalized(span.supplied.astype(float), norm), Rounding("f32")
+    found = states(load(mixer(dtype, **options), quantization), span)
+    assert_explained(found, mixed(inputs), rounding.inputs(mixed(rounding.inputs(inputs))))
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

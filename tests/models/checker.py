@@ -1,8 +1,12 @@
 """What every family must show: transformers' logits, and the same bits however a request is scheduled."""
 
+from collections import Counter
+
 import torch
+from safetensors import safe_open
 
 from tests.executor.harness import Harness
+from tests.models.rounded import run_rounded
 from tests.models.tiny import TOKENS, load, logits_of, reference_of
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -10,35 +14,69 @@ from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import LogprobOptions
 
-MAX_DIVERGENCE = 3e-4  # keys, values and activations are rounded to bfloat16
-_NEAR_TIE = 0.05  # in a router's logits
-_OTHER_EXPERT = 0.03  # a token's divergence that rounding alone does not reach
-
 
 def check_family(folder):
-    found = divergence(reference_of(folder), folder)
-    assert found < MAX_DIVERGENCE, found
+    check_logits(reference_of(folder), folder)
     check_same_bits(folder)
 
 
-def divergence(reference, folder, tokens=TOKENS, **settings):
+def check_logits(reference, folder, tokens=TOKENS, **settings):
     found = logits_of(load(folder, threads=1, **settings), tokens)
-    return divergence_of(found, reference, tokens, 0.06 if settings.get("quantization") else 0.01)
+    assert_logits_explained(
+        found, reference, tokens, settings.get("quantization") or stored_precision(folder)
+    )
 
 
-def divergence_of(logits, reference, tokens, most_rerouted=0.01):
-    """Mean KL. Where experts nearly tie, rounding may choose the other: a few such tokens are left out."""
+def assert_logits_explained(logits, reference, tokens, precision, trained=False):
+    """`logits` are no further from the reference's than the rounding of `precision` takes its own.
+
+    KL grows with the square of an error, so 1.5 times the KL is 1.2 times the error. Two draws of the noise
+    differ by a tenth in their mean KL, and by up to two times in their worst token's.
+    """
     chosen = getattr(reference.config, "num_experts_per_tok", None)
-    result = reference(torch.tensor([tokens]), **{"output_router_logits": True} if chosen else {})
-    theirs, ours = (each.double().log_softmax(-1) for each in (result.logits[0], torch.tensor(logits)))
-    each = (theirs.exp() * (theirs - ours)).sum(-1)
-    rerouted = torch.zeros(len(tokens), dtype=torch.bool)
-    for scores in result.router_logits if chosen else ():
+    options = {"output_router_logits": True} if chosen else {}
+    exact = reference(torch.tensor([tokens]), **options)
+    draws = [run_rounded(reference, tokens, precision, seed, **options) for seed in range(3 if chosen else 1)]
+    ours = _divergences(exact.logits[0], logits)
+    theirs = torch.stack([_divergences(exact.logits[0], draw.logits[0]) for draw in draws])
+    if not chosen and not trained:
+        _assert_within(1.5, "mean", ours.mean(), theirs.mean())
+        _assert_within(4, "worst", ours.max(), theirs.max())
+        return
+    # Where experts nearly tie, rounding may choose the other, and later tokens attend to the result. A
+    # trained model too has a few tokens on an edge. The median hardly feels such rare, large events. The mean
+    # gets more slack, and leaves out the ties themselves.
+    _assert_within(1.5, "median", ours.median(), theirs.median())
+    settled = torch.ones(len(tokens), dtype=torch.bool)
+    for scores, noisy in zip(exact.router_logits, draws[0].router_logits, strict=True) if chosen else ():
         best = scores.topk(chosen + 1).values
-        rerouted |= (best[:, -2] - best[:, -1] < _NEAR_TIE) & (each > _OTHER_EXPERT)
-    if rerouted.float().mean() > most_rerouted:
-        rerouted[:] = False
-    return each[~rerouted].mean().item()
+        settled &= best[:, -2] - best[:, -1] > 8 * (noisy - scores).abs().median()  # about 4 deviations
+    if settled.sum() >= len(tokens) / 4:
+        _assert_within(3, "mean", ours[settled].mean(), theirs[:, settled].mean())
+
+
+def divergence(reference, folder, tokens=TOKENS, **settings):
+    return divergence_of(logits_of(load(folder, threads=1, **settings), tokens), reference, tokens)
+
+
+def divergence_of(logits, reference, tokens):
+    """Mean KL."""
+    return _divergences(reference(torch.tensor([tokens])).logits[0], logits).mean().item()
+
+
+def stored_precision(folder):
+    with safe_open(min(folder.glob("model*.safetensors")), "pt") as file:
+        kinds = Counter(file.get_slice(name).get_dtype().lower() for name in file.keys())  # noqa: SIM118
+    return kinds.most_common(1)[0][0]
+
+
+def _divergences(exact, logits):
+    theirs, ours = (torch.as_tensor(each).double().log_softmax(-1) for each in (exact, logits))
+    return (theirs.exp() * (theirs - ours)).sum(-1)
+
+
+def _assert_within(factor, name, ours, theirs):
+    assert ours < factor * theirs, f"the {name} KL is {ours:.2g}, and rounding explains {theirs:.2g}"
 
 
 def check_same_bits(folder, **settings):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-from tests.models.checker import MAX_DIVERGENCE, check_family, check_same_bits, divergence
+from tests.models.checker import check_family, check_logits, check_same_bits
 from tests.models.tiny import TOKENS, edit_config, edit_tensors, load, logits_of, reference_of, save_model
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
@@ -79,7 +79,8 @@ def test_matches_transformers_with_the_same_bits_on_every_path(tmp_path, family)
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gemma3", "phi3", "gpt2"])
 def test_quantized(tmp_path, family):
     reference = save(tmp_path, family)
-    assert divergence(reference, tmp_path, quantization="int8") < 3e-3
+    check_logits(reference, tmp_path, quantization="int8")
+    check_logits(reference, tmp_path, quantization="int4")
     check_same_bits(tmp_path, quantization="int4")
 
 
@@ -119,7 +120,7 @@ def test_gemma_with_a_vision_tower_serves_its_text_model(tmp_path, original_form
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = Gemma3Config(text_config=text, vision_config=vision)
     Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path, save_original_format=original_format)
-    assert divergence(reference_of(tmp_path), tmp_path) < MAX_DIVERGENCE
+    check_logits(reference_of(tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize(("family", "prefix"), [("qwen2", "model."), ("gpt2", "transformer.")])
@@ -173,7 +174,7 @@ def test_adding_yarn_as_qwen_advises_lengthens_the_context(tmp_path):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     edit_config(tmp_path, "rope_parameters", max_position_embeddings=256, rope_theta=1e6, rope_scaling=yarn)
     assert context_of(tmp_path) == 1024
-    assert divergence(reference_of(tmp_path), tmp_path) < MAX_DIVERGENCE
+    check_logits(reference_of(tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3"])

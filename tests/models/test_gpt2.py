@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.models.checker import divergence
+from tests.models.checker import check_logits
 from tests.models.tiny import reference_of
 from tests.support import PROJECT, download_model, start_server
 
@@ -23,8 +23,8 @@ def reference(folder):
 def test_logits_match_transformers(folder, reference):
     text = " ".join((PROJECT / "LICENSE").read_text().split()[:200])
     tokens = AutoTokenizer.from_pretrained(folder).encode(text)
-    assert divergence(reference, folder, tokens) <= 0.001
-    assert divergence(reference, folder, tokens, quantization="int8") <= 0.005
+    check_logits(reference, folder, tokens)
+    check_logits(reference, folder, tokens, quantization="int8")
 
 
 def test_it_completes_as_transformers_does_and_refuses_to_chat(folder, reference):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.models.checker import divergence
+from tests.backends.rounding import assert_explained
+from tests.models.checker import check_logits, divergence
+from tests.models.rounded import run_rounded
 from tests.models.tiny import TOKENS, load, logits_of, save_llama
 
 LLAMA3_ROPE = {
@@ -43,22 +45,20 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_matches_transformers(tmp_path, variant):
     reference = save_llama(tmp_path, **VARIANTS[variant])
-    assert divergence(reference, tmp_path) < 3e-4
-    assert divergence(reference, tmp_path, quantization="int8") < 2e-3
-    assert divergence(reference, tmp_path, quantization="int4") < 0.15
+    check_logits(reference, tmp_path)
+    check_logits(reference, tmp_path, quantization="int8")
+    check_logits(reference, tmp_path, quantization="int4")
 
 
 def test_yarn_of_factor_8(tmp_path):
-    """It sharpens the scores, and with them int8's error. So the control only sharpens, as much."""
+    """The control sharpens the scores as much, and stretches nothing."""
     stretched = YARN | {"factor": 8.0, "original_max_position_embeddings": 128}
     reference = save_llama(tmp_path / "yarn", rope_parameters=stretched)
     sharpened = stretched | {"factor": 1.0, "attention_factor": 1 + 0.1 * np.log(8).item()}
-    control = save_llama(tmp_path / "control", rope_parameters=sharpened)
-    assert divergence(reference, tmp_path / "yarn") < 3e-4
+    save_llama(tmp_path / "control", rope_parameters=sharpened)
     assert divergence(reference, tmp_path / "control") > 0.1
-    for quantization in "int8", "int4":
-        found = divergence(reference, tmp_path / "yarn", quantization=quantization)
-        assert found < 1.1 * divergence(control, tmp_path / "control", quantization=quantization)
+    for quantization in None, "int8", "int4":
+        check_logits(reference, tmp_path / "yarn", quantization=quantization)
 
 
 def test_reads_the_older_spelling_of_rope_settings(tmp_path):
@@ -67,7 +67,7 @@ def test_reads_the_older_spelling_of_rope_settings(tmp_path):
     scaling = config.pop("rope_parameters")
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-16", newline="\r\n")
-    assert divergence(reference, tmp_path) < 3e-4
+    check_logits(reference, tmp_path)
 
 
 def test_pruned_weights_and_dead_channels(tmp_path):
@@ -78,13 +78,15 @@ def test_pruned_weights_and_dead_channels(tmp_path):
             layer.input_layernorm.weight[:3] = 0
 
     reference = save_llama(tmp_path, edit=prune)
-    assert divergence(reference, tmp_path) < 3e-4
-    assert divergence(reference, tmp_path, quantization="int8") < 2e-3
+    check_logits(reference, tmp_path)
+    check_logits(reference, tmp_path, quantization="int8")
 
 
 def test_hidden_states_match_transformers(tmp_path):
     reference = save_llama(tmp_path, dtype=torch.float32)
     runner = load(tmp_path)
     logits_of(runner, TOKENS[:50])
-    expected = reference.model(torch.tensor([TOKENS[:50]])).last_hidden_state[0]
-    np.testing.assert_allclose(runner.hidden_states(0, 50), expected, atol=0.05)
+    exact = reference(torch.tensor([TOKENS[:50]]), output_hidden_states=True)
+    noisy = run_rounded(reference, TOKENS[:50], "f32", output_hidden_states=True)
+    wanted, noisy = (result.hidden_states[-1][0].numpy() for result in (exact, noisy))
+    assert_explained(runner.hidden_states(0, 50), wanted, noisy)

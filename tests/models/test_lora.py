@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.models.adapters import save_adapter
-from tests.models.checker import MAX_DIVERGENCE, divergence_of
+from tests.models.checker import assert_logits_explained, divergence_of
 from tests.models.test_families import save
 from tests.models.tiny import TOKENS, edit_config, edit_tensors, load, logits_of
 from tokenloom._models import lora_patterns
@@ -24,11 +24,12 @@ def deltas_of(runner, folder, max_rank=None):
     return read_adapter(config.read_text(), weights.read_bytes(), runner.adapter_targets(), max_rank)
 
 
-def divergences(model, adapter, reference, **settings):
-    """From the adapted reference: with the adapter, and without it."""
-    runner = load(model, threads=1, **settings)
+def check_adapted(model, adapter, reference, quantization=None):
+    runner = load(model, threads=1, quantization=quantization)
     runner.add_adapter(1, deltas_of(runner, adapter))
-    return [divergence_of(logits_of(runner, PROMPT, adapter=number), reference, PROMPT) for number in (1, 0)]
+    adapted, plain = (logits_of(runner, PROMPT, adapter=number) for number in (1, 0))
+    assert_logits_explained(adapted, reference, PROMPT, quantization or "bf16")
+    assert divergence_of(plain, reference, PROMPT) > 3 * divergence_of(adapted, reference, PROMPT)
 
 
 @pytest.fixture(scope="module")
@@ -60,16 +61,13 @@ def llama(tmp_path_factory):
 def test_matches_peft(tmp_path, family, options):
     save(tmp_path, family)
     reference = save_adapter(tmp_path, tmp_path / "adapter", **options)
-    adapted, plain = divergences(tmp_path, tmp_path / "adapter", reference)
-    assert adapted < MAX_DIVERGENCE
-    assert plain > 10 * MAX_DIVERGENCE
+    check_adapted(tmp_path, tmp_path / "adapter", reference)
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [("int8", 2e-3), ("int4", 0.15)])
-def test_on_a_quantized_base(llama, tmp_path, quantization, limit):
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_on_a_quantized_base(llama, tmp_path, quantization):
     reference = save_adapter(llama, tmp_path, lora_alpha=12)
-    adapted, plain = divergences(llama, tmp_path, reference, quantization=quantization)
-    assert adapted < limit < plain / 2
+    check_adapted(llama, tmp_path, reference, quantization)
 
 
 def test_an_adapter_saved_in_bfloat16_from_the_bare_model(llama, tmp_path):
@@ -80,7 +78,7 @@ def test_an_adapter_saved_in_bfloat16_from_the_bare_model(llama, tmp_path):
             name.replace(".model.layers", ".layers"): value.bfloat16() for name, value in found.items()
         },
     )
-    assert divergences(llama, tmp_path, reference)[0] < MAX_DIVERGENCE
+    check_adapted(llama, tmp_path, reference)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 
 from tests.executor.drafting.eagle_heads import TorchHead
 from tests.models.adapters import save_adapter
+from tests.models.rounded import run_rounded
 from tests.models.tiny import TOKENS, save_llama
 from tests.support import start_server, wait_until
 from tokenloom import Engine, RequestError, StartupError
@@ -73,8 +74,13 @@ def cold(client):
 def test_served_logprobs_match_peft(files, cold, tmp_path):
     reference = save_adapter(files / "base", tmp_path, seed=1)
     logprobs, tokens, _ = zip(*cold["a"], strict=True)
-    expected = reference(torch.tensor([[*LONG, *tokens[:-1]]])).logits[0, len(LONG) - 1 :].log_softmax(1)
-    assert logprobs == pytest.approx(expected[range(12), tokens].tolist(), abs=0.05)
+    text = [*LONG, *tokens[:-1]]
+    exact, noisy = (
+        result.logits[0, len(LONG) - 1 :].log_softmax(1)
+        for result in (reference(torch.tensor([text])), run_rounded(reference, text, "bf16"))
+    )
+    bound = 4 * (noisy - exact).std().item()  # four deviations of what rounding does to a logprob
+    assert logprobs == pytest.approx(exact[range(12), tokens].tolist(), abs=bound)
 
 
 def test_adapters_never_share_cached_keys(client, cold):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.models.checker import MAX_DIVERGENCE, divergence
+from tests.models.checker import check_logits
 from tests.models.tiny import TOKENS, reference_of, save_model
 
 SIZES = {"vocab_size": 301, "hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2}
@@ -111,4 +111,4 @@ def test_matches_transformers(tmp_path, name):
     text = json.dumps(COMMON | PUBLISHED[name])
     save_model(tmp_path, edit=sharpen_routers, **json.loads(text) | {"auto_map": {}})
     (tmp_path / "config.json").write_text(text)
-    assert divergence(reference_of(tmp_path), tmp_path, TOKENS[:540]) < MAX_DIVERGENCE
+    check_logits(reference_of(tmp_path), tmp_path, TOKENS[:540])

@@ -1,0 +1,67 @@
+"""Runs a transformers model with the noise of our rounding in every place where we round."""
+
+import re
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tests.backends.rounding import Rounding
+
+_ROUTER = re.compile(r"\.(gate|router)\.weight$")
+
+
+def run_rounded(model, tokens, precision, seed=0, **options):
+    model.set_experts_implementation("eager")  # which multiplies by `linear`
+    with _Rounded(model, Rounding(precision, seed)):
+        return model(torch.tensor([tokens]), **options)
+
+
+class _Rounded(TorchFunctionMode):
+    """It follows the tables in docs/precision.md. A place that it missed would only tighten a bound."""
+
+    def __init__(self, model, rounding):
+        super().__init__()
+        self._rounding = rounding
+        self._names = {_storage(weight): name for name, weight in model.named_parameters()}
+        self._head = _storage(model.get_output_embeddings().weight)
+        self._tokens = _storage(model.get_input_embeddings().weight)
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        arguments = list(arguments)
+        if function is functional.linear:
+            arguments[:2] = self._factors(*arguments[:2])
+        elif function is torch.addmm:  # GPT-2's, whose weights have a row for each input
+            inputs, weight = self._factors(arguments[1], arguments[2].T)
+            arguments[1:] = inputs, weight.T
+        elif function is functional.embedding and _storage(arguments[1]) == self._tokens:
+            rows = function(*arguments, **options or {})
+            return _apply(self._rounding.weights, rows, self._precision(arguments[1]))
+        elif function is functional.scaled_dot_product_attention:
+            queries, keys, values = (_apply(self._rounding.bfloat16, each) for each in arguments[:3])
+            # Rounding a value's share does the harm of rounding the value again.
+            arguments[:3] = queries, keys, _apply(self._rounding.bfloat16, values)
+        return function(*arguments, **options or {})
+
+    def _factors(self, inputs, weight):
+        if ".lora_" in self._names[_storage(weight)]:
+            return [_apply(self._rounding.bfloat16, each) for each in (inputs, weight)]
+        precision = self._precision(weight)
+        return _apply(self._rounding.inputs, inputs, precision), _apply(
+            self._rounding.weights, weight, precision
+        )
+
+    def _precision(self, weight):
+        if _ROUTER.search(self._names[_storage(weight)]):
+            return "f32"
+        precision = self._rounding.precision
+        return "int8" if precision == "int4" and _storage(weight) == self._head else precision
+
+
+def _storage(weight):
+    """The same for a parameter and for a view of it, such as one expert."""
+    return weight.untyped_storage().data_ptr()
+
+
+def _apply(rounding, tensor, *options):
+    return torch.from_numpy(rounding(tensor.detach().numpy(), *options))
