@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.models.tiny import load, logits_of, save_llama
-from tokenloom._checkpoints.checkpoint import Tensor
+from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._protocol.errors import StartupError
 
 

@@ -6,9 +6,7 @@ The safetensors package hands bfloat16 only to torch and copies each tensor, so 
 import copy
 import io
 import math
-import mmap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Self
 
@@ -18,6 +16,8 @@ from numpy.typing import NDArray
 
 from tokenloom._backends.graph import Dtype, Projection
 from tokenloom._backends.runner import Floats
+from tokenloom._checkpoints.folder import is_gguf
+from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats, transposed
 from tokenloom._files import read_json
 from tokenloom._protocol.errors import StartupError
@@ -36,37 +36,8 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
-@dataclass(frozen=True)
-class Tensor:
-    path: Path
-    offset: int
-    size: int
-    shape: tuple[int, ...]
-    dtype: Dtype
-    identity: str
-
-    def read(self) -> NDArray[np.uint8]:
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-        with self.path.open("rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead
-            )
-        return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
-
-    def matrix(self) -> Self:
-        """One row for each index of the first axis, as a convolution's kernels need."""
-        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])))
-
-    def __getitem__(self, index: int) -> Self:
-        """One of the matrices that are stacked along the first axis."""
-        size, identity = self.size // self.shape[0], f"{self.identity} [{index}]"
-        offset = self.offset + index * size
-        return replace(self, offset=offset, size=size, shape=self.shape[1:], identity=identity)
-
-
 class Checkpoint:
-    """`source` is a model's folder or one safetensors file. Later `overlays` replace tensors by name.
+    """`source` is a model's folder, or a safetensors or GGUF file. Later `overlays` replace tensors by name.
 
     The tensors of sentence-transformers' Dense layers are under their folders' names.
     """
@@ -75,6 +46,10 @@ class Checkpoint:
         self._source = source
         self._prefix = ""
         self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
+        self._gguf: dict[str, Tensor] = {}
+        if is_gguf(source):
+            self._gguf = _gguf_tensors(source, overlays)
+            return
         files = [("", path) for path in ([source] if source.is_file() else _weight_files(source))]
         for layer in filter(Path.is_dir, source.glob("*_Dense")):
             files += [(f"{layer.name}.", path) for path in _weight_files(layer)]
@@ -97,20 +72,28 @@ class Checkpoint:
         return next((view for view in views if name in view), views[0])
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._entries
+        return self._prefix + name in (self._gguf or self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        return (name.removeprefix(self._prefix) for name in self._entries if name.startswith(self._prefix))
+        names = self._gguf or self._entries
+        return (name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
 
     def _entry(self, name: str) -> tuple[_Entry, Path, int, str]:
-        if name not in self:
+        if self._prefix + name not in self._entries:
             raise StartupError(f"The checkpoint in {self._source} has no tensor {self._prefix}{name}.")
         return self._entries[self._prefix + name]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._entry(name)[0].shape
+        return (self._gguf.get(self._prefix + name) or self._entry(name)[0]).shape
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        if found := self._gguf.get(self._prefix + name):
+            if found.shape != shape:
+                raise StartupError(
+                    f"Tensor {self._prefix}{name} in {found.path} has shape {found.shape}, but the file's "
+                    f"metadata implies {shape}."
+                )
+            return found
         entry, path, start, stamp = self._entry(name)
         name = self._prefix + name
         dtype, (first, end) = _float_type(name, entry, path), entry.data_offsets
@@ -136,13 +119,25 @@ class Checkpoint:
     def projection(
         self, name: str, outputs: int, inputs: int, biased: bool, inputs_first: bool = False
     ) -> Projection:
-        """`inputs_first` is for a matrix stored with a row for each input."""
+        """`inputs_first` is for a matrix stored with a row for each input, as none is in a GGUF file."""
         bias = self.vector(f"{name}.bias", outputs) if biased else None
-        if inputs_first:
+        if inputs_first and not self._gguf:
             weight = transposed(self.tensor(f"{name}.weight", inputs, outputs))
         else:
             weight = self.tensor(f"{name}.weight", outputs, inputs)
         return Projection(weight, bias, self._prefix + name)
+
+
+def _gguf_tensors(path: Path, overlays: Sequence[Path]) -> dict[str, Tensor]:
+    from tokenloom._checkpoints.gguf.model import open_gguf
+    from tokenloom._checkpoints.gguf.tensors import present_tensors
+
+    if overlays:
+        name = next(iter(_read_header(overlays[-1])[1]), "")
+        raise StartupError(
+            f"Tensor {name} cannot be sent to a GGUF model; update it from disk, with another file."
+        )
+    return present_tensors(open_gguf(path))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -11,9 +11,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenloom._backends.graph import Dtype
-from tokenloom._checkpoints.checkpoint import Checkpoint, Tensor
+from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import model_folder
+from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats
 from tokenloom._files import read_json
+from tokenloom._graph.weights import is_float
 from tokenloom._protocol.errors import StartupError
 
 _OUTPUT_WEIGHTS = "lm_head.weight"
@@ -42,7 +45,7 @@ class Revision(Checkpoint):
     def __init__(self, folder: Path, overlays: Sequence[Path] = (), by_content: bool = False) -> None:
         """`by_content` gives an identity that machines agree on, for the price of reading every tensor."""
         self.by_content = by_content
-        self._settings = json.dumps(read_json(folder / "config.json"), sort_keys=True)
+        self._settings = json.dumps(read_json(model_folder(folder) / "config.json"), sort_keys=True)
         super().__init__(folder, overlays)
         self.folder = folder
         self.overlays = overlays
@@ -138,6 +141,8 @@ def _rounded(values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.uint8]:
 
 
 def _is_finite(tensor: Tensor) -> bool:
+    if not is_float(tensor.dtype):
+        return True  # its scales were checked as it was packed
     kind, exponent = _EXPONENTS[tensor.dtype]
     bits = tensor.read().ravel().view(kind)
     return all(

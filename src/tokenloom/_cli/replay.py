@@ -33,7 +33,7 @@ def replay(arguments: argparse.Namespace) -> int:
         name: value for name, value in header.config.items() if name not in FLAGS or FLAGS[name].replayed
     }
     tokenizer = settings.get("tokenizer_path")
-    if tokenizer == settings.get("model_path") or not os.path.isdir(str(tokenizer)):
+    if tokenizer == settings.get("model_path") or not os.path.exists(str(tokenizer)):
         settings["tokenizer_path"] = None  # the model's own, wherever that now is
     prepare_process(arguments)
     config = resolve_config(settings | engine_settings(arguments))

@@ -1,4 +1,4 @@
-"""Turns a hub id or a folder into a local folder, and knows which files a model needs."""
+"""Turns a hub id or a path into a local folder or GGUF file, and knows which files a model needs."""
 
 import contextlib
 import json
@@ -9,11 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokenloom._checkpoints.folder import is_gguf
 from tokenloom._files import read_json, read_text
 from tokenloom._hub.repository import Repository, is_settled
 from tokenloom._protocol.errors import StartupError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_GGUF_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.+-]*(?:/\w[\w.+-]*)*)", re.ASCII)
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
@@ -35,14 +37,20 @@ def resolve_model(
     revision: str | None = None,
     is_embedding: bool = False,
     check: Callable[[dict[str, Any]], None] | None = None,
+    needs_tokenizer: bool = False,
 ) -> Path:
-    """The folder with the model's configuration, weights and, if it has one, tokenizer.
+    """The GGUF file, or the folder with the model's configuration, weights and, if it has one, tokenizer.
 
-    `check` sees the configuration before any weights are downloaded.
+    `check` sees a folder's configuration before any weights are downloaded. A GGUF file is always checked,
+    and with `needs_tokenizer` so is its tokenizer.
     """
+    if file := _resolve_gguf(name, revision, needs_tokenizer):
+        return file
     if folder := _local_folder(name, revision, "model"):
         if not (folder / "config.json").exists():
-            raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.")
+            files = sorted(folder.glob("*.gguf"))
+            hint = f" To serve a GGUF file, name it: {files[0]}." if files else ""
+            raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.{hint}")
         return folder
     repository = Repository(name, revision, "model")
     cached = repository.cached_folder()
@@ -61,12 +69,13 @@ def resolve_model(
 
 
 def resolve_copy(folder: str, is_embedding: bool = False, tokenizer_only: bool = False) -> Path:
-    """This machine's copy of another's folder: the same path, or else the same commit from the hub."""
-    if os.path.isdir(folder):
+    """This machine's copy of another's model: the same path, or else the same commit from the hub."""
+    if os.path.isdir(folder) or is_gguf(folder):
         return Path(folder)
-    if not (cached := re.search(r"/models--([^/]+)/snapshots/(\w+)$", folder)):
-        raise StartupError(f"The folder {folder!r} does not exist on the worker's machine.")
-    hub_id, commit = cached[1].replace("--", "/"), cached[2]
+    if not (cached := re.search(r"/models--([^/]+)/snapshots/(\w+)(?:/(.+\.gguf))?$", folder)):
+        kind = "file" if folder.endswith(".gguf") else "folder"
+        raise StartupError(f"The {kind} {folder!r} does not exist on the worker's machine.")
+    hub_id, commit = cached[1].replace("--", "/") + (f":{cached[3]}" if cached[3] else ""), cached[2]
     if tokenizer_only:
         return resolve_tokenizer(hub_id, commit)
     return resolve_model(hub_id, commit, is_embedding)
@@ -84,7 +93,9 @@ def resolve_adapter(name: str) -> Path:
 
 
 def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
-    if folder := _local_folder(name, None, "tokenizer"):
+    if folder := _resolve_gguf(name, revision, needs_tokenizer=True) or _local_folder(
+        name, None, "tokenizer"
+    ):
         return folder
     repository = Repository(name, revision, "tokenizer")
     if (folder := repository.cached_folder()) and _has_tokenizer(folder):
@@ -98,9 +109,28 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
     return folder
 
 
+def _resolve_gguf(name: str, revision: str | None, needs_tokenizer: bool) -> Path | None:
+    """None if the name is not that of a GGUF file."""
+    path = os.path.expanduser(name)
+    on_hub = None if os.path.exists(path) else _GGUF_ID.fullmatch(name)
+    if not (on_hub or is_gguf(path) or (path.endswith(".gguf") and not os.path.isdir(path))):
+        return None
+    from tokenloom._hub import gguf
+
+    if on_hub:
+        file = gguf.download_gguf(on_hub[1], on_hub[2], revision, needs_tokenizer)
+    elif revision is not None:
+        raise StartupError(f"--revision applies to a hub id, but {name!r} is a file.")
+    else:
+        file = gguf.check_gguf(Path(path).absolute(), needs_tokenizer)
+    gguf.report_widening(file)
+    return file
+
+
 def _download_model(repository: Repository, check: Callable[[dict[str, Any]], None] | None = None) -> Path:
     # The weights come last, so a folder that has them has everything.
-    folder = repository.fetch_required("config.json").parent
+    hint = " If it has GGUF files, name one of them, as in OWNER/NAME:Q4_K_M."
+    folder = repository.fetch_required("config.json", hint).parent
     if check:
         check(read_json(folder / "config.json"))
     _download_tokenizer(repository, folder)
@@ -159,7 +189,10 @@ def _local_folder(name: str, revision: str | None, what: str) -> Path | None:
             raise StartupError(f"--revision applies to a hub id, but {name!r} is a folder.")
         return Path(path).absolute()
     if os.path.exists(path):
-        raise StartupError(f"The {what} {name!r} is a file; give the folder of a safetensors checkpoint.")
+        other = "" if what == "adapter" else ", or a GGUF file"
+        raise StartupError(
+            f"The {what} {name!r} is a file; give the folder of a safetensors checkpoint{other}."
+        )
     if not _HUB_ID.fullmatch(name):
         raise StartupError(f"The {what} {name!r} is neither a folder nor a hub id such as owner/name.")
     return None

@@ -6,30 +6,43 @@ commit, that of the first file or of the cached folder, whatever is pushed meanw
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+from urllib.parse import urlsplit
 
 from tokenloom._protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfFileMetadata
 
 
 class Repository:
     def __init__(self, hub_id: str, revision: str | None, what: str) -> None:
         self._id = hub_id
         self._revision = revision
+        self._root = _cache_root() / f"models--{hub_id.replace('/', '--')}"
         self._commit: str | None = None
         self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
 
     def cached_folder(self) -> Path | None:
-        root = _cache_root() / f"models--{self._id.replace('/', '--')}"
         commit = self._revision or "main"
-        if os.path.isfile(reference := root / "refs" / commit):
+        if os.path.isfile(reference := self._root / "refs" / commit):
             commit = reference.read_text().strip()
-        folder = root / "snapshots" / commit
+        folder = self._root / "snapshots" / commit
         return folder if commit.isalnum() and os.path.isdir(folder) else None
 
     def pin(self, folder: Path) -> None:
         """Later files come from this cached folder's commit."""
         self._commit = folder.name
+
+    def note_commit(self) -> None:
+        """huggingface_hub notes where a branch stands only if a file is fetched by the branch's name."""
+        reference = self._root / "refs" / (self._revision or "main")
+        if self._commit and self._commit != self._revision:
+            with contextlib.suppress(OSError):
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(self._commit)
 
     def list_files(self, subfolder: str | None = None) -> list[str]:
         """Empty if the hub cannot list them. Fetching a file then tells what else may be wrong."""
@@ -54,20 +67,64 @@ class Repository:
                     note.parent.mkdir(parents=True, exist_ok=True)
                     note.touch()
 
-    def fetch_required(self, filename: str) -> Path:
-        path = self.fetch(filename)
-        if path is None:
-            raise StartupError(
-                f"Cannot load {self._title}: it is not a folder, and the hub has no {filename} for it."
-            )
-        return path
+    def fetch_required(self, filename: str, hint: str = "") -> Path:
+        return self.fetch(filename) or self._lacks(filename, hint)
 
     def fetch(self, filename: str) -> Path | None:
         """Downloads a file, showing progress. None if the repository has no such file."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
+
+        with self._asking_for(filename):
+            path = Path(hf_hub_download(self._id, filename, revision=self._wanted, cache_dir=_cache_root()))
+            self.pin(path.parents[filename.count("/")])
+            return path
+        return None
+
+    def has(self, filename: str) -> bool:
+        return self._locate(filename) is not None
+
+    @contextlib.contextmanager
+    def open_start(self, filename: str, length: int) -> Iterator[tuple[Callable[[int], bytes], int]]:
+        """Streams up to `length` bytes of a file, and keeps none. Gives their reader, and the file's size."""
+        from urllib.request import Request, urlopen
+
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        found = self._locate(filename) or self._lacks(filename)
+        request = Request(found.location, headers={"Range": f"bytes=0-{length - 1}"})
+        is_hub = urlsplit(found.location).netloc == urlsplit(constants.ENDPOINT).netloc
+        for name, value in build_hf_headers(token=None if is_hub else False).items():
+            request.add_unredirected_header(name, value)  # the token is for the hub alone
+        with (
+            self._asking_for(filename),
+            urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as answer,
+        ):
+            yield answer.read, found.size or 0
+
+    def _locate(self, filename: str) -> "HfFileMetadata | None":
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        with self._asking_for(filename):
+            found = get_hf_file_metadata(hf_hub_url(self._id, filename, revision=self._wanted))
+            self._commit = self._commit or found.commit_hash
+            return found
+        return None
+
+    def _lacks(self, filename: str, hint: str = "") -> NoReturn:
+        raise StartupError(
+            f"Cannot load {self._title}: it is not a folder, and the hub has no {filename} for it.{hint}"
+        )
+
+    @contextlib.contextmanager
+    def _asking_for(self, filename: str) -> Iterator[None]:
+        """Words what goes wrong, and passes over the hub's answer that there is no such file."""
+        from huggingface_hub import errors
 
         try:
-            path = hf_hub_download(self._id, filename, revision=self._wanted, cache_dir=_cache_root())
+            yield
+        except StartupError:
+            raise
         except errors.GatedRepoError:
             reason = "it is gated, so accept its terms on the hub and set HF_TOKEN"
         except errors.RevisionNotFoundError:
@@ -80,14 +137,13 @@ class Repository:
             answer = error.__cause__ if uncached else error
             status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
             if status == 404 or (status is None and not uncached):
-                return None
+                return
             hub = "cannot be reached" if status is None else f"answered with status {status}"
             reason = f"it is not a folder, its {filename} is not cached, and the hub {hub}"
         except Exception as error:  # the HTTP library's own errors, or a full disk
             reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
         else:
-            self.pin(Path(path).parents[filename.count("/")])
-            return Path(path)
+            return
         raise StartupError(f"Cannot load {self._title}: {reason}.")
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenloom._backends.registry import Backend, open_backend
 from tokenloom._backends.runner import Runner
 from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_json
 from tokenloom._models import budget
 from tokenloom._models import lookup as families
@@ -79,7 +80,7 @@ def load_model(
 
     A `page_count` is that of a model which this one replaces, and whose pool's memory it inherits.
     """
-    folder = Path(config.model_path)
+    folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
     backend = (opener or open_backend)(config)
     head = _eagle_head(config)
@@ -149,7 +150,7 @@ def _open_model(
 ) -> "tuple[str, Decoder | PooledModel]":
     """Also returns the architecture, which is refused before a fault in the weight files is."""
     check_servable(settings)
-    folder = Path(config.model_path)
+    folder = model_folder(config.model_path)
     if families.gives_vectors(config, settings):
         from tokenloom._models.pooled import PooledModel, pooling_architecture
 

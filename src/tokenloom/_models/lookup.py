@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_text
 from tokenloom._models.decoder import Decoder
 from tokenloom._protocol.config import EngineConfig
@@ -24,7 +25,7 @@ def gives_vectors(config: EngineConfig, settings: dict[str, Any]) -> bool:
         or settings["model_type"] in ENCODERS
         or name.endswith(CLASSIFIER)
         or (name.endswith("Model") and "Head" not in name)
-        or _has_pooling_modules(Path(config.model_path))
+        or _has_pooling_modules(model_folder(config.model_path))
     )
 
 

@@ -9,6 +9,7 @@ import msgspec
 from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_optional_json
 from tokenloom._models.decoder import Count
 from tokenloom._models.families.bert import Encoder, Stage
@@ -61,9 +62,9 @@ class PooledModel:
         self.settings = self._body.settings
         self._checkpoint = checkpoint
         self._modules = modules = SentenceModules(
-            Path(config.model_path), self.settings["hidden_size"], checkpoint
+            model_folder(config.model_path), self.settings["hidden_size"], checkpoint
         )
-        self.context_length = self._context_length(Path(config.tokenizer_path or config.model_path))
+        self.context_length = self._context_length(model_folder(config.tokenizer_path or config.model_path))
 
         self._modes: list[Mode]
         if pooling_architecture(settings).endswith(CLASSIFIER) and not modules.modes:

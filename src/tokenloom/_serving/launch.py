@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._cluster.placement import open_host, plan_replicas
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._cluster.replica import Replica
@@ -51,8 +51,9 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     if config.threads is not None and config.threads > _MAX_THREADS:
         raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
     secret = _cluster_secret(config)
-    model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable)
-    tokenizer = model if config.tokenizer_path is None else resolve_tokenizer(config.tokenizer_path)
+    named = config.tokenizer_path
+    model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable, not named)
+    tokenizer = model if named is None else resolve_tokenizer(named)
     draft = config.speculative_draft_model_path
     if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it
         draft = str(resolve_model(draft))
@@ -105,7 +106,7 @@ class Launch:
         from tokenloom._frontend.requests.defaults import read_defaults
         from tokenloom._frontend.tokenizer import Tokenizer
 
-        self._tokenizer = Tokenizer(Path(self._config.tokenizer_path or self._config.model_path))
+        self._tokenizer = Tokenizer(model_folder(self._config.tokenizer_path or self._config.model_path))
         self._defaults = read_defaults(self._config, self._tokenizer)
         self._info = wait_until_ready(self._replicas, on_progress)
         self._cluster = Cluster(self._config, self._info, self._replicas, self._host)

@@ -115,7 +115,7 @@ def _build_stepper(
 def _tokenizer_folder(config: EngineConfig) -> str:
     """A worker that restarts after updates may find the first checkpoint gone."""
     named = config.tokenizer_path
-    return named if named and os.path.isdir(named) else config.model_path
+    return named if named and os.path.exists(named) else config.model_path
 
 
 def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, processors: list[str]) -> Ready:

@@ -20,6 +20,7 @@ from tokenloom._api.grpc import scheduler_generate
 from tokenloom._api.grpc.call import Call, Method, Reply
 from tokenloom._api.grpc.fields import refuse, rename, set_fields
 from tokenloom._api.grpc.scheduler_generate import AdapterIds
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
@@ -32,7 +33,7 @@ _CHUNK_BYTES = 64 << 10
 
 def methods(frontend: Frontend) -> dict[str, Method]:
     # Read now, since a trainer may delete the first checkpoint before a router asks.
-    tokenizer_files = read_files(frontend.tokenizer.folder, Path(frontend.config.model_path))
+    tokenizer_files = read_files(frontend.tokenizer.folder, model_folder(frontend.config.model_path))
     adapters = AdapterIds()
     return {
         "Generate": partial(scheduler_generate.generate, adapters),

@@ -1,10 +1,12 @@
 """Checks the speculation settings, and makes the drafter that they name."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from tokenloom._backends.registry import available_bytes
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.standalone import StandaloneDrafter
@@ -47,7 +49,7 @@ def check_speculation(config: EngineConfig) -> None:
             raise StartupError(f"{name} must be from {_RANGES[name][0]} to {_RANGES[name][1]}, not {value}.")
     if config.speculative_draft_model_path is not None:
         if algorithm == "STANDALONE":
-            _check_vocabulary(config, Path(config.speculative_draft_model_path))
+            _check_vocabulary(config, model_folder(config.speculative_draft_model_path))
     elif "speculative_draft_model_path" in _OPTIONS[algorithm]:
         raise StartupError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path.")
 
@@ -102,16 +104,27 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
 
 def _check_vocabulary(config: EngineConfig, draft: Path) -> None:
     ours, theirs = (
-        read_json(folder / "config.json").get("vocab_size") for folder in (Path(config.model_path), draft)
+        read_json(folder / "config.json").get("vocab_size")
+        for folder in (model_folder(config.model_path), draft)
     )
     if ours != theirs:
         raise StartupError(
             f"The draft model {draft} has a vocab_size of {theirs}, and the target has {ours}."
         )
     files = [
-        folder / "tokenizer.json" for folder in (Path(config.tokenizer_path or config.model_path), draft)
+        folder / "tokenizer.json"
+        for folder in (model_folder(config.tokenizer_path or config.model_path), draft)
     ]
     if all(file.exists() for file in files):
-        ours, theirs = (read_json(file).get("model", {}).get("vocab") for file in files)
-        if ours != theirs:
+        ours, theirs = (_tokens(read_json(file)) for file in files)
+        if ours[0] != theirs[0] and ours[1] != theirs[1]:
             raise StartupError(f"The draft model {draft} has another vocabulary than the target's tokenizer.")
+
+
+def _tokens(tokenizer: dict[str, Any]) -> tuple[object, object]:
+    """The vocabulary as it is, and without the added tokens, which a GGUF file lists among the others."""
+    vocabulary = tokenizer.get("model", {}).get("vocab")
+    if not isinstance(vocabulary, dict):
+        return vocabulary, vocabulary
+    added = {token.get("id") for token in tokenizer.get("added_tokens") or ()}
+    return vocabulary, {token: id for token, id in vocabulary.items() if id not in added}

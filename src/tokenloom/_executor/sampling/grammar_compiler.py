@@ -2,12 +2,12 @@
 
 import json
 from collections import OrderedDict
-from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from tokenloom._checkpoints.folder import keep_file
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
@@ -36,9 +36,7 @@ class GrammarCompiler:
     """Imports llguidance and parses the tokenizer on first use, so that neither delays start-up."""
 
     def __init__(self, tokenizer_folder: str, vocab_size: int, eos_token_ids: list[int]) -> None:
-        file = Path(tokenizer_folder, "tokenizer.json")
-        # Read now, since trainers delete old folders.
-        self._tokenizer_json = file.read_bytes() if file.is_file() else b""
+        self._tokenizer_json = keep_file(tokenizer_folder, "tokenizer.json")  # trainers delete old folders
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first
@@ -70,16 +68,16 @@ class GrammarCompiler:
     def _tokenizer(self) -> "LLTokenizer":
         with self._loading:
             if self._loaded is None:
-                self._loaded, self._tokenizer_json = self._load_tokenizer(), b""
+                self._loaded, self._tokenizer_json = self._load_tokenizer(), bytes
             return self._loaded
 
     def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        if not self._tokenizer_json:
+        if not (content := self._tokenizer_json()):
             raise RequestError("Structured output needs a model with a tokenizer.json.")
         try:
-            definition = json.loads(self._tokenizer_json)  # which knows byte-order marks and UTF-16
+            definition = json.loads(content)  # which knows byte-order marks and UTF-16
             # Gemma 3's text models lack their tokenizer's last token, which stands for an image.
             added = definition.get("added_tokens", ())
             definition["added_tokens"] = [token for token in added if token["id"] < self._vocab_size]

@@ -1,10 +1,10 @@
 """What a checkpoint says about sampling and about where a reply ends."""
 
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_optional_json
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
@@ -18,7 +18,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
-    folder = Path(config.model_path)
+    folder = model_folder(config.model_path)
     path = folder / "generation_config.json"
     generation = read_optional_json(path)
     fields: dict[str, Any] = {}

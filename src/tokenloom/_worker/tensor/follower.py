@@ -12,6 +12,7 @@ import msgspec
 from tokenloom._backends.ranks import Meeting, Splittable, join_ranks
 from tokenloom._backends.runner import LowRank
 from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._files import read_json
 from tokenloom._models import lookup as families
@@ -70,7 +71,7 @@ class _Follower:
         try:
             graph = ShardedGraph(self._open_backend(self._config), self._meeting.rank, self._meeting.size)
             graph.saves_packed_weights = order.saves_packed_weights
-            settings = read_json(folder / "config.json")
+            settings = read_json(model_folder(folder) / "config.json")
             families.open_decoder(settings, Revision(folder, overlays)).describe(graph)
             if graph.fingerprint() != order.fingerprint:
                 return f"The files in {folder} changed while they were read."

@@ -1,0 +1,70 @@
+"""A GGUF file as the folder of small files that a checkpoint has beside its weights."""
+
+import errno
+import io
+import os
+from collections.abc import Callable
+from functools import lru_cache, partial
+from pathlib import Path, PosixPath
+from typing import Any
+
+import msgspec
+
+from tokenloom._checkpoints.gguf.architectures import config_of, pooling_mode
+from tokenloom._checkpoints.gguf.model import GgufModel, open_gguf
+from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+
+_SAMPLING = {
+    "temperature": ("temp", float),
+    "top_p": ("top_p", float),
+    "top_k": ("top_k", int),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+_STAGES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": ""}
+
+
+class GgufPath(PosixPath):
+    """`model.gguf/config.json` and its like can be read, like paths inside a ZIP file. Nothing is stored."""
+
+    def reader(self) -> Callable[[], bytes] | None:
+        """None if there is no such file. The function goes on working when the GGUF file is gone."""
+        plain = Path(str(self))
+        source = next(filter(os.path.isfile, plain.parents), None)
+        return _files(open_gguf(source)).get(str(plain.relative_to(source))) if source else None
+
+    def exists(self, **options: Any) -> bool:
+        return self.is_file()
+
+    def is_file(self, **options: Any) -> bool:
+        return os.path.isfile(self) or self.reader() is not None
+
+    def open(self, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        read = self.reader()
+        if read is None or mode != "rb":
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return io.BufferedReader(io.BytesIO(read()))
+
+
+@lru_cache(maxsize=2)
+def _files(model: GgufModel) -> dict[str, Callable[[], bytes]]:
+    vocabulary = Vocabulary(model)
+    sampling = {
+        name: model.get(f"general.sampling.{key}", kind, None) for name, (key, kind) in _SAMPLING.items()
+    }
+    ends = {"eos_token_id": vocabulary.end_tokens()}
+    files: dict[str, Any] = {
+        "config.json": config_of(model) | ends,
+        "generation_config.json": {name: value for name, value in sampling.items() if value is not None}
+        | ends,
+        "tokenizer_config.json": vocabulary.config(),
+    }
+    if mode := pooling_mode(model):  # llama.cpp's server normalises every embedding
+        modules = [
+            {"type": f"sentence_transformers.models.{kind}", "path": at} for kind, at in _STAGES.items()
+        ]
+        files |= {"modules.json": modules, "1_Pooling/config.json": {"pooling_mode": mode}}
+    readers: dict[str, Callable[[], bytes]] = {
+        name: partial(msgspec.json.encode, content) for name, content in files.items()
+    }
+    return readers | {"tokenizer.json": lambda: msgspec.json.encode(Vocabulary(model).definition())}

@@ -1,0 +1,90 @@
+"""A GGUF model's tensors under transformers' names, with the converter's changes to them undone."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom._checkpoints.gguf.architectures import architecture_of, head_counts, tensor_names
+from tokenloom._checkpoints.gguf.header import TensorType
+from tokenloom._checkpoints.gguf.model import GgufModel
+from tokenloom._checkpoints.gguf.widening import widen, wider_dtype
+from tokenloom._checkpoints.tensor import Tensor
+from tokenloom._graph.weights import Dtype, is_float, rows_to_float32
+from tokenloom._protocol.errors import StartupError
+
+_MAX_EXPERT_MATRICES = 1 << 18
+_MAY_HAVE_ONE_ROW = ("token_types.weight", "cls.output.weight")  # and are then stored as vectors
+
+
+@dataclass(frozen=True)
+class _GgufTensor(Tensor):
+    name: str  # for errors
+    stored: TensorType
+    paired_heads: int = 0  # if the rows of so many heads are in the order of the rope's pairs
+    is_shifted: bool = False
+    factor: float = 1.0
+
+    def read(self) -> NDArray[np.uint8]:
+        rows = super().read()
+        if self.paired_heads:
+            pairs = rows.reshape(self.paired_heads, -1, 2, rows.shape[1])
+            rows = np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(rows.shape)
+        if wider_dtype(self.stored):
+            return widen(rows, self.stored, self.factor)
+        if len(self.shape) == 1 and not np.isfinite(rows_to_float32(rows, self.dtype, 1)).all():
+            raise StartupError(f"{self.name} holds a value that is NaN or infinite.")
+        # Exact, since the converter added the 1 in float32.
+        return (rows.view("<f4") - np.float32(1)).view(np.uint8) if self.is_shifted else rows
+
+    def expert(self, index: int, factors: list[float]) -> Self:
+        return replace(self[index], factor=factors[index]) if factors else self[index]
+
+
+def present_tensors(model: GgufModel) -> dict[str, Tensor]:
+    architecture, tensors = architecture_of(model), dict[str, Tensor]()
+    heads = (
+        dict(zip(("attn_q", "attn_k"), head_counts(model), strict=True)) if architecture.pairs_rope else {}
+    )
+    for theirs, ours in tensor_names(model).items():
+        entry, part = model.tensors[theirs], model.part_of[theirs]
+        shape = (1, *entry.shape) if theirs in _MAY_HAVE_ONE_ROW and len(entry.shape) == 1 else entry.shape
+        tensor = _GgufTensor(
+            part.path,
+            entry.offset,
+            entry.size,
+            shape,
+            wider_dtype(entry.type) or cast(Dtype, entry.type.name.lower()),
+            f"{part.stamp} {theirs}",
+            f"Tensor {theirs} in {part.path}",
+            entry.type,
+            heads.get(theirs.split(".")[-2], 0),
+            architecture.shifts_norms and theirs.endswith("norm.weight"),
+        )
+        is_stacked = "{expert}" in ours
+        if (
+            len(shape) not in ((3,) if is_stacked else (1, 2))
+            or (len(shape) == 1 and not is_float(tensor.dtype))
+            or (tensor.is_shifted and tensor.dtype != "f32")
+            or shape[0] % (2 * tensor.paired_heads or 1)
+        ):
+            model.damaged(f"tensor {theirs} cannot be {entry.type.name} of the shape {shape}")
+        factors = _factors(model, theirs, shape[0] if is_stacked else 1)
+        if not is_stacked:
+            tensors[ours] = replace(tensor, factor=math.prod(factors))
+        elif len(tensors) + shape[0] > _MAX_EXPERT_MATRICES:
+            model.damaged(f"its experts have more than {_MAX_EXPERT_MATRICES:,} matrices")
+        else:
+            tensors |= {ours.format(expert=index): tensor.expert(index, factors) for index in range(shape[0])}
+    return tensors
+
+
+def _factors(model: GgufModel, name: str, count: int) -> list[float]:
+    """NVFP4 may have a scale for each matrix, beside those of its blocks."""
+    scale = f"{name.removesuffix('.weight')}.scale"
+    factors = model.factors(scale) if scale in model.tensors else []
+    if len(factors) not in (0, count):
+        model.damaged(f"tensor {scale} does not have {count} values")
+    return factors

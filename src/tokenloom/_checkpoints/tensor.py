@@ -1,0 +1,41 @@
+"""A tensor's place in a file. It is a `Weight`, and is mapped only while it is read."""
+
+import math
+import mmap
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom._graph.weights import Dtype
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    size: int
+    shape: tuple[int, ...]
+    dtype: Dtype
+    identity: str
+
+    def read(self) -> NDArray[np.uint8]:
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+        with self.path.open("rb") as file:
+            mapped = mmap.mmap(
+                file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead
+            )
+        return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
+
+    def matrix(self) -> Self:
+        """One row for each index of the first axis, as a convolution's kernels need."""
+        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])))
+
+    def __getitem__(self, index: int) -> Self:
+        """One of the matrices that are stacked along the first axis."""
+        size, identity = self.size // self.shape[0], f"{self.identity} [{index}]"
+        offset = self.offset + index * size
+        return replace(self, offset=offset, size=size, shape=self.shape[1:], identity=identity)

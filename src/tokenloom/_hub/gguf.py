@@ -1,0 +1,111 @@
+"""Finds a GGUF model, on disk or as `owner/name:Q4_K_M` on the hub, and checks it before any download."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from tokenloom._checkpoints.gguf.architectures import architecture_of, tensor_names
+from tokenloom._checkpoints.gguf.header import MAX_HEADER_BYTES, WIDENED_BITS, parse_header
+from tokenloom._checkpoints.gguf.model import SPLIT_ENDING, GgufModel, Part, open_gguf, part_names
+from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+from tokenloom._hub.repository import Repository
+from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.model_types import check_servable
+
+_MAX_NAMES_SHOWN = 40
+
+
+def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
+    """Returns the first file of its split set."""
+    model = open_gguf(path)
+    _check(model, needs_tokenizer)
+    return model.path
+
+
+def download_gguf(hub_id: str, label: str, revision: str | None, needs_tokenizer: bool) -> Path:
+    """`label` is how the file's name ends, such as Q4_K_M, or else its whole path in the repository."""
+    repository = Repository(hub_id, revision, "model")
+    name = None
+    if folder := repository.cached_folder():
+        name = _choose((str(path.relative_to(folder)) for path in folder.rglob("*.gguf")), label)
+        if name and all((folder / part).exists() for part in part_names(name)):
+            return check_gguf(folder / name, needs_tokenizer)
+        if name:
+            repository.pin(folder)
+    names = part_names(name or _find(repository, hub_id, label))
+    _check(GgufModel(_remote_part(repository, hub_id, name) for name in names), needs_tokenizer)
+    paths = []
+    for number, name in enumerate(names, 1):
+        print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        paths.append(repository.fetch_required(name))
+    repository.note_commit()
+    return paths[0]
+
+
+def report_widening(path: Path) -> None:
+    stored, widened = Counter[str](), 0.0
+    for entry in open_gguf(path).tensors.values():
+        if bits := WIDENED_BITS.get(entry.type.name):
+            stored[entry.type.name] += entry.size
+            widened += entry.size // entry.type.size * entry.type.weights * bits / 8
+    if stored:
+        print(
+            f"{path.name} has tensors of {', '.join(sorted(stored))}, which are widened without rounding: "
+            f"their {stored.total() / 1e6:,.0f} MB take {widened / 1e6:,.0f} MB of memory, and loading and "
+            "decoding are slower for it.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _check(model: GgufModel, needs_tokenizer: bool) -> None:
+    check_servable({"model_type": architecture_of(model).model_type})
+    tensor_names(model)
+    if needs_tokenizer:
+        Vocabulary(model).check()
+
+
+def _remote_part(repository: Repository, hub_id: str, name: str) -> Part:
+    with repository.open_start(name, MAX_HEADER_BYTES) as (read, size):
+        return Part(Path(hub_id, name), parse_header(read, size, f"{hub_id}/{name}"))
+
+
+def _find(repository: Repository, hub_id: str, label: str) -> str:
+    if label.endswith(".gguf"):
+        return label
+    if listed := repository.list_files():
+        if name := _choose(listed, label):
+            return name
+        models = ", ".join(sorted({_stem(name) for name in listed if _is_model(name)})[:_MAX_NAMES_SHOWN])
+        raise StartupError(
+            f"{hub_id!r} has no GGUF file whose name ends in {label}; it has {models or 'none'}."
+        )
+    # Without a listing, there are the few ways in which publishers name a file after its repository.
+    base = re.sub(r"[-_.]gguf$", "", hub_id.rpartition("/")[2], flags=re.IGNORECASE)
+    usual = [f"{base}-{label.upper()}.gguf", f"{base}.{label.upper()}.gguf", f"{base}-{label}.gguf"]
+    usual = list(dict.fromkeys([*usual, usual[0].lower()]))
+    if name := next(filter(repository.has, usual), None):
+        return name
+    raise StartupError(
+        f"The hub does not list the files of {hub_id!r}, and has no {usual[0]}; name the file, as in "
+        f"{hub_id}:FILE.gguf."
+    )
+
+
+def _choose(names: Iterable[str], label: str) -> str | None:
+    """The shortest name that fits, so that Q2_K is not taken for UD-Q2_K where there are both."""
+    if label.endswith(".gguf"):
+        return label if label in names else None
+    ending = re.compile(rf"(^|[-._]){re.escape(label)}$", re.IGNORECASE)
+    fitting = [name for name in names if _is_model(name) and ending.search(_stem(name))]
+    return min(fitting, key=lambda name: (len(_stem(name)), len(name), name), default=None)
+
+
+def _is_model(name: str) -> bool:
+    return name.endswith(".gguf") and not re.search(r"mmproj|imatrix|^mtp-", _stem(name), re.IGNORECASE)
+
+
+def _stem(name: str) -> str:
+    return PurePosixPath(SPLIT_ENDING.sub("", name)).stem
