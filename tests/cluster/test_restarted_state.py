@@ -118,18 +118,19 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
 
 @pytest.mark.parametrize("dies", [False, True])
 def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, loading, monkeypatch, dies):
-    async def slowly(self, command, original=Restart._tell, **options):
+    async def slowly(self, command, original=Restart._tell):
         catching_up.set()
         await asyncio.sleep(0.5)
         if dies:
             (loading / "hold").touch()  # so that only this failure can let the updates go on
             self._replica.worker.kill()
-        await original(self, command, **options)
+        return await original(self, command)
 
     monkeypatch.setattr(Restart, "_tell", slowly)
     others, catching_up = workers(), threading.Event()
     with open_engine(model, dp_size=2) as engine:
         old = answer(engine)
+        engine.set_internal_state(max_running_requests=7)  # so that there is something to catch up with
         kill([last_rank(others).pid])
         assert catching_up.wait(60)
         for folder in (trained, model, trained):

@@ -6,6 +6,7 @@ import functools
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.sampling import SamplerOptions
 from tokenloom._protocol.worker import Abort, Finish, Output, Ready, StepOutputs, Submit, TokenLogprob
@@ -46,6 +47,7 @@ class ScriptedWorker:
             numerics="test",
         )
         config = EngineConfig(model_path="scripted")
+        self.state = DesiredState.at_start(config, info.weights_identity)
         self.frontend = Frontend(
             config, info, tokenizer, Defaults(end_tokens=(END,), sampling=SamplerOptions(**defaults)), self
         )

@@ -1,31 +1,19 @@
-"""Stands where the frontend expects one worker, for any number of them."""
+"""Presents any number of workers to the frontend as one, and restarts those that die."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
 
 from tokenloom._cluster.broadcast import Broadcast
-from tokenloom._cluster.dispatcher import Ledger
-from tokenloom._cluster.prefill import PrefillReplica
+from tokenloom._cluster.dispatcher import Dispatcher, PrefillReplica
 from tokenloom._cluster.replica import Replica
-from tokenloom._cluster.restart import NotBack, Restart
+from tokenloom._cluster.restart import Restart, RestartFailed
 from tokenloom._cluster.routing import Router
 from tokenloom._cluster.worker import SILENT_SECONDS, Death, Host
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.control import (
-    Command,
-    CommitWeights,
-    Continue,
-    FlushCache,
-    LoadAdapter,
-    Pause,
-    PrepareWeights,
-    SetReleased,
-    UnloadAdapter,
-)
-from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.control import Command
+from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.worker import (
     Abort,
     Call,
@@ -44,39 +32,37 @@ from tokenloom._watchdog import Watchdog
 _log = logging.getLogger("tokenloom")
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
-# A replica is no longer waited for after so many starts that fail by themselves, or after so long an outage.
+# Nothing waits for a replica after this many starts have failed by themselves, or after an outage this long.
 _MOST_FAULTS, _LONGEST_OUTAGE_SECONDS = 3, 300.0
 
 
-class Steering(NamedTuple):
-    """What the frontend knows about the state that workers are meant to be in."""
-
-    replay: Callable[[], list[Command]]
-    weight_version: Callable[[], str]
-    is_suspended: Callable[[], bool]
-
-
 class Cluster:
-    """Sends `Failed` only when no replica serves and none can come back."""
-
-    steering: Steering
+    """Sends `Failed` only when no replica serves and none is expected to come back."""
 
     def __init__(self, config: EngineConfig, info: Ready, replicas: list[Replica], host: Host) -> None:
         self._config = config
         self._info = info
         self._replicas = replicas
         self._host = host
-        self._decoders = replicas[: config.dp_size]
+        self._routed = replicas[: config.dp_size]  # all but the prefill replica
         self._prefill = PrefillReplica(replicas[-1]) if len(replicas) > config.dp_size else None
-        self._router = Router(config, self._decoders)
-        self._ledger = Ledger(self._decoders, self._router, self._prefill, self._end_soon)
-        patience = max(SILENT_SECONDS, config.watchdog_timeout)
-        self._calls = Broadcast(
-            replicas, patience, self._on_result, self._on_dissent, lambda: self._ledger.has_begun_replies
+        self._router = Router(config, self._routed)
+        self._calls: Broadcast = Broadcast(
+            replicas,
+            DesiredState.at_start(config, info.weights_identity),
+            max(SILENT_SECONDS, config.watchdog_timeout),
+            self._on_result,
+            lambda replica, cause: self._lose(replica, Death(cause, "outside")),
+            lambda: self._dispatcher.has_begun_replies,
         )
+        self._dispatcher = Dispatcher(self._routed, self._router, self._prefill, self._calls, self._end_soon)
         self._restarts: dict[Replica, asyncio.Task[None]] = {}
-        self._hopeless: set[Replica] = set()
+        self._given_up: set[Replica] = set()  # restarts are still tried, but nothing waits for them
         self._is_stopped = False
+
+    @property
+    def state(self) -> DesiredState:
+        return self._calls.state
 
     def listen(self, on_message: Callable[[FromWorker], None]) -> None:
         self._deliver = on_message
@@ -87,14 +73,14 @@ class Cluster:
     def send(self, messages: Iterable[ToWorker]) -> None:
         for message in () if self._is_stopped else messages:
             if isinstance(message, Submit):
-                self._ledger.submit(message)
+                self._dispatcher.submit(message)
             elif isinstance(message, Abort):
-                self._ledger.abort(message.ids)
+                self._dispatcher.abort(message.ids)
             else:
                 self._call(message)
 
     def stop(self) -> None:
-        """Nothing is heard or restarted from now on."""
+        """From now on, no message is delivered and no worker is restarted."""
         self._is_stopped = True
         for task in self._restarts.values():
             task.cancel()
@@ -107,9 +93,15 @@ class Cluster:
         replica.link.listen(partial(self._on_message, replica), partial(self._lose, replica))
         replica.watchdog = Watchdog(
             self._config.watchdog_timeout,
-            lambda: self.steering.is_suspended(),
+            partial(self._may_be_silent, replica),
             partial(self._on_silence, replica),
         )
+
+    def _may_be_silent(self, replica: Replica) -> bool:
+        """A worker obeys a pause or a release before the call is answered, so both states count."""
+        if any(state.paused or state.released for state in (self.state, self._calls.next_state)):
+            return True
+        return any(command.delays_steps for command in self._calls.unanswered_by(replica))
 
     def _on_message(self, replica: Replica, message: FromWorker) -> None:
         prefill = self._prefill if replica.index == self._config.dp_size else None
@@ -118,116 +110,87 @@ class Cluster:
         elif isinstance(message, StepOutputs) and prefill:
             prefill.record(message.outputs)
         elif isinstance(message, StepOutputs):
-            self._ledger.record(replica, message.outputs)
+            self._dispatcher.record(replica, message.outputs)
             if self._config.dp_size > 1:
                 message.dp_rank = replica.index
             self._deliver(message)
-            self._ledger.dispatch()
-        replica.watchdog.heard(has_work=bool(prefill.running if prefill else replica.streams))
+            self._dispatcher.dispatch()
+        replica.watchdog.heard(has_work=bool(prefill.running if prefill else replica.sequences))
 
     def _end_soon(self, output: Output) -> None:
-        """Not at once, since the frontend may be in the middle of a step's outputs."""
-        self._loop.call_soon(self._deliver, StepOutputs([output], self.steering.weight_version()))
+        """Delivers it later, since the frontend may be in the middle of a step's outputs."""
+        self._loop.call_soon(self._deliver, StepOutputs([output], self.state.weight_version))
 
     def _call(self, call: Call) -> None:
-        match call.command:
-            case PrepareWeights(overlays=[_, *_]) if self._config.ray_address is not None:
-                raise RequestError(
-                    "Tensors cannot be sent to workers under --ray-address: update from a checkpoint instead."
-                )
-            case LoadAdapter(digest=digest):  # at once, or a stream that moves meanwhile would unload it
-                self._ledger.adapters[digest] = call.command
-            case UnloadAdapter(digest=digest):
-                self._ledger.adapters.pop(digest, None)
-            case SetReleased(parts=parts) if "weights" in parts:
-                self._ledger.has_weights = False
-            case command if _aborts(command):
-                self._ledger.abort_interrupted()
+        if call.command.aborts_requests:
+            self._dispatcher.abort_interrupted()
         self._calls.send(call)
-        if isinstance(call.command, Pause | Continue):
-            self._ledger.is_paused = isinstance(call.command, Pause)
-            self._ledger.dispatch()
+        self._dispatcher.dispatch()
 
     def _on_result(self, command: Command, result: CallResult) -> None:
-        if result.error is None and isinstance(command, FlushCache | CommitWeights | SetReleased):
+        if result.error is None and command.empties_cache:
             for replica in self._replicas:
                 self._router.forget_cache(replica)
-        if result.error is None and isinstance(command, SetReleased) and "weights" not in command.parts:
-            self._ledger.has_weights = True
-            self._ledger.dispatch()
+        self._dispatcher.dispatch()
         self._deliver(result)
-
-    def _on_dissent(self, replica: Replica, cause: str) -> None:
-        self._lose(replica, Death(cause, "outside"))
 
     def _on_silence(self, replica: Replica) -> None:
         if replica.watchdog.stuck and replica.link is not None:
             replica.link.receive()  # it may be this process that was held up
         if replica.watchdog.stuck:
-            seconds = self._config.watchdog_timeout
-            self._lose(
-                replica, Death(f"The worker was stuck: it took no step in {seconds:g} seconds.", "crash")
-            )
+            cause = f"The worker was stuck: it took no step in {self._config.watchdog_timeout:g} seconds."
+            self._lose(replica, Death(cause, "crash"))
 
     def _lose(self, replica: Replica, death: Death) -> None:
+        """Takes the replica out of service, moves its sequences and calls, and begins its restart."""
         if self._is_stopped or not replica.serves:
             return
         replica.outage = death.cause
         replica.watchdog.cancel()
         replica.unlink()
         replica.worker.kill()
-        _log.error(
-            "Replica %d is restarting, with %d unfinished. %s",
-            replica.index,
-            len(replica.streams),
-            death.cause,
-        )
+        count = len(replica.sequences)
+        _log.error("Replica %d is restarting, with %d unfinished. %s", replica.index, count, death.cause)
         self._report(lost=death.cause)
-        self._restarts[replica] = asyncio.create_task(self._bring_back(replica))
+        self._restarts[replica] = asyncio.create_task(self._restart(replica))
         if self._prefill is not None and replica is self._prefill.replica:
             self._prefill.running.clear()
-        if any(map(_aborts, self._calls.unanswered_by(replica))):
-            self._ledger.abort([stream.id for stream in replica.streams.values() if stream.reply])
-        self._ledger.take_back(replica, death)
+        if any(command.aborts_requests for command in self._calls.unanswered_by(replica)):
+            self._dispatcher.abort([each.id for each in replica.sequences.values() if each.reply])
+        self._dispatcher.take_back(replica, death)
         self._calls.drop(replica, death.cause)
-        self._give_up_if_hopeless()
+        self._fail_if_all_are_given_up()
 
-    async def _bring_back(self, replica: Replica) -> None:
-        """Goes on trying for as long as the engine lives."""
+    async def _restart(self, replica: Replica) -> None:
+        """Goes on trying for as long as the engine runs."""
         faults, delay, deadline = 0, _FIRST_DELAY_SECONDS, self._loop.time() + _LONGEST_OUTAGE_SECONDS
         while True:
             try:
-                await Restart(replica, self._host, self._info, self._calls, self.steering.replay).run()
+                await Restart(replica, self._host, self._info, self._calls).run()
                 break
-            except NotBack as failure:
+            except RestartFailed as failure:
                 replica.outage, is_fault = failure.death.cause, failure.death.kind != "outside"
             replica.failed_starts += 1
             faults += is_fault
             _log.error("Replica %d could not restart. %s", replica.index, replica.outage)
             if faults >= _MOST_FAULTS or self._loop.time() > deadline:
-                self._hopeless.add(replica)
+                self._given_up.add(replica)
             self._report()
-            self._ledger.dispatch()
-            self._give_up_if_hopeless()
+            self._dispatcher.dispatch()
+            self._fail_if_all_are_given_up()
             await asyncio.sleep(delay)
-            if is_fault or replica in self._hopeless:
+            if is_fault or replica in self._given_up:
                 delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
         replica.outage, replica.failed_starts = None, 0
-        self._hopeless.discard(replica)
+        self._given_up.discard(replica)
         self._watch(replica)
-        self._calls.admit(replica, self._ledger.dispatch)
+        self._calls.admit(replica, self._dispatcher.dispatch)
         _log.warning("Replica %d serves again.", replica.index)
         self._report()
 
-    def _give_up_if_hopeless(self) -> None:
-        if self._hopeless.issuperset(self._decoders):
+    def _fail_if_all_are_given_up(self) -> None:
+        if self._given_up.issuperset(self._routed):
             self._deliver(Failed(f"No worker can be restarted. {self._replicas[0].outage}"))
 
     def _report(self, lost: str | None = None) -> None:
-        self._deliver(ReplicaStates([replica.outage for replica in self._decoders], lost))
-
-
-def _aborts(command: Command) -> bool:
-    """Whether it ends the requests that are under way."""
-    is_pause = isinstance(command, Pause) and command.mode == "abort"
-    return is_pause or (isinstance(command, CommitWeights) and command.abort)
+        self._deliver(ReplicaStates([replica.outage for replica in self._routed], lost))

@@ -1,177 +1,202 @@
 """Keeps each unfinished sequence on some worker, or waiting for one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 from msgspec.structs import replace
 
+from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.link import encode
-from tokenloom._cluster.prefill import PrefillReplica
+from tokenloom._cluster.quarantine import Quarantine
 from tokenloom._cluster.replica import Replica
 from tokenloom._cluster.routing import Router
-from tokenloom._cluster.sequence import Stream
+from tokenloom._cluster.sequence import TrackedSequence
 from tokenloom._cluster.worker import Death
-from tokenloom._protocol.control import LoadAdapter, UnloadAdapter
+from tokenloom._protocol.control import UnloadAdapter
+from tokenloom._protocol.disaggregation import pair
 from tokenloom._protocol.worker import ABORTED, Abort, Call, Finish, Output, Submit, ToWorker
 
-_UNHEEDED = -1  # nobody waits for the answer to a call with this id or a lower one
+_IGNORED_CALL = -1  # nobody waits for the answer to a call with this id or a lower one
 
 
-class Ledger:
-    """Every sequence gets exactly one finish: from a worker, or else through `on_end`."""
+class PrefillReplica:
+    """The replica that reads prompts for the others, under `--disaggregation-mode both`.
+
+    Nothing depends on its outputs, because a decode worker computes whatever does not reach it.
+    """
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.running: set[int] = set()
+
+    def start(self, submit: Submit) -> Submit:
+        """Starts to read the prompt, and returns what the decode worker is to be sent."""
+        port = self.replica.info.bootstrap_port
+        if not self.replica.serves or port is None:
+            return submit
+        for_prefill, for_decode = pair(submit, port)
+        if for_prefill is not None:
+            self.running.add(submit.id)
+            self.replica.send(encode(for_prefill))
+            self.replica.watchdog.expect()
+        return for_decode
+
+    def abort(self, ids: Iterable[int]) -> None:
+        if running := self.running.intersection(ids):
+            self.replica.send(encode(Abort(list(running))))
+
+    def record(self, outputs: list[Output]) -> None:
+        self.running.difference_update([output.id for output in outputs if output.finish is not None])
+
+
+class Dispatcher:
+    """Every sequence gets exactly one finish, either from a worker or through `on_end`."""
 
     def __init__(
         self,
         replicas: list[Replica],
         router: Router,
         prefill: PrefillReplica | None,
+        calls: Broadcast,
         on_end: Callable[[Output], None],
     ) -> None:
-        self.adapters: dict[str, LoadAdapter] = {}  # that every serving replica has been sent, by digest
-        self.is_paused = False
-        self.has_weights = True
         self._replicas = replicas
         self._router = router
         self._prefill = prefill
+        self._calls = calls  # what is sent to a worker now arrives behind them, and so finds `next_state`
         self._on_end = on_end
-        self._streams: dict[int, Stream] = {}
-        self._parked: dict[int, Stream] = {}  # until any replica is open
-        self._suspects: dict[int, Stream] = {}  # until they can have a replica to themselves
-        self._court: Replica | None = None  # that replica
+        self._sequences: dict[int, TrackedSequence] = {}
+        self._waiting: dict[int, TrackedSequence] = {}  # until any replica can take them
+        self._quarantine = Quarantine(replicas)
 
     @property
     def has_begun_replies(self) -> bool:
-        return any(stream.reply for stream in self._streams.values())
+        return any(sequence.reply for sequence in self._sequences.values())
 
     def submit(self, submit: Submit) -> None:
-        stream = self._streams[submit.id] = Stream(submit, self.adapters.get(submit.adapter or ""))
-        self._place(stream)
+        adapter = self._calls.next_state.adapters.get(submit.adapter or "")
+        sequence = self._sequences[submit.id] = TrackedSequence(submit, adapter)
+        self._place(sequence)
 
     def abort(self, ids: list[int]) -> None:
         if self._prefill is not None:
             self._prefill.abort(ids)
         by_replica: dict[int, list[int]] = {}
-        for stream in filter(None, map(self._streams.get, ids)):
-            stream.is_aborted = True
-            if stream.replica is None:
-                self._end(stream, ABORTED)
+        for sequence in filter(None, map(self._sequences.get, ids)):
+            sequence.is_aborted = True
+            if sequence.replica is None:
+                self._end(sequence, ABORTED)
             else:
-                by_replica.setdefault(stream.replica, []).append(stream.id)
+                by_replica.setdefault(sequence.replica, []).append(sequence.id)
         for index, own in by_replica.items():
             self._replicas[index].send(encode(Abort(own)))
         self.dispatch()
 
     def abort_interrupted(self) -> None:
-        """For a command that aborts what is under way, and cannot reach what is between two workers."""
-        waiting = [*self._parked.values(), *self._suspects.values()]
-        self.abort([stream.id for stream in waiting if stream.moves])
-        if self._court is not None:  # a trial may have ended already, with its output on the way
-            for stream in self._court.streams.values():
-                stream.is_aborted |= stream.is_suspect
+        """Aborts the sequences that are between two workers, where an aborting command cannot reach them."""
+        waiting = [*self._waiting.values(), *self._quarantine.waiting.values()]
+        self.abort([sequence.id for sequence in waiting if sequence.moves])
+        # A run in quarantine may have ended already, with its output on the way.
+        if (reserved := self._quarantine.reserved) is not None:
+            for sequence in reserved.sequences.values():
+                sequence.is_aborted |= sequence.is_quarantined
 
     def record(self, replica: Replica, outputs: list[Output]) -> None:
-        """Takes a step's outputs before the frontend does, and may amend their finishes."""
-        streams = replica.streams
+        """Takes a step's outputs before the frontend does, and may change their finishes."""
+        sequences = replica.sequences
         for output in outputs:
-            stream = streams[output.id]
-            stream.reply += output.tokens
-            if stream.unread_tokens:
-                replica.note_read(stream)
-            if stream.first_output_at is None:
-                stream.first_output_at = monotonic()
+            sequence = sequences[output.id]
+            sequence.reply += output.tokens
+            if sequence.unread_tokens:
+                replica.note_read(sequence)
+            if sequence.first_output_at is None:
+                sequence.first_output_at = monotonic()
             if output.finish is not None:
-                replica.remove(stream)
-                self._finish(stream, output)
+                replica.remove(sequence)
+                self._finish(sequence, output)
 
     def take_back(self, replica: Replica, death: Death) -> None:
-        """The replica no longer serves."""
-        streams = list(replica.streams.values())
-        if replica is self._court:
-            self._court = None
+        """Takes the sequences off a replica whose worker has died, and moves or fails each."""
+        sequences = list(replica.sequences.values())
+        if replica is self._quarantine.reserved:
+            self._quarantine.reserved = None
         self._router.forget_cache(replica)
-        for stream in streams:
-            replica.remove(stream)
-            verdict = stream.judge(death, was_alone=len(streams) == 1)
-            if stream.is_aborted:
-                self._end(stream, ABORTED)
-            elif verdict is not None:
-                self._end(stream, Finish("abort", message=verdict, status=500))
+        for sequence in sequences:
+            replica.remove(sequence)
+            failure = sequence.record_death(death, was_alone=len(sequences) == 1)
+            if sequence.is_aborted:
+                self._end(sequence, ABORTED)
+            elif failure is not None:
+                self._end(sequence, Finish("abort", message=failure, status=500))
+            elif sequence.is_quarantined:
+                self._quarantine.waiting[sequence.id] = sequence
             else:
-                (self._suspects if stream.is_suspect else self._parked)[stream.id] = stream
+                self._waiting[sequence.id] = sequence
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Call it whenever a replica may have become able to take what waits."""
-        if self._suspects or self._court is not None:
-            self._hold_trials()
-        if self._parked and self._open_replicas():
-            parked, self._parked = self._parked, {}
-            for _, stream in sorted(parked.items()):
-                self._place(stream)
+        """Sends the waiting sequences that can run. Call it whenever a replica or the state has changed."""
+        quarantine = self._quarantine
+        is_in_use = quarantine.waiting or quarantine.reserved is not None
+        if is_in_use and (run := quarantine.take_next(self._may_run_alone)):
+            self._send(*run)
+        if self._waiting and self._open_replicas():
+            waiting, self._waiting = self._waiting, {}
+            for _, sequence in sorted(waiting.items()):
+                self._place(sequence)
 
-    def _finish(self, stream: Stream, output: Output) -> None:
-        if stream.has_passed_trial(output):
-            stream.acquit()
-            output.finish = ABORTED if stream.is_aborted else None
+    def _finish(self, sequence: TrackedSequence, output: Output) -> None:
+        if sequence.has_passed_quarantine(output):
+            sequence.leave_quarantine()
+            output.finish = ABORTED if sequence.is_aborted else None
             if output.finish is None:
-                self._parked[stream.id] = stream
+                self._waiting[sequence.id] = sequence
                 return
-        del self._streams[stream.id]
-        if stream.moves:
-            output.timings = stream.timings()
-            output.retractions += stream.moves
+        del self._sequences[sequence.id]
+        if sequence.moves:
+            output.timings = sequence.timings()
+            output.retractions += sequence.moves
 
-    def _hold_trials(self) -> None:
-        court = self._court
-        due = [id for id, stream in self._suspects.items() if self._may_be_tried(stream)]
-        if not due:
-            if court is not None and not any(stream.is_suspect for stream in court.streams.values()):
-                self._court = None
-            return
-        court = self._court = court or self._choose_court()
-        if court is not None and not court.streams:
-            self._send(court, self._suspects.pop(min(due)))
+    def _may_run_alone(self, sequence: TrackedSequence) -> bool:
+        """A paused worker would hold a sequence that has not begun, and so keep the others from draining."""
+        return bool(sequence.reply or not self._calls.next_state.paused) and self._may_be_sent(sequence)
 
-    def _may_be_tried(self, stream: Stream) -> bool:
-        """A paused worker would hold one that has not begun, and so keep the others from draining."""
-        return bool(stream.reply or not self.is_paused) and self._may_be_sent(stream)
-
-    def _may_be_sent(self, stream: Stream) -> bool:
-        """An adapter that has been unloaded goes with its stream, and cannot be loaded without weights."""
-        return self.has_weights or stream.adapter is None or stream.adapter.digest in self.adapters
-
-    def _choose_court(self) -> Replica | None:
-        """An idle replica, or the one that is restarting. If that fails, another is left to fall idle."""
-        quietest = min(self._open_replicas(), key=lambda replica: len(replica.streams), default=None)
-        is_one_coming = any(not (replica.serves or replica.failed_starts) for replica in self._replicas)
-        return None if quietest is None or (quietest.streams and is_one_coming) else quietest
+    def _may_be_sent(self, sequence: TrackedSequence) -> bool:
+        """A sequence brings an unloaded adapter with it, which a worker can load only if it has weights."""
+        state, next_state = self._calls.state, self._calls.next_state
+        if sequence.adapter is None or sequence.adapter.digest in next_state.adapters:
+            return True
+        return state.has_weights and next_state.has_weights  # an open call to resume them may yet fail
 
     def _open_replicas(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.serves and replica is not self._court]
+        reserved = self._quarantine.reserved
+        return [replica for replica in self._replicas if replica.serves and replica is not reserved]
 
-    def _place(self, stream: Stream) -> None:
-        if (replicas := self._open_replicas()) and self._may_be_sent(stream):
-            self._send(self._router.choose(stream, replicas), stream)
+    def _place(self, sequence: TrackedSequence) -> None:
+        if (replicas := self._open_replicas()) and self._may_be_sent(sequence):
+            self._send(self._router.choose(sequence, replicas), sequence)
         else:
-            self._parked[stream.id] = stream
+            self._waiting[sequence.id] = sequence
 
-    def _send(self, replica: Replica, stream: Stream) -> None:
-        submit, adapter = stream.next_submit(), stream.adapter
+    def _send(self, replica: Replica, sequence: TrackedSequence) -> None:
+        submit, adapter = sequence.next_submit(), sequence.adapter
         if submit.tiles is not None and not replica.worker.shares_memory:
             submit = replace(submit, tiles=submit.tiles.inline())
         messages: list[ToWorker] = [submit]
-        if adapter is not None and adapter.digest not in self.adapters:  # it stays for as long as it is used
-            unload = Call(_UNHEEDED - 1 - stream.id, UnloadAdapter(adapter.digest))
-            messages = [Call(_UNHEEDED, adapter), submit, unload]
-        elif self._prefill is not None and not stream.moves:
-            messages = [self._prefill.share(submit)]
-        replica.add(stream)
+        if adapter is not None and adapter.digest not in self._calls.next_state.adapters:
+            # The worker keeps an unloaded adapter for as long as a sequence uses it.
+            unload = Call(_IGNORED_CALL - 1 - sequence.id, UnloadAdapter(adapter.digest))
+            messages = [Call(_IGNORED_CALL, adapter), submit, unload]
+        elif self._prefill is not None and not sequence.moves:
+            messages = [self._prefill.start(submit)]
+        replica.add(sequence)
         for message in messages:
             replica.send(encode(message))
         replica.watchdog.expect()
 
-    def _end(self, stream: Stream, finish: Finish) -> None:
-        del self._streams[stream.id]
-        self._parked.pop(stream.id, None)
-        self._suspects.pop(stream.id, None)
-        self._on_end(Output(stream.id, finish=finish, timings=stream.timings(), retractions=stream.moves))
+    def _end(self, sequence: TrackedSequence, finish: Finish) -> None:
+        del self._sequences[sequence.id]
+        self._waiting.pop(sequence.id, None)
+        self._quarantine.waiting.pop(sequence.id, None)
+        output = Output(sequence.id, finish=finish, timings=sequence.timings(), retractions=sequence.moves)
+        self._on_end(output)

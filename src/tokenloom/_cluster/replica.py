@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # replicas are made before their workers load
     from tokenloom._cluster.link import Link
-    from tokenloom._cluster.sequence import Stream
+    from tokenloom._cluster.sequence import TrackedSequence
     from tokenloom._cluster.worker import Worker
     from tokenloom._protocol.config import EngineConfig
     from tokenloom._protocol.placement import Placement
@@ -26,8 +26,8 @@ class Replica:
         self.link: Link | None = None
         self.outage: str | None = None  # why it does not serve
         self.failed_starts = 0  # since it last served
-        self.streams: dict[int, Stream] = {}
-        self.prompt_tokens = 0  # of its streams
+        self.sequences: dict[int, TrackedSequence] = {}
+        self.prompt_tokens = 0  # of its sequences
         self.unread_tokens = 0  # of the same, before their first outputs and less the expected cache hits
 
     @property
@@ -38,21 +38,21 @@ class Replica:
         if self.link is not None:
             self.link.send(frame)
 
-    def add(self, stream: Stream) -> None:
-        stream.replica = self.index
-        self.streams[stream.id] = stream
-        self.prompt_tokens += len(stream.submit.prompt)
-        self.unread_tokens += stream.unread_tokens
+    def add(self, sequence: TrackedSequence) -> None:
+        sequence.replica = self.index
+        self.sequences[sequence.id] = sequence
+        self.prompt_tokens += len(sequence.submit.prompt)
+        self.unread_tokens += sequence.unread_tokens
 
-    def note_read(self, stream: Stream) -> None:
-        self.unread_tokens -= stream.unread_tokens
-        stream.unread_tokens = 0
+    def note_read(self, sequence: TrackedSequence) -> None:
+        self.unread_tokens -= sequence.unread_tokens
+        sequence.unread_tokens = 0
 
-    def remove(self, stream: Stream) -> None:
-        stream.replica = None
-        del self.streams[stream.id]
-        self.prompt_tokens -= len(stream.submit.prompt)
-        self.note_read(stream)
+    def remove(self, sequence: TrackedSequence) -> None:
+        sequence.replica = None
+        del self.sequences[sequence.id]
+        self.prompt_tokens -= len(sequence.submit.prompt)
+        self.note_read(sequence)
 
     def unlink(self) -> None:
         link, self.link = self.link, None

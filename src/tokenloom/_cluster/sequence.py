@@ -1,4 +1,4 @@
-"""All that another worker needs to take over a sequence, and whether it should be given one."""
+"""What another worker needs to take over a sequence, and the deaths of workers that it has been through."""
 
 from time import monotonic
 
@@ -8,16 +8,16 @@ from tokenloom._cluster.worker import Death
 from tokenloom._protocol.control import LoadAdapter
 from tokenloom._protocol.worker import Output, Submit, Timings
 
-# A crash loses the step that it ends, and perhaps a draft's worth of tokens before the fatal one.
-_TRIAL_TOKENS = 24
-# Deaths that seem to come from outside, with no token between them. The sender of a signal is not known.
-_STALLS_UNTIL_TRIAL = 3
+# A quarantined sequence writes this many tokens alone for each crash. That covers the step that the crash
+# lost, and a draft's worth of tokens before the fatal one.
+_QUARANTINE_TOKENS = 24
+# A stall is a death that seems to come from outside, with no token gained since the last one. Stalls are
+# counted because the sender of a signal is not known, and it may be the sequence itself.
+_STALLS_UNTIL_QUARANTINE = 3
 _STALLS_UNTIL_FAILURE = 10
 
 
-class Stream:
-    """A suspect has been on a worker that crashed. Its trial is to write a few tokens alone on another."""
-
+class TrackedSequence:
     __slots__ = (
         "_crashed_alone",
         "_crashes",
@@ -28,7 +28,7 @@ class Stream:
         "first_output_at",
         "id",
         "is_aborted",
-        "is_suspect",
+        "is_quarantined",
         "moves",
         "replica",
         "reply",
@@ -44,8 +44,8 @@ class Stream:
         self.replica: int | None = None
         self.unread_tokens = 0
         self.first_output_at: float | None = None
-        self.moves = 0
-        self.is_aborted = self.is_suspect = self._crashed_alone = False
+        self.moves = 0  # the number of workers that have died under it
+        self.is_aborted = self.is_quarantined = self._crashed_alone = False
         self._submitted_at = monotonic()
         self._crashes = self._stalls = self._length_when_sent = 0
 
@@ -54,36 +54,36 @@ class Stream:
             return self.submit
         self._length_when_sent = len(self.reply)
         limit = self.submit.max_new_tokens
-        if self.is_suspect:
-            limit = min(limit, len(self.reply) + _TRIAL_TOKENS * max(self._crashes, 1))
+        if self.is_quarantined:
+            limit = min(limit, len(self.reply) + _QUARANTINE_TOKENS * max(self._crashes, 1))
         return replace(self.submit, reply=self.reply, max_new_tokens=limit)
 
-    def has_passed_trial(self, output: Output) -> bool:
-        """Whether the finish is that of the trial and not of the reply."""
+    def has_passed_quarantine(self, output: Output) -> bool:
+        """Whether the output ends only the short run that the sequence made alone, and not its reply."""
         at_limit = output.finish is not None and output.finish.type == "length"
-        return self.is_suspect and at_limit and len(self.reply) < self.submit.max_new_tokens
+        return self.is_quarantined and at_limit and len(self.reply) < self.submit.max_new_tokens
 
-    def acquit(self) -> None:
-        self.is_suspect, self._stalls = False, 0
+    def leave_quarantine(self) -> None:
+        self.is_quarantined, self._stalls = False, 0
 
-    def judge(self, death: Death, was_alone: bool) -> str | None:
-        """Why the sequence must fail, now that its worker is dead, if it must."""
+    def record_death(self, death: Death, was_alone: bool) -> str | None:
+        """Counts the death of its worker, and may quarantine it. Returns the reason if it must now fail."""
         self.moves += 1
         if death.kind == "outside":
             self._stalls = self._stalls + 1 if len(self.reply) == self._length_when_sent else 0
-            self.is_suspect |= self._stalls >= _STALLS_UNTIL_TRIAL
+            self.is_quarantined |= self._stalls >= _STALLS_UNTIL_QUARANTINE
             if self._stalls < _STALLS_UNTIL_FAILURE:
                 return None
             return f"{death.cause} The request gained no token on {self._stalls} workers, so it has failed."
-        if was_alone and (self._crashed_alone or (self.is_suspect and self._crashes)):
+        if was_alone and (self._crashed_alone or (self.is_quarantined and self._crashes)):
             return f"{death.cause} The request has ended a worker twice, so it is not run again."
-        self.is_suspect = True
+        self.is_quarantined = True
         self._crashes += 1
         self._crashed_alone |= was_alone
         return None
 
     def timings(self) -> Timings:
-        """For a sequence that no one worker saw whole. Its time in queues counts as prefill."""
+        """Times a sequence that no single worker saw whole. Its time in queues counts as prefill."""
         now = monotonic()
         first_output = self.first_output_at or now
         return Timings(0.0, first_output - self._submitted_at, now - first_output)

@@ -19,6 +19,7 @@ from tokenloom._frontend.requests.planner import Planner
 from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.pooling import Pooling
@@ -36,6 +37,10 @@ _log = logging.getLogger("tokenloom")
 
 
 class WorkerLink(Protocol):
+    @property
+    def state(self) -> DesiredState:
+        """The state that the workers are kept in. It changes just before a `CallResult` is delivered."""
+
     def listen(self, on_message: Callable[[FromWorker], None]) -> None:
         """Delivers the workers' messages on the running loop. `Failed` says that none is left."""
 
@@ -57,8 +62,8 @@ class Frontend:
         self._sessions = Sessions()
         self._planner = Planner(config, info, tokenizer, defaults, self._sessions)
         self._images = ImageIntake(config, info, tokenizer)
-        self._calls = Calls(worker.send)
-        self.control = Control(self._calls, config, info)
+        self._calls = Calls(worker.send, lambda: worker.state)
+        self.control = Control(self._calls, config)
         self.health = Health(config.dp_size, self.control)
         self.adapters = Adapters(config, self.control)
         self._pairing = RouterPairing(config, self.control)

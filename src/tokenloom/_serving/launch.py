@@ -112,16 +112,11 @@ class Launch:
         self._cluster = Cluster(self._config, self._info, self._replicas, self._host)
 
     def frontend(self) -> Frontend:
-        from tokenloom._cluster.cluster import Steering
         from tokenloom._frontend.frontend import Frontend
 
         cluster = self._cluster
         frontend = Frontend(self._config, self._info, self._tokenizer, self._defaults, cluster)
-        control, health = frontend.control, frontend.health
-        cluster.steering = Steering(
-            control.replay, lambda: control.weight_version, lambda: health.is_suspended
-        )
-        health.watchers.append(lambda: None if frontend.healthy else cluster.stop())
+        frontend.health.watchers.append(lambda: None if frontend.healthy else cluster.stop())
         return frontend
 
     def close(self) -> None:

@@ -197,10 +197,10 @@ def test_some_tensors_are_never_laid_over_changed_files(engine, on_new, old, new
 def test_a_quantized_engine_quantizes_updates_and_fills_no_disk(
     old, new, on_new, trained, tmp_path, monkeypatch
 ):
-    cache, spools = tmp_path / "cache", tmp_path / "spools"
-    spools.mkdir()
+    cache, staging = tmp_path / "cache", tmp_path / "staging"
+    staging.mkdir()
     monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(cache))
-    monkeypatch.setattr(tempfile, "tempdir", str(spools))
+    monkeypatch.setattr(tempfile, "tempdir", str(staging))
     drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": old}
     with (
         open_engine(new, quantization="int4") as fresh,
@@ -218,17 +218,17 @@ def test_a_quantized_engine_quantizes_updates_and_fills_no_disk(
         engine.resume_memory_occupation()
         assert answer(engine) == answer(fresh)
         assert entries and set(cache.rglob("*.packed")) == entries
-        assert len(list(spools.glob("*/*"))) == len(trained)
-    assert not list(spools.iterdir())
+        assert len(list(staging.glob("*/*"))) == len(trained)
+    assert not list(staging.iterdir())
 
 
-def test_replay_brings_a_fresh_worker_to_the_same_state(engine, old, on_new, trained):
+def test_the_desired_state_brings_a_fresh_worker_to_the_same_state(engine, old, on_new, trained):
     engine.update_weights_from_tensor(trained, weight_version="7")
     engine.set_internal_state(max_running_requests=3)
     engine.pause_generation("retract")
     engine.release_memory_occupation()
     with open_engine(old) as fresh:
-        for command in engine._control.replay():
+        for command in engine._control.state.commands_from(fresh._control.state):
             fresh._runtime.run(lambda command=command: fresh._control.call(command))
         [state] = fresh.get_loads()
         assert (state["max_running_requests"], state["memory"]["weight_gb"]) == (3, 0)

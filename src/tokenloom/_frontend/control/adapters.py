@@ -56,18 +56,17 @@ class Adapters:
             try:
                 await self._control.call(command)
                 self.loaded[name] = Adapter(path, command.digest)
-                self._control.kept[_kept_as(command.digest)] = command
-            finally:  # a caller that left, or one rank's refusal, must not leave a nameless adapter
-                self._retire_unless_named(command.digest)
+            finally:  # a caller that left, or one replica's refusal, must not leave a nameless adapter
+                self._unload_unless_named(command.digest)
             if replaced:
-                self._retire_unless_named(replaced.digest)
+                self._unload_unless_named(replaced.digest)
 
     async def unload(self, name: str) -> None:
         """The requests that have the adapter finish with it."""
         async with self._changing:
             if name not in self.loaded:
                 raise RequestError(f"No adapter named {name!r} is loaded.", param="lora_name")
-            self._retire_unless_named(self.loaded.pop(name).digest)
+            self._unload_unless_named(self.loaded.pop(name).digest)
 
     def digest_of(self, lora_path: str | None) -> str | None:
         """For a request's `lora_path`, which is an adapter's name."""
@@ -111,20 +110,15 @@ class Adapters:
         digest.update(weights)
         return LoadAdapter(digest.hexdigest()[:32], config, weights)
 
-    def _retire_unless_named(self, digest: str) -> None:
-        async def retire() -> None:
+    def _unload_unless_named(self, digest: str) -> None:
+        async def unload() -> None:
             with contextlib.suppress(RequestError):  # the worker goes on waiting if we do not
                 await self._control.call(UnloadAdapter(digest))
 
         if all(adapter.digest != digest for adapter in self.loaded.values()):
-            self._control.kept.pop(_kept_as(digest), None)
-            task = asyncio.create_task(retire())
+            task = asyncio.create_task(unload())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-
-
-def _kept_as(digest: str) -> str:
-    return f"adapter:{digest}"
 
 
 def _configured(config: EngineConfig) -> Iterator[tuple[str, str]]:

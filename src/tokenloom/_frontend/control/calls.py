@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenloom._protocol.control import Command
+from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Call, CallResult, ToWorker
 
@@ -21,16 +22,28 @@ SLOW_SECONDS = 900.0  # for reading weights, or for replies to end
 
 
 class Calls:
-    def __init__(self, send: Callable[[Iterable[ToWorker]], None]) -> None:
-        self.turn = asyncio.Lock()  # held by an operation that must not overlap another of its kind
+    def __init__(self, send: Callable[[Iterable[ToWorker]], None], state: Callable[[], DesiredState]) -> None:
+        self.watchers: list[Callable[[], None]] = []  # each is called when `state` has changed
+        self._exclusive = asyncio.Lock()
         self._send = send
+        self._state = state
+        self._announced = state()
         self._ids = itertools.count()
         self._answers: dict[int, asyncio.Future[CallResult]] = {}
         self._operations: set[asyncio.Task[Any]] = set()
         self._failure: str | None = None
 
-    async def ask(self, command: Command, answer: Any = Any) -> list[Any]:
-        """Each replica's answer as that type, however long it takes. A refusal is a `RequestError`."""
+    @property
+    def state(self) -> DesiredState:
+        """The cluster's desired state, which includes every call that has been answered."""
+        return self._state()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._exclusive.locked()
+
+    async def ask(self, command: Command) -> list[Any]:
+        """Returns each replica's answer, however long that takes. A refusal raises `RequestError`."""
         if self._failure is not None:
             raise RequestError(self._failure, 503)
         call_id = next(self._ids)
@@ -44,35 +57,37 @@ class Calls:
             del self._answers[call_id]
         if result.error is not None:
             raise RequestError(result.error, result.status)
-        return [msgspec.convert(each, answer) for each in result.answers]
+        return [msgspec.convert(each, command.answer_type) for each in result.answers]
 
-    async def run(self, operation: Operation[_T], seconds: float = QUICK_SECONDS, alone: bool = False) -> _T:
-        """Once begun, the operation ends even if its caller leaves, so its records stay true."""
-        async with time_limit(seconds):
-            if alone:
-                await self.turn.acquire()
+    async def run_exclusively(self, operation: Operation[_T]) -> _T:
+        """Runs one such operation at a time. Once begun, it runs to its end even if its caller leaves."""
+        async with time_limit(SLOW_SECONDS):
+            await self._exclusive.acquire()
             task = asyncio.create_task(operation())
             self._operations.add(task)
-            task.add_done_callback(lambda _: self._end(task, alone))
-            await asyncio.wait([task])  # which, unlike awaiting it, leaves it running when cancelled
+            task.add_done_callback(self._end)
+            await asyncio.wait([task])  # unlike awaiting the task, this leaves it running when cancelled
         return task.result()
 
     def deliver(self, result: CallResult) -> None:
         answer = self._answers.get(result.call_id)
         if answer is not None and not answer.done():
             answer.set_result(result)
+        if self._announced is not self.state:
+            self._announced = self.state
+            for watcher in list(self.watchers):
+                watcher()
 
     def shut_down(self, reason: str) -> None:
         self._failure = self._failure or reason
         for call_id in self._answers:
             self.deliver(CallResult(call_id, error=reason, status=503))
 
-    def _end(self, task: asyncio.Task[Any], alone: bool) -> None:
+    def _end(self, task: asyncio.Task[Any]) -> None:
         self._operations.remove(task)
-        if alone:
-            self.turn.release()
+        self._exclusive.release()
         if not task.cancelled():
-            task.exception()  # or one whose caller has left would be logged as lost
+            task.exception()  # otherwise asyncio would log the error of one whose caller has left
 
 
 @contextlib.asynccontextmanager

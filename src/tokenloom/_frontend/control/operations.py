@@ -3,14 +3,14 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
 
 import msgspec
 
-from tokenloom._frontend.control.calls import QUICK_SECONDS, SLOW_SECONDS, Calls, Operation, time_limit
+from tokenloom._frontend.control.calls import QUICK_SECONDS, SLOW_SECONDS, Calls, time_limit
 from tokenloom._frontend.control.trainer.groups import TrainerGroups
-from tokenloom._frontend.control.weight_updates import Weights
+from tokenloom._frontend.control.weight_updates import WeightUpdates
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import (
     LIVE_SETTINGS,
@@ -27,12 +27,9 @@ from tokenloom._protocol.control import (
     SetReleased,
     StartProfile,
     StopProfile,
-    WeightsInfo,
 )
+from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.worker import Ready
-
-_T = TypeVar("_T")
 
 _FLUSH_RETRY_SECONDS = 0.02
 _PARTS: frozenset[MemoryPart] = frozenset(get_args(MemoryPart))
@@ -42,48 +39,49 @@ _TAGS = (*sorted(_PARTS), "cuda_graph")  # trainers name the last, of which ther
 class Control:
     """Every operation answers within a time limit, and raises `RequestError` for a refusal."""
 
-    def __init__(self, calls: Calls, config: EngineConfig, info: Ready) -> None:
-        self.paused: PauseMode | None = None
-        self.released: frozenset[MemoryPart] = frozenset()
-        self.kept: dict[str, Command] = {}  # what other features need `replay` to repeat
-        self.watchers: list[Callable[[], None]] = []  # called when the pause, memory or weights change
-        loaded = WeightsInfo(config.weight_version, info.weights_identity)
-        self.weights = Weights(calls, config.model_path, loaded, self._announce)
+    def __init__(self, calls: Calls, config: EngineConfig) -> None:
+        self.watchers = calls.watchers
+        self.weights = WeightUpdates(calls, config)
         self.trainers = TrainerGroups(config, self.weights)
         self._calls = calls
         self._config = config
-        self._settings: dict[str, Any] = {}
+
+    @property
+    def state(self) -> DesiredState:
+        return self._calls.state
+
+    @property
+    def paused(self) -> PauseMode | None:
+        return self.state.paused
+
+    @property
+    def released(self) -> frozenset[MemoryPart]:
+        return self.state.released
 
     @property
     def weight_version(self) -> str:
-        return self.weights.version
+        return self.state.weight_version
 
     @property
     def busy(self) -> bool:
-        """Whether workers may be reading weights, and so be silent without being stuck."""
-        return self._calls.turn.locked()
+        """Whether an update or a similar operation is under way, so that workers may be reading weights."""
+        return self._calls.is_busy
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self._config, name) for name in LIVE_SETTINGS} | self._settings
+        return {name: getattr(self._config, name) for name in LIVE_SETTINGS} | self._changed_settings()
 
-    async def call(
-        self, command: Command, answer: type[_T] | Any = Any, seconds: float = QUICK_SECONDS
-    ) -> list[_T]:
-        """Each replica's answer to a command."""
+    async def call(self, command: Command, seconds: float = QUICK_SECONDS) -> list[Any]:
+        """Returns each replica's answer. A call that needs no checks of its own needs no other method."""
         async with time_limit(seconds):
-            return await self._calls.ask(command, answer)
-
-    async def alone(self, operation: Operation[_T]) -> _T:
-        """Runs a change of state to its end, even if the caller leaves, and never during a weight update."""
-        return await self._calls.run(operation, SLOW_SECONDS, alone=True)
+            return await self._calls.ask(command)
 
     async def pause(self, mode: PauseMode = "abort", timeout: float | None = None) -> None:
         """In mode "wait" this returns once the requests under way have ended."""
         if mode not in get_args(PauseMode):
             raise RequestError(f"mode must be one of {', '.join(get_args(PauseMode))}.", param="mode")
         seconds = SLOW_SECONDS if timeout is None else _checked_timeout(timeout)
-        await self._calls.run(lambda: self._set_paused(mode))
+        await self.call(Pause(mode))
         if mode == "wait":
             try:
                 async with asyncio.timeout(seconds):
@@ -101,15 +99,15 @@ class Control:
         return True
 
     async def continue_generation(self) -> None:
-        await self._calls.run(lambda: self._set_paused(None))
+        await self.call(Continue())
 
     async def release_memory(self, tags: Iterable[str] | None = None) -> None:
         parts = _parts(tags)
-        await self.alone(lambda: self._set_released(self.released | parts))
+        await self._calls.run_exclusively(lambda: self._calls.ask(SetReleased(self.released | parts)))
 
     async def resume_memory(self, tags: Iterable[str] | None = None) -> None:
         parts = _parts(tags)
-        await self.alone(lambda: self._set_released(self.released - parts))
+        await self._calls.run_exclusively(lambda: self._calls.ask(SetReleased(self.released - parts)))
 
     async def flush_cache(self, timeout: float = 0.0) -> None:
         """Waits up to `timeout` seconds for a moment when no request stands in the way."""
@@ -135,15 +133,13 @@ class Control:
             raise RequestError(f"A setting is not valid: {error}.", param="server_args") from None
 
         async def configure() -> int:
-            wanted = self._settings | {name: getattr(checked, name) for name in settings}
-            answers = await self._calls.ask(Configure(wanted))
-            self._settings = wanted
-            return len(answers)
+            wanted = self._changed_settings() | {name: getattr(checked, name) for name in settings}
+            return len(await self._calls.ask(Configure(wanted)))
 
-        return await self.alone(configure)
+        return await self._calls.run_exclusively(configure)
 
-    async def loads(self) -> list[Load]:
-        return await self.call(GetLoad(), Load)
+    async def loads(self, seconds: float = QUICK_SECONDS) -> list[Load]:
+        return await self.call(GetLoad(), seconds)
 
     async def start_profile(self, **options: Any) -> None:
         """`options` are `StartProfile`'s fields. None stands for the default."""
@@ -161,33 +157,11 @@ class Control:
 
     async def stop_profile(self) -> list[str]:
         """Returns the paths of the files, each of which is on its own replica's machine."""
-        by_replica: list[list[str]] = await self.call(StopProfile(), list[str])
-        return [path for paths in by_replica for path in paths]
+        return [path for paths in await self.call(StopProfile()) for path in paths]
 
-    def replay(self) -> list[Command]:
-        """What brings a worker that has just started to the state of the others, in order."""
-        commands = [*self.weights.replay(), *self.kept.values()]
-        if self._settings:
-            commands.append(Configure(self._settings))
-        if self.paused:
-            commands.append(Pause(self.paused))
-        if self.released:
-            commands.append(SetReleased(self.released))
-        return commands
-
-    async def _set_paused(self, mode: PauseMode | None) -> None:
-        await self._calls.ask(Continue() if mode is None else Pause(mode))
-        self.paused = mode
-        self._announce()
-
-    async def _set_released(self, parts: frozenset[MemoryPart]) -> None:
-        answers = await self._calls.ask(SetReleased(parts), WeightsInfo)
-        self.released = parts
-        self.weights.record(answers)
-
-    def _announce(self) -> None:
-        for watcher in list(self.watchers):
-            watcher()
+    def _changed_settings(self) -> dict[str, Any]:
+        latest = self.state.latest.get(Configure.state_key)
+        return latest.settings if isinstance(latest, Configure) else {}
 
 
 def _parts(tags: Iterable[str] | None) -> frozenset[MemoryPart]:

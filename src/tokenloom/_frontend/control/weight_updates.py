@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenloom._frontend.control.calls import SLOW_SECONDS, Calls
+from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.tensor_staging import RawTensor, TensorStaging
-from tokenloom._protocol.control import Command, CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _MAX_VERSION_CHARACTERS = 256
@@ -22,23 +23,32 @@ class _Update:
     abort: bool = False
 
 
-class Weights:
-    """A checkpoint's folder, under the tensors that have been sent since it was loaded.
+class WeightUpdates:
+    """The weights that serve are a checkpoint's, overlaid with the tensors that have been sent since.
 
     An update returns the number of requests that it interrupted. After a refusal nothing has changed.
     """
 
-    def __init__(self, calls: Calls, folder: str, info: WeightsInfo, on_change: Callable[[], None]) -> None:
-        self.folder = folder
-        self.version = self.folder_version = info.version  # the latter is of the folder's own weights
-        self.identity = info.identity
+    def __init__(self, calls: Calls, config: EngineConfig) -> None:
+        self.folder_version = config.weight_version  # the version of the checkpoint without any overlay
         self._calls = calls
-        self._on_change = on_change
-        self._at_start = folder, info.identity
+        self._workers_are_remote = config.ray_address is not None
         self._staging = TensorStaging()
-        self._overlays: dict[str, str] = {}
+        self._overlays: dict[str, str] = {}  # the staged file of each tensor that serves
         self._staged: _Update | None = None
         self._numbers = itertools.count(1)
+
+    @property
+    def folder(self) -> str:
+        return self._calls.state.source.folder
+
+    @property
+    def version(self) -> str:
+        return self._calls.state.weight_version
+
+    @property
+    def identity(self) -> str:
+        return self._calls.state.weights_identity
 
     @property
     def is_collecting(self) -> bool:
@@ -65,7 +75,7 @@ class Weights:
                 self._stage_afresh()
             return count
 
-        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+        return await self._calls.run_exclusively(update)
 
     async def from_tensors(
         self, tensors: Iterable[RawTensor], version: str | None = None, abort: bool = False
@@ -84,7 +94,7 @@ class Weights:
             self._staged = _Update(staged.files | files, version or staged.version, abort or staged.abort)
             return 0
 
-        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+        return await self._calls.run_exclusively(update)
 
     async def begin(self) -> None:
         """Tensors of an update that was begun and never ended are dropped."""
@@ -92,7 +102,7 @@ class Weights:
         async def start_afresh() -> None:
             self._stage_afresh()
 
-        await self._calls.run(start_afresh, SLOW_SECONDS, alone=True)
+        await self._calls.run_exclusively(start_afresh)
 
     async def end(self) -> int:
         async def update() -> int:
@@ -101,26 +111,13 @@ class Weights:
                 raise RequestError("No weight update has begun.", 409)
             return await self._apply(staged) if staged.files else 0
 
-        return await self._calls.run(update, SLOW_SECONDS, alone=True)
+        return await self._calls.run_exclusively(update)
 
     async def rename(self, version: str, abort: bool = True) -> None:
         _check_version(version)
-
-        async def commit() -> None:
-            self.record(await self._calls.ask(CommitWeights(version, self.identity, abort), WeightsInfo))
-
-        await self._calls.run(commit, SLOW_SECONDS, alone=True)
-
-    def record(self, answers: list[WeightsInfo]) -> None:
-        self.version, self.identity = answers[0].version, answers[0].identity
-        self._on_change()
-
-    def replay(self) -> list[Command]:
-        """A worker that finds the files changed serves them under another version, and says so."""
-        name = CommitWeights(self.version, self.identity)
-        if (self.folder, self.identity) == self._at_start:
-            return [name]
-        return [PrepareWeights(self.folder, tuple(self._overlays.values())), name]
+        await self._calls.run_exclusively(
+            lambda: self._calls.ask(CommitWeights(version, self.identity, abort))
+        )
 
     def close(self) -> None:
         self._staging.close()
@@ -134,6 +131,10 @@ class Weights:
         overlays = self._overlays | update.files
         prepare = PrepareWeights(self.folder, tuple(overlays.values()), tuple(update.files))
         try:
+            if self._workers_are_remote:
+                raise RequestError(
+                    "Tensors cannot be sent to workers under --ray-address: update from a checkpoint instead."
+                )
             return await self._replace(prepare, overlays, update.version, update.abort)
         except RequestError:
             self._staging.remove(update.files.values())
@@ -148,7 +149,7 @@ class Weights:
         before_commit: Callable[[], Awaitable[None]] | None = None,
     ) -> int:
         try:
-            identity, *others = await self._calls.ask(prepare, str)
+            identity, *others = await self._calls.ask(prepare)
             if any(other != identity for other in others):
                 raise RequestError("The checkpoint's files changed while they were read.", 409)
             if before_commit is not None:
@@ -158,10 +159,9 @@ class Weights:
                 await self._calls.ask(DiscardWeights())  # another replica may have succeeded
             raise
         commit = CommitWeights(version or f"update-{next(self._numbers)}", identity, abort)
-        answers: list[WeightsInfo] = await self._calls.ask(commit, WeightsInfo)
+        answers: list[WeightsInfo] = await self._calls.ask(commit)
         self._staging.remove(set(self._overlays.values()) - set(overlays.values()))
-        self.folder, self._overlays = prepare.folder, overlays
-        self.record(answers)
+        self._overlays = overlays
         return sum(answer.retracted for answer in answers)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._protocol.control import GetLoad, Load
+from tokenloom._protocol.control import Load
 from tokenloom._protocol.errors import RequestError
 
 _SECTIONS = {
@@ -53,7 +53,7 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
 async def server_info(frontend: Frontend, **server_settings: object) -> dict[str, Any]:
     settings = _settings(frontend) | server_settings
     try:
-        loads: list[Load] = await frontend.control.call(GetLoad(), Load, _LOAD_SECONDS)
+        loads: list[Load] = await frontend.control.loads(_LOAD_SECONDS)
     except RequestError:
         loads = []
     return {

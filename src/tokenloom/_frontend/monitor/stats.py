@@ -10,7 +10,7 @@ from itertools import zip_longest
 from time import monotonic
 
 from tokenloom._frontend.control.operations import Control
-from tokenloom._protocol.control import GetLoad, Load
+from tokenloom._protocol.control import Load
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import DraftCounts
 
@@ -68,7 +68,7 @@ class Stats:
     async def loads(self) -> list[Load]:
         """Each rank's gauges: the last ones known, if a long step or a fault keeps the answer."""
         with contextlib.suppress(RequestError):
-            self._loads = await self._control.call(GetLoad(), Load, _LOAD_SECONDS)
+            self._loads = await self._control.loads(_LOAD_SECONDS)
         return self._loads
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tokenloom._frontend.control.calls import SLOW_SECONDS
 from tokenloom._frontend.control.tensor_staging import RawTensor
 from tokenloom._frontend.control.trainer.messages import Broadcast, Join
-from tokenloom._frontend.control.weight_updates import Weights
+from tokenloom._frontend.control.weight_updates import WeightUpdates
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 
@@ -37,7 +37,7 @@ class _Announced(NamedTuple):
 class TrainerGroups:
     """The workers take no part, so they go on serving while a trainer is awaited, and may restart."""
 
-    def __init__(self, config: EngineConfig, weights: Weights) -> None:
+    def __init__(self, config: EngineConfig, weights: WeightUpdates) -> None:
         self._config, self._weights = config, weights
         self._groups: dict[str, Receivers] = {}
 
@@ -65,7 +65,7 @@ class TrainerGroups:
         version: str | None,
         abort: bool,
     ) -> int:
-        """As `Weights.from_tensors`, of the tensors that rank 0 broadcasts in this order."""
+        """As `WeightUpdates.from_tensors`, of the tensors that rank 0 broadcasts in this order."""
         if load_format not in (None, "flattened_bucket"):
             raise RequestError("load_format must be flattened_bucket or absent.", param="load_format")
         announced, group = _announce(names, dtypes, shapes), self._find(group_name)
