@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cluster.helpers import VARIED, as_prompt, bits, open_engine, serving, streamed, wait_for_ranks
+from tests.cluster.helpers import VARIED, as_prompt, bits, open_engine, serving, streamed, wait_for_replicas
 from tests.support import PROJECT
 
 
@@ -30,8 +30,8 @@ def shared_pair(model):
 
 @pytest.fixture
 def pair(shared_pair):
-    """Two ranks that both serve."""
-    wait_for_ranks(shared_pair, 2)
+    """Two replicas that both serve."""
+    wait_for_replicas(shared_pair, 2)
     return shared_pair
 
 

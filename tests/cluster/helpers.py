@@ -142,5 +142,5 @@ def workers_of(server):
     return worker_processes(server.process.pid)
 
 
-def wait_for_ranks(engine, count):
-    wait_until(lambda: len(engine.get_loads()) == count, f"{count} ranks serve")
+def wait_for_replicas(engine, count):
+    wait_until(lambda: len(engine.get_loads()) == count, f"{count} replicas serve")

@@ -19,10 +19,10 @@ from tests.cluster.helpers import (
     serving,
     strikes,
     trapped,
-    wait_for_ranks,
+    wait_for_replicas,
     workers_of,
 )
-from tests.frontend.control.helpers import last_rank, workers
+from tests.frontend.control.helpers import last_replica, workers
 from tests.frontend.images import pictures
 from tests.support import wait_until
 from tokenloom import RequestError
@@ -60,7 +60,7 @@ def test_fifty_kills_under_sixteen_clients_change_no_reply(model, undisturbed_st
 
         for kill in range(50):
             if kill % 3:  # or on a slow machine every kill would meet a worker that is still loading
-                wait_until(lambda: http.get("/health").status_code == 200, "a rank serves")
+                wait_until(lambda: http.get("/health").status_code == 200, "a replica serves")
             time.sleep(draw.uniform(0, 0.3))
             wait_until(kill_one, "there is a worker")
     assert len(killed) == 50 and sum(moves) >= 50
@@ -105,10 +105,10 @@ def test_streams_outlive_either_role_of_a_split(model, undisturbed, tmp_path):
         engine.pause_generation("in_place")
         replies = pool.submit(engine.generate, PROMPTS)
         wait_until(lambda: engine.get_loads()[1]["num_waiting_reqs"], "prefill has its legs")
-        last_rank(others).kill()
+        last_replica(others).kill()
         engine.continue_generation()
         assert bits(replies.result()) == undisturbed
-        wait_for_ranks(engine, 2)
+        wait_for_replicas(engine, 2)
         engine.flush_cache()
         assert bits(engine.generate([*PROMPTS, trapped(tmp_path / "log")])[:-1]) == undisturbed
         assert strikes(tmp_path / "log") == 1
@@ -158,7 +158,7 @@ def test_an_embedding_that_was_lost_with_its_worker_is_made_again(model):
         assert [each["embedding"] for each in reply.result()] == [each["embedding"] for each in expected]
 
 
-def test_a_rank_that_dies_under_load_and_again_as_it_loads_leaves_the_other_serving(
+def test_a_replica_that_dies_under_load_and_again_as_it_loads_leaves_the_other_serving(
     model, undisturbed_streams, loading
 ):
     with serving(model, "--dp-size", 2) as (server, http), busy_clients(http, undisturbed_streams) as moves:
@@ -180,7 +180,7 @@ def test_a_rank_that_dies_under_load_and_again_as_it_loads_leaves_the_other_serv
         assert post(http, "/generate", text="a", routed_dp_rank=1)["meta_info"]["dp_rank"] == 1
 
 
-def test_a_rank_that_dies_at_the_start_ends_it_though_another_still_loads(model, loading):
+def test_a_replica_that_dies_at_the_start_ends_it_though_another_still_loads(model, loading):
     (loading / "hold").touch()
     with serving(model, "--dp-size", 2, wait=False) as (server, _):
         wait_until(lambda: len(workers_of(server)) == 2, "both load")

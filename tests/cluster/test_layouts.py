@@ -42,7 +42,7 @@ def test_two_replicas(expected):
     assert bits(replies) == expected and {reply.dp_rank for reply in replies} == {0, 1}
 
 
-def test_two_ranks_that_share_three_kv_heads(expected):
+def test_two_replicas_that_share_three_kv_heads(expected):
     with open_layout(tp_size=2) as engine:
         assert bits(ask(engine)) == expected
 

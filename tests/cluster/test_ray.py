@@ -75,13 +75,13 @@ def test_two_nodes_serve_together_and_survive_the_loss_of_one(model, undisturbed
         http,
     ):
         assert (len(workers_on(head)), len(workers_on(other))) == (1, 1)
-        for rank in (0, 1):
-            assert streamed(http, VARIED[0] | {"routed_dp_rank": rank})[0] == undisturbed_streams[0]
+        for replica in (0, 1):
+            assert streamed(http, VARIED[0] | {"routed_dp_rank": replica})[0] == undisturbed_streams[0]
 
         tensors = {name: each.bfloat16() for name, each in perturbed(tensors_of(model)).items()}
         assert "--ray-address" in http.post("/update_weights_from_tensor", content=save(tensors)).text
         post(http, "/update_weights_from_disk", model_path=str(save_like(model, tmp_path, tensors)))
-        updated = [streamed(http, VARIED[0] | {"routed_dp_rank": rank})[0] for rank in (0, 1)]
+        updated = [streamed(http, VARIED[0] | {"routed_dp_rank": replica})[0] for replica in (0, 1)]
         assert updated[0] == updated[1] != undisturbed_streams[0]
         post(http, "/update_weights_from_disk", model_path=str(model))
 

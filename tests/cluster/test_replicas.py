@@ -1,4 +1,4 @@
-"""Several ranks behind one frontend."""
+"""Several replicas behind one frontend."""
 
 import json
 import os
@@ -20,7 +20,7 @@ SHORT = {"max_new_tokens": 1}
 SECRET = "not to be shown anywhere"
 
 
-def ranks_of(replies):
+def replicas_of(replies):
     return [reply.dp_rank for reply in replies]
 
 
@@ -29,14 +29,14 @@ def documents(count, length=320):
     return [PROMPT[:40] + random.Random(seed).choices(range(3, 300), k=length - 40) for seed in range(count)]
 
 
-def test_a_request_may_name_its_rank_and_samples_and_sessions_stay_on_one(pair):
-    for rank in (0, 1):
-        assert ranks_of(pair.generate(["a", "b"], routed_dp_rank=rank, **SHORT)) == [rank] * 2
+def test_a_request_may_name_its_replica_and_samples_and_sessions_stay_on_one(pair):
+    for replica in (0, 1):
+        assert replicas_of(pair.generate(["a", "b"], routed_dp_rank=replica, **SHORT)) == [replica] * 2
         session = {"id": pair.open_session(streaming=True)}
-        turns = pair.generate("a", session_params=session, data_parallel_rank=rank, **SHORT)
+        turns = pair.generate("a", session_params=session, data_parallel_rank=replica, **SHORT)
         turns += [pair.generate("b", session_params=session, **SHORT)[0] for _ in range(3)]
-        assert ranks_of(turns) == [rank] * 4
-    assert sorted(ranks_of(pair.generate(["a", "b"], n=3, **SHORT))) == [0, 0, 0, 1, 1, 1]
+        assert replicas_of(turns) == [replica] * 4
+    assert sorted(replicas_of(pair.generate(["a", "b"], n=3, **SHORT))) == [0, 0, 0, 1, 1, 1]
     with pytest.raises(RequestError, match="from 0 to 1"):
         pair.score("a", ["b"], [5], routed_dp_rank=2)
 
@@ -48,10 +48,10 @@ def test_a_request_may_name_its_rank_and_samples_and_sessions_stay_on_one(pair):
 def test_each_method_weighs_what_it_is_named_for(model, method, expected):
     with open_engine(model, dp_size=2, load_balance_method=method) as engine:
         streams = [
-            engine.stream(prompt, routed_dp_rank=rank, custom_logit_processor="dawdle", **ENDLESS)
-            for prompt, rank in [(PROMPT, 0), ("a", 1), ("b", 1)]
+            engine.stream(prompt, routed_dp_rank=replica, custom_logit_processor="dawdle", **ENDLESS)
+            for prompt, replica in [(PROMPT, 0), ("a", 1), ("b", 1)]
         ]
-        assert ranks_of(map(next, streams)) == [0, 1, 1]
+        assert replicas_of(map(next, streams)) == [0, 1, 1]
         assert [engine.generate("c", **SHORT)[0].dp_rank for _ in range(3)] == expected
         loads = [(load["dp_rank"], load["num_running_reqs"]) for load in engine.get_loads()]
         assert loads == [(0, 1), (1, 2)]
@@ -68,13 +68,13 @@ def test_prefix_routing_doubles_the_hits_where_the_documents_fit_only_when_divid
     assert hits["cache_aware"] >= max(2 * hits["round_robin"], 5 * 20 * 320)
 
 
-def test_a_prefix_that_all_share_does_not_leave_a_rank_idle(pair):
+def test_a_prefix_that_all_share_does_not_leave_a_replica_idle(pair):
     [text] = documents(1, 2000)
-    ranks = ranks_of(pair.generate([[*text, 3 + index] for index in range(32)], **SHORT))
-    assert min(ranks.count(0), ranks.count(1)) >= 10
+    replicas = replicas_of(pair.generate([[*text, 3 + index] for index in range(32)], **SHORT))
+    assert min(replicas.count(0), replicas.count(1)) >= 10
 
 
-def test_control_calls_reach_every_rank(model, single):
+def test_control_calls_reach_every_replica(model, single):
     def answers(engine, **options):
         return bits(engine.generate(PROMPT, seed=1, max_new_tokens=8, return_logprob=True, **options))
 
@@ -89,30 +89,30 @@ def test_control_calls_reach_every_rank(model, single):
             engine.flush_cache()
 
 
-def test_ranks_are_named_over_http_and_keep_to_their_own_cores(model, tmp_path):
+def test_replicas_are_named_over_http_and_keep_to_their_own_cores(model, tmp_path):
     flags = "--data-parallel-size", 2, "--cluster-secret", SECRET, "--crash-dump-folder", tmp_path
     with serving(model, *flags, "--log-level", "debug") as (server, http):
-        for key, rank in (("routed_dp_rank", 1), ("data_parallel_rank", 1), ("routed_dp_rank", 0)):
-            pinned = {key: rank, "rid": key}
-            assert post(http, "/generate", text="a", **pinned)["meta_info"]["dp_rank"] == rank
+        for key, replica in (("routed_dp_rank", 1), ("data_parallel_rank", 1), ("routed_dp_rank", 0)):
+            pinned = {key: replica, "rid": key}
+            assert post(http, "/generate", text="a", **pinned)["meta_info"]["dp_rank"] == replica
             for path, prompt in (
                 ("/v1/completions", {"prompt": "a"}),
                 ("/v1/chat/completions", {"messages": HI}),
             ):
-                assert post(http, path, max_tokens=1, **prompt, **pinned)["choices"][0]["dp_rank"] == rank
-        for rank in (-1, 2, 10**30):
+                assert post(http, path, max_tokens=1, **prompt, **pinned)["choices"][0]["dp_rank"] == replica
+        for replica in (-1, 2, 10**30):
             assert "from 0 to 1" in refusal(
-                http.post("/generate", json={"text": "a", "routed_dp_rank": rank})
+                http.post("/generate", json={"text": "a", "routed_dp_rank": replica})
             )
         info = http.get("/server_info").json()
         assert (info["dp_size"], [state["dp_rank"] for state in info["internal_states"]]) == (2, [0, 1])
         assert "tokens on rank 1." in server.log()
 
         http.post("/start_profile", json={"output_dir": str(tmp_path)}).raise_for_status()
-        for rank in (0, 1):
-            post(http, "/generate", text="a", routed_dp_rank=rank)
+        for replica in (0, 1):
+            post(http, "/generate", text="a", routed_dp_rank=replica)
         http.post("/stop_profile").raise_for_status()
-        assert all(list(tmp_path.glob(f"*DP-{rank}*")) for rank in (0, 1))
+        assert all(list(tmp_path.glob(f"*DP-{replica}*")) for replica in (0, 1))
 
         first, second = (set(worker.cpu_affinity()) for worker in workers_of(server))
         if usable_threads() >= 2:
@@ -129,7 +129,7 @@ def test_more_threads_than_cores_are_shared_and_the_log_says_so(model):
         assert server.log().count("2 replicas with") == 1
 
 
-def test_ranks_divide_the_free_memory(model, monkeypatch):
+def test_replicas_divide_the_free_memory(model, monkeypatch):
     monkeypatch.setenv("FREE_BYTES", str(4 << 30))  # what is really free changes between the two starts
 
     def pool(**settings):
@@ -175,11 +175,11 @@ def test_a_bad_layout_is_refused_and_leaves_no_worker(model, settings, cause):
     assert set(psutil.Process().children()) <= before
 
 
-def test_both_grpc_services_take_a_rank(model):
+def test_both_grpc_services_take_a_replica(model):
     with serving(model, "--dp-size", 2, "--grpc-port", 0) as (server, _), connect(server, None) as rpc:
-        for rank in (1, 1, 0, 0):
-            *_, last = rpc.runtime.TextGenerate(text="a", routed_dp_rank=rank)
-            assert last.meta_info["dp_rank"] == str(rank)
+        for replica in (1, 1, 0, 0):
+            *_, last = rpc.runtime.TextGenerate(text="a", routed_dp_rank=replica)
+            assert last.meta_info["dp_rank"] == str(replica)
         status, details = failure(
             rpc.scheduler.Generate, tokenized={"input_ids": PROMPT}, data_parallel_rank=2
         )

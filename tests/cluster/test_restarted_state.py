@@ -8,8 +8,8 @@ import threading
 import psutil
 import pytest
 
-from tests.cluster.helpers import PROMPT, bits, braked, open_engine, strikes, trapped, wait_for_ranks
-from tests.frontend.control.helpers import ENDLESS, last_rank, save_trained, tensors_of, wait_for, workers
+from tests.cluster.helpers import PROMPT, bits, braked, open_engine, strikes, trapped, wait_for_replicas
+from tests.frontend.control.helpers import ENDLESS, last_replica, save_trained, tensors_of, wait_for, workers
 from tests.models.adapters import save_adapter
 from tests.support import wait_until
 from tokenloom._cluster.broadcast import Broadcast
@@ -90,7 +90,7 @@ def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, br
             engine.release_memory_occupation()
         kill(workers() - others)
         if is_asleep:
-            wait_for_ranks(engine, 1)
+            wait_for_replicas(engine, 1)
             engine.resume_memory_occupation()
         assert engine.get_loads()[0]["num_waiting_reqs"] == 1  # so it is paused too
         engine.continue_generation()
@@ -98,12 +98,12 @@ def test_a_stream_keeps_an_adapter_that_was_unloaded_under_it(model, adapter, br
         wait_until(lambda: "lora" not in engine.get_loads()[0], "the adapter is dropped")
 
 
-def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trained, adapter, loading):
+def test_calls_do_not_wait_for_a_replica_that_is_down_and_it_catches_up(model, trained, adapter, loading):
     others = workers()
     with open_engine(model, dp_size=2) as engine:
         old = answer(engine)
         (loading / "hold").touch()
-        kill([last_rank(others).pid])
+        kill([last_replica(others).pid])
         engine.update_weights_from_disk(trained, weight_version="new")
         engine.load_lora_adapter("a", adapter)
         (loading / "hold").unlink()
@@ -112,12 +112,12 @@ def test_calls_do_not_wait_for_a_rank_that_is_down_and_it_catches_up(model, trai
             count += 1
             engine.update_weights_from_disk((trained, model)[count % 2], weight_version=f"v{count}")
         for lora_path in (None, "a"):
-            replies = [answer(engine, routed_dp_rank=rank, lora_path=lora_path) for rank in (0, 1)]
+            replies = [answer(engine, routed_dp_rank=replica, lora_path=lora_path) for replica in (0, 1)]
             assert replies[0] == replies[1] != old
 
 
 @pytest.mark.parametrize("dies", [False, True])
-def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, loading, monkeypatch, dies):
+def test_updates_in_a_row_do_not_outrun_a_replica_that_catches_up(model, trained, loading, monkeypatch, dies):
     async def slowly(self, command, original=Restart._tell):
         catching_up.set()
         await asyncio.sleep(0.5)
@@ -131,12 +131,12 @@ def test_updates_in_a_row_do_not_outrun_a_rank_that_catches_up(model, trained, l
     with open_engine(model, dp_size=2) as engine:
         old = answer(engine)
         engine.set_internal_state(max_running_requests=7)  # so that there is something to catch up with
-        kill([last_rank(others).pid])
+        kill([last_replica(others).pid])
         assert catching_up.wait(60)
         for folder in (trained, model, trained):
             engine.update_weights_from_disk(folder)
         assert len(engine.get_loads()) == (1 if dies else 2)
-        replies = [answer(engine, routed_dp_rank=rank) for rank in range(1 if dies else 2)]
+        replies = [answer(engine, routed_dp_rank=replica) for replica in range(1 if dies else 2)]
         assert replies[0] == replies[-1] != old
 
 
@@ -176,34 +176,34 @@ def test_a_stream_that_moves_as_its_adapter_is_loaded_again_does_not_unload_it(
         assert answer(engine, lora_path="a", routed_dp_rank=1) == expected
 
 
-def test_a_rank_that_hangs_in_an_update_is_replaced(model, trained, monkeypatch):
+def test_a_replica_that_hangs_in_an_update_is_replaced(model, trained, monkeypatch):
     monkeypatch.setattr("tokenloom._cluster.cluster.SILENT_SECONDS", 0)
     others = workers()
     with open_engine(model, dp_size=2, watchdog_timeout=4) as engine:
         old = answer(engine)
-        last_rank(others).suspend()
+        last_replica(others).suspend()
         engine.update_weights_from_disk(trained)
-        wait_for_ranks(engine, 2)
+        wait_for_replicas(engine, 2)
         assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) != old
 
 
-def test_a_rank_that_cannot_wake_with_the_others_is_replaced(model, single, tmp_path, monkeypatch):
-    def hide_the_files_from_the_late_rank(self, rank, result, original=Broadcast.record):
+def test_a_replica_that_cannot_wake_with_the_others_is_replaced(model, single, tmp_path, monkeypatch):
+    def hide_the_files_from_the_late_replica(self, replica, result, original=Broadcast.record):
         errors.append(result.error)
         if len(errors) == 1:
             folder.rename(tmp_path / "hidden")
             late.resume()
         elif len(errors) == 2:
             (tmp_path / "hidden").rename(folder)
-        original(self, rank, result)
+        original(self, replica, result)
 
     folder, others, errors = shutil.copytree(model, tmp_path / "model"), workers(), []
     with open_engine(folder, dp_size=2) as engine:
         engine.release_memory_occupation()
-        (late := last_rank(others)).suspend()
-        monkeypatch.setattr(Broadcast, "record", hide_the_files_from_the_late_rank)
+        (late := last_replica(others)).suspend()
+        monkeypatch.setattr(Broadcast, "record", hide_the_files_from_the_late_replica)
         engine.resume_memory_occupation()
-        wait_for_ranks(engine, 2)
+        wait_for_replicas(engine, 2)
         assert errors[0] is None and errors[1] is not None
         assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) == answer(single)
 

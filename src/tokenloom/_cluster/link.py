@@ -10,11 +10,11 @@ from tokenloom._cluster.worker import Death, Worker
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Failed, FromWorker, ToWorker
 
-# Plain integers: arithmetic on zmq's enums takes microseconds, and these are used in every step.
+# These are plain integers because every step uses them, and arithmetic on zmq's enums takes microseconds.
 _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)
 _NO_WAIT = int(zmq.DONTWAIT)
-_LAST_WORDS_SECONDS = 0.1  # a dead worker's last message may still be in ZMQ's own thread
+_LAST_MESSAGE_SECONDS = 0.1  # a dead worker's last message may still be in ZMQ's own thread
 
 encode: Callable[[ToWorker], bytes] = msgspec.msgpack.Encoder().encode
 
@@ -26,18 +26,22 @@ class Link:
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.setsockopt(zmq.RCVHWM, 0)
-        self._parting = worker.attach(self._socket)
+        self._disconnects = worker.attach(self._socket)
         self._decode: Callable[[bytes], FromWorker] = msgspec.msgpack.Decoder(FromWorker).decode
         self._loop: asyncio.AbstractEventLoop | None = None
 
     @property
     def sources(self) -> list[zmq.Socket[bytes] | int]:
-        """One of these is readable when `take` has something to say."""
-        return [self._socket, self.worker.exit_fd, *([] if self._parting is None else [self._parting])]
+        """One of these is readable when `take` will return or raise at once."""
+        return [
+            self._socket,
+            self.worker.exit_fd,
+            *([] if self._disconnects is None else [self._disconnects]),
+        ]
 
     def take(self) -> FromWorker:
-        """For the time before there is a loop. Raises `StartupError` if the worker has failed or died."""
-        if not self._socket.poll(int(_LAST_WORDS_SECONDS * 1000)):
+        """Reads a message before there is an event loop. Raises `StartupError` if the worker has ended."""
+        if not self._socket.poll(int(_LAST_MESSAGE_SECONDS * 1000)):
             raise StartupError(self.worker.death().cause)
         message = self._decode(self._socket.recv())
         self.worker.remove_address()
@@ -53,9 +57,9 @@ class Link:
             self._loop.add_reader(self._socket.fileno(), self.receive)
             self._loop.add_reader(self.worker.exit_fd, self._on_exit)
             self._loop.call_soon(self.receive)
-            if self._parting is not None:
-                self._loop.add_reader(self._parting.fileno(), self._check_parting)
-                self._loop.call_soon(self._check_parting)
+            if self._disconnects is not None:
+                self._loop.add_reader(self._disconnects.fileno(), self._check_disconnect)
+                self._loop.call_soon(self._check_disconnect)
 
     def send(self, frame: bytes) -> None:
         if self._loop is None:
@@ -89,17 +93,19 @@ class Link:
         events: int = self._socket.get(_EVENTS)  # type: ignore[assignment]
         return bool(events & _READABLE)
 
-    def _check_parting(self) -> None:
-        if self._loop is not None and self._parting is not None and self._parting.poll(0):
+    def _check_disconnect(self) -> None:
+        if self._loop is not None and self._disconnects is not None and self._disconnects.poll(0):
             self._end(self.worker.death())
 
     def _on_exit(self) -> None:
         assert self._loop is not None
         self._loop.remove_reader(self.worker.exit_fd)
         death = self.worker.death()
-        self._loop.call_later(0 if death.kind == "outside" else _LAST_WORDS_SECONDS, self._end_read, death)
+        self._loop.call_later(
+            0 if death.kind == "outside" else _LAST_MESSAGE_SECONDS, self._receive_and_end, death
+        )
 
-    def _end_read(self, death: Death) -> None:
+    def _receive_and_end(self, death: Death) -> None:
         self.receive()
         self._end(death)
 

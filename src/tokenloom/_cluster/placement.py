@@ -1,4 +1,4 @@
-"""Which replicas there are and where their workers run. Imports little, since it comes before they load."""
+"""Decides which replicas there are and where they run. It imports little, since it precedes their loading."""
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ class LocalHost:
 
 
 def plan_replicas(config: EngineConfig) -> list[tuple[EngineConfig, Placement]]:
-    """As if all were on one machine. Requests go to the first `dp_size`."""
+    """Plans the replicas as if all were on one machine. Requests go to the first `dp_size` of them."""
     configs = [config] * config.dp_size
     if config.disaggregation_mode == "both":
         if config.ray_address is not None:

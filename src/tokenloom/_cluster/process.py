@@ -1,4 +1,4 @@
-"""A worker's process. Imports little, so that the worker can start before anything heavy is loaded."""
+"""A worker's process. It imports little, so that the worker can start before anything heavy is loaded."""
 
 import contextlib
 import os
@@ -112,7 +112,7 @@ class WorkerProcess:
 
 
 def _count_oom_kills() -> bytes:
-    """On the whole machine, control groups included."""
+    """Returns the count for the whole machine, control groups included."""
     with contextlib.suppress(OSError), open("/proc/vmstat", "rb") as counters:
         return counters.read().partition(b"\noom_kill ")[2].partition(b"\n")[0]
     return b""

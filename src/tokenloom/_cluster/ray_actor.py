@@ -1,4 +1,4 @@
-"""Runs on a Ray node: starts the same worker process as ever, and relays its socket over TCP."""
+"""Runs on a Ray node: starts an ordinary worker process, and relays its socket over TCP."""
 
 import os
 import select

@@ -29,7 +29,7 @@ _PLACEMENT_SECONDS = 120.0  # an autoscaler may have to start a node
 _CONNECT_SECONDS = 10
 _HEARTBEAT_SECONDS = 2
 _END_SECONDS = 10
-_PARTINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_DISCONNECTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
 
 class RayHost:
@@ -71,7 +71,7 @@ class RayWorker:
         self._secret, self._salt = str(config.cluster_secret), new_salt()
         self._address = ""
         self._death: Death | None = None
-        self._is_heard = self._is_killed = False
+        self._has_connected = self._is_killed = False
         self._stopping = threading.Lock()
         self._actor = actors.remote()
         self._thread = threading.Thread(
@@ -86,17 +86,17 @@ class RayWorker:
         socket.setsockopt(zmq.CONNECT_TIMEOUT, 1000 * _CONNECT_SECONDS)
         socket.setsockopt(zmq.HEARTBEAT_IVL, 1000 * _HEARTBEAT_SECONDS)
         socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 1000 * _CONNECT_SECONDS)
-        parting = socket.get_monitor_socket(_PARTINGS)
+        disconnects = socket.get_monitor_socket(_DISCONNECTS)
         socket.connect(self._address)
-        return parting
+        return disconnects
 
     def remove_address(self) -> None:
-        self._is_heard = True
+        self._has_connected = True
 
     def death(self) -> Death:
         if self._death is not None:
             return self._death
-        if self._is_heard:
+        if self._has_connected:
             return Death(f"The connection to the worker at {self._address} was lost.", "outside")
         return Death(
             f"The worker at {self._address} cannot be reached, or has another cluster secret.", "refusal"
@@ -154,7 +154,7 @@ def _join(address: str) -> None:
 
 
 def _cpus_for_each(config: EngineConfig, replica_count: int) -> int:
-    """`threads`, or else the most with which all replicas fit the cluster's nodes."""
+    """Returns `threads`, or else the most CPUs with which all replicas fit the cluster's nodes."""
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     if config.threads is not None:
         return config.threads

@@ -1,4 +1,4 @@
-"""A place for a worker, which outlasts each worker that fills it."""
+"""One data-parallel copy of the engine. When its worker dies, the replica stays and gets a new one."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Replica:
         self.worker = worker
         self.link: Link | None = None
         self.outage: str | None = None  # why it does not serve
-        self.failed_starts = 0  # since it last served
+        self.failed_starts = 0  # the number since it last served
         self.sequences: dict[int, TrackedSequence] = {}
-        self.prompt_tokens = 0  # of its sequences
-        self.unread_tokens = 0  # of the same, before their first outputs and less the expected cache hits
+        self.prompt_tokens = 0  # in the prompts of its sequences
+        self.unread_tokens = 0  # the part of those that is yet to be read, less the expected cache hits
 
     @property
     def serves(self) -> bool:

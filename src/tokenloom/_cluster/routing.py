@@ -13,7 +13,8 @@ _MOST_SESSIONS = 1 << 16
 _LEAST_SHARE_CACHED = 0.25
 # Reading a token again costs more than waiting for one: it also delays others, and evicts.
 _MISS_WEIGHT = 4
-# No hit keeps a sequence on a replica that has so many times the sequences of another, and so many more.
+# A replica is passed over, whatever it has cached, if its sequences outnumber this ratio times those of the
+# quietest replica, plus this count.
 _IMBALANCE_RATIO, _IMBALANCE_COUNT = 1.5, 4
 
 
@@ -29,7 +30,7 @@ class Router:
         self._latest: tuple[int, int] | None = None  # a sequence's id, and its replica
 
     def choose(self, sequence: TrackedSequence, replicas: list[Replica]) -> Replica:
-        """One of `replicas`, which are those that can take it."""
+        """Returns one of `replicas`, which are those that can take the sequence."""
         if not self._has_choice:
             return replicas[0]
         submit = sequence.submit
@@ -85,7 +86,7 @@ class Router:
 
 
 def _page_keys(submit: Submit) -> list[int]:
-    """A hash for each whole page of the prompt, which also covers all before it."""
+    """Returns a hash for each whole page of the prompt. Each also covers the pages before it."""
     first_tile = None if submit.tiles is None else submit.tiles.digests[0]  # all images have the same ids
     key, prompt = hash((submit.adapter, submit.cache_salt, first_tile, submit.input_embeds)), submit.prompt
     keys = []
@@ -96,7 +97,10 @@ def _page_keys(submit: Submit) -> list[int]:
 
 
 class _SentPrefixes:
-    """Forgets as a worker does: the longest unused first, and a prompt from its end."""
+    """A guess at what a replica has cached, from the prompts that were sent to it.
+
+    It forgets as a worker does: the longest unused prompt goes first, beginning at its end.
+    """
 
     def __init__(self, pool_tokens: int) -> None:
         self._capacity = pool_tokens // PAGE_TOKENS

@@ -1,4 +1,4 @@
-"""Waits for the first workers, and decides whether a worker may stand beside others."""
+"""Waits for the first workers, and decides whether a worker may serve with the others."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ def connect(replicas: list[Replica]) -> None:
 
 
 def wait_until_ready(replicas: list[Replica], on_progress: Callable[[Loading], None] | None) -> Ready:
-    """What holds for all of them. Blocks, and raises `StartupError` as soon as any one fails or dies."""
+    """Blocks, and returns what holds for all workers. Raises `StartupError` as soon as one fails or dies."""
     poller = zmq.Poller()
     links = {replica: replica.link for replica in replicas if replica.link is not None}
     for link in links.values():
@@ -58,7 +58,7 @@ def wait_until_ready(replicas: list[Replica], on_progress: Callable[[Loading], N
 
 
 def difference(info: Ready, wanted: Ready) -> str | None:
-    """Why a worker would not give the bits that are expected of it."""
+    """Returns the reason why a worker would not give the expected bits, if there is one."""
     for name in _SHARED:
         if getattr(info, name) != getattr(wanted, name):
             return f"The worker has {name} {getattr(info, name)!r}, not {getattr(wanted, name)!r}."

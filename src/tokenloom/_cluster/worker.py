@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from tokenloom._protocol.config import EngineConfig
     from tokenloom._protocol.placement import Placement
 
-SILENT_SECONDS = 900.0  # a worker may take so long to read weights
+SILENT_SECONDS = 900.0  # a worker may take this long to read weights
 
 
 class Death(NamedTuple):
     cause: str
-    # No request caused one that is "outside". A "refusal" is one that the worker announced.
+    # No request caused an "outside" death, and any may have caused a "crash". A worker announces a "refusal".
     kind: Literal["outside", "crash", "refusal"]
 
 
@@ -27,19 +27,19 @@ class Worker(Protocol):
 
     @property
     def started(self) -> Future[None] | None:
-        """If there is one, it must be done before `attach`. It may raise `StartupError`."""
+        """A remote worker's start, which must be done before `attach`. It may raise `StartupError`."""
 
     def attach(self, socket: zmq.Socket[bytes]) -> zmq.Socket[bytes] | None:
-        """Joins the socket to the worker. Any socket that it returns gets a message if the two are parted."""
+        """Connects the socket to the worker. It may return another socket, which reports a disconnection."""
 
     def remove_address(self) -> None:
-        """The worker has been heard from."""
+        """Stops accepting connections. Call it once the worker has sent a message."""
 
     def death(self) -> Death:
-        """Once the worker is gone or parted from us."""
+        """Returns how the worker ended. Call it once the worker is gone or disconnected."""
 
     def kill(self) -> None:
-        """Never blocks."""
+        """Ends the worker at once, without blocking."""
 
     def stop(self) -> None:
         """Ends the worker and frees what it held. Blocks, and is safe to repeat."""
@@ -47,7 +47,7 @@ class Worker(Protocol):
 
 class Host(Protocol):
     def start(self, config: EngineConfig, placement: Placement) -> Worker:
-        """Never blocks. May raise `StartupError`."""
+        """Starts a worker without blocking. It may raise `StartupError`."""
 
     def close(self) -> None:
-        """After its workers have been stopped."""
+        """Frees the host. Call it after its workers have been stopped."""

@@ -7,7 +7,9 @@ SECRET_VARIABLE = "TOKENLOOM_CLUSTER_SECRET"
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):
     replica: int = 0
-    replicas_here: int = 1  # that divide this machine's cores and GPUs, each taking the part at its index
+    replicas_here: int = (
+        1  # this many divide the machine's cores and GPUs, and each takes the part at its index
+    )
     memory_share: float = 1.0  # of the free memory, for weights and the KV pool
     most_threads: int | None = None  # unless `threads` is set
     is_restart: bool = False

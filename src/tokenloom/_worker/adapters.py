@@ -16,7 +16,7 @@ class Adapters:
         self.numbers: dict[str, int] = {}  # by digest: what the runners call each adapter
         self._max_rank = max_rank
         self._files: dict[str, LoadAdapter] = {}
-        self._leaving: set[str] = set()
+        self._unloading: set[str] = set()
         self._counter = itertools.count(1)
         self._runners: WeakSet[Runner] = WeakSet()  # weak, so that releasing the weights frees them
 
@@ -24,9 +24,9 @@ class Adapters:
         def unload(command: UnloadAdapter) -> Later:
             digest = command.digest
             if digest in self.numbers:
-                self._leaving.add(digest)
+                self._unloading.add(digest)
             return Later(
-                lambda: digest not in self._leaving or (not is_in_use(digest) and self._drop(digest))
+                lambda: digest not in self._unloading or (not is_in_use(digest) and self._drop(digest))
             )
 
         commands.on(LoadAdapter, self._load)
@@ -39,7 +39,7 @@ class Adapters:
         self._runners.add(runner)
 
     def usage(self, users: Iterable[Sequence], limit: int | None) -> dict[str, float] | None:
-        """`Load.lora`. Without a limit, there is a slot for each adapter that is held."""
+        """Returns `Load.lora`. Without a limit, there is a slot for each adapter that is held."""
         if not self.numbers:
             return None
         total = limit or len(self.numbers)
@@ -47,7 +47,7 @@ class Adapters:
         return {"slots_used": used, "slots_total": total, "utilization": used / total}
 
     def _load(self, command: LoadAdapter) -> None:
-        self._leaving.discard(command.digest)
+        self._unloading.discard(command.digest)
         if command.digest in self.numbers:
             return
         runners = list(self._runners)
@@ -59,7 +59,7 @@ class Adapters:
         self.numbers[command.digest], self._files[command.digest] = number, command
 
     def _drop(self, digest: str) -> bool:
-        self._leaving.remove(digest)
+        self._unloading.remove(digest)
         del self._files[digest]
         number = self.numbers.pop(digest)
         for runner in self._runners:

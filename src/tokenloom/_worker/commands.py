@@ -1,4 +1,4 @@
-"""Hands each command to the feature that knows it."""
+"""Hands each command to the handler that was registered for its type."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +29,7 @@ class Commands:
         self._handlers[kind.__name__] = kind, handler
 
     def run(self, call: Call) -> CallResult | None:
-        """The result, unless it is left for `finished`."""
+        """Returns the result, or None if `finished` will return it later."""
         name = call.command["type"]
         try:
             if name not in self._handlers:

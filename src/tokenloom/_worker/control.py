@@ -1,4 +1,4 @@
-"""The worker's side of the control operations."""
+"""The worker's handlers for the control commands."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -81,9 +81,9 @@ class Control:
         self._set_gates()
 
     def _set_gates(self) -> None:
-        awake = not self._released
+        has_memory = not self._released
         self._stepper.set_gates(
-            admits=awake and self._paused is None, steps=awake and self._paused in (None, "wait")
+            admits=has_memory and self._paused is None, steps=has_memory and self._paused in (None, "wait")
         )
 
     def _set_released(self, command: SetReleased) -> WeightsInfo:

@@ -63,7 +63,7 @@ class Weights:
         return self._revision.identity()
 
     def info(self, retracted: int = 0) -> WeightsInfo:
-        """Also tells the stepper what to stamp on its outputs."""
+        """Names the weights that serve, and gives that version to the stepper for its outputs."""
         version, identity = self._name.version, self._revision.identity()
         if identity != self._name.identity:
             version += f"+{identity[:8]}"
@@ -133,6 +133,6 @@ class Weights:
 
 
 def _fixed_facts(model: LoadedModel) -> dict[str, object]:
-    """What the frontend, the scheduler and the grammars were told at the start."""
+    """Returns what the frontend, the scheduler and the grammars were told at the start."""
     names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
     return {name: getattr(model, name) for name in names} | {"pooling": model.pooler and model.pooler.info}

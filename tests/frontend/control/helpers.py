@@ -90,7 +90,7 @@ def workers():
     return {worker.pid for worker in worker_processes()}
 
 
-def last_rank(others):
+def last_replica(others):
     """The worker that started last, leaving out the ids in `others`."""
     return worker_processes(others=others)[-1]
 

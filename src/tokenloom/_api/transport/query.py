@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from tokenloom._api.bodies import Body
-from tokenloom._frontend.control.tensor_staging import no_room
+from tokenloom._frontend.control.tensor_staging import storage_error
 from tokenloom._protocol.errors import RequestError
 
 
@@ -37,7 +37,7 @@ class Upload(Query, dict=True):
                 if file.tell():
                     vars(self)["_content"] = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         except OSError as error:
-            raise no_room(error) from None
+            raise storage_error(error) from None
 
 
 _Query = TypeVar("_Query", bound=Query)

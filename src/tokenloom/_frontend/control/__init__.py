@@ -1,1 +1,1 @@
-"""The operations that steer an engine: pauses, memory, weights, adapters and profiles."""
+"""The calls that control a running engine: pauses, memory, weights, adapters and profiles."""

@@ -35,7 +35,7 @@ class Adapters:
     async def start(self, find_folder: Callable[[str], Path]) -> None:
         """Loads `lora_paths`, or raises `StartupError`. `find_folder` may download, so runs on a thread."""
         self._find_folder = find_folder
-        for name, path in _configured(self._config):
+        for name, path in _adapters_in(self._config):
             if name in self.loaded:
                 raise StartupError(f"--lora-paths names {name!r} twice.")
             try:
@@ -69,7 +69,7 @@ class Adapters:
             self._unload_unless_named(self.loaded.pop(name).digest)
 
     def digest_of(self, lora_path: str | None) -> str | None:
-        """For a request's `lora_path`, which is an adapter's name."""
+        """Returns the digest of the adapter that a request's `lora_path` names."""
         if not lora_path:
             return None
         if lora_path not in self.loaded:
@@ -78,12 +78,12 @@ class Adapters:
         return self.loaded[lora_path].digest
 
     def named_by(self, model: str) -> str | None:
-        """The adapter that a request's `model` chooses, as NAME or BASE:NAME."""
+        """Returns the adapter that a request's `model` chooses, as NAME or BASE:NAME."""
         names = [model, *map(model.removeprefix, self._base_prefixes)]
         return next((name for name in names if name in self.loaded), None)
 
     def choose(self, model: str | None, lora_path: str | None) -> str | None:
-        """The `lora_path` of a request that may also name its adapter in `model`."""
+        """Returns the `lora_path` of a request that may also name its adapter in `model`."""
         named = self.named_by(model) if model else None
         if named and lora_path and named != lora_path:
             message = f"model chooses the adapter {named!r}, but lora_path chooses {lora_path!r}."
@@ -121,7 +121,7 @@ class Adapters:
             task.add_done_callback(self._tasks.discard)
 
 
-def _configured(config: EngineConfig) -> Iterator[tuple[str, str]]:
+def _adapters_in(config: EngineConfig) -> Iterator[tuple[str, str]]:
     if isinstance(config.lora_paths, dict):
         yield from config.lora_paths.items()
         return

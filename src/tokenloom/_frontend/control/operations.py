@@ -1,4 +1,4 @@
-"""The operations that steer an engine, written once for the server and `Engine`."""
+"""The control calls that check their arguments or take several steps, written once for every API."""
 
 import asyncio
 import os
@@ -91,7 +91,7 @@ class Control:
                 raise RequestError(message, 504) from None
 
     async def has_drained(self, seconds: float) -> bool:
-        """Whether a pause in the mode "wait" is left with only the requests that it holds, in that time."""
+        """Whether the requests that a pause in the mode "wait" lets finish all end within `seconds`."""
         try:
             await self.call(AwaitDrain(), seconds=seconds)
         except RequestError:
@@ -110,7 +110,7 @@ class Control:
         await self._calls.run_exclusively(lambda: self._calls.ask(SetReleased(self.released - parts)))
 
     async def flush_cache(self, timeout: float = 0.0) -> None:
-        """Waits up to `timeout` seconds for a moment when no request stands in the way."""
+        """Waits up to `timeout` seconds for a moment when no request is running or waiting."""
         deadline = time.monotonic() + _checked_timeout(timeout)
         while True:
             try:

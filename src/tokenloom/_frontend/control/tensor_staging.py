@@ -15,7 +15,7 @@ import msgspec
 
 from tokenloom._protocol.errors import RequestError
 
-_MAX_HEADER_BYTES = 16 << 20  # room for 100,000 tensors
+_MAX_HEADER_BYTES = 16 << 20  # enough for 100,000 tensors
 _NOT_SAFETENSORS = "The body must be the bytes of a safetensors file; pickled tensors are never read."
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -54,7 +54,7 @@ def split_safetensors(content: bytes | mmap.mmap) -> Iterator[RawTensor]:
 
 
 class TensorStaging:
-    """One file a tensor, so that a replaced tensor takes no room. Any thread may call it."""
+    """Each tensor has its own file, so that a replaced one can be deleted. Any thread may call it."""
 
     def __init__(self) -> None:
         self._folder: str | None = None
@@ -63,7 +63,7 @@ class TensorStaging:
         self._closed = False
 
     def write(self, tensors: Iterable[RawTensor]) -> dict[str, str]:
-        """Each tensor's file, by name. Writes all or none."""
+        """Writes all of the tensors or none, and returns each one's file by name."""
         files: dict[str, str] = {}
         try:
             folder = self._open()
@@ -78,7 +78,7 @@ class TensorStaging:
         except BaseException as error:
             self.remove(files.values())
             if isinstance(error, OSError):
-                raise no_room(error) from None
+                raise storage_error(error) from None
             raise
         return files
 
@@ -92,7 +92,7 @@ class TensorStaging:
             self._closed = True
             if self._folder is not None:
                 shutil.rmtree(self._folder, ignore_errors=True)
-                self._janitor.communicate(b"\n")
+                self._cleanup_process.communicate(b"\n")
                 self._folder = None
 
     def _open(self) -> str:
@@ -102,7 +102,7 @@ class TensorStaging:
             if self._folder is None:
                 folder = tempfile.mkdtemp(prefix="tokenloom-tensors-")
                 # Its input ends when this process does, however that ends.
-                self._janitor = subprocess.Popen(
+                self._cleanup_process = subprocess.Popen(
                     ["/bin/sh", "-c", 'read line; rm -rf -- "$0"', folder],
                     stdin=subprocess.PIPE,
                     process_group=0,
@@ -111,5 +111,5 @@ class TensorStaging:
             return self._folder
 
 
-def no_room(error: OSError) -> RequestError:
+def storage_error(error: OSError) -> RequestError:
     return RequestError(f"The tensors cannot be stored in the temporary folder: {error.strerror}.", 507)

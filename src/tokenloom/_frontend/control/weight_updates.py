@@ -1,4 +1,4 @@
-"""Which weights serve, and their replacement: every replica prepares, and only then does any commit."""
+"""Replaces the weights in two phases: every replica prepares, and only then does any commit."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ _MAX_VERSION_CHARACTERS = 256
 
 @dataclass
 class _Update:
-    files: dict[str, str] = field(default_factory=dict)  # of the staged tensors, by tensor
+    files: dict[str, str] = field(default_factory=dict)  # the staged file of each tensor, by name
     version: str | None = None
     abort: bool = False
 
@@ -35,7 +35,7 @@ class WeightUpdates:
         self._workers_are_remote = config.ray_address is not None
         self._staging = TensorStaging()
         self._overlays: dict[str, str] = {}  # the staged file of each tensor that serves
-        self._staged: _Update | None = None
+        self._collected: _Update | None = None
         self._numbers = itertools.count(1)
 
     @property
@@ -52,7 +52,7 @@ class WeightUpdates:
 
     @property
     def is_collecting(self) -> bool:
-        return self._staged is not None
+        return self._collected is not None
 
     async def from_disk(
         self,
@@ -71,8 +71,8 @@ class WeightUpdates:
                 raise RequestError(str(error), param="model_path") from None
             count = await self._replace(PrepareWeights(folder), {}, version, abort, before_commit)
             self.folder_version = self.version
-            if self._staged is not None:  # or `end` would lay older tensors over these weights
-                self._stage_afresh()
+            if self._collected is not None:  # or `end` would lay older tensors over these weights
+                self._restart_collecting()
             return count
 
         return await self._calls.run_exclusively(update)
@@ -87,11 +87,13 @@ class WeightUpdates:
             files = await asyncio.to_thread(self._staging.write, tensors)
             if not files:
                 raise RequestError("The update holds no tensor.")
-            staged = self._staged
-            if staged is None:
+            collected = self._collected
+            if collected is None:
                 return await self._apply(_Update(files, version, abort))
-            self._staging.remove(staged.files[name] for name in files if name in staged.files)
-            self._staged = _Update(staged.files | files, version or staged.version, abort or staged.abort)
+            self._staging.remove(collected.files[name] for name in files if name in collected.files)
+            self._collected = _Update(
+                collected.files | files, version or collected.version, abort or collected.abort
+            )
             return 0
 
         return await self._calls.run_exclusively(update)
@@ -99,17 +101,17 @@ class WeightUpdates:
     async def begin(self) -> None:
         """Tensors of an update that was begun and never ended are dropped."""
 
-        async def start_afresh() -> None:
-            self._stage_afresh()
+        async def restart() -> None:
+            self._restart_collecting()
 
-        await self._calls.run_exclusively(start_afresh)
+        await self._calls.run_exclusively(restart)
 
     async def end(self) -> int:
         async def update() -> int:
-            staged, self._staged = self._staged, None
-            if staged is None:
+            collected, self._collected = self._collected, None
+            if collected is None:
                 raise RequestError("No weight update has begun.", 409)
-            return await self._apply(staged) if staged.files else 0
+            return await self._apply(collected) if collected.files else 0
 
         return await self._calls.run_exclusively(update)
 
@@ -122,10 +124,10 @@ class WeightUpdates:
     def close(self) -> None:
         self._staging.close()
 
-    def _stage_afresh(self) -> None:
-        if self._staged is not None:
-            self._staging.remove(self._staged.files.values())
-        self._staged = _Update()
+    def _restart_collecting(self) -> None:
+        if self._collected is not None:
+            self._staging.remove(self._collected.files.values())
+        self._collected = _Update()
 
     async def _apply(self, update: _Update) -> int:
         overlays = self._overlays | update.files

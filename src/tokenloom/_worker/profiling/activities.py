@@ -18,7 +18,7 @@ TRACK_NAMES = {STEP_TRACK: "steps", _OP_TRACK: "ops, summed by kind", _PYTHON_TR
 
 
 def make_activities(options: StartProfile) -> list[Activity]:
-    """In the order in which they start, so Python is traced last and sees little of the others."""
+    """Returns them in starting order, so Python is traced last and sees little of the others."""
     known: dict[str, Callable[[], Activity]] = {"CPU": _OpTimings, "MEM": _Memory, **ACTIVITIES}
     known["VIZTRACER"] = _VizTracer
     wanted = [name.upper() for name in options.activities]
@@ -65,7 +65,7 @@ class _Memory(Activity):
 
 
 class _Stacks(Activity):
-    """Python's calls, for those who have not installed VizTracer."""
+    """Records Python's calls, for those who have not installed VizTracer."""
 
     def before_step(self, runner: Runner) -> None:
         self._starts: list[float] = []

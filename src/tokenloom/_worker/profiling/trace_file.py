@@ -11,7 +11,7 @@ from tokenloom._backends.profiling import Event
 
 
 class TraceFile:
-    """Is written step by step, so a long profile takes no memory, and gets its name once it is whole."""
+    """The file is written step by step, so it takes no memory, and it gets its name once it is whole."""
 
     def __init__(self, path: Path, process_name: str) -> None:
         self.path = path

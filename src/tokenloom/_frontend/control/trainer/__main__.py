@@ -1,6 +1,6 @@
 """`python -m tokenloom._frontend.control.trainer DESCRIPTOR`: one rank of a trainer's group.
 
-A process of its own, since a collective can only be given up by ending it, and torch is heavy.
+It is a process of its own, since a collective can only be given up by ending it, and torch is heavy.
 """
 
 import os

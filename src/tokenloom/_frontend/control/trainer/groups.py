@@ -65,7 +65,7 @@ class TrainerGroups:
         version: str | None,
         abort: bool,
     ) -> int:
-        """As `WeightUpdates.from_tensors`, of the tensors that rank 0 broadcasts in this order."""
+        """Calls `WeightUpdates.from_tensors` with the tensors that rank 0 broadcasts in this order."""
         if load_format not in (None, "flattened_bucket"):
             raise RequestError("load_format must be flattened_bucket or absent.", param="load_format")
         announced, group = _announce(names, dtypes, shapes), self._find(group_name)
@@ -121,8 +121,8 @@ def _announce(
             raise RequestError(
                 f"Tensor {name} is {spelled}, not float32, float16 or bfloat16.", param="dtypes"
             )
-        is_sound = len(shape) <= _MOST_AXES and min(shape, default=1) > 0
-        if not is_sound or (size := math.prod(shape) * _DTYPES[dtype][1]) > _MOST_TENSOR_BYTES:
+        is_valid = len(shape) <= _MOST_AXES and min(shape, default=1) > 0
+        if not is_valid or (size := math.prod(shape) * _DTYPES[dtype][1]) > _MOST_TENSOR_BYTES:
             raise RequestError(f"Tensor {name} has an impossible shape.", param="shapes")
         announced.append(_Announced(name, dtype, tuple(shape), size))
     return announced

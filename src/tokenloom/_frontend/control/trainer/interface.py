@@ -1,4 +1,4 @@
-"""Which network interface leads to a host."""
+"""Finds which network interface leads to a host."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ _REQUEST = struct.Struct("16s4x4s16x")  # an ifreq: the interface's name, and it
 
 
 def interface_towards(host: str, port: int) -> str | None:
-    """None unless the route there starts from an interface's first IPv4 address."""
+    """Returns None unless the route there starts from an interface's first IPv4 address."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # which only looks up the route
         source = socket.inet_aton(probe.getsockname()[0])

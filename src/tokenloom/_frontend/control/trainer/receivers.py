@@ -30,22 +30,22 @@ class Receivers:
 
     def join(self) -> None:
         for index in range(self._count):
-            with self._talking():
+            with self._using_sockets():
                 self._start(replace(self._join, rank=self._join.rank + index, index=index))
-        with self._talking():
+        with self._using_sockets():
             self._await_answers()
         self.has_joined = True
 
     def receive(self, broadcasts: Sequence[Broadcast], sizes: Sequence[int]) -> Iterator[memoryview]:
-        """The bytes of each, one at a time."""
-        with self._talking():
+        """Yields the bytes of each broadcast in turn."""
+        with self._using_sockets():
             if self.pending:
                 raise ConnectionError("an earlier update was left half read")
             self.pending = len(broadcasts)
             for connection in self._sockets:
                 connection.sendall(msgspec.json.encode(broadcasts) + b"\n")
         for size in sizes:
-            with self._talking():
+            with self._using_sockets():
                 self._await_answers()
                 rest = data = memoryview(bytearray(size))
                 while rest:
@@ -68,7 +68,7 @@ class Receivers:
             self._processes, self._sockets = [], []
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _using_sockets(self) -> Iterator[None]:
         try:
             with self._in_use:
                 if self.is_closed:
@@ -100,7 +100,7 @@ class Receivers:
         ours.sendall(msgspec.json.encode(join) + b"\n")
 
     def _await_answers(self) -> None:
-        """Whichever fails first is heard at once, although the others would wait for it."""
+        """Raises as soon as one receiver fails, since the others would wait for it."""
         with selectors.DefaultSelector() as selector:
             for connection in self._sockets:
                 selector.register(connection, selectors.EVENT_READ, connection)
