@@ -31,17 +31,17 @@ def request(text="Hi", **fields):
 
 
 class ScriptedWorker:
-    def __init__(self, tokenizer, pool=4096, **defaults):
+    def __init__(self, tokenizer, pool=4096, vocabulary=VOCABULARY, context=CONTEXT, **defaults):
         self.submits = []
         self.aborted = []
         info = Ready(
             model_type="llama",
             architectures=[],
-            vocab_size=VOCABULARY,
+            vocab_size=vocabulary,
             hidden_size=2,
-            context_length=CONTEXT,
+            context_length=context,
             max_total_tokens=pool,
-            max_sequence_tokens=min(CONTEXT, pool),
+            max_sequence_tokens=min(context, pool),
             threads=1,
             isa="scalar",
             numerics="test",

@@ -80,13 +80,13 @@ class Chat:
         self._require_generation()
         functions = conversation.callable_functions()
         prompt = self.render(conversation)
-        thinking = self._reasoning_format is not None and self._reasoning_format.is_open_after(prompt)
+        is_reasoning = self._reasoning_format is not None and self._reasoning_format.is_open_after(prompt)
         sampling = settings.sampling
-        grammar = self._grammar(conversation, functions, sampling, thinking)
+        grammar = self._grammar(conversation, functions, sampling, prompt)
         if grammar is not None:
             sampling = replace(sampling, json_schema=None)
         elif sampling.regex is not None or sampling.ebnf is not None:
-            thinking = False  # the caller's own grammar rules from the first token
+            is_reasoning = False  # the caller's own grammar rules from the first token
         reasoning = self._reasoning_format if conversation.separate_reasoning else None
 
         # The parsers must see their markers, so special tokens are kept, and the others removed here.
@@ -99,7 +99,7 @@ class Chat:
             names, parallel = {function.name for function in functions}, conversation.parallel_tool_calls
             return ReplyParser(
                 MarkerRemover(unwanted) if unwanted else None,
-                ReasoningParser(reasoning, already_open=thinking) if reasoning else None,
+                ReasoningParser(reasoning, already_open=is_reasoning) if reasoning else None,
                 ToolCallParser(self._tool_format, names, parallel=parallel) if names else None,
             )
 
@@ -114,15 +114,17 @@ class Chat:
         return PreparedChat(request, new_parser)
 
     def _grammar(
-        self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, thinking: bool
+        self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, prompt: str
     ) -> Grammar | None:
         """A grammar that takes the place of the request's JSON schema, if tools or reasoning need one."""
         if sampling.regex is not None or sampling.ebnf is not None:
             if conversation.must_call:
                 raise RequestError("A forced tool_choice excludes regex and ebnf.", param="tool_choice")
             return None
+        reasoning = self._reasoning_format
+        is_reasoning = reasoning is not None and reasoning.is_open_after(prompt)
         has_schema, strict = sampling.json_schema is not None, any(f.strict for f in functions)
-        if not (conversation.must_call or strict or (has_schema and (functions or thinking))):
+        if not (conversation.must_call or strict or (has_schema and (functions or is_reasoning))):
             return None
         writer = GrammarWriter({token.content: id for id, token in self._tokenizer.added_tokens.items()})
         parallel = conversation.parallel_tool_calls and not isinstance(
@@ -132,12 +134,14 @@ class Chat:
             answer = writer.calls(self._tool_format, functions, parallel=parallel)
         elif sampling.json_schema is None:
             answer = writer.text_or_calls(self._tool_format, functions, parallel=parallel)
+            if reasoning and not is_reasoning and not reasoning.is_closed_after(prompt):
+                answer = f"{writer.optional_reasoning(reasoning)} {answer}"
         else:
             answer = writer.json(parse_schema(sampling.json_schema))
             if functions:
                 answer = f"({answer} | {writer.calls(self._tool_format, functions, parallel=parallel)})"
-        if thinking and self._reasoning_format:
-            answer = f"{writer.reasoning(self._reasoning_format.closer)} {answer}"
+        if is_reasoning and reasoning:
+            answer = f"{writer.reasoning(reasoning.closer)} {answer}"
         return writer.finish(answer)
 
     def _check_templates(self, origin: str) -> None:

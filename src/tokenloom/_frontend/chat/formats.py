@@ -79,8 +79,13 @@ class ReasoningFormat:
 
     def is_open_after(self, prompt: str) -> bool:
         """Whether the reply to this prompt starts in the middle of reasoning."""
-        prompt = prompt.rstrip()
-        return prompt.endswith(self.opener) or (self.always_thinks and not prompt.endswith(self.closer))
+        return prompt.rstrip().endswith(self.opener) or (
+            self.always_thinks and not self.is_closed_after(prompt)
+        )
+
+    def is_closed_after(self, prompt: str) -> bool:
+        """Whether the template has turned reasoning off, by writing its end."""
+        return prompt.rstrip().endswith(self.closer)
 
 
 REASONING_FORMATS = {

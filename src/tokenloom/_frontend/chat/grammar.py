@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenloom._frontend.chat.conversation import Function
-from tokenloom._frontend.chat.formats import ToolFormat
+from tokenloom._frontend.chat.formats import ReasoningFormat, ToolFormat
 from tokenloom._frontend.requests.schemas import with_real_dates
 from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
@@ -32,6 +32,12 @@ class GrammarWriter:
 
     def reasoning(self, closer: str) -> str:
         return f"{self._text_through(closer)} /\\n\\n?/?"
+
+    def optional_reasoning(self, form: ReasoningFormat) -> str:
+        """To go before free text, which can spell an opener but does not match one that is a token."""
+        if form.opener not in self._added_token_ids:
+            return ""
+        return f"({self._marker(form.opener)} {self.reasoning(form.closer)})?"
 
     def calls(self, form: ToolFormat, functions: Sequence[Function], *, parallel: bool) -> str:
         opener = "" if form.opener_is_optional else self._marker(form.opener)
