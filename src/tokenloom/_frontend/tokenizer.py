@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from tokenloom._files import read_optional_json, read_text
+from tokenloom._checkpoints.tokenizer_config import TokenizerConfig, add_tokens
+from tokenloom._files import read_text
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -31,17 +32,6 @@ def _decoder_types(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    config = read_optional_json(folder / "special_tokens_map.json")
-    for name, value in read_optional_json(folder / "tokenizer_config.json").items():
-        if value is not None or name not in config:
-            config[name] = value
-    for name, value in config.items():
-        if name.endswith("_token") and isinstance(value, dict):
-            config[name] = value.get("content")
-    return config
-
-
 def _load(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     path = folder / "tokenizer.json"
     if not path.is_file():
@@ -60,8 +50,10 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = _read_config(folder)
+        config = TokenizerConfig(folder)
+        self.config = config.values
         self._tokenizer = _load(folder, self.config)
+        add_tokens(self._tokenizer, config.tokens_to_add(self._tokenizer.get_added_tokens_decoder()))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         decoder = self._tokenizer.decoder
@@ -179,8 +171,4 @@ def _from_word_list(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     tokenizer.post_processor = processors.BertProcessing((separator, words[separator]), (first, words[first]))
     tokenizer.decoder = decoders.WordPiece()
     tokenizer.add_special_tokens([word for word in special if word in words])
-    added = read_optional_json(path.with_name("added_tokens.json"))
-    for word in sorted(added, key=added.__getitem__):
-        is_special = word in (*special, *(config.get("additional_special_tokens") or ()))
-        (tokenizer.add_special_tokens if is_special else tokenizer.add_tokens)([word])
     return tokenizer

@@ -2,12 +2,14 @@
 
 import json
 from collections import OrderedDict
+from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from tokenloom._checkpoints.folder import keep_file
+from tokenloom._checkpoints.tokenizer_config import TokenizerConfig, add_tokens
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
@@ -37,6 +39,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer_folder: str, vocab_size: int, eos_token_ids: list[int]) -> None:
         self._tokenizer_json = keep_file(tokenizer_folder, "tokenizer.json")  # trainers delete old folders
+        self._tokenizer_config = TokenizerConfig(Path(tokenizer_folder))  # empty for GGUF, which needs none
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._compiled: OrderedDict[Grammar, LLMatcher] = OrderedDict()  # least recently used first
@@ -77,7 +80,7 @@ class GrammarCompiler:
         if not (content := self._tokenizer_json()):
             raise RequestError("Structured output needs a model with a tokenizer.json.")
         try:
-            definition = json.loads(content)  # which knows byte-order marks and UTF-16
+            definition = self._tokenizer_definition(content)
             # Gemma 3's text models lack their tokenizer's last token, which stands for an image.
             added = definition.get("added_tokens", ())
             definition["added_tokens"] = [token for token in added if token["id"] < self._vocab_size]
@@ -88,6 +91,18 @@ class GrammarCompiler:
             raise RequestError(
                 f"Structured output cannot use this model's tokenizer: {one_line(str(error))}."
             ) from error
+
+    def _tokenizer_definition(self, content: bytes) -> dict[str, Any]:
+        """tokenizer.json, with the same added tokens as the frontend's tokenizer."""
+        definition: dict[str, Any] = json.loads(content)  # which knows byte-order marks and UTF-16
+        present = {token["id"]: token for token in definition.get("added_tokens", ())}
+        if missing := self._tokenizer_config.tokens_to_add(present):
+            from tokenizers import Tokenizer
+
+            tokenizer = Tokenizer.from_buffer(msgspec.json.encode(definition))
+            add_tokens(tokenizer, missing)
+            definition = json.loads(tokenizer.to_str())
+        return definition
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
