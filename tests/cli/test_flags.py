@@ -9,6 +9,7 @@ from tests.support import PROJECT
 from tokenloom._cli.engine_flags import engine_settings
 from tokenloom._cli.flags import parse_arguments
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.settings import FLAGS
 
 
 def config_of(*flags):
@@ -71,3 +72,12 @@ def test_help_shows_the_defaults_that_the_engine_has(capsys, monkeypatch):
 def test_the_command_line_is_read_without_the_imports_that_would_delay_the_worker():
     script = "import sys, tokenloom._cli as cli; cli.parse_arguments(['serve', 'm']); print(*sys.modules)"
     assert "msgspec" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+def test_the_manual_gives_the_declared_defaults():
+    manual = (PROJECT / "docs/flags.md").read_text()
+    for name, flag in FLAGS.items():
+        default = flag.unset if flag.default is None else flag.default
+        if type(default) in (int, float) or isinstance(flag.default, str):
+            row = re.search(rf"^\| `--{name.replace('_', '-')}`[^|]*\| `?([\w.-]+)", manual, re.MULTILINE)
+            assert row and type(default)(row[1]) == default, name

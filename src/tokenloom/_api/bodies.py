@@ -50,7 +50,7 @@ class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Routed(Body, kw_only=True):
-    """The body of a request that one rank runs."""
+    """The body of a request that one replica runs."""
 
     routed_dp_rank: int | None = None
     data_parallel_rank: int | None = None  # its older name
@@ -58,7 +58,7 @@ class Routed(Body, kw_only=True):
     ignored: ClassVar[frozenset[str]] = ROUTER_KEYS - {"routed_dp_rank", "data_parallel_rank"}
 
     @property
-    def rank(self) -> int | None:
+    def replica(self) -> int | None:
         return self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
 
 
@@ -139,12 +139,12 @@ class Paired(Routed, kw_only=True):
         """One for each prompt. Its samples share their pages, and so the first one's `bootstrap_room`."""
         if self.bootstrap_room is None:
             return [None] * prompts
-        rooms, hosts, ports, ranks = (self._column(name, prompts, samples) for name in _FIELDS)
+        bootstrap_rooms, hosts, ports, replicas = (self._column(name, prompts, samples) for name in _FIELDS)
         if isinstance(self.bootstrap_room, int):
-            rooms = [(room + index) % 2**63 for index, room in enumerate(rooms)]
+            bootstrap_rooms = [(room + index) % 2**63 for index, room in enumerate(bootstrap_rooms)]
         return [
-            Pairing(room, host, port or DEFAULT_BOOTSTRAP_PORT, rank)
-            for room, host, port, rank in zip(rooms, hosts, ports, ranks, strict=True)
+            Pairing(room, host, port or DEFAULT_BOOTSTRAP_PORT, replica)
+            for room, host, port, replica in zip(bootstrap_rooms, hosts, ports, replicas, strict=True)
         ]
 
     def _column(self, name: str, prompts: int, samples: int) -> list[Any]:

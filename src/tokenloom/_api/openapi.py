@@ -10,9 +10,8 @@ import msgspec
 
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import ErrorReply
-from tokenloom._api.route import Route
 from tokenloom._api.routes import ROUTES
-from tokenloom._api.service import PlainText, Service
+from tokenloom._api.service import PlainText, Route, Service
 from tokenloom._api.transport.query import Query, Upload
 from tokenloom._frontend.monitor.info import package_version
 from tokenloom._protocol.generation import SamplingParams

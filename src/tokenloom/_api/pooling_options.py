@@ -38,7 +38,7 @@ class PoolingOptions(Routed, kw_only=True):
             rids=None if self.rid is None else batch_rids(self.rid, len(inputs)),
             priority=self.priority,
             lora_path=self.lora_path,
-            routed_dp_rank=self.rank,
+            routed_dp_rank=self.replica,
         )
 
 

@@ -1,11 +1,12 @@
-"""What every handler works with, and the kinds of answer that it can give."""
+"""What every handler works with, the kinds of answer that it can give, and how its route is declared."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
+from tokenloom._api.bodies import Body
 from tokenloom._frontend.chat import Chat
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests import limits
@@ -52,3 +53,27 @@ def check_batch_size(size: int, param: str) -> None:
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
     """SGLang has two keys that partition the prefix cache. The length keeps different pairs apart."""
     return f"{len(extra_key)}:{extra_key}{cache_salt or ''}" if extra_key else cache_salt
+
+
+GET, POST, EITHER = ("GET",), ("POST",), ("GET", "POST")
+
+
+@dataclass(frozen=True)
+class Route:
+    paths: tuple[str, ...]
+    methods: tuple[str, ...]
+    handler: Callable[[Service, Any], Awaitable[object]]
+    body_type: type[Body]
+    summary: str
+    needs_key: bool = True
+    admin: bool = False  # it reads or writes the server's files, or changes its weights
+
+
+def admin_route(
+    path: str,
+    handler: Callable[[Service, Any], Awaitable[object]],
+    body_type: type[Body],
+    summary: str,
+    methods: tuple[str, ...] = POST,
+) -> Route:
+    return Route((path,), methods, handler, body_type, summary, admin=True)

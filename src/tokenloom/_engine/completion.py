@@ -35,7 +35,7 @@ class Completion:
     """That of the weights which picked the latest token."""
     weight_versions: list[VersionSpan] | None = field(default=None, repr=False)
     dp_rank: int | None = field(default=None, repr=False, compare=False)
-    """The rank that picked the latest token, if there are several."""
+    """The replica that picked the latest token, if there are several."""
     prompt_ids: list[int] = field(repr=False)
     logprobs: list[TokenLogprob] | None = field(repr=False)
     prompt_logprobs: list[TokenLogprob] | None = field(repr=False)

@@ -275,7 +275,7 @@ class Engine:
 
     def get_loads(self, include: Sequence[str] = ("all",)) -> list[dict[str, Any]]:
         """For each replica, the requests and tokens in hand."""
-        return self._runtime.run(partial(info.rank_loads, self._runtime.frontend, include))
+        return self._runtime.run(partial(info.replica_loads, self._runtime.frontend, include))
 
     def get_internal_state(self) -> list[dict[str, Any]]:
         """For each replica, the settings that `set_internal_state` takes, and its speed and memory."""

@@ -103,9 +103,9 @@ class Frontend:
         if requests and requests[0].pooling is None:
             self.require_generation()
         received = [ReceivedRequest(request, monotonic()) for request in requests]
-        parts = [self._pairing.own_part(request) for request in requests]
+        halves = [self._pairing.own_half(request) for request in requests]
         try:
-            async with self._images.prepared(parts, self._planner.own_tokens) as ready:
+            async with self._images.prepared(halves, self._planner.own_tokens) as ready:
                 plans = await self._planner.plan(ready)
                 # Nothing below waits, so what is checked here still holds when the requests are sent.
                 if not (accepted and self.healthy):
@@ -114,7 +114,7 @@ class Frontend:
                     plan.submit.adapter = self.adapters.digest_of(plan.request.lora_path)
                 return self._running.start(plans, received)
         except RequestError as error:
-            self._pairing.refused(parts, error)
+            self._pairing.refused(halves, error)
             raise
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

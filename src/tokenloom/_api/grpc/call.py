@@ -14,9 +14,8 @@ from google.protobuf.message_factory import GetMessageClass
 from tokenloom._api.access import Access
 from tokenloom._api.bodies import convert, supported_fields
 from tokenloom._api.error_replies import as_request_error, error_reply
-from tokenloom._api.route import Route
 from tokenloom._api.routes import ROUTES
-from tokenloom._api.service import Service
+from tokenloom._api.service import Route, Service
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.replies.reply_stream import unread_message
 from tokenloom._protocol.errors import RequestError

@@ -34,7 +34,7 @@ def refuse(fields: Fields, *names: str) -> None:
 
 
 def with_placement(fields: Fields) -> Fields:
-    """Where both services' prefill/decode pairing and rank enter a request, under /generate's names:
+    """Where both services' prefill/decode pairing and replica enter a request, under /generate's names:
 
     `bootstrap_host`, `bootstrap_port`, `bootstrap_room` and `routed_dp_rank`.
     """

@@ -146,20 +146,20 @@ async def server_info(call: Call, message: Any) -> Reply:
 async def loads(call: Call, message: Any) -> Reply:
     include = ",".join(message.include) or "all"
     answer = await call.json("/v1/loads", include=include, **set_fields(message, "include"))
-    ranks = [
-        _known(messages.SchedulerLoad.DESCRIPTOR, rank)
-        | {"num_total_reqs": rank["num_running_reqs"] + rank["num_waiting_reqs"]}
-        for rank in answer["loads"]
+    replicas = [
+        _known(messages.SchedulerLoad.DESCRIPTOR, replica)
+        | {"num_total_reqs": replica["num_running_reqs"] + replica["num_waiting_reqs"]}
+        for replica in answer["loads"]
     ]
 
     def column(name: str) -> list[Any]:
-        return [rank[name] for rank in ranks]
+        return [replica[name] for replica in replicas]
 
     return {
         "timestamp": answer["timestamp"],
         "version": answer["version"],
-        "dp_rank_count": len(ranks),
-        "loads": ranks,
+        "dp_rank_count": len(replicas),
+        "loads": replicas,
         "aggregate": {
             "total_running_reqs": sum(column("num_running_reqs")),
             "total_waiting_reqs": sum(column("num_waiting_reqs")),

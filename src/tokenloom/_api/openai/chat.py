@@ -11,7 +11,7 @@ from tokenloom._api.openai.logprobs import ChatLogprobs, chat_logprobs
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
-from tokenloom._api.service import Events, Service
+from tokenloom._api.service import POST, Events, Route, Service
 from tokenloom._frontend.chat import Conversation, PreparedChat, ReplyParser, ToolCallPiece
 from tokenloom._frontend.chat.conversation import Message, NamedToolChoice, Tool
 from tokenloom._frontend.offload import offload_if_large
@@ -221,3 +221,6 @@ async def _stream(
         reply_stream.close()
     if usage.in_last_event:
         yield replace(head, usage=usage.total())
+
+
+ROUTES = (Route(("/v1/chat/completions",), POST, chat, ChatRequest, "Answer a conversation"),)

@@ -11,7 +11,7 @@ from tokenloom._api.openai.logprobs import CompletionLogprobs, CompletionLogprob
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import IGNORED, UNSUPPORTED, Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
-from tokenloom._api.service import Events, Service, check_batch_size
+from tokenloom._api.service import POST, Events, Route, Service, check_batch_size
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
@@ -153,3 +153,6 @@ async def _stream(
         reply_stream.close()
     if usage.in_last_event:
         yield replace(head, usage=usage.total())
+
+
+ROUTES = (Route(("/v1/completions",), POST, complete, CompletionRequest, "Continue prompts"),)

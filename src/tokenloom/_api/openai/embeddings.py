@@ -12,7 +12,7 @@ from tokenloom._api.bodies import Routed
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling_options import InputInfo, Inputs, InputUsage, PoolingOptions, split_batch
-from tokenloom._api.service import Service, check_batch_size
+from tokenloom._api.service import POST, Route, Service, check_batch_size
 from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities, relevance
 from tokenloom._frontend.pooling.vectors import floats, pool, require_pooler
 
@@ -163,7 +163,7 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
         temperature=request.temperature,
         priority=request.priority,
         lora_path=request.lora_path,
-        routed_dp_rank=request.rank,
+        routed_dp_rank=request.replica,
     )
     scored = await label_scores(service.frontend, query)
     return Scores(
@@ -172,3 +172,11 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
         model=model,
         usage=InputUsage.of([result for _, result in scored]),
     )
+
+
+ROUTES = (
+    Route(("/v1/embeddings",), POST, embeddings, EmbeddingRequest, "Embed texts"),
+    Route(("/v1/classify",), POST, classify, ClassifyRequest, "Get class probabilities"),
+    Route(("/v1/rerank",), ("POST", "PUT"), rerank, RerankRequest, "Rank documents"),
+    Route(("/v1/score",), POST, score, ScoreRequest, "Get label tokens' probabilities"),
+)

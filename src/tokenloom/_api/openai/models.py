@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import Service
+from tokenloom._api.service import GET, Route, Service
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError
 
@@ -73,3 +73,9 @@ def _adapter_card(frontend: Frontend, name: str) -> ModelCard:
 def _card(frontend: Frontend) -> ModelCard:
     name = frontend.model_name
     return ModelCard(id=name, created=_STARTED, root=name, max_model_len=frontend.info.context_length)
+
+
+ROUTES = (
+    Route(("/v1/models",), GET, list_models, Body, "List the served model"),
+    Route(("/v1/models/{model}",), GET, retrieve_model, ModelRequest, "Describe a model"),
+)

@@ -117,5 +117,5 @@ class Options(_Options, kw_only=True):
             cache_salt=joined_salt(self.cache_salt, self.extra_key),
             lora_path=self.lora_path,
             session=self.session_params,
-            routed_dp_rank=self.rank,
+            routed_dp_rank=self.replica,
         )

@@ -55,7 +55,7 @@ async def state(service: Service) -> dict[str, Any]:
                 "running": load.num_running_reqs,
                 "waiting": load.num_waiting_reqs,
                 "kv_use": load.token_usage,
-                **asdict(stats.by_rank[load.dp_rank]),
+                **asdict(stats.by_replica[load.dp_rank]),
             }
             for load in loads
         ],

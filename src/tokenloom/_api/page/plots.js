@@ -9,7 +9,7 @@ const FIGURES = [
   { title: "Throughput", unit: "tokens/s", adds: true,
     ratio: (now, gain) => [(gain("first_tokens") + gain("later_tokens")) / gain("seconds"), 1] },
   { title: "Queue", unit: "waiting", adds: true, ratio: (now) => [now.waiting, 1],
-    aside: (ranks) => `, ${sum(ranks.map((rank) => rank.running))} running` },
+    note: (ranks) => `, ${sum(ranks.map((rank) => rank.running))} running` },
   { title: "First token", unit: "ms", ratio: (now, gain) => [1000 * gain("first_token_seconds"), gain("replies")] },
   { title: "Between tokens", unit: "ms", ratio: (now, gain) => [1000 * gain("later_token_seconds"), gain("later_tokens")] },
   { title: "KV use", unit: "%", ratio: (now) => [100 * now.kv_use, 1] },
@@ -52,7 +52,7 @@ class Plot {
 
   /** `changes` holds each worker's present values and its `gain`. */
   add(seconds, changes) {
-    const { ratio, adds, unit, aside } = this.#figure;
+    const { ratio, adds, unit, note } = this.#figure;
     const measured = changes
       .map(({ now, gain }) => [now.rank, ...ratio(now, gain)])
       .filter(([, amount, count]) => count > 0 && Number.isFinite(amount));
@@ -64,7 +64,7 @@ class Plot {
     } else if (!this.#points.length) {
       this.#headline.textContent = "–";
     }
-    this.#unit.textContent = unit + (aside?.(changes.map(({ now }) => now)) ?? "");
+    this.#unit.textContent = unit + (note?.(changes.map(({ now }) => now)) ?? "");
     this.#draw(seconds);
   }
 

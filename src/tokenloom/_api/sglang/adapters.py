@@ -7,8 +7,7 @@ import msgspec
 
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import AdapterRefusal
-from tokenloom._api.route import admin_route
-from tokenloom._api.service import Service
+from tokenloom._api.service import Service, admin_route
 from tokenloom._protocol.errors import RequestError
 
 

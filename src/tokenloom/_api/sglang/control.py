@@ -5,8 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.route import EITHER, GET, POST, Route, admin_route
-from tokenloom._api.service import PlainText, Service
+from tokenloom._api.service import EITHER, GET, POST, PlainText, Route, Service, admin_route
 from tokenloom._api.transport.query import Query
 from tokenloom._protocol.control import PauseMode
 

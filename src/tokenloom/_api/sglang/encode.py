@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenloom._api.pooling_options import InputInfo, PoolingOptions, split_batch
-from tokenloom._api.service import Service
+from tokenloom._api.service import Route, Service
 from tokenloom._frontend.pooling.vectors import floats, pool
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pooling import Task
@@ -42,3 +42,9 @@ async def _answer(
     results = await pool(service.frontend, request.to_call(inputs, task, request.dimensions))
     replies = [EncodeReply(floats(result), InputInfo.of(result)) for result in results]
     return replies if is_batch else replies[0]
+
+
+ROUTES = (
+    Route(("/encode",), ("POST", "PUT"), encode, EncodeRequest, "Embed texts, natively"),
+    Route(("/classify",), ("POST", "PUT"), classify, EncodeRequest, "Get class logits"),
+)

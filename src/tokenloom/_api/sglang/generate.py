@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenloom._api.service import Events, Service
+from tokenloom._api.service import Events, Route, Service
 from tokenloom._api.sglang.generate_request import GenerateRequest
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -209,3 +209,6 @@ async def _stream(
             yield result
     finally:
         reply_stream.close()
+
+
+ROUTES = (Route(("/generate",), ("POST", "PUT"), generate, GenerateRequest, "Generate, natively"),)

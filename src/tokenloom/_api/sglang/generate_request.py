@@ -103,7 +103,7 @@ class GenerateRequest(Paired, kw_only=True):
                 lora_path=adapters[i],
                 session=sessions[i],
                 pairing=pairings[i],
-                routed_dp_rank=self.rank,
+                routed_dp_rank=self.replica,
             )
             for i in range(count)
         ]

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import PlainText, Service
+from tokenloom._api.service import GET, PlainText, Route, Service
 from tokenloom._frontend.monitor.stats import Stats
 from tokenloom._protocol.control import Load
 
@@ -39,7 +39,7 @@ _GAUGES = (
     ("token_usage", "token_usage", "The share of the KV pool that running requests hold."),
     ("gen_throughput", "gen_throughput", "Tokens generated a second, lately."),
     ("cache_hit_rate", "cache_hit_rate", "The share of all prompt tokens that came from the cache."),
-    ("utilization", "utilization", "How full the rank is."),
+    ("utilization", "utilization", "How full the replica is."),
     ("spec_accept_length", "accept_length", "Tokens that a decode step yields, on average."),
     ("spec_accept_rate", "accept_rate", "The share of drafted tokens that were accepted."),
 )
@@ -82,3 +82,6 @@ class _Snapshot:
                 )
                 gauge.add_metric([self._model_name, str(load.dp_rank)], value)
             yield gauge
+
+
+ROUTES = (Route(("/metrics",), GET, metrics, Body, "Report to Prometheus", needs_key=False),)

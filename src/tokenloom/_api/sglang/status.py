@@ -1,4 +1,4 @@
-"""What routers poll: health, where the message of a 503 names the state, and each replica's load."""
+"""What routers and operators poll: health, each replica's load, the model and the settings in force."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import PlainText, Service
+from tokenloom._api.service import GET, PlainText, Route, Service, admin_route
 from tokenloom._api.transport.query import Query
-from tokenloom._frontend.monitor.info import package_version, rank_loads
+from tokenloom._frontend.monitor import info
 from tokenloom._protocol.errors import RequestError
 
 _PROBE_SECONDS = 20
@@ -20,6 +20,7 @@ _LOOK_SECONDS = 0.25
 
 
 async def health(service: Service, request: Body) -> PlainText:
+    """The message of a 503 names the state."""
     service.frontend.health.require_ready()
     return PlainText()
 
@@ -60,16 +61,16 @@ class LoadsRequest(Query):
 
 async def loads(service: Service, request: LoadsRequest) -> dict[str, Any] | PlainText:
     sections = [name.strip() for name in request.include.split(",") if name.strip()]
-    ranks = await rank_loads(service.frontend, sections, request.dp_rank)
+    replicas = await info.replica_loads(service.frontend, sections, request.dp_rank)
     if request.format == "prometheus":
-        return PlainText(_as_gauges(ranks))
+        return PlainText(_as_gauges(replicas))
     return {
         "timestamp": datetime.now(UTC).isoformat(),
-        "version": package_version(),
+        "version": info.package_version(),
         "accelerator": service.frontend.info.device,
-        "num_accelerators": len(ranks),
+        "num_accelerators": len(replicas),
         "num_unhandled_reqs": service.frontend.unfinished_sequences,
-        "loads": ranks,
+        "loads": replicas,
     }
 
 
@@ -85,13 +86,52 @@ async def get_load(service: Service, request: Body) -> list[dict[str, int]]:
     ]
 
 
-def _as_gauges(ranks: list[dict[str, Any]]) -> str:
+def _as_gauges(replicas: list[dict[str, Any]]) -> str:
     samples: dict[str, list[str]] = {}
-    for rank in ranks:
-        for name, value in rank.items():
+    for replica in replicas:
+        for name, value in replica.items():
             nested = {f"{name}_{key}": each for key, each in value.items()} if isinstance(value, dict) else {}
             for gauge, number in (nested or {name: value}).items():
                 if gauge != "dp_rank" and isinstance(number, int | float):
-                    line = f'sglang_{gauge}{{dp_rank="{rank["dp_rank"]}"}} {number}\n'
+                    line = f'sglang_{gauge}{{dp_rank="{replica["dp_rank"]}"}} {number}\n'
                     samples.setdefault(gauge, [f"# TYPE sglang_{gauge} gauge\n"]).append(line)
     return "".join(line for lines in samples.values() for line in lines)
+
+
+class InternalStateRequest(Body):
+    server_args: dict[str, Any]
+
+
+async def model_info(service: Service, request: Body) -> dict[str, Any]:
+    return info.model_info(service.frontend)
+
+
+async def server_info(service: Service, request: Body) -> dict[str, Any]:
+    incremental = service.incremental_streaming_output
+    return await info.server_info(service.frontend, incremental_streaming_output=incremental)
+
+
+async def get_internal_state(service: Service, request: Body) -> list[dict[str, Any]]:
+    return await info.internal_states(service.frontend)
+
+
+async def set_internal_state(service: Service, request: InternalStateRequest) -> list[bool]:
+    return [True] * await service.frontend.control.set_settings(request.server_args)
+
+
+ROUTES = (
+    Route(("/health", "/ready"), GET, health, Body, "Check that the engine is up", needs_key=False),
+    Route(("/health_generate",), GET, health_generate, Body, "Generate one token", needs_key=False),
+    Route(("/v1/loads",), GET, loads, LoadsRequest, "Report each replica's load"),
+    Route(("/get_load",), GET, get_load, Body, "Report the load, for older routers"),
+    Route(("/get_internal_state",), GET, get_internal_state, Body, "List the live settings"),
+    admin_route(
+        "/set_internal_state",
+        set_internal_state,
+        InternalStateRequest,
+        "Change live settings",
+        ("POST", "PUT"),
+    ),
+    Route(("/model_info", "/get_model_info"), GET, model_info, Body, "Describe the model"),
+    Route(("/server_info", "/get_server_info"), GET, server_info, Body, "List the settings in force"),
+)

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenloom._api.bodies import Body, convert
 from tokenloom._api.openai.models import check_model
-from tokenloom._api.service import Service, check_batch_size
+from tokenloom._api.service import POST, Route, Service, check_batch_size
 from tokenloom._frontend.chat import Conversation
 from tokenloom._frontend.chat.conversation import Message, Tool
 from tokenloom._frontend.offload import offload_if_large
@@ -87,3 +87,9 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Text:
         texts.append(await offload_if_large(ids, decode))
         await asyncio.sleep(0)
     return Text(texts if is_batch else texts[0])
+
+
+ROUTES = (
+    Route(("/tokenize", "/v1/tokenize"), POST, tokenize, TokenizeRequest, "Text to token ids"),
+    Route(("/detokenize", "/v1/detokenize"), POST, detokenize, DetokenizeRequest, "Ids to text"),
+)

@@ -9,8 +9,7 @@ import msgspec
 
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import Unsuccessful
-from tokenloom._api.route import admin_route
-from tokenloom._api.service import Service
+from tokenloom._api.service import Service, admin_route
 from tokenloom._api.transport.query import Upload
 from tokenloom._frontend.control.tensor_staging import split_safetensors
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS

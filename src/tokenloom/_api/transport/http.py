@@ -10,9 +10,8 @@ from tokenloom._api.access import Access
 from tokenloom._api.bodies import Body, convert, decode
 from tokenloom._api.error_replies import as_request_error, error_reply
 from tokenloom._api.openapi import openapi
-from tokenloom._api.route import Route
 from tokenloom._api.routes import ROUTES
-from tokenloom._api.service import Document, Events, PlainText, Service
+from tokenloom._api.service import Document, Events, PlainText, Route, Service
 from tokenloom._api.transport.query import Query, Upload, with_query
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.offload import offload_if_large

@@ -7,8 +7,8 @@ import msgspec
 from tokenloom._api.bodies import Body, decode
 from tokenloom._api.openai.chat import ChatRequest
 from tokenloom._api.openai.completions import CompletionRequest
-from tokenloom._api.route import Route
 from tokenloom._api.routes import ROUTES
+from tokenloom._api.service import Route
 from tokenloom._protocol.errors import RequestError
 
 MAX_LINE_CHARACTERS = 32 << 20

@@ -14,12 +14,12 @@ _DRAINING = "The server is draining: it finishes its requests and takes no more.
 class Health:
     """A paused or sleeping engine is "ready". Before there is a frontend, the server is starting."""
 
-    def __init__(self, rank_count: int, control: Control) -> None:
+    def __init__(self, replica_count: int, control: Control) -> None:
         self._control = control
         control.watchers.append(self._announce)
         self.failure: str | None = None
         self.draining = False
-        self.outages: list[str | None] = [None] * rank_count  # for each rank, why it does not serve
+        self.outages: list[str | None] = [None] * replica_count  # for each replica, why it does not serve
         self.watchers: list[Callable[[], None]] = []  # each is called when `state` may have changed
 
     @property

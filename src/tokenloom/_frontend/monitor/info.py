@@ -63,15 +63,15 @@ async def server_info(frontend: Frontend, **server_settings: object) -> dict[str
         "max_total_num_tokens": frontend.info.max_total_tokens,
         "max_req_input_len": frontend.info.max_sequence_tokens - 1,
         "version": package_version(),
-        "internal_states": [settings | _rank_state(load) for load in loads] or [settings],
+        "internal_states": [settings | _replica_state(load) for load in loads] or [settings],
     }
 
 
 async def internal_states(frontend: Frontend) -> list[dict[str, Any]]:
-    return [frontend.control.settings | _rank_state(load) for load in await frontend.control.loads()]
+    return [frontend.control.settings | _replica_state(load) for load in await frontend.control.loads()]
 
 
-async def rank_loads(
+async def replica_loads(
     frontend: Frontend, include: Collection[str] = (), dp_rank: int | None = None
 ) -> list[dict[str, Any]]:
     """The core always, and those of the sections in `include` that apply. None means all."""
@@ -122,7 +122,7 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
     return settings
 
 
-def _rank_state(load: Load) -> dict[str, Any]:
+def _replica_state(load: Load) -> dict[str, Any]:
     return {
         "dp_rank": load.dp_rank,
         "last_gen_throughput": load.gen_throughput,

@@ -60,7 +60,7 @@ class Monitor:
         self._replies[id] = record, record.replies[-1]
 
     def on_step(self, outputs: list[Output], dp_rank: int) -> None:
-        now, stats, rank = monotonic(), self.stats, self.stats.by_rank[dp_rank]
+        now, stats, replica = monotonic(), self.stats, self.stats.by_replica[dp_rank]
         for output in outputs:
             entry = self._replies.get(output.id)
             if entry is None:
@@ -70,8 +70,8 @@ class Monitor:
             if reply.first_token_at is not None:
                 if count:
                     stats.inter_token_seconds.add(now - reply.last_token_at, count)
-                    rank.later_tokens += count
-                    rank.later_token_seconds += now - reply.last_token_at
+                    replica.later_tokens += count
+                    replica.later_token_seconds += now - reply.last_token_at
             elif count or output.finish is None or output.finish.type != "abort":
                 reply.first_token_at = now
                 reply.cached_tokens = output.cached_tokens or 0
@@ -81,11 +81,11 @@ class Monitor:
                 if fetched := output.fetched:
                     stats.host_cached_tokens += fetched.host
                     stats.transferred_tokens += fetched.transferred
-                rank.replies += 1
-                rank.first_tokens += count
-                rank.first_token_seconds += now - record.arrived_at
-                rank.prompt_tokens += len(record.plan.submit.prompt)
-                rank.cached_tokens += reply.cached_tokens
+                replica.replies += 1
+                replica.first_tokens += count
+                replica.first_token_seconds += now - record.arrived_at
+                replica.prompt_tokens += len(record.plan.submit.prompt)
+                replica.cached_tokens += reply.cached_tokens
             reply.last_token_at = now
             stats.generated_tokens += count
 

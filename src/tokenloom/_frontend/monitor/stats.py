@@ -33,8 +33,8 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class RankTotals:
-    """What one rank has sent. `first_tokens` came with the start of a reply, and `later_tokens` after it."""
+class ReplicaTotals:
+    """What one replica has sent. `first_tokens` came at a reply's start, and `later_tokens` after it."""
 
     replies: int = 0
     prompt_tokens: int = 0
@@ -46,7 +46,7 @@ class RankTotals:
 
 
 class Stats:
-    """Totals since the start, over all ranks, where each of a request's `n` replies counts as a request."""
+    """Totals since the start, over all replicas. Each of a request's `n` replies counts as a request."""
 
     def __init__(self, control: Control) -> None:
         self.requests = 0  # that have ended
@@ -61,12 +61,12 @@ class Stats:
         self.inter_token_seconds = Histogram(_BOUNDS[:24])
         self.request_seconds = Histogram(_BOUNDS)
         self.queue_seconds = Histogram(_BOUNDS)
-        self.by_rank: defaultdict[int, RankTotals] = defaultdict(RankTotals)
+        self.by_replica: defaultdict[int, ReplicaTotals] = defaultdict(ReplicaTotals)
         self._control = control
         self._loads: list[Load] = []
 
     async def loads(self) -> list[Load]:
-        """Each rank's gauges: the last ones known, if a long step or a fault keeps the answer."""
+        """Each replica's gauges: the last ones known, if a long step or a fault keeps the answer."""
         with contextlib.suppress(RequestError):
             self._loads = await self._control.loads(_LOAD_SECONDS)
         return self._loads

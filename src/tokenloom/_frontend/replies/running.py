@@ -47,7 +47,7 @@ class RunningSequences:
         self._running: dict[int, tuple[ReplyBuilder, ReplyStream, SharedPrompt | None]] = {}
         self._ids_by_rid: dict[str, set[int]] = {}
         self._output_version = config.weight_version  # of the weights behind the outputs in hand
-        self._output_rank: int | None = None
+        self._output_replica: int | None = None
 
     def __len__(self) -> int:
         return len(self._running)
@@ -91,7 +91,7 @@ class RunningSequences:
             self._on_output(Output(id, finish=Finish("abort", message=reason, status=503)))
 
     def on_step(self, step: StepOutputs) -> None:
-        self._output_version, self._output_rank = step.weight_version, step.dp_rank
+        self._output_version, self._output_replica = step.weight_version, step.dp_rank
         self._monitor.on_step(step.outputs, step.dp_rank or 0)
         for output in step.outputs:
             self._on_output(output)
@@ -110,7 +110,7 @@ class RunningSequences:
         running = [id for id in ids if id in self._running]
         for id in running:
             self._running[id][0].on_success = None
-        self._output_rank = None
+        self._output_replica = None
         for id in running:
             self._on_output(Output(id, finish=Finish("abort", message="The caller closed the stream.")))
         self._send([Abort(running)])
@@ -134,7 +134,7 @@ class RunningSequences:
     def _deliver(self, output: Output, builder: ReplyBuilder, reply_stream: ReplyStream) -> None:
         if output.finish is not None:
             # First: if it raises, the shutdown that follows must still find the request.
-            delta = builder.advance(output, self._output_version, self._output_rank)
+            delta = builder.advance(output, self._output_version, self._output_replica)
             del self._running[output.id]
             self._images.release(output.id)
             if output.drafts is not None:
@@ -146,6 +146,6 @@ class RunningSequences:
             reply_stream.deliver(delta)
             self._monitor.on_finish(output.id, delta)
         elif builder.stopped is None:
-            reply_stream.deliver(builder.advance(output, self._output_version, self._output_rank))
+            reply_stream.deliver(builder.advance(output, self._output_version, self._output_replica))
             if builder.stopped is not None:
                 self._send([Abort([output.id])])  # its answer brings the timings

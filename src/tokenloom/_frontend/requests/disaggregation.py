@@ -1,4 +1,4 @@
-"""Makes a request that a router sent to two servers into this server's part of it: prefill or decode."""
+"""Makes a request that a router sent to two servers into this server's half of it: prefill or decode."""
 
 import asyncio
 import contextlib
@@ -21,12 +21,12 @@ class RouterPairing:
         self._control = control
         self._calls: set[asyncio.Task[None]] = set()
 
-    def own_part(self, request: GenerationRequest) -> GenerationRequest:
+    def own_half(self, request: GenerationRequest) -> GenerationRequest:
         pairing, mode = request.pairing, self._config.disaggregation_mode
         if pairing is None:
             return request
         if mode == "prefill":
-            return self._prefill_part(request, pairing.room)
+            return self._prefill_half(request, pairing.room)
         if mode != "decode":
             return replace(request, pairing=None)
         if not pairing.host:
@@ -44,13 +44,13 @@ class RouterPairing:
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
 
-    def _prefill_part(self, request: GenerationRequest, room: int) -> GenerationRequest:
-        wanted, rank = request.sampling.max_new_tokens, request.routed_dp_rank
+    def _prefill_half(self, request: GenerationRequest, room: int) -> GenerationRequest:
+        wanted, replica = request.sampling.max_new_tokens, request.routed_dp_rank
         sampling = replace(request.sampling, max_new_tokens=1 if wanted is None else min(wanted, 1))
         sampling.min_new_tokens = min(sampling.min_new_tokens, 1)
-        if rank is None and self._config.dp_size > 1:
-            rank = room % self._config.dp_size  # where the decode worker will look
-        return replace(request, sampling=sampling, pairing=Pairing(room), routed_dp_rank=rank)
+        if replica is None and self._config.dp_size > 1:
+            replica = room % self._config.dp_size  # where the decode worker will look
+        return replace(request, sampling=sampling, pairing=Pairing(room), routed_dp_rank=replica)
 
     async def _tell_workers(self, command: RefuseRooms) -> None:
         with contextlib.suppress(RequestError):  # then the decode side's time limit has to do

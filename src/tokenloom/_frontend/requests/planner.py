@@ -93,11 +93,11 @@ class Planner:
 
     def _note_route(self, request: GenerationRequest, submit: Submit) -> None:
         count = self._config.dp_size
-        rank = request.routed_dp_rank if count > 1 else None  # a router's numbering may span servers
-        if rank is not None and not 0 <= rank < count:
+        replica = request.routed_dp_rank if count > 1 else None  # a router's numbering may span servers
+        if replica is not None and not 0 <= replica < count:
             message = f"routed_dp_rank must be from 0 to {count - 1}, since dp_size is {count}."
             raise RequestError(message, param="routed_dp_rank")
-        submit.rank, submit.session = rank, request.session.id if request.session else None
+        submit.rank, submit.session = replica, request.session.id if request.session else None
 
     async def _refuse_oversize(self, text: str) -> None:
         """Refuses a huge text for the price of tokenizing its start."""
