@@ -143,10 +143,13 @@ def keeps_its_bits(engine: Engine, load: Workload) -> bool:
     random = np.random.default_rng(1)
     prompts = [random.integers(load.vocab, size=load.context + i % 7).tolist() for i in range(load.batch)]
     options = {"max_new_tokens": load.reply, "temperature": 1.0, "seed": 0, "ignore_eos": True}
-    scored = {**options, "return_logprob": True, "top_logprobs_num": 5}
-    together, plain = engine.generate(prompts, **scored), engine.generate(prompts, **options)
-    alone = {index: engine.generate(prompts[index], **scored)[0] for index in (0, load.batch - 1)}
-    assert all(len(reply.logprobs) == load.reply for reply in together)
+    compared = sorted({0, load.batch // 2, load.batch - 1})
+    # Only these ask for logprobs, each of which brings a whole row of logits to the host.
+    scored = {i: {"input_ids": prompts[i], "return_logprob": True, "top_logprobs_num": 5} for i in compared}
+    together = engine.generate([scored.get(i, prompt) for i, prompt in enumerate(prompts)], **options)
+    plain = engine.generate(prompts, **options)
+    alone = {index: engine.generate(prompt, **options)[0] for index, prompt in scored.items()}
+    assert all(len(reply.logprobs) == load.reply for reply in alone.values())
     return [reply.token_ids for reply in plain] == [reply.token_ids for reply in together] and all(
         (reply.token_ids, reply.logprobs) == (together[index].token_ids, together[index].logprobs)
         for index, reply in alone.items()
