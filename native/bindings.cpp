@@ -8,6 +8,7 @@ using namespace tokenloom;
 namespace {
 
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Order = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using DrawFields = std::tuple<size_t, double, int64_t, double, double, uint64_t, uint64_t, uint64_t>;
 
 const float* logit_row(const Logits& logits, size_t row) {
@@ -85,7 +86,25 @@ NB_MODULE(_core, module) {
         .value("bf16", Format::bf16)
         .value("bf12", Format::bf12)
         .value("int8", Format::int8)
-        .value("int4", Format::int4);
+        .value("int4", Format::int4)
+        .value("fp8", Format::fp8)
+        .value("q4_0", Format::q4_0)
+        .value("q4_1", Format::q4_1)
+        .value("q5_0", Format::q5_0)
+        .value("q5_1", Format::q5_1)
+        .value("mxfp4", Format::mxfp4)
+        .value("q2_k", Format::q2_k)
+        .value("q3_k", Format::q3_k)
+        .value("q4_k", Format::q4_k)
+        .value("q5_k", Format::q5_k)
+        .value("q6_k", Format::q6_k)
+        .value("grouped4", Format::grouped4)
+        .value("grouped4_fine", Format::grouped4_fine)
+        .value("q8_0", Format::q8_0)
+        .value("iq4_nl", Format::iq4_nl)
+        .value("iq4_xs", Format::iq4_xs)
+        .value("grouped8", Format::grouped8)
+        .value("grouped8_fine", Format::grouped8_fine);
 
     nb::class_<Device>(module, "Device")
         .def(nb::init<int, const std::string&>(), "threads"_a, "isa"_a = "")
@@ -103,19 +122,35 @@ NB_MODULE(_core, module) {
 
     nb::class_<Matrix>(module, "Matrix")
         .def(nb::init<std::shared_ptr<Device>, Format, int, int, bool>())
+        .def("__init__",
+             [](Matrix* self, std::shared_ptr<Device> device, Format format, int outputs, int width,
+                bool gated, int group, Dtype scale, const Order& order) {
+                 new (self) Matrix(std::move(device), format, outputs, width, gated,
+                                   {group, scale, {order.data(), order.data() + order.size()}});
+             })
+        .def(nb::init<std::vector<std::shared_ptr<Matrix>>, bool>())
         .def_prop_ro("format", &Matrix::format)
         .def_prop_ro("outputs", &Matrix::outputs)
         .def_prop_ro("width", &Matrix::width)
+        .def_prop_ro("stored_bytes", &Matrix::stored_bytes)
         .def_prop_ro("bytes",
                      [](Matrix& matrix) {
                          return nb::ndarray<nb::numpy, uint8_t>(matrix.bytes().data(),
                                                                 {matrix.bytes().size()});
                      })
-        .def("pack", [](Matrix& matrix, const std::vector<RawRows>& parts, Dtype dtype, const Vector& gains) {
-            std::vector<Rows> rows;
-            for (const RawRows& part : parts) rows.push_back(rows_of(part, dtype));
+        .def("pack",
+             [](Matrix& matrix, const std::vector<RawRows>& parts, Dtype dtype, const Vector& gains) {
+                 std::vector<Rows> rows;
+                 for (const RawRows& part : parts) rows.push_back(rows_of(part, dtype));
+                 const nb::gil_scoped_release released;
+                 matrix.pack(rows, span_of(gains));
+             })
+        .def("pack_coded", [](Matrix& matrix, const std::vector<RawRows>& parts) {
+            std::vector<CodedRows> rows;
+            for (const RawRows& part : parts)
+                rows.push_back({part.data(), int(part.shape(0)), part.shape(1)});
             const nb::gil_scoped_release released;
-            matrix.pack(rows, span_of(gains));
+            return matrix.pack(rows);
         });
 
     bind_program(module);

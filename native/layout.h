@@ -25,9 +25,13 @@ enum class Dtype { f32, f16, bf16 };
 
 // What the multiplier sees. int7 is int8 with inputs within ±63: beside 4-bit weights the lost bit does
 // not show, and AVX2 multiplies it half as fast again.
-enum class Arithmetic { f32, bf16, int8, int7 };
+// Block-scaled weights (block_layout.h) are unsigned codes of up to six bits, or signed bytes.
+enum class Arithmetic { f32, bf16, int8, int7, small_codes, byte_codes };
 
-constexpr bool is_integer(Arithmetic arithmetic) { return arithmetic >= Arithmetic::int8; }
+// Whether whole rows are rotated and rounded.
+constexpr bool is_integer(Arithmetic arithmetic) {
+    return arithmetic == Arithmetic::int8 || arithmetic == Arithmetic::int7;
+}
 
 // What memory holds. Formats narrower than their arithmetic are expanded as they are read.
 enum class Format {
@@ -37,10 +41,37 @@ enum class Format {
     bf12,  // lossless: a bfloat16's low byte, and a 4-bit code for its sign and upper exponent
     int8,  // value + 128, one scale for each output
     int4,  // a 4-bit level and, for every 16 inputs, a 4-bit step; expands to int8
+    // The rest come quantized, and are kept as they are.
+    fp8,  // E4M3, times a float scale for each group
+    // Block-scaled, with small codes. A grouped format is scale * (code - zero); a fine one has groups of 16.
+    q4_0,
+    q4_1,
+    q5_0,
+    q5_1,
+    mxfp4,
+    q2_k,
+    q3_k,
+    q4_k,
+    q5_k,
+    q6_k,
+    grouped4,
+    grouped4_fine,
+    // Block-scaled, with bytes.
+    q8_0,
+    iq4_nl,
+    iq4_xs,
+    grouped8,
+    grouped8_fine,
 };
+constexpr Format kFirstBlockFormat = Format::q4_0, kLastFormat = Format::grouped8_fine;
+
+constexpr bool is_coded(Format format) { return format >= Format::fp8; }
+constexpr bool is_block_scaled(Format format) { return format >= kFirstBlockFormat; }
 
 constexpr Arithmetic arithmetic_of(Format format) {
-    if (format == Format::f32 || format == Format::f16) return Arithmetic::f32;
+    if (is_block_scaled(format))
+        return format < Format::q8_0 ? Arithmetic::small_codes : Arithmetic::byte_codes;
+    if (format == Format::f32 || format == Format::f16 || format == Format::fp8) return Arithmetic::f32;
     if (format == Format::bf16 || format == Format::bf12) return Arithmetic::bf16;
     return format == Format::int8 ? Arithmetic::int8 : Arithmetic::int7;
 }
@@ -51,6 +82,7 @@ constexpr int value_bytes(Arithmetic arithmetic) {
 
 constexpr int stored_chunk_bytes(Format format) {
     if (format == Format::f16) return kChunk / 2;
+    if (format == Format::fp8) return kChunk / 4;
     if (format == Format::bf12) return kChunk * 3 / 4;
     if (format == Format::int4) return kChunk / 2 + kLine;
     return kChunk;
@@ -65,12 +97,25 @@ using Patch = uint32_t;
 constexpr Patch kNoPatch = ~Patch{0};
 constexpr Patch make_patch(uint32_t value_index, uint8_t high_byte) { return value_index << 8 | high_byte; }
 
+// The scales of fp8 and of the grouped formats.
+struct Groups {
+    int shift = 0;  // a stored group has 2^shift inputs, from 16 to 256; a longer one is repeated
+    Dtype scale = Dtype::f32;
+};
+
+constexpr float kFp8Unit = 256;  // stored scales are multiplied by this; see Reader<Format::fp8>
+constexpr int fp8_scale_count(Groups groups, int width) {
+    return int(ceil_div(round_up(width, kInputMultiple), size_t{1} << groups.shift));
+}
+
 // kPanel outputs of a matrix.
 struct Panel {
     const uint8_t* chunks;
-    const float* scales;   // int8 arithmetic
+    const float* scales;   // int8 arithmetic, and fp8
     const Patch* patches;  // bf12
     int top_exponent;      // bf12: the largest of the panel's upper seven exponent bits, at least 7
+    Groups groups = {};
+    int width = 0;  // block-scaled
 };
 
 // Rows ready to be multiplied. Chunk c of all rows lies, row after row, at lines + c * stride, so a tile

@@ -16,6 +16,13 @@ INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE bool any(Ints x) { return !_mm256_testz_si256(__m256i(x), __m256i(x)); }
 INLINE void hide(auto& value) { asm volatile("" : "+x"(value)); }
 INLINE Floats load_f16(const void* address) { return _mm256_cvtph_ps(load<__m128i>(address)); }
+INLINE Words load_bytes(const void* address) {
+    return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(address))));
+}
+
+INLINE Words look_up(const int8_t* table, Words indices) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
 
 INLINE Pair interleave(Floats a, Floats b) {
     const __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
@@ -51,6 +58,27 @@ struct Int8Dot {
     }
     static INLINE Sum add(Sum sum, Weight weight, Words input) {
         return sum + byte_products(weight.magnitude, _mm256_sign_epi8(__m256i(input), weight.value));
+    }
+};
+
+// A span is summed in 16 bits, which takes two instructions a product rather than three. The sums may wrap
+// on the way, since they end within range.
+#define TOKENLOOM_SMALL_CODE_DOT
+struct SmallCodeDot {
+    using Sum = Halves;
+    static constexpr int kRows = 6, kBias = 0;
+    static INLINE Words ready(Words codes) { return codes; }
+    static INLINE Words weight(Words ready, int) { return ready; }
+    static INLINE Sum add(Sum sum, Words weight, Words input) {
+        return sum + Sum(_mm256_maddubs_epi16(__m256i(weight), __m256i(input)));
+    }
+    static INLINE uint32_t start(int low, int high) { return uint16_t(low) | uint32_t(high) << 16; }
+    static INLINE Words multiplier(Ints value) {
+        const Words first_halves = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+        return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(first_halves)));
+    }
+    static INLINE Ints total(Sum sum, Words multiplier = Words{} + 0x10001) {
+        return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(multiplier)));
     }
 };
 

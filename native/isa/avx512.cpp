@@ -16,6 +16,11 @@ INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE bool any(Ints x) { return _mm512_test_epi32_mask(__m512i(x), __m512i(x)); }
 INLINE void hide(auto& value) { asm volatile("" : "+v"(value)); }
 INLINE Floats load_f16(const void* address) { return _mm512_cvtph_ps(load<__m256i>(address)); }
+INLINE Words load_bytes(const void* address) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(address))); }
+
+INLINE Words look_up(const int8_t* table, Words indices) {
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
 
 INLINE Pair interleave(Floats a, Floats b) {
     const Ints low{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};

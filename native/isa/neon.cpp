@@ -19,6 +19,14 @@ INLINE bool any(Ints x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
 INLINE void hide(auto& value) { asm volatile("" : "+w"(value)); }
 INLINE Floats load_f16(const void* address) { return Floats(vcvt_f32_f16(load<float16x4_t>(address))); }
 
+INLINE Words load_bytes(const void* address) {
+    return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(address))))));
+}
+
+INLINE Words look_up(const int8_t* table, Words indices) {
+    return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
+}
+
 INLINE Pair interleave(Floats a, Floats b) {
     return {Floats(vzip1q_f32(float32x4_t(a), float32x4_t(b))),
             Floats(vzip2q_f32(float32x4_t(a), float32x4_t(b)))};

@@ -22,6 +22,15 @@ INLINE Floats load_f16(const void* address) {
     return Floats(size | half >> 15 << 31);
 }
 
+INLINE Words load_bytes(const void* address) { return Words{load<uint8_t>(address)}; }
+
+INLINE Words look_up(const int8_t* table, Words indices) {
+    Words entries{};
+    for (int shift = 0; shift < 32; shift += 8)
+        entries |= uint32_t(uint8_t(table[indices[0] >> shift & 15])) << shift;
+    return entries;
+}
+
 struct Int8Dot {
     using Sum = Ints;
     static constexpr int kRows = 3, kPasses = 1;

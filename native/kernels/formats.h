@@ -27,6 +27,30 @@ struct Reader {
 
 using PlainReader = Reader<Format::f32>;
 
+// An E4M3 value's bits, moved into a half's, are that value over kFp8Unit, even if it is subnormal.
+template <>
+struct Reader<Format::fp8> {
+    const uint8_t *first, *stored = nullptr;
+    const float *first_scales, *scales = nullptr;
+    int shift;
+
+    explicit Reader(const Panel& panel)
+        : first(panel.chunks), first_scales(panel.scales), shift(panel.groups.shift) {}
+
+    INLINE void seek(size_t run) {
+        stored = first + run * kRunUnits * kPanel;
+        scales = first_scales + (run * kRunUnits >> shift) * kPanel;
+    }
+
+    INLINE Words unit(int index, int at) const {
+        typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+        typedef uint16_t Narrow __attribute__((vector_size(kLanes * 2)));
+        const Narrow halves =
+            __builtin_convertvector(load<Bytes>(stored + index * kPanel + at / 4), Narrow) << 7 & 0xbf80;
+        return Words(load_f16(&halves) * load(scales + at / 4));
+    }
+};
+
 // bf12 keeps four units in three words: one with two sets of codes, then two of low bytes. A high byte is
 // its code (the sign in bit 7, and three bits of exponent) plus a base. The bases come from a small table
 // that holds the panel's lowest exponent everywhere but at the run's patches, so patches need no path
@@ -189,6 +213,8 @@ INLINE void with_format(Format format, const Work& work) {
         case Format::bf12: return work.template operator()<Format::bf12>();
         case Format::int8: return work.template operator()<Format::int8>();
         case Format::int4: return work.template operator()<Format::int4>();
+        case Format::fp8: return work.template operator()<Format::fp8>();
+        default: return;  // see with_block_format
     }
 }
 

@@ -1,7 +1,7 @@
 // The table of kernels that each instruction set fills in. A kernel does one task on one thread.
 #pragma once
 
-#include "../layout.h"
+#include "../block_layout.h"
 
 namespace tokenloom {
 
@@ -70,6 +70,14 @@ struct PanelSource {
     const void* rows[kPanel];  // null for padding
     int width;
     const float* gains;  // as in Preparation
+};
+
+// kPanel rows that a checkpoint holds quantized.
+struct CodedSource {
+    const uint8_t* rows[kPanel];  // all zero bytes for padding
+    int width;
+    int group;     // inputs that share a scale, in fp8 and the grouped formats
+    size_t ahead;  // from a row to one that will be packed next
 };
 
 struct PackedPanel {
@@ -151,6 +159,8 @@ struct Kernels {
     void (*shrink)(const RowDelta* const*, int rows, const uint8_t* units, int chunks);
     void (*normalize)(const Preparation&, const float* row, float* output, bool adds, uint8_t* scratch);
     void (*multiply)(const Product&, uint8_t* scratch);
+    // What follows a product, for kPanel float sums a row. It may overwrite them.
+    void (*finish)(const Product&, int first_row, int rows, float* sums);
     void (*softmax)(const float* scores, int count, float* shares);
 
     void (*pack)(Format, const PanelSource&, PackedPanel&, uint8_t* scratch);
@@ -159,6 +169,14 @@ struct Kernels {
     // Returns the row's energy under `gains`, and adds each column's share of its plain energy to `shares`.
     float (*measure_row)(Dtype, const void* row, int width, const float* gains, float* shares,
                          uint8_t* scratch);
+
+    // The same for weights that come quantized. Packing returns whether all of them are finite.
+    void (*prepare_blocks)(const Preparation&, Format, const int32_t* order, const float* row,
+                           const Activations& into, int index, uint8_t* bf16_copy, uint8_t* scratch);
+    void (*multiply_blocks)(const Product&);
+    bool (*pack_coded)(Format, const CodedSource&, Groups, uint8_t* panel);
+    void (*unpack_block_row)(Format, const Panel&, const int32_t* order, int lane, float* output,
+                             uint8_t* scratch);
 
     void (*store_token)(const HeadShape&, const HeadTransform&, const TokenStore&, uint8_t* scratch);
     void (*attend)(const SegmentPass&, uint8_t* scratch);

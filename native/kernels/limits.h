@@ -13,9 +13,9 @@ uint32_t read_memory(const uint8_t* data, size_t bytes, size_t prefetch_distance
     return any(Ints(seen));
 }
 
-template <Arithmetic A>
+// Returns the bytes of weights that it has multiplied.
+template <class Dot>
 double multiply_in_registers(int rounds) {
-    using Dot = DotFor<A>;
     constexpr int kChains = smaller(16, Dot::kRows * kTileVectors);
     typename Dot::Sum sums[kChains] = {};
     Words unit{};
@@ -28,14 +28,18 @@ double multiply_in_registers(int rounds) {
         }
     }
     UNROLL for (int chain = 0; chain < kChains; ++chain) hide(sums[chain]);
-    return 2.0 * rounds * kChains * kVectorBytes / value_bytes(A) / Dot::kPasses;
+    return double(rounds) * kChains * kVectorBytes;
 }
 
 double multiply_only(Arithmetic arithmetic, int rounds) {
-    if (arithmetic == Arithmetic::int8) return multiply_in_registers<Arithmetic::int8>(rounds);
-    if (arithmetic == Arithmetic::int7) return multiply_in_registers<Arithmetic::int7>(rounds);
-    if (arithmetic == Arithmetic::bf16) return multiply_in_registers<Arithmetic::bf16>(rounds);
-    return multiply_in_registers<Arithmetic::f32>(rounds);
+    switch (arithmetic) {
+        using enum Arithmetic;
+        case f32: return 2 * multiply_in_registers<F32Dot>(rounds) / 4;
+        case bf16: return 2 * multiply_in_registers<Bf16Dot>(rounds) / 2 / Bf16Dot::kPasses;
+        case int7: return 2 * multiply_in_registers<Int7Dot>(rounds);
+        case small_codes: return 2 * multiply_in_registers<SmallCodeDot>(rounds);
+        default: return 2 * multiply_in_registers<Int8Dot>(rounds);
+    }
 }
 
 }  // namespace

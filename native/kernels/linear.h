@@ -11,7 +11,7 @@ INLINE void finish_rows(const Product& product, int first_row, int rows, const u
     for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow, output += stride) {
         int32_t excess = 0;
         if constexpr (is_integer(A)) excess = DotFor<A>::kOffsetWeights ? 128 * product.input.sums[row] : 0;
-        const float row_scale = product.input.scales[row];
+        const float row_scale = is_integer(A) ? product.input.scales[row] : 1;
         const auto value = [&](int column) {
             Floats result = load(sums + column * 4);
             if constexpr (is_integer(A))
@@ -70,6 +70,10 @@ NOINLINE void finish_tile(const Product& product, int first_row, int rows, uint8
         return finish_rows<A, add>(product, first_row, rows, sums, output, stride);
     finish_rows<A, store>(product, first_row, rows, sums, direct ? output : values, direct ? stride : kPanel);
     if (!direct) finish_values(product, first_row, rows, values, output);
+}
+
+void finish(const Product& product, int first_row, int rows, float* sums) {
+    finish_tile<Arithmetic::f32>(product, first_row, rows, reinterpret_cast<uint8_t*>(sums));
 }
 
 template <class Dot, int Rows, class Source, bool Keeps>

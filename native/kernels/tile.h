@@ -43,9 +43,8 @@ struct Tiling {
 
     explicit Tiling(int rows) : rows(rows), tiles(int(ceil_div(rows, Dot::kRows))) {}
 
-    size_t prefetch_calls(int chunks) const {
-        return size_t(tiles) * tile_sweeps(rows / tiles) * chunks * kChunkRuns;
-    }
+    size_t sweeps() const { return size_t(tiles) * tile_sweeps(rows / tiles); }
+    size_t prefetch_calls(int chunks) const { return sweeps() * chunks * kChunkRuns; }
 
     // Calls work.template operator()<height>(first_row) for each tile.
     template <class Work>

@@ -13,7 +13,8 @@ Table::Table(std::shared_ptr<Device> device, const Rows& rows) : device_(std::mo
 Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split)
     : source_(std::move(source)), gains_(gains.begin(), gains.end()), by_(by), split_(std::move(split)) {
     const auto* const matrix = std::get_if<0>(&source_);
-    if (matrix && (*matrix)->gated()) throw std::invalid_argument("a gated matrix is no table");
+    if (matrix && ((*matrix)->gated() || (*matrix)->joined()))
+        throw std::invalid_argument("a gated or joined matrix is no table");
     count_ = matrix ? (*matrix)->outputs() : std::get<1>(source_)->rows().count;
     if (width() != (matrix ? (*matrix)->width() : std::get<1>(source_)->rows().width))
         throw std::invalid_argument("the gains do not have their table's width");
@@ -41,8 +42,11 @@ std::vector<int> Lookup::indices(const Batch& batch) const {
 void Lookup::read(Device& device, int index, float* values, uint8_t* scratch) const {
     if (const auto* const packed = std::get_if<0>(&source_)) {
         const Matrix& matrix = **packed;
-        device.kernels.unpack_row(matrix.format(), matrix.panel(index / kPanel), index % kPanel, width(),
-                                  values, scratch);
+        const Panel panel = matrix.panel(index / kPanel);
+        if (is_block_scaled(matrix.format()))
+            device.kernels.unpack_block_row(matrix.format(), panel, matrix.order(), index % kPanel, values,
+                                            scratch);
+        else device.kernels.unpack_row(matrix.format(), panel, index % kPanel, width(), values, scratch);
     } else {
         const Rows& rows = std::get<1>(source_)->rows();
         device.kernels.widen_row(rows.dtype, rows.row(index), width(), values, scratch);

@@ -11,39 +11,52 @@ FloatRows reserve_rows(Buffer& buffer, size_t rows, int width) {
 // Multiplies each place's row of `input`, which is row `sources[place]` if they are given, by its expert.
 void multiply_groups(Device& device, const std::vector<Linear>& experts, FloatRows input, const int* sources,
                      FloatRows output, PreparedRows& prepared, MixtureWorkspace& work) {
-    const auto line_bytes = [&](const MixtureWorkspace::Group& group) {
-        return experts[group.expert].line_stride(device, group.rows) *
-               experts[group.expert].matrix().chunks();
-    };
     size_t all_bytes = 0;
-    for (const auto& group : work.groups) all_bytes += line_bytes(group);
+    for (const auto& group : work.groups) all_bytes += experts[group.expert].line_bytes(group.rows);
     prepared.reserve(all_bytes, work.places.size());
     uint8_t* lines = prepared.lines.data();
+    int joined_panels = 0;  // the most that an expert with a joined matrix stores
+    work.task_groups.clear();
     for (auto& group : work.groups) {
-        group.input = {lines, experts[group.expert].line_stride(device, group.rows),
-                       prepared.scales.data<float>() + group.first_place,
-                       prepared.sums.data<int32_t>() + group.first_place};
-        lines += line_bytes(group);
+        const Linear& expert = experts[group.expert];
+        group.input = {lines, prepared.scales.data<float>() + group.first_place,
+                       prepared.sums.data<int32_t>() + group.first_place, group.rows};
+        lines += expert.line_bytes(group.rows);
+        group.first_task = int(work.task_groups.size());
+        work.task_groups.resize(group.first_task + expert.stored_panels(), int(&group - work.groups.data()));
+        if (expert.matrix().joined()) joined_panels = std::max(joined_panels, expert.stored_panels());
     }
 
     // Each expert has its own quantizing gains, so a row is prepared once for each of its experts.
     device.pool.run(int(work.places.size()), [&](int place, int thread) {
         const auto& group = work.groups[work.groups_at[place]];
-        device.kernels.prepare(experts[group.expert].preparation(),
-                               input.row(sources ? sources[place] : place), group.input,
-                               place - group.first_place, nullptr, device.scratch(thread));
+        experts[group.expert].prepare_row(device, input.row(sources ? sources[place] : place), group.input,
+                                          place - group.first_place, nullptr, device.scratch(thread));
     });
 
-    const int panels = experts[0].matrix().panels(), tasks = int(work.groups.size()) * panels;
+    const FloatRows sums =
+        joined_panels ? prepared.reserve_section_outputs(work.places.size(), joined_panels) : output;
+    const int tasks = int(work.task_groups.size());
     device.pool.run(tasks, [&](int task, int thread) {
-        const auto& group = work.groups[task / panels];
         const int next_task = std::min(task + 1, tasks - 1);
-        const Upcoming next = experts[work.groups[next_task / panels].expert].weights();
-        const uint8_t* const next_panel = next.data + next_task % panels * next.task_bytes;
-        Product product = experts[group.expert].product(task % panels, group.input, group.rows,
-                                                        output.from(group.first_place));
-        product.ahead = {&next_panel, 1, next.task_bytes};
-        device.kernels.multiply(product, device.scratch(thread));
+        const auto &group = work.groups[work.task_groups[task]],
+                   &next_group = work.groups[work.task_groups[next_task]];
+        const auto next = experts[next_group.expert].stored_panel(next_task - next_group.first_task);
+        const uint8_t* const next_panel = next.data();
+        const Linear& expert = experts[group.expert];
+        Product product = expert.product(task - group.first_task, group.input, 0, group.rows,
+                                         (expert.matrix().joined() ? sums : output).from(group.first_place));
+        product.ahead = {&next_panel, 1, next.size()};
+        run_product(device, product, thread);
+    });
+    if (!joined_panels) return;
+
+    const int panels = experts[0].matrix().panels();
+    device.pool.run(int(work.groups.size()) * panels, [&](int task, int) {
+        const auto& group = work.groups[task / panels];
+        if (const Linear& expert = experts[group.expert]; expert.matrix().joined())
+            expert.finish(device, task % panels, sums.from(group.first_place), group.rows,
+                          output.from(group.first_place), nullptr);
     });
 }
 
@@ -128,7 +141,7 @@ void Mixture::group(MixtureWorkspace& work) const {
     for (int expert = 0; expert < int(ups_.size()); ++expert) {
         const int first = int(work.groups_at.size()), rows = std::exchange(next_place[expert], first);
         work.groups_at.resize(first + rows, int(work.groups.size()));
-        if (rows) work.groups.push_back({expert, first, rows, {}});
+        if (rows) work.groups.push_back({expert, first, rows, {}, 0});
     }
     work.places.resize(picks);
     work.sources.resize(picks);

@@ -11,12 +11,14 @@ namespace tokenloom {
 struct MixtureWorkspace {
     struct Group {
         int expert, first_place, rows;
-        Activations input;
+        PreparedRows::View input;
+        int first_task;
     };
     std::vector<int> experts, places;     // by pick; places are the picks in the order of their experts
     std::vector<float> shares;            // by pick
     std::vector<int> sources, groups_at;  // by place: its row, and its group
     std::vector<Group> groups;
+    std::vector<int> task_groups;
     Buffer scores, inner, outputs, own_columns;
 
     void release() {

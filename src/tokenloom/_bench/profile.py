@@ -118,7 +118,7 @@ def _work(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, _Work]:
     for product in runner.products:
         rows, matrices = all_rows if product.on_all_rows else len(spans), product.matrices
         used = 1 - (1 - product.share) ** rows  # of a mixture's experts, if rows choose them evenly
-        size = used * sum(matrix.bytes.size for matrix in matrices)
+        size = used * sum(matrix.stored_bytes for matrix in matrices)
         weights = product.share * sum(matrix.outputs * matrix.width for matrix in matrices)
         add(product.name, size, 2 * rows * weights, matrices[0].format)
     for heads in runner.layers:

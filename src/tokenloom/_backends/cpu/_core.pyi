@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,24 @@ class Format(enum.Enum):
     bf12 = 3
     int8 = 4
     int4 = 5
+    fp8 = 6
+    q4_0 = 7
+    q4_1 = 8
+    q5_0 = 9
+    q5_1 = 10
+    mxfp4 = 11
+    q2_k = 12
+    q3_k = 13
+    q4_k = 14
+    q5_k = 15
+    q6_k = 16
+    grouped4 = 17
+    grouped4_fine = 18
+    q8_0 = 19
+    iq4_nl = 20
+    iq4_xs = 21
+    grouped8 = 22
+    grouped8_fine = 23
 
 class Device:
     isa: str
@@ -39,7 +58,25 @@ class Matrix:
     outputs: int
     width: int
     bytes: NDArray[np.uint8]
+    stored_bytes: int
+    @overload
     def __init__(self, device: Device, format: Format, outputs: int, width: int, gated: bool, /) -> None: ...
+    @overload
+    def __init__(
+        self,
+        device: Device,
+        format: Format,
+        outputs: int,
+        width: int,
+        gated: bool,
+        group: int,
+        scale: Dtype,
+        order: NDArray[np.int32],
+        /,
+    ) -> None: ...
+    @overload
+    def __init__(self, sections: list[Matrix], gated: bool, /) -> None: ...
+    def pack_coded(self, parts: list[NDArray[np.uint8]], /) -> bool: ...
     def pack(self, parts: list[NDArray[np.uint8]], dtype: Dtype, gains: Floats, /) -> None: ...
 
 class Table:

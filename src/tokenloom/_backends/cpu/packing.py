@@ -4,19 +4,27 @@ Rounding error in a product grows with |x| * |w|. Dividing an input channel by a
 its weights by the same leaves the product alone, and the error is least when the factor is
 sqrt(input size / weight size). Input sizes are estimated from the weights that produce them, so no
 calibration text is needed. Only correctly rounded operations are used: every machine packs the same bits.
+
+A matrix that comes quantized is never rounded again: `quantization` and `bfloat16` apply only to floats.
 """
 
+import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._backends.runner import Floats
 from tokenloom._backends.shard import Shard, unsharded
-from tokenloom._graph.weights import Weight
+from tokenloom._graph.weights import Dtype, FloatDtype, Fp8, Grouped, Weight, is_float, row_bytes, to_float32
 from tokenloom._protocol.config import Quantization
+from tokenloom._protocol.errors import StartupError
+
+_log = logging.getLogger("tokenloom")
 
 NUMERICS = "cpu-1"
 """Names the arithmetic. It changes with any change to the bits, and cached weights go stale with it."""
@@ -33,13 +41,15 @@ class Packed:
 
 
 def packed_bytes(weight: Weight, quantization: Quantization | None, bfloat16: bool) -> int:
+    if not is_float(weight.dtype):
+        return copied_bytes(weight)
     outputs, width = weight.shape
     return int(outputs * width * _BITS_PER_WEIGHT[quantization or ("bf16" if bfloat16 else weight.dtype)] / 8)
 
 
 def copied_bytes(weight: Weight) -> int:
     outputs, width = weight.shape
-    return outputs * width * (4 if weight.dtype == "f32" else 2)
+    return outputs * row_bytes(weight.dtype, width)
 
 
 class Packer:
@@ -48,14 +58,17 @@ class Packer:
         self.bytes_taken = 0
         self._cache = cache
         self._bfloat16 = bfloat16
+        self._has_warned = False
 
-    def copy(self, table: Weight) -> _core.Table:
+    def copy(self, table: Weight) -> _core.Table | _core.Matrix:
+        if not is_float(table.dtype):
+            return self._pack_coded([table], gated=False)
         self.bytes_taken += copied_bytes(table)
         return _core.Table(self.device, table.read(), _core.Dtype[table.dtype])
 
     def widen(self, weight: Weight) -> Packed:
         """Pack as float32, whatever the checkpoint holds."""
-        return self._pack_plain([weight], _core.Format.f32, gated=False)
+        return _unscaled(self._pack_floats([weight], _core.Format.f32, gated=False), [weight])
 
     def pack(
         self,
@@ -64,21 +77,31 @@ class Packer:
         input_sizes: Floats,
         gated: bool = False,
     ) -> Packed:
-        if not quantization:
-            return self._pack_plain(
-                parts, _EXACT_FORMATS["bf16" if self._bfloat16 else parts[0].dtype], gated
-            )
+        """The parts, one below the other. Each keeps its own dtype, unless all are floats to be quantized."""
+        coded = [part.dtype for part in parts if not is_float(part.dtype)]
+        if quantization and not coded:
+            return self._quantize(parts, quantization, input_sizes, gated)
+        if coded and (quantization or self._bfloat16) and not self._has_warned:
+            self._has_warned = True
+            option = "--quantization" if quantization else "--dtype"
+            _log.warning("%s applies only to float matrices; those in %s stay as they are.", option, coded[0])
+        runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.dtype)]
+        sections = [self._keep(run, gated and len(runs) == 1) for run in runs]
+        return _unscaled(sections[0] if len(runs) == 1 else _core.Matrix(sections, gated), parts)
 
-        packed = self._allocate(parts, _core.Format[quantization], gated)
+    def _quantize(
+        self, parts: Sequence[Weight], quantization: Quantization, input_sizes: Floats, gated: bool
+    ) -> Packed:
+        packed = _unscaled(self._allocate(parts, _core.Format[quantization], gated), parts)
         matrix, gains, output_sizes = packed.matrix, packed.input_gains, packed.output_sizes
-        dtype = _core.Dtype[parts[0].dtype]
+        dtype = _common_floats(parts)
         key = repr([NUMERICS, quantization, gated, [part.identity for part in parts]]).encode()
         key += input_sizes.tobytes()
         entry = (gains, output_sizes, matrix.bytes)
         if not self._cache.read(key, entry):
-            rows = [unsharded(part).read() for part in parts]  # every rank finds the whole's gains
+            rows = [_read_as(unsharded(part), dtype) for part in parts]  # every rank finds the whole's gains
             energies, shares = zip(
-                *(self.device.measure(part, dtype, input_sizes) for part in rows), strict=True
+                *(self.device.measure(part, _core.Dtype[dtype], input_sizes) for part in rows), strict=True
             )
             output_sizes[:] = np.sqrt(np.concatenate(energies))
             weight_sizes = np.sqrt(sum(shares[1:], shares[0]))
@@ -89,21 +112,65 @@ class Packer:
                 part.pick(whole) if isinstance(part, Shard) else whole
                 for part, whole in zip(parts, rows, strict=True)
             ]
-            matrix.pack(own, dtype, gains)
+            matrix.pack(own, _core.Dtype[dtype], gains)
             self._cache.write(key, entry)
         return Packed(matrix, np.reciprocal(gains), output_sizes)
 
-    def _pack_plain(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> Packed:
-        packed = self._allocate(parts, format, gated)
-        packed.matrix.pack([part.read() for part in parts], _core.Dtype[parts[0].dtype], packed.input_gains)
-        return packed
+    def _keep(self, parts: Sequence[Weight], gated: bool) -> _core.Matrix:
+        """Parts of one dtype, with the values that they have."""
+        if is_float(dtype := parts[0].dtype):
+            return self._pack_floats(parts, _EXACT_FORMATS["bf16" if self._bfloat16 else dtype], gated)
+        return self._pack_coded(parts, gated)
 
-    def _allocate(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> Packed:
+    def _pack_floats(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> _core.Matrix:
+        matrix, dtype = self._allocate(parts, format, gated), _common_floats(parts)
+        rows = [_read_as(part, dtype) for part in parts]
+        matrix.pack(rows, _core.Dtype[dtype], np.ones(matrix.width, np.float32))
+        return matrix
+
+    def _pack_coded(self, parts: Sequence[Weight], gated: bool) -> _core.Matrix:
+        dtype, width = parts[0].dtype, parts[0].shape[1]
+        outputs = sum(part.shape[0] for part in parts)
+        names = " or ".join(getattr(unsharded(part), "name", part.identity) for part in parts)
+        format, group, scale, order = _native_coding(dtype)
+        try:
+            matrix = _core.Matrix(self.device, format, outputs, width, gated, group, scale, order)
+        except ValueError as error:
+            raise StartupError(f"Tensor {names} cannot be loaded as {dtype}: {error}.") from None
+        self.bytes_taken += matrix.stored_bytes
+        if not matrix.pack_coded([part.read() for part in parts]):
+            raise StartupError(f"Tensor {names} is damaged: it has a scale or a value that is not finite.")
+        return matrix
+
+    def _allocate(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> _core.Matrix:
         outputs, width = sum(part.shape[0] for part in parts), parts[0].shape[1]
         matrix = _core.Matrix(self.device, format, outputs, width, gated)
-        self.bytes_taken += matrix.bytes.size
-        all_outputs = sum(unsharded(part).shape[0] for part in parts)
-        return Packed(matrix, np.ones(width, np.float32), np.ones(all_outputs, np.float32))
+        self.bytes_taken += matrix.stored_bytes
+        return matrix
+
+
+def _unscaled(matrix: _core.Matrix, parts: Sequence[Weight]) -> Packed:
+    all_outputs = sum(unsharded(part).shape[0] for part in parts)
+    return Packed(matrix, np.ones(matrix.width, np.float32), np.ones(all_outputs, np.float32))
+
+
+def _native_coding(dtype: Dtype) -> tuple[_core.Format, int, _core.Dtype, NDArray[np.int32]]:
+    """The format, the inputs in a group, the type of their scale, and their order."""
+    if isinstance(dtype, Grouped):
+        order = np.frombuffer(dtype.order or b"", np.int32)
+        return _core.Format[f"grouped{dtype.bits}"], dtype.group, _core.Dtype[dtype.scale], order
+    group = dtype.group if isinstance(dtype, Fp8) else 0
+    return _core.Format[str(dtype)], group, _core.Dtype.f32, np.zeros(0, np.int32)
+
+
+def _common_floats(parts: Sequence[Weight]) -> FloatDtype:
+    dtype = parts[0].dtype
+    return dtype if is_float(dtype) and all(part.dtype == dtype for part in parts) else "f32"
+
+
+def _read_as(weight: Weight, dtype: FloatDtype) -> NDArray[np.uint8]:
+    """`dtype` is the weight's own, or float32."""
+    return weight.read() if weight.dtype == dtype else np.ascontiguousarray(to_float32(weight)).view(np.uint8)
 
 
 def _relative(sizes: Floats) -> Floats:

@@ -1,0 +1,70 @@
+// From float rows to the 8-bit inputs of block-scaled weights. Nothing is rotated.
+#pragma once
+
+namespace tokenloom {
+namespace {
+
+// Compared as integers, so that a NaN wins and reaches the output.
+template <int Count>
+INLINE float peak_of(const float* values) {
+    int32_t peak = 0;
+    for (int i = 0; i < Count; ++i) {
+        const int32_t size = load<int32_t>(values + i) & 0x7fffffff;
+        peak = size > peak ? size : peak;
+    }
+    return load<float>(&peak);
+}
+
+template <class Dot, Scheme S>
+NOINLINE void write_stretch(const float* values, int centre, InputStretch<S>& stretch) {
+    static_assert(sizeof stretch == input_stretch_bytes(S));
+    constexpr int kScaled = S.nested ? kStretch : S.span;
+    int32_t levels[kStretch];
+    for (int first = 0; first < kStretch; first += kScaled) {
+        const float peak = peak_of<kScaled>(values + first), factor = peak > 1e-30f ? 127 / peak : 0;
+        stretch.scales[first / kScaled] = peak / 127;
+        for (int i = first; i < first + kScaled; i += kLanes)
+            store(levels + i, Words(load(values + i) * factor + kRounder) - Words(splat(kRounder)));
+    }
+    for (int i = 0; i < kStretch; ++i) stretch.codes[i] = int8_t(levels[i]);
+    for (int span = 0; span < kStretch / S.span; ++span) {
+        uint32_t both = 0;  // the sums of the units' first two bytes and, 16 bits up, of their last two
+        Words lanes{};
+        UNROLL for (int i = 0; i < S.span; i += kLanes) lanes += load<Words>(levels + span * S.span + i)
+                                                                 << Words((lane_numbers() + i) & 2) * 8;
+        for (int lane = 0; lane < kLanes; ++lane) both += lanes[lane];
+        const int low = int16_t(both), high = int16_t((both - uint32_t(low)) >> 16);
+        stretch.starts[span] = Dot::start(-(centre + Dot::kBias) * low, -(centre + Dot::kBias) * high);
+        stretch.sums[span] = float(low + high) * stretch.scales[S.nested ? 0 : span];
+    }
+}
+
+NOINLINE void gather_stretch(const float* values, const int32_t* order, int first, int count,
+                             float* stretch) {
+    if (!order) std::memcpy(stretch, values + first, size_t(count) * 4);
+    for (int i = 0; order && i < count; ++i) stretch[i] = values[order[first + i]];
+    std::memset(stretch + count, 0, size_t(kStretch - count) * 4);
+}
+
+// `order`, if it is not null, has the input that belongs in each place.
+void prepare_blocks(const Preparation& how, Format format, const int32_t* order, const float* row,
+                    const Activations& into, int index, uint8_t* bf16_copy, uint8_t* scratch) {
+    const float* values = scaled_row(how, row, scratch);
+    if (bf16_copy) write_bf16(values, padded(how.width), bf16_copy);
+    with_block_format(format, [&]<Format F>() {
+        constexpr BlockShape kShape = block_shape(F);
+        using Stretch = InputStretch<kShape.scheme>;
+        uint8_t* line = into.lines + index * sizeof(Stretch);
+        for (int first = 0; first < how.width; first += kStretch, line += into.stride) {
+            const int count = smaller(kStretch, how.width - first);
+            const bool in_place = !order && count == kStretch;
+            float gathered[kStretch];
+            if (!in_place) gather_stretch(values, order, first, count, gathered);
+            write_stretch<BlockDotFor<arithmetic_of(F)>>(in_place ? values + first : gathered, kShape.centre,
+                                                         *reinterpret_cast<Stretch*>(line));
+        }
+    });
+}
+
+}  // namespace
+}  // namespace tokenloom
