@@ -46,7 +46,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     add = _section(parser, "model").add_argument
-    add("model", nargs="?", metavar="MODEL", help="a hub id or a checkpoint's folder")
+    add("model", nargs="?", metavar="MODEL", help="a hub id, a checkpoint's folder or a GGUF file")
     add("--model-path", "--model", metavar="MODEL", help="the same as MODEL")
 
 

@@ -22,7 +22,7 @@ from tokenloom._protocol.control import PauseMode
 
 
 class Engine:
-    """Loads `model`, a hub id or a folder. `settings` are the flags of `tokenloom serve`, in snake case.
+    """Loads `model`, a hub id, folder or GGUF file. `settings` are `tokenloom serve`'s flags, in snake case.
 
     Any thread and any event loop may call an engine, and calls that overlap are batched together.
     Raises `StartupError`; the methods raise `RequestError`.

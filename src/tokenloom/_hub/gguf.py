@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from tokenloom._checkpoints.gguf.architectures import architecture_of, tensor_names
 from tokenloom._checkpoints.gguf.header import MAX_HEADER_BYTES, WIDENED_BITS, parse_header
 from tokenloom._checkpoints.gguf.model import SPLIT_ENDING, GgufModel, Part, open_gguf, part_names
+from tokenloom._checkpoints.gguf.projector import may_see, projector_name
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
 from tokenloom._hub.repository import Repository
 from tokenloom._protocol.errors import StartupError
@@ -27,21 +28,31 @@ def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
 def download_gguf(hub_id: str, label: str, revision: str | None, needs_tokenizer: bool) -> Path:
     """`label` is how the file's name ends, such as Q4_K_M, or else its whole path in the repository."""
     repository = Repository(hub_id, revision, "model")
-    name = None
-    if folder := repository.cached_folder():
-        name = _choose((str(path.relative_to(folder)) for path in folder.rglob("*.gguf")), label)
-        if name and all((folder / part).exists() for part in part_names(name)):
-            return check_gguf(folder / name, needs_tokenizer)
-        if name:
-            repository.pin(folder)
-    names = part_names(name or _find(repository, hub_id, label))
-    _check(GgufModel(_remote_part(repository, hub_id, name) for name in names), needs_tokenizer)
-    paths = []
-    for number, name in enumerate(names, 1):
-        print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
-        paths.append(repository.fetch_required(name))
+    folder = repository.cached_folder()
+    cached = folder and _choose((str(path.relative_to(folder)) for path in folder.rglob("*.gguf")), label)
+    if not (folder and cached):
+        return _download(repository, hub_id, _find(repository, hub_id, label), needs_tokenizer)
+    repository.pin(folder)
+    name = cached
+    if _stem(cached).upper().endswith(f"UD-{label.upper()}"):  # the hub may have the plain recipe too
+        name = _choose(repository.list_files(), label) or cached
+    if all((folder / part).exists() for part in part_names(name)):
+        return check_gguf(folder / name, needs_tokenizer)
+    return _download(repository, hub_id, name, needs_tokenizer)
+
+
+def _download(repository: Repository, hub_id: str, name: str, needs_tokenizer: bool) -> Path:
+    parts = part_names(name)
+    model = GgufModel(_remote_part(repository, hub_id, part) for part in parts)
+    _check(model, needs_tokenizer)
+    # A projector comes first, so that a cache which has the model has it too.
+    names = [*(_projector(repository, name) if may_see(model) else []), *parts]
+    paths = {}
+    for number, each in enumerate(names, 1):
+        print(f"Downloading {each} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        paths[each] = repository.fetch_required(each)
     repository.note_commit()
-    return paths[0]
+    return paths[parts[0]]
 
 
 def report_widening(path: Path) -> None:
@@ -70,6 +81,13 @@ def _check(model: GgufModel, needs_tokenizer: bool) -> None:
 def _remote_part(repository: Repository, hub_id: str, name: str) -> Part:
     with repository.open_start(name, MAX_HEADER_BYTES) as (read, size):
         return Part(Path(hub_id, name), parse_header(read, size, f"{hub_id}/{name}"))
+
+
+def _projector(repository: Repository, name: str) -> list[str]:
+    path = PurePosixPath(name)
+    beside = [each.name for each in map(PurePosixPath, repository.list_files()) if each.parent == path.parent]
+    projector = str(path.with_name(projector_name(name, beside) or f"mmproj-{_stem(name)}.gguf"))
+    return [projector] if repository.has(projector) else []
 
 
 def _find(repository: Repository, hub_id: str, label: str) -> str:

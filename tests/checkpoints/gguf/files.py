@@ -58,7 +58,7 @@ def convert(folders, *flags):
     done = subprocess.run(
         [python, "-c", _CONVERT, LLAMA_CPP, json.dumps(jobs)], capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr[-1000:]
 
 
 def write(path, metadata, tensors, **options):
@@ -111,7 +111,7 @@ def vocabulary(folder):
     if not (folder / "tokenizer.json").exists():
         return {}
     tokenizer, config = (json.loads((folder / f"tokenizer{end}.json").read_text()) for end in ("", "_config"))
-    ids = tokenizer["model"]["vocab"]
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     kinds = {token["id"]: 3 if token["special"] else 4 for token in tokenizer["added_tokens"]}
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
     return {

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.graph import Heads, Norm, Projection, Weight
+from tokenloom._graph.weights import is_float
+from tokenloom._protocol.errors import StartupError
 
 PANEL = 64
 """A matrix is stored as squares of this side, in the order of use, so a program reads one run of memory."""
@@ -18,7 +20,7 @@ GATE_RUN = 8
 """Gate and up outputs alternate in runs of 8, which puts each pair in one thread's accumulators."""
 
 _PADDING = 2 * PANEL  # the most that a tile takes at once, of outputs or of inputs
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES: dict[object, torch.dtype] = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _UPLOAD_BYTES = 64 << 20
 
 
@@ -28,6 +30,9 @@ class Matrix:
     panels: Tensor
 
     def __init__(self, groups: Sequence[Sequence[Projection]], gated: bool = False) -> None:
+        for dtype in (part.weight.dtype for parts in groups for part in parts):
+            if not is_float(dtype):
+                raise StartupError(f"--device cuda cannot run quantized weights, and these are {dtype}.")
         self.groups, self.gated = groups, gated
         self.group_count = len(groups)
         self.names = [part.name for part in groups[0]]

@@ -288,11 +288,11 @@ def tensor_names(model: GgufModel) -> dict[str, str]:
     return names
 
 
-def head_counts(model: GgufModel) -> tuple[int, int]:
-    """Of queries and of keys."""
+def head_counts(model: GgufModel) -> dict[str, int]:
+    """By the name of the projection."""
     keys = _Keys(model)
     queries = keys("attention.head_count")
-    return queries, keys("attention.head_count_kv", _Count, queries)
+    return {"attn_q": queries, "attn_k": keys("attention.head_count_kv", _Count, queries)}
 
 
 def pooling_mode(model: GgufModel) -> str | None:

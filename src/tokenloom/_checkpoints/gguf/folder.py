@@ -12,6 +12,7 @@ import msgspec
 
 from tokenloom._checkpoints.gguf.architectures import config_of, pooling_mode
 from tokenloom._checkpoints.gguf.model import GgufModel, open_gguf
+from tokenloom._checkpoints.gguf.projector import open_projector, vision_files
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
 
 _SAMPLING = {
@@ -31,7 +32,10 @@ class GgufPath(PosixPath):
         """None if there is no such file. The function goes on working when the GGUF file is gone."""
         plain = Path(str(self))
         source = next(filter(os.path.isfile, plain.parents), None)
-        return _files(open_gguf(source)).get(str(plain.relative_to(source))) if source else None
+        if source is None:
+            return None
+        model = open_gguf(source)
+        return _files(model, open_projector(model)).get(str(plain.relative_to(source)))
 
     def exists(self, **options: Any) -> bool:
         return self.is_file()
@@ -47,7 +51,7 @@ class GgufPath(PosixPath):
 
 
 @lru_cache(maxsize=2)
-def _files(model: GgufModel) -> dict[str, Callable[[], bytes]]:
+def _files(model: GgufModel, projector: GgufModel | None) -> dict[str, Callable[[], bytes]]:
     vocabulary = Vocabulary(model)
     sampling = {
         name: model.get(f"general.sampling.{key}", kind, None) for name, (key, kind) in _SAMPLING.items()
@@ -59,6 +63,8 @@ def _files(model: GgufModel) -> dict[str, Callable[[], bytes]]:
         | ends,
         "tokenizer_config.json": vocabulary.config(),
     }
+    if projector:
+        files |= vision_files(files["config.json"], vocabulary.added_ids()["<image>"], projector)
     if mode := pooling_mode(model):  # llama.cpp's server normalises every embedding
         modules = [
             {"type": f"sentence_transformers.models.{kind}", "path": at} for kind, at in _STAGES.items()

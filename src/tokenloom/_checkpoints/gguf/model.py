@@ -111,7 +111,7 @@ def open_gguf(path: Path) -> GgufModel:
         raise StartupError(f"Cannot read {name}{role}: {error.strerror}.") from None
 
 
-@lru_cache(maxsize=2)  # a model and its draft model
+@lru_cache(maxsize=3)  # a model, its projector and its draft model
 def _open(stamps: tuple[tuple[Path, str], ...]) -> GgufModel:
     return GgufModel(_read_part(path, stamp) for path, stamp in stamps)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenloom._checkpoints.gguf.architectures import architecture_of, head_counts, tensor_names
 from tokenloom._checkpoints.gguf.header import TensorType
 from tokenloom._checkpoints.gguf.model import GgufModel
+from tokenloom._checkpoints.gguf.projector import open_projector, projector_names
 from tokenloom._checkpoints.gguf.widening import widen, wider_dtype
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._graph.weights import Dtype, is_float, rows_to_float32
@@ -44,11 +45,19 @@ class _GgufTensor(Tensor):
 
 
 def present_tensors(model: GgufModel) -> dict[str, Tensor]:
-    architecture, tensors = architecture_of(model), dict[str, Tensor]()
-    heads = (
-        dict(zip(("attn_q", "attn_k"), head_counts(model), strict=True)) if architecture.pairs_rope else {}
-    )
-    for theirs, ours in tensor_names(model).items():
+    architecture, names = architecture_of(model), tensor_names(model)
+    heads = head_counts(model) if architecture.pairs_rope else {}
+    if not (projector := open_projector(model)):
+        return _present(model, names, heads, architecture.shifts_norms)
+    names = {theirs: ours.replace("model.", "model.text_model.", 1) for theirs, ours in names.items()}
+    return _present(model, names, heads, False) | _present(projector, projector_names(projector), {}, False)
+
+
+def _present(
+    model: GgufModel, names: dict[str, str], paired_heads: dict[str, int], shifts_norms: bool
+) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for theirs, ours in names.items():
         entry, part = model.tensors[theirs], model.part_of[theirs]
         shape = (1, *entry.shape) if theirs in _MAY_HAVE_ONE_ROW and len(entry.shape) == 1 else entry.shape
         tensor = _GgufTensor(
@@ -60,13 +69,13 @@ def present_tensors(model: GgufModel) -> dict[str, Tensor]:
             f"{part.stamp} {theirs}",
             f"Tensor {theirs} in {part.path}",
             entry.type,
-            heads.get(theirs.split(".")[-2], 0),
-            architecture.shifts_norms and theirs.endswith("norm.weight"),
+            paired_heads.get(theirs.split(".")[-2], 0),
+            shifts_norms and theirs.endswith("norm.weight"),
         )
         is_stacked = "{expert}" in ours
         if (
-            len(shape) not in ((3,) if is_stacked else (1, 2))
-            or (len(shape) == 1 and not is_float(tensor.dtype))
+            (len(shape) == 3) != is_stacked
+            or (len(shape) in (1, 4) and not is_float(tensor.dtype))
             or (tensor.is_shifted and tensor.dtype != "f32")
             or shape[0] % (2 * tensor.paired_heads or 1)
         ):

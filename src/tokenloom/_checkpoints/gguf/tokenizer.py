@@ -57,6 +57,9 @@ class Vocabulary:
         named = [self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids]
         return list(dict.fromkeys([*named, *(id for id in self._added if self._tokens[id] in _END_TOKENS)]))
 
+    def added_ids(self) -> dict[str, int]:
+        return {self._tokens[id]: id for id in self._added}
+
     def config(self) -> Json:
         """tokenizer_config.json."""
         model, key = self._model, "tokenizer.chat_template"
@@ -194,11 +197,12 @@ class Vocabulary:
         }
 
     def _added_tokens(self) -> list[Json]:
-        # Phi-3's markers swallow the whitespace after them, which the file does not record.
-        is_phi3 = self._kind == "llama" and self._model.get("general.architecture", str, "") == "phi3"
+        # Phi-3's markers swallow the whitespace after them, and RoBERTa's mask that before it, unrecorded.
+        architecture = self._model.get("general.architecture", str, "")
+        is_phi3 = self._kind == "llama" and architecture == "phi3"
         return [
             {"id": id, "content": self._tokens[id], "special": special, "normalized": False}
-            | {"single_word": False, "lstrip": False}
+            | {"single_word": False, "lstrip": architecture == "bert" and self._tokens[id] == "<mask>"}
             | {"rstrip": is_phi3 and self._tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")}
             for id, special in self._added.items()
         ]
@@ -215,6 +219,8 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         """By role. As in llama.cpp, one that is outside the vocabulary counts for none."""
         usual = _USUAL_IDS.get(self._kind, {})
+        if _UNKNOWN in self._types:
+            usual = usual | {"unk": self._types.index(_UNKNOWN)}
         ids = {role: self._get(f"{key}_token_id", int, usual.get(role, -1)) for role, key in _ROLES.items()}
         return {role: id for role, id in ids.items() if 0 <= id < len(self._tokens)}
 

@@ -90,7 +90,7 @@ def widen(rows: Bytes, kind: TensorType, factor: float = 1.0) -> Bytes:
         with np.errstate(all="ignore"):  # a scale that is not finite is refused when it is packed
             scales = form.scales(blocks).astype(np.float32).reshape(count, -1)
             signed = form.codes(blocks) if form.codes else _codes(blocks, kind, scales)
-            codes = (signed.astype(np.int16) + zero).astype(np.uint8).reshape(count, width)
+            codes: _Numbers = (signed.astype(np.int16) + zero).astype(np.uint8).reshape(count, width)
             scales *= np.float32(factor)
         if form.bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4

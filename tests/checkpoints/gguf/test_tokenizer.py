@@ -1,0 +1,133 @@
+import json
+
+import pytest
+import tokenizers
+from tokenizers import models, normalizers, trainers
+
+from tests.checkpoints.gguf.files import LLAMA_CPP, needs_llama_cpp, vocabulary, write
+from tests.support import PROJECT
+from tokenloom._checkpoints.gguf.model import open_gguf
+from tokenloom._checkpoints.gguf.splitting import RULES
+from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+from tokenloom._hub import resolve_tokenizer
+
+PROSE = (PROJECT / "README.md").read_text()
+TEXTS = [
+    PROSE,
+    (PROJECT / "src/tokenloom/_frontend/tokenizer.py").read_text(),
+    "",
+    "  Two spaces,\ttabs \n\n\n and 1234567 ½ don't I'LL e\u0301 Ünïcödé 北京市 русский 🦙 ",
+    "<|im_start|>user\n  Hi<|im_end|>\n<|endoftext|> [SEP] [unused5] </s>",
+]
+
+
+def rebuilt(path):
+    return tokenizers.Tokenizer.from_str(json.dumps(Vocabulary(open_gguf(path)).definition()))
+
+
+def written(folder, **keys):
+    metadata = {"general.architecture": "llama"} | {f"tokenizer.ggml.{key}": keys[key] for key in keys}
+    return write(folder / "vocabulary.gguf", metadata, {})
+
+
+def assert_agree(ours, theirs, texts=TEXTS):
+    for text in texts:
+        expected = theirs.encode(text).ids
+        assert ours.encode(text).ids == expected
+        assert ours.decode(expected) == theirs.decode(expected)
+
+
+def original(model_id):
+    tokenizer = tokenizers.Tokenizer.from_file(str(resolve_tokenizer(model_id) / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gpt-2", "bert-bge"),
+        *("starcoder", "refact", "command-r", "mpt", "falcon", "deepseek-coder"),
+    ],
+)
+def test_llama_cpps_own_cases(name):
+    path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [
+        list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
+    ]
+    assert len(texts) > 40
+    assert [each.ids for each in rebuilt(path).encode_batch(texts, add_special_tokens=False)] == expected
+
+
+@pytest.mark.parametrize(
+    ("model_id", "pre"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("openai-community/gpt2", "gpt-2")],
+)
+def test_a_byte_level_tokenizer_agrees_with_its_original(tmp_path, model_id, pre):
+    metadata = vocabulary(resolve_tokenizer(model_id)) | {"tokenizer.ggml.pre": pre}
+    path = write(tmp_path / "vocabulary.gguf", {"general.architecture": "llama"} | metadata, {})
+    assert_agree(rebuilt(path), original(model_id))
+
+
+def test_word_pieces_agree_with_their_original(tmp_path):
+    theirs = original("sentence-transformers/all-MiniLM-L6-v2")
+    words = [theirs.id_to_token(id) for id in range(theirs.get_vocab_size())]
+    kinds = [3 if id in theirs.get_added_tokens_decoder() else 1 for id in range(len(words))]
+    marked = [
+        word if kind == 3 else word[2:] if word.startswith("##") else f"\u2581{word}"
+        for word, kind in zip(words, kinds, strict=True)
+    ]
+    ours = rebuilt(written(tmp_path, model="bert", tokens=marked, token_type=kinds))
+    assert_agree(ours, theirs)
+    pairs = [each.encode("A query", "a passage") for each in (ours, theirs)]
+    assert (pairs[0].ids, pairs[0].type_ids) == (pairs[1].ids, pairs[1].type_ids)
+
+
+def test_scores_give_the_merges_that_made_a_sentencepiece_vocabulary(tmp_path):
+    theirs = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    theirs.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
+    )
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words = [word for word in PROSE.split() if word.isalpha()]
+    theirs.train_from_iterator(words, trainers.BpeTrainer(vocab_size=500, special_tokens=fixed))
+    tokens = [theirs.id_to_token(id) for id in range(500)]
+    kinds = [2, 3, 3, *[6] * 256, *[1] * 241]
+    ours = rebuilt(
+        written(
+            tmp_path, model="llama", tokens=tokens, token_type=kinds, scores=[-float(id) for id in range(500)]
+        )
+    )
+    for text in " ".join(words), "Zoë's 🦙\n":
+        assert ours.encode(text).ids == [1, *theirs.encode(text).ids]
+        assert ours.decode(ours.encode(text).ids) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("gpt-2", ["I", "'", "LL", " camelCase", " 12345", "!/", "\n"]),
+        ("smollm", ["I", "'", "LL", " camelCase", " ", *"12345", "!/", "\n"]),
+        ("llama-bpe", ["I", "'LL", " camelCase", " ", "123", "45", "!/\n"]),
+        ("qwen2", ["I", "'LL", " camelCase", " ", *"12345", "!/\n"]),
+        ("gpt-4o", ["I'LL", " camel", "Case", " ", "123", "45", "!/\n"]),
+        ("tekken", ["I", "'LL", " camel", "Case", " ", *"12345", "!/\n"]),
+    ],
+)
+def test_each_rule_splits_in_its_own_way(tmp_path, pre, pieces):
+    tokenizer = rebuilt(written(tmp_path, model="gpt2", pre=pre, tokens=["a"]))
+    text = "".join(pieces)
+    assert [text[start:end] for _, (start, end) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == pieces
+
+
+def test_every_rule_compiles():
+    assert all(tokenizers.Regex(pattern) for rule in RULES.values() for pattern in rule.patterns)
+
+
+def test_a_reply_ends_at_the_markers_that_the_file_does_not_name(tmp_path):
+    tokens = ["<eos>", "<end_of_turn>", "<start_of_turn>", "<|end|>", "</s>"]
+    path = written(tmp_path, model="llama", tokens=tokens, token_type=[3, 4, 3, 1, 3], eos_token_id=4)
+    assert Vocabulary(open_gguf(path)).end_tokens() == [4, 0, 1]
