@@ -3,8 +3,9 @@
 import random
 from typing import Any
 
+from msgspec.structs import astuple
+
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
@@ -55,7 +56,8 @@ class Simulator:
     def abort(self, id: int) -> None:
         self._record([self.scheduler.abort(id, Finish("abort"), self.now)])
 
-    def step(self) -> dict[int, Chunk]:
+    def step(self) -> dict[int, tuple[int, list[int], int, list[int]]]:
+        """The fields of each sequence's `Chunk`, as they were before the commit."""
         if self.outside:
             self.outside.settle()
             self.scheduler.audit()
@@ -64,9 +66,10 @@ class Simulator:
                 assert exchange.receiving or exchange.kept, "the scheduler waits for nothing"
                 return {}
         assert self.scheduler.has_work
-        copies, chunks = self.scheduler.plan(self.now)
+        plan = self.scheduler.plan(self.now)
+        chunks = [astuple(chunk) for chunk in plan.chunks]
         assert chunks or self.outside, "the scheduler has work and planned none"
-        for source, target in copies:
+        for source, target in plan.copies:
             self._memory[target] = list(self._memory[source])
         for id, _, start, pages in chunks:
             assert self._read(pages, start) == self._digests[id][:start]

@@ -7,9 +7,9 @@ def decoding(page_count):
     sim = Simulator(page_count)
     id = sim.add(text(1, 20), 70)
     sim.step()
-    _, [(_, _, _, pages)] = sim.scheduler.plan(1.0)
-    assert len(pages) == 1
-    return sim.scheduler, id, pages
+    [chunk] = sim.scheduler.plan(1.0).chunks
+    assert len(chunk.pages) == 1
+    return sim.scheduler, id, chunk.pages
 
 
 def test_a_rejected_draft_gives_its_pages_back():

@@ -30,16 +30,16 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
     )
     if seed >= 60:
         Outside(sim, rng)
-    room = min(page_count * 32, 260)
+    longest = min(page_count * 32, 260)
     for _ in range(120):
         for _ in range(rng.choice([0, 0, 0, 0, 1, 3])):
             earlier = rng.choice([[], *sim.tokens.values()])
-            prompt = earlier[: rng.choice([room, rng.randrange(room)])]
-            prompt = (prompt + rng.choices(range(3), k=rng.choice([0, 1, 31, 32, 90])))[:room] or [0]
+            prompt = earlier[: rng.choice([longest, rng.randrange(longest)])]
+            prompt = (prompt + rng.choices(range(3), k=rng.choice([0, 1, 31, 32, 90])))[:longest] or [0]
             try:
                 sim.add(
                     prompt,
-                    rng.randint(0, min(70, room - len(prompt))),
+                    rng.randint(0, min(70, longest - len(prompt))),
                     priority=rng.randrange(3),
                     pairing=rng.choice([None, Pairing(1), Pairing(2, "peer")]) if sim.outside else None,
                     cache_salt=rng.choice([None, None, None, "1"]),

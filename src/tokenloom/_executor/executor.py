@@ -1,9 +1,9 @@
 """Runs one planned step on a `Runner`."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._backends.runner import Runner
+from tokenloom._executor.batch import GenerationBatch
 from tokenloom._executor.drafting.speculator import PageLender, Speculator
 from tokenloom._executor.drafting.verification import pick_accepted
 from tokenloom._executor.image_features import ImageReader
@@ -13,7 +13,7 @@ from tokenloom._executor.sampling.logit_processors import LogitProcessor
 from tokenloom._executor.sampling.picking import LENGTH, failure, pick_tokens
 from tokenloom._executor.sequence import SequenceState, Suspended
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.steps import Chunk, PageCopy
+from tokenloom._protocol.steps import PageCopy, Plan
 from tokenloom._protocol.worker import DraftCounts, Output, Submit
 
 
@@ -71,19 +71,19 @@ class Executor:
             self._speculator.add(request, sequence)
 
     def remove(self, sequence_id: int) -> DraftCounts | None:
-        """Forget a request that has ended. `run` does so for those that end in it."""
+        """Forget a sequence that has ended. `run` does so for those that end in it."""
         del self._sequences[sequence_id]
         if self._pooler is not None:
             self._pooler.remove(sequence_id)
         return None if self._speculator is None else self._speculator.remove(sequence_id)
 
     def suspend(self, sequence_id: int) -> Suspended:
-        """Remove a request that another executor will `resume`."""
+        """Remove a sequence that another executor will `resume`."""
         sequence = self._sequences[sequence_id]
         return Suspended(sequence.request, sequence.grammar, sequence.edits, self.remove(sequence_id))
 
     def resume(self, suspended: Suspended, reply: list[int]) -> None:
-        """Add a request whose reply has begun, in another executor or on another worker.
+        """Add a sequence whose reply has begun, in another executor or on another worker.
 
         A prompt's readout starts again, unless it has gone out with the reply's first token.
         """
@@ -112,87 +112,47 @@ class Executor:
         if self._speculator is not None:
             self._speculator.flush()
 
-    def run(self, copies: list[PageCopy], chunks: list[Chunk], lender: PageLender) -> list[Output]:
-        """Make the copies, in order, and then run the chunks.
-
-        Returns an output for each request that failed or whose chunk reached its last known token.
-        """
-        runner, sequences, speculator = self._runner, self._sequences, self._speculator
-        for source, target in copies:
-            runner.copy_page(source, target)
-            if speculator is not None:
-                speculator.copy_page(source, target)
+    def run(self, plan: Plan, lender: PageLender) -> list[Output]:
+        """Returns an output for each sequence that failed or whose chunk reached its last known token."""
+        runner, speculator, chunks = self._runner, self._speculator, plan.chunks
+        if plan.copies:
+            self.copy_pages(plan.copies)
         if not chunks:
             return []
         if self._pooler is not None:
-            pooled = self._pooler.run(runner, chunks, sequences)
+            pooled = self._pooler.run(runner, chunks, self._sequences)
             for output in pooled:
                 self.remove(output.id)
             return pooled
-        checks = {} if speculator is None else speculator.propose(chunks, lender)
 
-        first_rows: dict[int, int] = {}
-        spans: list[Any] = []  # tuples in `Span`'s order, which are several times cheaper to make
-        wanted_rows: list[int] = []
-        picking: list[SequenceState] = []
-        reading_out = []
-        row_count = 0
-        for sequence_id, tokens, start, pages in chunks:
-            sequence = sequences[sequence_id]
-            embeddings = sequence.embeddings
-            span: Any = (
-                (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
-            )
-            if sequence.adapter:
-                span = (*span[:4], None, sequence.adapter)
-            end = start + len(tokens)
-            if sequence.readout is not None or end == sequence.max_length:
-                reading_out.append((sequence, span, end))
-                continue
-            if sequence_id in checks:
-                spans += checks[sequence_id].place(runner, span, row_count, wanted_rows, lender.borrow)
-                row_count += checks[sequence_id].row_count
-                picking.append(sequence)
-                continue
-            spans.append(span)
-            first_rows[sequence_id] = row_count
-            row_count += len(tokens)
-            if end == sequence.length:
-                wanted_rows.append(row_count - 1)
-                picking.append(sequence)
-
-        # These go last, so that the rows above stay adjacent and share one pass over the output weights.
-        readouts = []
-        for sequence, span, end in reading_out:
-            spans.append(span)
-            first_rows[sequence.id] = row_count
-            row_count += len(span[0])
-            position = min(end - 1 if sequence.readout is None else sequence.readout.next_position, end)
-            readouts.append((sequence, len(wanted_rows) - position, end))
-            wanted_rows.extend(range(row_count - (end - position), row_count))
-
-        runner.forward(spans, wanted_rows)
+        checks = {} if speculator is None else speculator.propose(chunks, runner, lender)
+        batch = GenerationBatch(chunks, self._sequences, checks)
+        runner.forward(batch.spans, batch.wanted_rows)
         if checks:
-            outputs = pick_accepted(runner, picking, checks)
+            outputs = pick_accepted(runner, batch.picking, checks)
             for output in outputs:
                 if output.id in checks:
-                    first_rows[output.id] = checks[output.id].keep(runner, max(len(output.tokens), 1))
+                    batch.first_rows[output.id] += checks[output.id].keep(runner, max(len(output.tokens), 1))
         else:
-            outputs = []
-            for first in range(0, len(picking), MAX_LOGIT_ROWS):
-                outputs += pick_tokens(runner, picking[first : first + MAX_LOGIT_ROWS], first)
-        for sequence, output_offset, end in readouts:
+            outputs = pick_tokens(runner, batch.picking, 0)
+        for sequence, output_offset, end in batch.readouts:
             if read_out := self._read_out(sequence, output_offset, end):
                 outputs.append(read_out)
         if speculator is not None:
-            speculator.observe(chunks, first_rows, checks, outputs)
+            speculator.observe(chunks, batch.first_rows, checks, outputs)
         for output in outputs:
             if output.finish is not None:
                 output.drafts = self.remove(output.id)
         return outputs
 
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        for source, target in copies:
+            self._runner.copy_page(source, target)
+            if self._speculator is not None:
+                self._speculator.copy_page(source, target)
+
     def _read_out(self, sequence: SequenceState, output_offset: int, end: int) -> Output | None:
-        """Finish a chunk of a prompt that is reported on or has no reply."""
+        """Finish a `ReadoutChunk`."""
         readout = sequence.readout
         if readout is not None:
             try:

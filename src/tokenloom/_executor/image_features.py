@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tokenloom._backends.runner import Floats, Span
+from tokenloom._backends.runner import Floats
 from tokenloom._models.vision import TileEncoder
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import SharedFile
@@ -55,19 +55,19 @@ class ImageFeatures:
         self._tiles = np.frombuffer(pixels, np.uint8).reshape(len(starts), -1)
         self._partly_read: dict[int, Floats] = {}
 
-    def span(self, tokens: list[int], start: int, pages: list[int]) -> Span:
-        """The scheduler ends a chunk before each tile, so a tile's positions can only lead it."""
+    def inputs(self, tokens: list[int], start: int) -> tuple[list[int], Floats | None]:
+        """A chunk's `Span.tokens` and `Span.embeds`. A chunk ends before a tile, so one can only lead it."""
         index = bisect_right(self._starts, start) - 1
         tiling = self._encoder.tiling
         if index < 0 or (offset := start - self._starts[index]) >= tiling.tile_tokens:
-            return Span(tokens, start, pages)
+            return tokens, None
         features = self._partly_read.get(index)
         if features is None:
             features = self._encoder.encode(self._tiles[index])
         rows = features[offset : offset + len(tokens)]
         self._partly_read = {index: features} if offset + len(rows) < len(features) else {}
         # The scheduler's tokens for these positions are cache keys, not ids.
-        return Span([tiling.token_id] * len(rows) + tokens[len(rows) :], start, pages, rows)
+        return [tiling.token_id] * len(rows) + tokens[len(rows) :], rows
 
 
 def _map(shared: SharedFile) -> mmap.mmap:

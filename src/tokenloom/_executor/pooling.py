@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenloom._backends.runner import Floats, Runner, Span
+from tokenloom._executor.batch import Batch
 from tokenloom._executor.sampling.picking import LENGTH, failure
 from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.errors import RequestError
@@ -23,7 +24,7 @@ _NOT_FINITE = RequestError("The model gave a value that is not a finite number f
 
 
 class _Totals:
-    """One request's states so far, reduced. Neither chunks nor a retraction change the result."""
+    """One sequence's states so far, reduced. Neither chunks nor a retraction change the result."""
 
     __slots__ = ("_parts", "next_position", "pooling")
 
@@ -81,32 +82,26 @@ class Pooler:
     def run(
         self, runner: Runner, chunks: list[Chunk], sequences: Mapping[int, SequenceState]
     ) -> list[Output]:
-        """An output for each request whose chunk reached its last token."""
+        """An output for each sequence whose chunk reached its last token."""
         modes = self.model.modes
-        spans: list[Span] = []
-        wanted_rows: list[int] = []
-        reads: list[tuple[_Totals, int, int]] = []
+        batch = Batch()
+        reads: list[tuple[_Totals, int, int]] = []  # with the first of the step's outputs, and their count
         ended: list[int] = []
-        row_count = 0
-        for sequence_id, tokens, start, pages in chunks:
-            totals, end = self._totals[sequence_id], start + len(tokens)
+        for chunk in chunks:
+            sequence, totals = sequences[chunk.id], self._totals[chunk.id]
+            end = chunk.start + len(chunk.tokens)
             segment = totals.pooling.second_segment if self.model.has_segments else None
-            pages = pages if self.model.is_causal else []
-            spans.append(
-                Span(tokens, start, pages, adapter=sequences[sequence_id].adapter, second_segment=segment)
-            )
-            if (count := min(end, totals.pooling.stop) - totals.next_position) > 0:
-                reads.append((totals, len(wanted_rows), count))
-                first_row = row_count + totals.next_position - start
-                wanted_rows += range(first_row, first_row + count)
-            if end == sequences[sequence_id].length:
-                ended.append(sequence_id)
-            row_count += len(tokens)
+            if wanted := range(totals.next_position, min(end, totals.pooling.stop)):
+                reads.append((totals, len(batch.wanted_rows), len(wanted)))
+            chunk = chunk if self.model.is_causal else Chunk(chunk.id, chunk.tokens, chunk.start, [])
+            batch.add(chunk, wanted, sequence.adapter, second_segment=segment)
+            if end == sequence.length:
+                ended.append(chunk.id)
 
-        runner.forward(spans, wanted_rows)
+        runner.forward(batch.spans, batch.wanted_rows)
         with np.errstate(all="ignore"):  # each result is checked instead
-            if wanted_rows:
-                states = runner.hidden_states(0, len(wanted_rows))
+            if reads:
+                states = runner.hidden_states(0, len(batch.wanted_rows))
                 for totals, first, count in reads:
                     totals.add(states[first : first + count], modes)
             if not ended:

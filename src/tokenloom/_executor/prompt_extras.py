@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenloom._backends.runner import Floats, Runner, Span
+from tokenloom._backends.runner import Floats, Runner
 from tokenloom._executor.sampling.logprobs import PromptScorer
 from tokenloom._protocol.worker import Output, Submit
 
@@ -13,12 +13,13 @@ class SuppliedEmbeddings:
     def __init__(self, data: bytes, prompt_length: int) -> None:
         self._rows: Floats = np.frombuffer(data, "<f4").reshape(prompt_length, -1).astype(np.float32)
 
-    def span(self, tokens: list[int], start: int, pages: list[int]) -> Span:
+    def inputs(self, tokens: list[int], start: int) -> tuple[list[int], Floats | None]:
+        """A chunk's `Span.tokens` and `Span.embeds`."""
         rows = self._rows[start : start + len(tokens)]
         if not len(rows):
-            return Span(tokens, start, pages)
+            return tokens, None
         # The scheduler's tokens for these positions are cache keys, not ids.
-        return Span([0] * len(rows) + tokens[len(rows) :], start, pages, rows)
+        return [0] * len(rows) + tokens[len(rows) :], rows
 
 
 class PromptReadout:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, cast
 
 from tokenloom._backends.runner import QueueingRunner
+from tokenloom._executor.batch import GenerationBatch
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.sampling.picking import LENGTH, failure, no_token
 from tokenloom._protocol.steps import Chunk
@@ -11,7 +12,7 @@ from tokenloom._protocol.worker import Finish, Output
 
 
 def can_queue(executor: Executor) -> bool:
-    """Whether every open request needs nothing from a step but a token drawn from the raw logits."""
+    """Whether every open sequence needs nothing from a step but a token drawn from the raw logits."""
     return all(
         sequence.is_plain and sequence.readout is None and sequence.request.max_new_tokens > 0
         for sequence in executor.sequences.values()
@@ -27,26 +28,14 @@ class QueuedStep:
     def __init__(self, executor: Executor, chunks: list[Chunk]) -> None:
         runner = cast(QueueingRunner, executor.runner)
         self.outputs: list[Output] = []
-        spans: list[Any] = []
-        draws: list[Any] = []
-        wanted_rows: list[int] = []
-        row_count = 0
-        for sequence_id, tokens, start, pages in chunks:
-            sequence = executor.sequences[sequence_id]
-            embeddings = sequence.embeddings
-            span = (
-                (tokens, start, pages, None) if embeddings is None else embeddings.span(tokens, start, pages)
-            )
-            spans.append((*span[:4], None, sequence.adapter))
-            row_count += len(tokens)
-            if start + len(tokens) == sequence.length:
-                wanted_rows.append(row_count - 1)
-                placeholder = ~len(draws)
-                draws.append((len(draws), *sequence.draw, sequence.length))
-                sequence.length += 1
-                finish = LENGTH if sequence.length == sequence.max_length else None
-                self.outputs.append(Output(sequence_id, [placeholder], finish=finish))
-        self._picks = runner.launch(spans, wanted_rows, draws)
+        batch = GenerationBatch(chunks, executor.sequences, {})
+        draws: list[Any] = []  # plain tuples, as in `pick_rows`
+        for row, sequence in enumerate(batch.picking):
+            draws.append((row, *sequence.draw, sequence.length))
+            sequence.length += 1
+            finish = LENGTH if sequence.length == sequence.max_length else None
+            self.outputs.append(Output(sequence.id, [~row], finish=finish))
+        self._picks = runner.launch(batch.spans, batch.wanted_rows, draws)
 
     def drop(self, sequence_ids: Collection[int]) -> None:
         """These turn out to have ended in the step before, so their rows ran for nothing."""

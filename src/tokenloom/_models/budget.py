@@ -2,6 +2,7 @@
 
 from tokenloom._backends.registry import Backend
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 
 # The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
@@ -31,7 +32,7 @@ def choose_page_count(
     if config.max_total_tokens is None:
         one_context = -(-context_length // PAGE_TOKENS)
         # A GPU's memory is the server's own, up to `mem_fraction_static`, unless a draft model is to come.
-        takes_all = config.device == "cuda" and config.speculative_algorithm != "STANDALONE"
+        takes_all = config.device == "cuda" and not drafter_needs(config).loads_after_target
         budget = spare if takes_all else int(spare * _KV_SHARE_OF_FREE_MEMORY)
         share = max(budget // page, min(one_context, spare // page))
         return min(share, one_context * max(config.max_running_requests, 16))

@@ -19,6 +19,7 @@ from tokenloom._models import lookup as families
 from tokenloom._models.decoder import Decoder
 from tokenloom._models.vision import TakesImages, TileEncoder
 from tokenloom._protocol.config import EngineConfig, Quantization
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
 from tokenloom._protocol.model_types import check_servable
@@ -162,10 +163,10 @@ def _open_model(
 
 def _eagle_head(config: EngineConfig) -> "Head | None":
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
-    if algorithm not in ("EAGLE", "EAGLE3"):
+    if not (retained_states := drafter_needs(config).retained_states):
         return None
     if path is None:
         raise StartupError(f"{algorithm} needs --speculative-draft-model-path.")
     from tokenloom._models.eagle import Head
 
-    return Head(Path(path), algorithm == "EAGLE3")
+    return Head(Path(path), retained_states == 3)

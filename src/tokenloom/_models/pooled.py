@@ -16,6 +16,7 @@ from tokenloom._models.families.bert import Encoder, Stage
 from tokenloom._models.lookup import CLASSIFIER, open_decoder
 from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import ENCODERS
 from tokenloom._protocol.pooling import PoolerInfo
@@ -164,7 +165,7 @@ def pooling_architecture(settings: dict[str, Any]) -> str:
 
 def _refuse_generation_options(config: EngineConfig) -> None:
     given = [name for name in _GENERATION_OPTIONS if getattr(config, name)]
-    if config.speculative_algorithm not in ("NONE", "NGRAM"):  # NGRAM is the default, and drafts nothing here
+    if drafter_needs(config).has_model:  # NGRAM is the default, and drafts nothing here
         given.append("speculative_algorithm")
     if given:
         raise StartupError(f"{given[0]} does not apply to an embedding model or a classifier.")

@@ -1,7 +1,25 @@
-"""A step as the scheduler plans it and the executor runs it, in plain tuples, which are cheap to make."""
+"""A step as the scheduler plans it and the executor runs it."""
 
-PageCopy = tuple[int, int]
-"""Source and target."""
+from typing import NamedTuple
 
-Chunk = tuple[int, list[int], int, list[int]]
-"""A sequence's id, its tokens in this step, the position of the first, and its pages."""
+import msgspec
+
+
+class PageCopy(NamedTuple):
+    source: int
+    target: int
+
+
+# Every step makes these, and a struct takes a fraction of a named tuple's time to make.
+class Chunk(msgspec.Struct, gc=False):
+    """One sequence's share of a step."""
+
+    id: int
+    tokens: list[int]
+    start: int  # position of the first token
+    pages: list[int]  # the scheduler's own list: read-only, and valid until the step is committed
+
+
+class Plan(msgspec.Struct, gc=False):
+    copies: list[PageCopy]  # to be made in order, before any chunk is run
+    chunks: list[Chunk]

@@ -117,7 +117,7 @@ class Admission:
             if other.priority < sequence.priority and not is_overdue(other)
         ]
         staying = self._open.running_count() - len(lower)
-        most_available = self._kv.available + sum(len(other.pages) for other in lower)
+        most_available = self._kv.available + sum(map(self._kv.held_count, lower))
         if not lower or self._kv.cost(sequence, hit) + staying > most_available:
             return None
         return min(lower, key=memory_priority)

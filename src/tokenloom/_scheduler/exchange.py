@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Finish
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.sequence import Sequence
@@ -30,6 +29,7 @@ class Exchange:
         self.receiving: dict[int, Sequence] = {}
         self.received: list[Sequence] = []  # wait for a share of a step's prompt tokens
         self.kept: dict[int, Sequence] = {}  # have ended, and their pages are yet to be sent; oldest first
+        self.fill_count = 0
         self._kv = kv
 
     def running(self) -> list[Sequence]:
@@ -42,18 +42,12 @@ class Exchange:
         return [other for other in self.running() if other.bootstrap_room == sequence.bootstrap_room]
 
     def vacant_pages(self, sequence_id: int, count: int) -> list[int]:
-        """Where the next `count` pages go. The first may replace one that was only partly cached."""
-        sequence = self.receiving[sequence_id]
-        first = sequence.computed // PAGE_TOKENS
-        return sequence.pages[first : min(first + count, sequence.reuse_limit // PAGE_TOKENS)]
+        return self._kv.vacant_pages(self.receiving[sequence_id], count)
 
     def fill(self, sequence_id: int, count: int) -> int:
         """That many vacant pages have been written. Returns the number of tokens gained."""
-        sequence = self.receiving[sequence_id]
-        before = sequence.computed
-        sequence.computed = (before // PAGE_TOKENS + count) * PAGE_TOKENS
-        self._kv.publish(sequence)
-        return sequence.computed - before
+        self.fill_count += 1
+        return self._kv.fill(self.receiving[sequence_id], count)
 
     def remove(self, sequence: Sequence) -> bool:
         """Whether the sequence was here. The caller takes its pages."""

@@ -1,6 +1,5 @@
 """Where each sequence stands, and the ways in which one loses its pages."""
 
-from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.exchange import Exchange
 from tokenloom._scheduler.sequence import Sequence
@@ -16,7 +15,6 @@ class OpenSequences:
         self.exchange = Exchange(kv)
         self.reading: list[Sequence] = []  # have pages, and tokens to catch up on
         self.decoding: list[Sequence] = []  # have pages, and one token pending
-        self.is_stalled = False  # none that waits can start until a sequence comes or goes
         self._kv = kv
 
     def retract(self, sequence: Sequence) -> None:
@@ -24,15 +22,13 @@ class OpenSequences:
         sequence.retractions += 1
         self.queue.add(sequence)
 
-    def grow_decoding(self) -> None:
-        """Find a page for each sequence that has filled its last, retracting sequences if there is none."""
-        for sequence in list(self.decoding):
-            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
-                while sequence.pages and not self._kv.available:
-                    if not self.exchange.release_unclaimed():
-                        self.retract(min(self.running(), key=memory_priority))
-                if sequence.pages:
-                    self._kv.grow(sequence)
+    def grow(self, sequence: Sequence) -> None:
+        """Find a page for a sequence that has filled its last. Retracts others, or it, if there is none."""
+        while sequence.has_pages and not self._kv.available:
+            if not self.exchange.release_unclaimed():
+                self.retract(min(self.running(), key=memory_priority))
+        if sequence.has_pages:
+            self._kv.grow(sequence)
 
     def stop_running(self, sequence: Sequence, keeps_pages: bool = False) -> None:
         if not self.exchange.remove(sequence):
@@ -41,7 +37,6 @@ class OpenSequences:
             self.exchange.kept[sequence.id] = sequence
         else:
             self._kv.release(sequence)
-        self.is_stalled = False
 
     def running(self) -> list[Sequence]:
         return self.decoding + self.reading + self.exchange.running()

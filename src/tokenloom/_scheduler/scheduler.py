@@ -1,15 +1,13 @@
 """Plans each step and takes in its results."""
 
-from itertools import count
 from typing import NamedTuple
 
-from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pairing import Fetched
-from tokenloom._protocol.steps import Chunk, PageCopy
+from tokenloom._protocol.steps import Chunk, PageCopy, Plan
 from tokenloom._protocol.worker import Finish, Output, Submit
 from tokenloom._scheduler.admission import Admission
-from tokenloom._scheduler.cache.kv_manager import KVManager, pages_for
+from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.cache.prefix_cache import Watcher
 from tokenloom._scheduler.open_sequences import OpenSequences
 from tokenloom._scheduler.sequence import Sequence
@@ -47,15 +45,14 @@ class Scheduler:
             open_sequences.decoding,
         )
         self._read_in_step: list[tuple[Sequence, int]] = []
-        self._stretched: list[tuple[Sequence, int]] = []  # for this step, with the page count before
-        self._borrowed: list[int] = []
-        self._arrivals = count()
+        self._arrival_count = 0
+        self._stalled_at: object = None  # the `_admission_state` in which no sequence could start
         self._has_backlog = False  # the last plan left sequences waiting
 
     @property
     def has_work(self) -> bool:
         """False while every sequence waits for pages from outside, or for memory that such pages take."""
-        return bool(self._decoding or (self.sequences and not self._open.is_stalled))
+        return bool(self._decoding or (self.sequences and not self._is_stalled()))
 
     @property
     def queue_timeout(self) -> float | None:
@@ -70,7 +67,6 @@ class Scheduler:
             settings.for_encoder() if self._admission.settings.whole_prompts else settings
         )
         self._queue.policy = settings.policy
-        self._open.is_stalled = False
 
     def check_queue_limit(self, held_elsewhere: int = 0) -> None:
         """Raise `RequestError` if the queue is full."""
@@ -84,10 +80,10 @@ class Scheduler:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
         if request.reply is None:  # otherwise another worker has already accepted it
             self.check_queue_limit()
-        sequence = Sequence(request, next(self._arrivals), submitted_at)
+        sequence = Sequence(request, self._arrival_count, submitted_at)
+        self._arrival_count += 1
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
-        self._open.is_stalled = False
 
     def abort(self, sequence_id: int, finish: Finish, now: float) -> Output:
         sequence = self.sequences[sequence_id]
@@ -110,7 +106,6 @@ class Scheduler:
     def fill(self, sequence_id: int, page_count: int, is_cached: bool) -> None:
         """That many of `exchange.vacant_pages` have been written, from the second tier or else by a peer."""
         gained = self.exchange.fill(sequence_id, page_count)
-        self._open.is_stalled = False
         sequence = self.sequences[sequence_id]
         if sequence.retractions:
             return  # a request reports what it found when it first started
@@ -125,14 +120,12 @@ class Scheduler:
     def stop_receiving(self, sequence_id: int) -> None:
         """No more pages will come, so the rest is computed."""
         self.exchange.received.append(self.exchange.receiving.pop(sequence_id))
-        self._open.is_stalled = False
 
     def release_kept(self, sequence_id: int) -> None:
         """Nobody needs an offered sequence's pages any longer, whether or not it has ended."""
         if sequence := self.sequences.get(sequence_id):
             sequence.is_offered = False
         self.exchange.release_kept(sequence_id)
-        self._open.is_stalled = False
 
     def retract_all(self) -> int:
         """Send the running sequences back to the queue, and return how many there were."""
@@ -140,7 +133,6 @@ class Scheduler:
         for sequence in running:
             self._open.retract(sequence)
         self.exchange.release_all_kept()
-        self._open.is_stalled = False
         self._kv.audit_idle()
         return len(running)
 
@@ -164,51 +156,41 @@ class Scheduler:
         if self._open.running_count() or (self.sequences and not despite_waiting):
             return False
         self.exchange.release_all_kept()
-        self._open.is_stalled = False
         self._kv.flush()
         return True
 
-    def plan(self, now: float) -> tuple[list[PageCopy], list[Chunk]]:
-        """The copies to make, in order, and then the chunks to run. There is a chunk unless idle.
-
-        Only where pages come from outside or are kept for it may `has_work` lead to copies and no chunk.
-        """
-        for sequence in self._decoding:
-            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
-                self._open.grow_decoding()
-                break
+    def plan(self, now: float) -> Plan:
+        """There is a chunk unless idle, or unless pages come from outside or are kept for it."""
+        for sequence in self._kv.filled(self._decoding):
+            self._open.grow(sequence)
         copies: list[PageCopy] = []
-        if self._reading or (len(self.sequences) > len(self._decoding) and not self._open.is_stalled):
+        if self._reading or (len(self.sequences) > len(self._decoding) and not self._is_stalled()):
             self._read_in_step = self._admission.plan(copies, now)
             self._has_backlog = bool(self._queue.sequences)
-            self._open.is_stalled = not self._reading and (self._has_backlog or bool(self.exchange.receiving))
+            only_waits = not self._reading and (self._has_backlog or self.exchange.receiving)
+            self._stalled_at = self._admission_state() if only_waits else None
 
         chunks = []
         for sequence in self._decoding:
             start = sequence.computed
             sequence.computed = start + 1
-            chunks.append((sequence.id, sequence.tokens[start:], start, sequence.pages))
+            chunks.append(Chunk(sequence.id, sequence.tokens[start:], start, sequence.pages))
         for sequence, token_count in self._read_in_step:
             start = sequence.computed
-            sequence.computed = start + token_count
-            chunks.append((sequence.id, sequence.tokens[start : sequence.computed], start, sequence.pages))
-        return copies, chunks
+            sequence.computed = end = start + token_count
+            chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.pages))
+        return Plan(copies, chunks)
 
     def stretch(self, sequence_id: int, token_count: int) -> bool:
-        """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted."""
-        sequence = self.sequences[sequence_id]
-        held = len(sequence.pages)
-        if not self._can_spare(count := pages_for(token_count) - held):
-            return False
-        self._stretched.append((sequence, held))
-        sequence.pages += self._kv.take(count)
-        return True
+        """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted.
+
+        Neither this nor `borrow` takes the page that is kept back for each running sequence.
+        """
+        return self._kv.stretch(self.sequences[sequence_id], token_count, self._open.running_count())
 
     def borrow(self, count: int) -> list[int]:
         """Scratch pages until `commit`: all that are asked for, or none."""
-        pages = self._kv.take(count) if self._can_spare(count) else []
-        self._borrowed += pages
-        return pages
+        return self._kv.borrow(count, self._open.running_count())
 
     def commit(self, outputs: list[Output], now: float) -> None:
         """Take the step's outputs, and fill in their cache counts, timings and retractions.
@@ -218,10 +200,8 @@ class Scheduler:
         """
         if self._read_in_step:
             self._commit_reading()
-        if self._borrowed:
-            self._kv.give_back(self._borrowed)
-            self._borrowed = []
         sequences = self.sequences
+        ended = []
         for output in outputs:
             sequence = sequences[output.id]
             sequence.tokens += output.tokens
@@ -231,20 +211,36 @@ class Scheduler:
                 sequence.first_output_at = now
                 output.cached_tokens, output.fetched = sequence.cached_tokens, sequence.fetched
             if output.finish is not None:
-                self._end(sequence, output, now)
-        while self._stretched:
-            sequence, held = self._stretched.pop()
-            kept = max(held, pages_for(sequence.computed))
-            self._kv.give_back(sequence.pages[kept:])
-            del sequence.pages[kept:]
+                ended.append(output)
+        if self._kv.has_loans:
+            self._kv.end_loans()
+        for output in ended:
+            self._end(sequences[output.id], output, now)
 
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
         self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
 
-    def _can_spare(self, page_count: int) -> bool:
-        """Drafts never take the page that is kept back for each running sequence."""
-        return page_count + self._open.running_count() <= self._kv.available
+    def _is_stalled(self) -> bool:
+        """Whether admission has started nothing, and would start nothing now."""
+        return self._stalled_at == self._admission_state()
+
+    def _admission_state(self) -> object:
+        """Changes with whatever may let a sequence start.
+
+        Between two admissions no change undoes another: while no sequence arrives, they only end, go back
+        to the queue, or leave the exchange. Free pages need no count, since only those events add any.
+        """
+        exchange = self.exchange
+        return (
+            self._admission.settings,
+            self._arrival_count,
+            len(self.sequences),
+            len(self._queue.sequences),
+            exchange.fill_count,
+            len(exchange.receiving),
+            len(exchange.kept),
+        )
 
     def _commit_reading(self) -> None:
         for sequence, _ in self._read_in_step:
@@ -259,11 +255,10 @@ class Scheduler:
         output.retractions = sequence.retractions
         del self.sequences[sequence.id]
         finish = output.finish or Finish("abort")
-        if sequence.pages:
+        if sequence.has_pages:
             self._open.stop_running(sequence, keeps_pages=sequence.is_offered and finish.type != "abort")
         else:
             self._queue.remove(sequence)
-            self._open.is_stalled = False
             self._has_backlog = self._has_backlog and bool(self._queue.sequences)
         if self.exchange.supplier is not None:
             self.exchange.supplier.ended(sequence.id, finish)

@@ -81,7 +81,7 @@ class Sequence:
         self.prompt_reuse_limit = _prompt_reuse_limit(request)
 
         self.computed = 0
-        self.pages: list[int] = []
+        self.pages: list[int] = []  # only `KVManager` changes these two
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
 
@@ -104,6 +104,10 @@ class Sequence:
         if request.reply:
             self.tokens += request.reply
             self.started_at = self.first_output_at = submitted_at
+
+    @property
+    def has_pages(self) -> bool:
+        return bool(self.pages)
 
     @property
     def pending(self) -> int:

@@ -17,6 +17,7 @@ from tokenloom._cluster.process import WorkerProcess
 from tokenloom._cluster.replica import Replica
 from tokenloom._hub import resolve_model, resolve_tokenizer
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
 from tokenloom._protocol.placement import SECRET_VARIABLE
@@ -55,7 +56,7 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable, not named)
     tokenizer = model if named is None else resolve_tokenizer(named)
     draft = config.speculative_draft_model_path
-    if draft is not None and config.speculative_algorithm not in ("NONE", "NGRAM"):  # which refuse it
+    if draft is not None and drafter_needs(config).has_model:  # the others refuse it
         draft = str(resolve_model(draft))
     return msgspec.structs.replace(
         config,

@@ -24,6 +24,7 @@ from tokenloom._protocol.control import (
     SetReleased,
     WeightsInfo,
 )
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.adapters import Adapters
@@ -46,7 +47,7 @@ class Control:
         self._adapters = adapters
         self._paused: PauseMode | None = None
         self._released: frozenset[MemoryPart] = frozenset()
-        if config.speculative_algorithm != "NONE":
+        if drafter_needs(config).drafts:
             self.load_sections["speculative"] = stepper.meter.speculation
 
     def register(self, commands: Commands) -> None:

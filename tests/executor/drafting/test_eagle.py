@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.executor.drafting.eagle_heads import DRAFT_VOCAB, LAYOUTS, TARGET_LAYERS, VOCAB, TorchHead
 from tests.executor.harness import Harness
@@ -65,7 +66,7 @@ class Session:
         )
 
     def _record(self, requests, borrow):
-        drafts = self._propose([request._replace(least_chance=0) for request in requests], borrow)
+        drafts = self._propose([replace(request, least_chance=0) for request in requests], borrow)
         for request, draft in zip(requests, drafts, strict=True):
             self.drafts[request.id, len(request.tokens), request.depth] = draft
         return drafts

@@ -31,7 +31,7 @@ def _slow_down_prompts(seconds):
 
     def step(self, step=Stepper.step):
         outputs = step(self)
-        if any(len(tokens) > 1 for _, tokens, *_ in self.last_chunks):
+        if any(len(chunk.tokens) > 1 for chunk in self.last_chunks):
             time.sleep(seconds)
         return outputs
 

@@ -13,10 +13,10 @@ def test_steps_hold_whole_inputs_oldest_first_and_short_ones_fill_the_gaps():
         scheduler.add(Submit(id=id, prompt=[7] * length, max_new_tokens=0, sampling=Sampling(seed=0)), 0)
     steps = []
     while scheduler.sequences:
-        copies, chunks = scheduler.plan(0)
-        assert not copies
-        steps.append([(id, start, len(tokens)) for id, tokens, start, _ in chunks])
-        scheduler.commit([Output(id, finish=Finish("length")) for id, *_ in chunks], 0)
+        plan = scheduler.plan(0)
+        assert not plan.copies
+        steps.append([(chunk.id, chunk.start, len(chunk.tokens)) for chunk in plan.chunks])
+        scheduler.commit([Output(chunk.id, finish=Finish("length")) for chunk in plan.chunks], 0)
     assert steps == [
         [(0, 0, 60), (3, 0, 30), (5, 0, 10)],
         [(1, 0, 60), (4, 0, 30)],

@@ -13,18 +13,9 @@ from tokenloom._executor.drafting.standalone import StandaloneDrafter
 from tokenloom._files import read_json
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.drafting import DRAFTER_OPTIONS, check_drafter_conflicts, drafter_needs
 from tokenloom._protocol.errors import StartupError
 
-_LENGTHS = ("speculative_num_steps", "speculative_num_draft_tokens")
-_MODEL = ("speculative_draft_model_path", "speculative_draft_model_quantization")
-_ALL_OPTIONS = (*_LENGTHS, *_MODEL, "speculative_eagle_topk")
-_OPTIONS = {
-    "NONE": (),
-    "NGRAM": _LENGTHS,
-    "STANDALONE": (*_LENGTHS, *_MODEL),
-    "EAGLE": _ALL_OPTIONS,
-    "EAGLE3": _ALL_OPTIONS,
-}
 _RANGES = {
     "speculative_num_steps": (1, 63),
     "speculative_num_draft_tokens": (2, 64),
@@ -36,21 +27,22 @@ _STANDALONE_DEPTH = 7
 
 def check_speculation(config: EngineConfig) -> None:
     """Refuse what can be refused before the target is loaded."""
-    algorithm = config.speculative_algorithm
-    for name in _ALL_OPTIONS:
+    check_drafter_conflicts(config)
+    needs, algorithm = drafter_needs(config), config.speculative_algorithm
+    for name in DRAFTER_OPTIONS:
         value = getattr(config, name)
         # SGLang's launch commands ask for a chain this way, and a chain is what the others draft.
-        is_chain = name == "speculative_eagle_topk" and value == 1 and algorithm != "NONE"
+        is_chain = name == "speculative_eagle_topk" and value == 1 and needs.drafts
         if value is None or is_chain:
             continue
-        if name not in _OPTIONS[algorithm]:
+        if name not in needs.options:
             raise StartupError(f"{name} does not apply when speculative_algorithm is {algorithm}.")
         if name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
             raise StartupError(f"{name} must be from {_RANGES[name][0]} to {_RANGES[name][1]}, not {value}.")
     if config.speculative_draft_model_path is not None:
-        if algorithm == "STANDALONE":
+        if needs.loads_after_target:
             _check_vocabulary(config, model_folder(config.speculative_draft_model_path))
-    elif "speculative_draft_model_path" in _OPTIONS[algorithm]:
+    elif needs.has_model:
         raise StartupError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path.")
 
 

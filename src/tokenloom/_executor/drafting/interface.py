@@ -9,7 +9,9 @@ another sequence, which then fills it through `copy_page` and the runs that `obs
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._protocol.worker import Submit
@@ -18,7 +20,7 @@ BorrowPages = Callable[[int], list[int]]
 """Lends that many pages, of unknown contents, until the step ends. Gives none if it cannot give all."""
 
 
-class DraftRequest(NamedTuple):
+class DraftRequest(msgspec.Struct, gc=False):
     """A sequence that is decoding. `observe` has seen, or the cache held, all its tokens but the last."""
 
     id: int
@@ -30,7 +32,7 @@ class DraftRequest(NamedTuple):
     grammar: GrammarMask | None
 
 
-class Draft(NamedTuple):
+class Draft(msgspec.Struct, frozen=True, gc=False):
     """Guesses for the positions from `len(request.tokens)` on. Ids must be in the target's vocabulary."""
 
     tokens: list[int]  # may be empty
@@ -39,7 +41,7 @@ class Draft(NamedTuple):
     parents: list[int] | None = None
 
 
-class Run(NamedTuple):
+class Run(msgspec.Struct, gc=False):
     """The rows of one sequence that the target ran and kept: a piece of a prompt, or an accepted path."""
 
     id: int

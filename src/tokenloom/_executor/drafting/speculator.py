@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Protocol
 
+from tokenloom._backends.runner import Runner
 from tokenloom._executor.drafting.costs import Acceptance, DepthChooser, StepCosts
 from tokenloom._executor.drafting.interface import Drafter, DraftRequest, Run
 from tokenloom._executor.drafting.verification import DraftCheck
@@ -23,13 +24,23 @@ class PageLender(Protocol):
 
 
 class _DraftState:
-    __slots__ = ("acceptance", "depth", "drafted", "histogram", "prompt_length", "sequence", "tokens")
+    __slots__ = (
+        "acceptance",
+        "chunk",
+        "depth",
+        "drafted",
+        "histogram",
+        "prompt_length",
+        "sequence",
+        "tokens",
+    )
 
     def __init__(self, sequence: SequenceState, prompt: list[int]) -> None:
         self.sequence = sequence
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.acceptance = Acceptance()
+        self.chunk: Chunk  # of this step, once the sequence decodes
         self.depth = 0  # asked for in this step
         self.drafted = 0
         self.histogram: list[int] = []
@@ -55,14 +66,14 @@ class Speculator:
         self._drafter.add(request)
 
     def resume(self, sequence_id: int, reply: list[int], counts: DraftCounts | None) -> None:
-        """Follows `add`, for a request whose reply has begun."""
+        """Follows `add`, for a sequence whose reply has begun."""
         state = self._states[sequence_id]
         state.tokens += reply
         if counts is not None:
             state.drafted, state.histogram = counts.drafted, counts.histogram
 
     def follow(self, sequence_id: int, token: int) -> None:
-        """Take a token from a step with no `propose` or `observe`, which only an n-gram drafter can miss."""
+        """Take a token from a step with no `propose` or `observe`, for a drafter that `may_overlap`."""
         state = self._states[sequence_id]
         if len(state.tokens) > state.prompt_length:
             self._count(state, None, 0)
@@ -76,22 +87,22 @@ class Speculator:
         self._drafter.remove(sequence_id, state.tokens)
         return DraftCounts(state.drafted, state.histogram) if state.histogram else None
 
-    def propose(self, chunks: list[Chunk], lender: PageLender) -> dict[int, DraftCheck]:
+    def propose(self, chunks: list[Chunk], runner: Runner, lender: PageLender) -> dict[int, DraftCheck]:
         self._started = self._clock()
         self._decoding = decoding = {}
-        page_lists = []
-        for sequence_id, _, start, pages in chunks:
-            state = self._states[sequence_id]
-            if start >= state.prompt_length and start + 1 == len(state.tokens):
-                decoding[sequence_id] = state
-                page_lists.append(pages)
-        requests = self._requests(page_lists, lender) if decoding else []
-        checks = {}
-        if requests:
-            for request, draft in zip(requests, self._drafter.propose(requests, lender.borrow), strict=True):
-                if draft.tokens:
-                    checks[request.id] = DraftCheck(draft)
+        for chunk in chunks:
+            state = self._states[chunk.id]
+            if chunk.start >= state.prompt_length and chunk.start + 1 == len(state.tokens):
+                decoding[chunk.id] = state
+                state.chunk = chunk
+        requests = self._requests(lender) if decoding else []
+        drafts = self._drafter.propose(requests, lender.borrow) if requests else []
         self._drafted_at = self._clock()
+        checks = {}
+        for index, draft in enumerate(drafts):
+            if draft.tokens:
+                chunk = decoding[requests[index].id].chunk
+                checks[chunk.id] = DraftCheck(draft, chunk, runner, lender.borrow)
         return checks
 
     def observe(
@@ -105,9 +116,10 @@ class Speculator:
         gained = {output.id: output.tokens for output in outputs}
         runs = []
         token_count = 0
-        for sequence_id, tokens, start, pages in chunks:
+        for chunk in chunks:
+            sequence_id, start = chunk.id, chunk.start
             state = self._states[sequence_id]
-            end = start + len(tokens)
+            end = start + len(chunk.tokens)
             if picked := gained.get(sequence_id):
                 state.tokens += picked
                 token_count += len(picked)
@@ -116,13 +128,15 @@ class Speculator:
                     self._count(state, checks.get(sequence_id), len(picked) - 1)
             known = state.tokens
             following = known[end] if end < len(known) else None
-            runs.append(Run(sequence_id, known[start:end], start, pages, first_rows[sequence_id], following))
+            runs.append(
+                Run(sequence_id, known[start:end], start, chunk.pages, first_rows[sequence_id], following)
+            )
         if self._decoding:
             self._record_costs(checks, token_count, only_decoded=len(self._decoding) == len(chunks))
         self._decoding.clear()  # or an idle worker would keep its last requests' images
         self._drafter.observe(runs)
 
-    def _requests(self, page_lists: list[list[int]], lender: PageLender) -> list[DraftRequest]:
+    def _requests(self, lender: PageLender) -> list[DraftRequest]:
         states = self._decoding.values()
         count = len(states)
         costs = self._costs[_load(count)]
@@ -133,8 +147,8 @@ class Speculator:
             depths = self._depths.choose([state.acceptance for state in states], costs.level_price(count))
         requests = []
         self._levels = 0
-        for state, pages, depth in zip(states, page_lists, depths, strict=True):
-            sequence = state.sequence
+        for state, depth in zip(states, depths, strict=True):
+            sequence, pages = state.sequence, state.chunk.pages
             length = sequence.length
             if length + depth >= sequence.max_length:
                 depth = sequence.max_length - length - 1

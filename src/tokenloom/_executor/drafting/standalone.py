@@ -1,11 +1,12 @@
 """Drafts with a smaller model, which draws on the target's randomness and so tends to agree with it."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Runner, Span
+from tokenloom._executor.batch import Batch
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Submit
 
 _CATCH_UP_ROWS = 512  # in one step of the draft model, which bounds its working memory
@@ -65,16 +66,12 @@ class StandaloneDrafter:
             for request, draft in zip(requests, drafts, strict=True)
         ]
         while active:
-            spans: list[Any] = []
-            draws: list[Any] = []
-            last_rows, row_count = [], 0
-            for request, drafted, tokens in active:
+            batch, draws = Batch(), []
+            for row, (request, drafted, tokens) in enumerate(active):
                 end = self._run_until[request.id] = len(request.tokens) + len(drafted)
-                spans.append((tokens, end - len(tokens), request.pages, None))
-                draws.append((len(draws), *request.draw, end))
-                row_count += len(tokens)
-                last_rows.append(row_count - 1)
-            self._runner.forward(spans, last_rows)
+                batch.add(Chunk(request.id, tokens, end - len(tokens), request.pages), range(end - 1, end))
+                draws.append(Draw(row, *request.draw, end))
+            self._runner.forward(batch.spans, batch.wanted_rows)
             picks = self._runner.sample(self._runner.logits(0, len(draws)), draws)
             going_on = []
             for (request, drafted, _), token in zip(active, picks, strict=True):
@@ -96,7 +93,7 @@ class StandaloneDrafter:
         # Whole pages may be shared, so they are written now, before the next sequence looks at them.
         tail = max(last - last % PAGE_TOKENS, start)
         for first in range(start, tail, _CATCH_UP_ROWS):
-            span: Any = (tokens[first : min(first + _CATCH_UP_ROWS, tail)], first, pages, None)
+            span = Span(tokens[first : min(first + _CATCH_UP_ROWS, tail)], first, pages)
             self._runner.forward([span], [])
         for page in pages[index : tail // PAGE_TOKENS]:
             filled[page] = PAGE_TOKENS

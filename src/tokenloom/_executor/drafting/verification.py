@@ -1,13 +1,13 @@
 """Checks drafts in an ordinary step. A drafted token is accepted exactly when the target picks it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.interface import BorrowPages, Draft
 from tokenloom._executor.sampling.picking import pick_rows
 from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.config import PAGE_TOKENS
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Output
 
 
@@ -17,45 +17,37 @@ class DraftCheck:
     A node is the pending token (0) or a drafted one, numbered as the step's outputs hold them.
     """
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, pending: Chunk, runner: Runner, borrow: BorrowPages) -> None:
+        """The first path runs in the sequence's own pages, and the others in as many as can be borrowed."""
+        self.paths: list[tuple[Chunk, range]] = []  # replace `pending`; each with its own nodes' positions
         self.children: dict[tuple[int, int], int] = {}  # (node, token picked there) to the next node
         self.row_count = 0
-        self._paths = [draft.tokens] if draft.parents is None else _paths(draft.tokens, draft.parents)
-        self._homes: list[tuple[int, list[int]]] = []  # each node's span: its first row and its pages
-        self._start = 0
         self.last_node = 0  # where the reply's newest token was picked
-
-    def place(
-        self, runner: Runner, pending: Any, first_row: int, wanted_rows: list[int], borrow: BorrowPages
-    ) -> list[Any]:
-        """The spans that replace the span `pending`. Adds one wanted row for each node."""
-        [token], start, own_pages = pending[:3]
-        self._start = start
-        self._homes.append((first_row, own_pages))
-        wanted_rows.append(first_row)
-        spans: list[Any] = []
-        for path in self._paths:
-            pages = _branch_pages(runner, own_pages, start, len(path), borrow) if spans else own_pages
-            if not pages:
+        self._pending = pending
+        self._node_paths = [(0, pending.pages)]  # for each node, its path's first row and pages
+        start, pages, laid_out = pending.start, pending.pages, 0
+        for path in [draft.tokens] if draft.parents is None else _paths(draft.tokens, draft.parents):
+            if self.paths and not (pages := _branch_pages(runner, pending.pages, start, len(path), borrow)):
                 break
-            row = first_row + self.row_count
             node = 0
-            for offset, drafted in enumerate(path, 1):
-                node = self.children.setdefault((node, drafted), len(self._homes))
-                if node == len(self._homes):
-                    self._homes.append((row, pages))
-                    wanted_rows.append(row + offset)
-            spans.append(([token, *path], start, pages, None, *pending[4:]))
+            for drafted in path:
+                node = self.children.setdefault((node, drafted), len(self._node_paths))
+                if node == len(self._node_paths):
+                    self._node_paths.append((self.row_count, pages))
+            # A path shares its beginning with earlier ones, so its own nodes are its last.
+            end = start + len(path) + 1
+            positions = range(end - (len(self._node_paths) - laid_out), end)
+            self.paths.append((Chunk(pending.id, pending.tokens + path, start, pages), positions))
             self.row_count += len(path) + 1
-        return spans
+            laid_out = len(self._node_paths)
 
     def keep(self, runner: Runner, row_count: int) -> int:
-        """Leave the accepted rows' KV in the sequence's own pages, and return the first of those rows."""
-        first_row, pages = self._homes[self.last_node]
-        own_pages = self._homes[0][1]
+        """Leave the accepted rows' KV in the sequence's own pages. Returns how many rows precede them."""
+        first_row, pages = self._node_paths[self.last_node]
+        start, own_pages = self._pending.start, self._pending.pages
         if pages is not own_pages:
             # Copied rather than swapped in, since the prefix cache may own the page that is partly filled.
-            for index in range(self._start // PAGE_TOKENS, (self._start + row_count - 1) // PAGE_TOKENS + 1):
+            for index in range(start // PAGE_TOKENS, (start + row_count - 1) // PAGE_TOKENS + 1):
                 runner.copy_page(pages[index], own_pages[index])
         return first_row
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom._backends.runner import Floats, Runner
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Floats, Runner
 from tokenloom._executor.sampling.logprobs import token_logprob
 from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.errors import RequestError
@@ -20,7 +20,13 @@ def failure(sequence_id: int, error: RequestError) -> Output:
 
 def pick_tokens(runner: Runner, sequences: list[SequenceState], first: int) -> list[Output]:
     """One output for each sequence, whose rows are the step's outputs from `first` on."""
-    return pick_rows(runner, runner.logits(first, len(sequences)), first, sequences, range(len(sequences)))
+    count = len(sequences)
+    if count > MAX_LOGIT_ROWS:
+        outputs = []
+        for index in range(0, count, MAX_LOGIT_ROWS):
+            outputs += pick_tokens(runner, sequences[index : index + MAX_LOGIT_ROWS], first + index)
+        return outputs
+    return pick_rows(runner, runner.logits(first, count), first, sequences, [*range(count)]) if count else []
 
 
 def pick_rows(
@@ -29,10 +35,10 @@ def pick_rows(
     """One output for each sequence, from its row of `logits`: the step's outputs from `first` on."""
     draws: list[Any] = []  # tuples in `Draw`'s order, which are several times cheaper to make
     featured = {}
-    for row, sequence in zip(rows, sequences, strict=True):
-        draws.append((row, *sequence.draw, sequence.length))
+    for index, sequence in enumerate(sequences):  # cheaper to begin than a strict `zip`
+        draws.append((rows[index], *sequence.draw, sequence.length))
         if not sequence.is_plain:
-            featured[row] = sequence
+            featured[rows[index]] = sequence
     picks = _prepare(runner, featured, logits) if featured else None
     tokens = runner.sample(logits, draws)
     if picks is not None:
@@ -45,12 +51,13 @@ def pick_rows(
                 tokens[index] = token
 
     outputs = []
-    for row, sequence, token in zip(rows, sequences, tokens, strict=True):
+    for index, sequence in enumerate(sequences):
+        token = tokens[index]
         sequence.length += 1
         if picks is not None and not sequence.is_plain:
-            output = picks[row].conclude(token)
+            output = picks[rows[index]].conclude(token)
             if sequence.wants_states and output.tokens:
-                output.hidden_states = runner.hidden_states(first + row, 1).tobytes()
+                output.hidden_states = runner.hidden_states(first + rows[index], 1).tobytes()
         elif token < 0:
             output = failure(sequence.id, no_token(sequence))
         elif token in sequence.stop_tokens:
@@ -84,8 +91,8 @@ class _FeaturedPick:
     def needs_redraw(self, token: int) -> bool:
         """Masks the row if the grammar refuses `token`, which was drawn with no mask.
 
-        A mask costs far more than a check. The sampler is a race, and a legal winner also wins among the
-        legal, unless top-k, top-p or min-p cut the field by what else is in it.
+        A mask costs far more than a check. The sampler takes the best of noisy scores, so a legal pick is
+        also the best of the legal tokens, unless top-k, top-p or min-p make it depend on the others.
         """
         grammar = self._sequence.grammar
         if grammar is None or self._sequence.is_truncated or self._error is not None or grammar.admits(token):

@@ -7,6 +7,7 @@ import msgspec
 
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.control import Load
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import RequestError
 
 _SECTIONS = {
@@ -111,7 +112,7 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
         "weight_version": control.weights.version,
         "weights_identity": control.weights.identity,
     }
-    if frontend.config.speculative_algorithm != "NONE":
+    if drafter_needs(frontend.config).drafts:
         totals = frontend.draft_totals.counts
         settings |= {
             "spec_verify_ct": totals.steps,

@@ -19,12 +19,19 @@ def pages_for(token_count: int) -> int:
 
 
 class KVManager:
-    """Every page has one owner: the pool, a node of the cache, or a sequence."""
+    """Every page has one owner: the pool, a node of the cache, a sequence, or the step that borrowed it.
+
+    Nothing else changes a sequence's `pages` and `path`. It gets them in `attach`, and loses them in
+    `release`, whether it ends, is retracted or has been sent to a peer.
+    """
 
     def __init__(self, page_count: int, cache_prefixes: bool) -> None:
         self.caches_prefixes = cache_prefixes
         self._pool = PagePool(page_count)
         self._cache = PrefixCache(self._pool)
+        self.has_loans = False  # drafts have pages that `end_loans` takes back
+        self._stretched: list[tuple[Sequence, int]] = []  # with the page count before
+        self._borrowed: list[int] = []
 
     @property
     def available(self) -> int:
@@ -47,6 +54,18 @@ class KVManager:
         """How far `attach` must lower `available`."""
         return pages_for(len(sequence.tokens)) - sum(1 for node in hit.shared if node.users)
 
+    def held_count(self, sequence: Sequence) -> int:
+        """The most that `release` can add to `available`."""
+        return len(sequence.pages)
+
+    def filled(self, decoding: list[Sequence]) -> list[Sequence]:
+        """Those that must `grow` before their next token."""
+        filled = []
+        for sequence in decoding:
+            if sequence.computed == len(sequence.pages) * PAGE_TOKENS:
+                filled.append(sequence)
+        return filled
+
     def attach(self, sequence: Sequence, hit: Hit) -> PageCopy | None:
         """Give pages to a sequence that has none. Returns any copy that it needs.
 
@@ -59,7 +78,7 @@ class KVManager:
         target = sequence.pages[len(hit.shared)]
         if hit.partial is None or hit.partial.page == target:
             return None
-        return hit.partial.page, target
+        return PageCopy(hit.partial.page, target)
 
     def grow(self, sequence: Sequence) -> None:
         """Cover all of the sequence's known tokens. The caller has checked `available`."""
@@ -67,16 +86,47 @@ class KVManager:
         count = pages_for(max(length, min(length + _LOOKAHEAD_TOKENS, sequence.max_length - 1))) - held
         if self.available - count < self._pool.page_count // 2:
             count = pages_for(length) - held
-        sequence.pages += self.take(count)
+        sequence.pages += self._take(count)
 
-    def take(self, count: int) -> list[int]:
-        """The caller has checked `available`, and owns the pages."""
-        self._cache.evict(max(count - self._pool.free_count, 0))
-        return self._pool.take(count)
+    def stretch(self, sequence: Sequence, token_count: int, reserve: int) -> bool:
+        """Cover `token_count` tokens until `end_loans`, if that leaves `reserve` pages available."""
+        held = len(sequence.pages)
+        if (count := pages_for(token_count) - held) + reserve > self.available:
+            return False
+        self.has_loans = True
+        self._stretched.append((sequence, held))
+        sequence.pages += self._take(count)
+        return True
 
-    def give_back(self, pages: list[int]) -> None:
-        for page in pages:
-            self._pool.give_back(page)
+    def borrow(self, count: int, reserve: int) -> list[int]:
+        """Pages until `end_loans`, or none if that would not leave `reserve` available."""
+        if count + reserve > self.available:
+            return []
+        self.has_loans = True
+        pages = self._take(count)
+        self._borrowed += pages
+        return pages
+
+    def end_loans(self) -> None:
+        """A stretched sequence keeps the pages that its accepted tokens have reached."""
+        self._give_back(self._borrowed)
+        for sequence, held in reversed(self._stretched):
+            kept = max(held, pages_for(sequence.computed))
+            self._give_back(sequence.pages[kept:])
+            del sequence.pages[kept:]
+        self._borrowed, self._stretched, self.has_loans = [], [], False
+
+    def vacant_pages(self, sequence: Sequence, count: int) -> list[int]:
+        """Where the next `count` pages from outside go. The first may replace one that was partly cached."""
+        first = sequence.computed // PAGE_TOKENS
+        return sequence.pages[first : min(first + count, sequence.reuse_limit // PAGE_TOKENS)]
+
+    def fill(self, sequence: Sequence, count: int) -> int:
+        """That many vacant pages have been written. Returns the number of tokens gained."""
+        before = sequence.computed
+        sequence.computed = (before // PAGE_TOKENS + count) * PAGE_TOKENS
+        self.publish(sequence)
+        return sequence.computed - before
 
     def publish(self, sequence: Sequence) -> None:
         """Let other sequences reuse what this one has computed."""
@@ -89,7 +139,7 @@ class KVManager:
         """Take all pages from the sequence. Its KV stays cached until the pages are needed."""
         self.publish(sequence)
         self._cache.release(sequence.path)
-        self.give_back(sequence.pages[len(sequence.path) :])
+        self._give_back(sequence.pages[len(sequence.path) :])
         sequence.path, sequence.pages, sequence.computed = [], [], 0
 
     def flush(self) -> None:
@@ -115,3 +165,12 @@ class KVManager:
             raise AssertionError("a cached page miscounts its users")
         if len(nodes) - len(users) != self._cache.evictable_count:
             raise AssertionError("the evictable pages are not the unused ones")
+
+    def _take(self, count: int) -> list[int]:
+        """The caller has checked `available`."""
+        self._cache.evict(max(count - self._pool.free_count, 0))
+        return self._pool.take(count)
+
+    def _give_back(self, pages: list[int]) -> None:
+        for page in pages:
+            self._pool.give_back(page)

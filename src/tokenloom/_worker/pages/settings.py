@@ -12,15 +12,7 @@ def moves_pages(config: EngineConfig) -> bool:
     """Raises `StartupError` for what can be refused before the model is loaded."""
     _check_split(config)
     _check_tier(config)
-    if config.disaggregation_mode == "null" and not config.enable_hierarchical_cache:
-        return False
-    if config.speculative_algorithm not in ("NONE", "NGRAM"):
-        feature = "enable_hierarchical_cache" if config.enable_hierarchical_cache else "disaggregation_mode"
-        raise StartupError(
-            f"speculative_algorithm {config.speculative_algorithm} keeps KV of its own, "
-            f"so it does not work with {feature}."
-        )
-    return True
+    return config.disaggregation_mode != "null" or config.enable_hierarchical_cache
 
 
 def peer_timeout(config: EngineConfig) -> float:

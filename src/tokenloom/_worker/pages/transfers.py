@@ -1,4 +1,4 @@
-"""Joins the sources and takers of pages to the scheduler. All of it runs on the step's thread."""
+"""Joins the sources and destinations of pages to the scheduler. All of it runs on the step's thread."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -111,7 +111,7 @@ class PageTransfers:
         now = monotonic()
         if self._tier and (chunks := self._stepper.last_chunks) is not self._measured:
             self._measured = chunks
-            rows = [len(tokens) for _, tokens, _, _ in chunks]
+            rows = [len(chunk.tokens) for chunk in chunks]
             if max(rows, default=0) >= PAGE_TOKENS:  # a step that read a prompt
                 self._tier.costs.compute.add(now - self._settled_at, sum(rows) / PAGE_TOKENS)
         if self._incoming:

@@ -58,13 +58,15 @@ class Recording:
 
         chunks = stepper.last_chunks
         stage = (
-            "decode" if all(id in replying and len(tokens) == 1 for id, tokens, *_ in chunks) else "prefill"
+            "decode"
+            if all(chunk.id in replying and len(chunk.tokens) == 1 for chunk in chunks)
+            else "prefill"
         )
         step = span(stage, STEP_TRACK, start, end - start)
-        step["args"] = {"sequences": len(chunks), "tokens": sum(len(chunk[1]) for chunk in chunks)}
+        step["args"] = {"sequences": len(chunks), "tokens": sum(len(chunk.tokens) for chunk in chunks)}
         if self._options.record_shapes:
-            step["args"]["new_tokens"] = [len(chunk[1]) for chunk in chunks]
-            step["args"]["past_tokens"] = [chunk[2] for chunk in chunks]
+            step["args"]["new_tokens"] = [len(chunk.tokens) for chunk in chunks]
+            step["args"]["past_tokens"] = [chunk.start for chunk in chunks]
         try:
             self._write(f"-{stage}" if self._options.profile_by_stage else "", [step, *events])
         except OSError as error:

@@ -8,6 +8,7 @@ from time import monotonic
 
 from tokenloom._executor.queued_step import QueuedStep, can_queue
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.worker import Output
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.stepping.stepper import Stepper
@@ -19,9 +20,9 @@ _WORTHWHILE_GAIN = 1.125  # tokens for each sequence; a guess at what the host's
 
 
 def may_overlap(config: EngineConfig) -> bool:
-    """A draft model must see every step's results before the next."""
-    drafts_allow = config.speculative_algorithm in ("NONE", "NGRAM")
-    return config.device == "cuda" and drafts_allow and not config.disable_overlap_schedule
+    return (
+        config.device == "cuda" and drafter_needs(config).may_overlap and not config.disable_overlap_schedule
+    )
 
 
 class OverlappingStepper(Stepper):
@@ -54,11 +55,11 @@ class OverlappingStepper(Stepper):
         )
         if super().has_work and not drafts_now and can_queue(executor):
             self._queued_count += 1
-            copies, self.last_chunks = self.scheduler.plan(monotonic())
-            for source, target in copies:
-                executor.runner.copy_page(source, target)
+            plan = self.scheduler.plan(monotonic())
+            self.last_chunks = plan.chunks
+            executor.copy_pages(plan.copies)
             # There is no chunk while every sequence waits for pages from outside.
-            outputs = self._advance(QueuedStep(executor, self.last_chunks) if self.last_chunks else None)
+            outputs = self._advance(QueuedStep(executor, plan.chunks) if plan.chunks else None)
             for output in self.scheduler.expire(monotonic()):
                 executor.remove(output.id)
                 outputs.append(output)

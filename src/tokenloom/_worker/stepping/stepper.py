@@ -176,8 +176,9 @@ class Stepper:
 
     def step(self) -> list[Output]:
         scheduler, executor = self.scheduler, self.executor
-        copies, self.last_chunks = scheduler.plan(monotonic())
-        outputs = executor.run(copies, self.last_chunks, scheduler)
+        plan = scheduler.plan(monotonic())
+        self.last_chunks = plan.chunks
+        outputs = executor.run(plan, scheduler)
         now = monotonic()
         scheduler.commit(outputs, now)
         self.meter.add(outputs, now)

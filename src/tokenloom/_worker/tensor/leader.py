@@ -29,9 +29,6 @@ _Progress = Callable[[int, int], None]
 class ShardLeader:
     def __init__(self, config: EngineConfig) -> None:
         """`config` has been through `settle_device`, and no compute thread has started."""
-        if config.speculative_algorithm in ("EAGLE", "EAGLE3"):
-            algorithm = config.speculative_algorithm
-            raise StartupError(f"--tp-size does not work with --speculative-algorithm {algorithm}.")
         size = config.tp_size
         total = config.threads or (machine.usable_threads() if config.device == "cpu" else 1)
         self.threads = divide(max(total, size), size)  # by shard
@@ -84,7 +81,7 @@ class _LeadingGraph(ShardedGraph):
 
 
 def _divide_cpus(threads: list[int]) -> list[list[int] | None]:
-    """Ranks are pinned only if they fill the cores: otherwise other servers would meet on the same ones."""
+    """Shards are pinned only if they fill the cores: otherwise other servers would take the same ones."""
     nodes = cores.numa_nodes(os.sched_getaffinity(0)) if hasattr(os, "sched_setaffinity") else []
     fills = sum(threads) == sum(map(len, nodes))
     parts = cores.divide(nodes, len(threads), min(threads)) if fills or len(nodes) > 1 else None
