@@ -65,7 +65,9 @@ def write(path, metadata, tensors, **options):
     """A tensor is a float32 array, or its raw rows and their type. Returns the first file."""
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
-        if key != "general.architecture" and value is not None:
+        if isinstance(value, bytes):
+            writer.add_array(key, value)
+        elif key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         rows, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

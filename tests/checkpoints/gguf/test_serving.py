@@ -6,6 +6,7 @@ import gguf
 import httpx
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 import tokenloom
@@ -15,6 +16,8 @@ from tests.models.adapters import save_adapter
 from tests.models.checker import check_same_bits
 from tests.models.tiny import TOKENS, load, logits_of, save_model
 from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._api.grpc.tokenizer_bundle import read_files
+from tokenloom._checkpoints.folder import model_folder
 from tokenloom._graph.weights import BLOCKS
 from tokenloom._protocol.errors import StartupError
 
@@ -128,6 +131,12 @@ def test_the_file_alone_gives_the_templates_and_defaults_and_keeps_its_name(orig
         assert usual["choices"][0]["message"] == greedy["choices"][0]["message"]
         assert usual["usage"]["prompt_tokens"] == 2
         assert "Loading weights" in server.log()
+
+
+def test_a_router_is_sent_the_files_that_it_needs(file):
+    files = read_files(model_folder(file))
+    assert set(files) == {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).token_to_id("</s>") == 2
 
 
 def test_a_grammar_works_after_the_file_is_gone(file, tmp_path):

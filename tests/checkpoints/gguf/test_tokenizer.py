@@ -1,4 +1,6 @@
+import base64
 import json
+import random
 
 import pytest
 import tokenizers
@@ -10,6 +12,7 @@ from tokenloom._checkpoints.gguf.model import open_gguf
 from tokenloom._checkpoints.gguf.splitting import RULES
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
 from tokenloom._hub import resolve_tokenizer
+from tokenloom._protocol.errors import StartupError
 
 PROSE = (PROJECT / "README.md").read_text()
 TEXTS = [
@@ -84,6 +87,25 @@ def test_word_pieces_agree_with_their_original(tmp_path):
     assert_agree(ours, theirs)
     pairs = [each.encode("A query", "a passage") for each in (ours, theirs)]
     assert (pairs[0].ids, pairs[0].type_ids) == (pairs[1].ids, pairs[1].type_ids)
+
+
+def test_unigrams_agree_with_their_original_and_a_damaged_character_map_is_refused(tmp_path):
+    parts = json.loads((resolve_tokenizer("FacebookAI/xlm-roberta-base") / "tokenizer.json").read_text())
+    del parts["model"]["vocab"][3000:], parts["added_tokens"][4:]  # the commonest are enough
+    tokens, scores = map(list, zip(*parts["model"]["vocab"], strict=True))
+    table = base64.b64decode(parts["normalizer"]["precompiled_charsmap"])
+    keys = {"model": "t5", "tokens": tokens, "scores": scores, "token_type": [3, 3, 3, 2, *[1] * 2996]}
+    keys |= {"bos_token_id": 0, "eos_token_id": 2, "seperator_token_id": 2}
+    keys |= dict.fromkeys(("add_bos_token", "add_space_prefix", "remove_extra_whitespaces"), True)
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    ours = rebuilt(written(tmp_path, **keys, precompiled_charsmap=table))
+    assert_agree(ours, theirs)
+    assert ours.encode("A query", "a passage").ids == theirs.encode("A query", "a passage").ids
+
+    for at in 0, 4, 1000, len(table) - 100:
+        damaged = table[:at] + random.Random(at).randbytes(100) + table[at + 100 :]
+        with pytest.raises(StartupError, match="is not a character map"):
+            rebuilt(written(tmp_path, **keys, precompiled_charsmap=damaged))
 
 
 def test_scores_give_the_merges_that_made_a_sentencepiece_vocabulary(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import struct
 from collections.abc import Iterable
 from functools import lru_cache
@@ -100,7 +101,8 @@ def open_gguf(path: Path) -> GgufModel:
     stamps = []
     try:
         for part in map(Path, part_names(str(path))):
-            status = part.stat()
+            if not stat.S_ISREG((status := part.stat()).st_mode):
+                raise StartupError(f"{part} is not a regular file.")
             stamps.append(
                 (part, f"{part.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
             )

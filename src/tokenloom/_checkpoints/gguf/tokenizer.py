@@ -1,6 +1,7 @@
 """Writes a GGUF file's vocabulary as the tokenizer.json and tokenizer_config.json that it came from."""
 
 import base64
+import struct
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -152,7 +153,8 @@ class Vocabulary:
     def _unigram(self) -> Json:
         normalizer = None
         if table := bytes(byte & 255 for byte in self._get("precompiled_charsmap", list[_Byte], [])):
-            self._check_character_map(table)
+            if not _is_character_map(table):
+                self._model.damaged("its tokenizer.ggml.precompiled_charsmap is not a character map")
             normalizer = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}
         scheme = "always" if self._get("add_space_prefix", bool, False) else "never"
         spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": True}
@@ -165,13 +167,6 @@ class Vocabulary:
             "decoder": spaces,
             "model": {"type": "Unigram", "unk_id": self._id("unk"), "vocab": vocabulary},
         }
-
-    def _check_character_map(self, table: bytes) -> None:
-        """Its trie's size, the trie, and then text. The tokenizers package panics at anything else."""
-        end = 4 + int.from_bytes(table[:4], "little")
-        text = table[end:]
-        if end % 1024 != 4 or end == 4 or not text or text.decode(errors="replace").encode() != text:
-            self._model.damaged("its tokenizer.ggml.precompiled_charsmap is not a character map")
 
     def _frame(self, adds_bos: bool, adds_eos: bool, adds_separator: bool) -> Json:
         """The special tokens around a text and a pair. The arguments are for a file that is silent."""
@@ -275,3 +270,22 @@ class Vocabulary:
 
 def _replace(old: str, new: str) -> Json:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _is_character_map(table: bytes) -> bool:
+    """A size, a double-array trie, and the text that it points into. tokenizers panics at anything else."""
+    size = int.from_bytes(table[:4], "little")
+    text = table[4 + size :]
+    if not size or size % 1024 or not text or text.decode(errors="replace").encode() != text:
+        return False
+    units = struct.unpack_from(f"<{size // 4}I", table, 4)
+    for index, unit in enumerate(units):
+        if index and unit >> 31:  # a leaf
+            continue
+        children = index ^ (unit >> 10) << ((unit & 512) >> 6)
+        if children >= len(units):
+            return False
+        start = units[children] & 0x7FFFFFFF
+        if unit & 256 and (start >= len(text) or text[start] >> 6 == 2):  # or inside a character
+            return False
+    return True
