@@ -15,8 +15,8 @@ from tests.frontend.control.helpers import save_tiny
 from tests.models.adapters import save_adapter
 from tests.models.checker import check_same_bits
 from tests.models.tiny import TOKENS, load, logits_of, save_model
+from tokenloom._api.grpc.scheduler_service import read_files
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._api.grpc.tokenizer_bundle import read_files
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._graph.weights import BLOCKS
 from tokenloom._protocol.errors import StartupError
