@@ -1,4 +1,4 @@
-"""One rank with two threads against two ranks with one each, and the time of one gather on each path.
+"""One rank with two threads against two shards with one each, and the time of one gather on each path.
 
     python benchmarks/tensor_parallel.py MODEL [--quantization int8] [--threads 2] [--gathers-only]
 
@@ -15,8 +15,10 @@ from importlib.util import find_spec
 import numpy as np
 
 from tokenloom import Engine
-from tokenloom._backends.ranks import Meeting, join_ranks, open_meeting
 from tokenloom._backends.runner import Span
+from tokenloom._backends.shards import Meeting, join_shards, open_meeting
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Columns, Gather, Supplied
 from tokenloom._protocol.config import EngineConfig
 
 _PATHS = ["shared_memory", *(["gloo"] if find_spec("torch") else [])]
@@ -28,14 +30,14 @@ _WORKLOADS = {"decode, 1 stream": (1, 8, 128), "decode, 16 streams": (16, 8, 64)
 
 def gather_seconds(config: EngineConfig, meeting: Meeting) -> float:
     """From a program that does nothing else."""
-    backend = join_ranks(config, meeting)(config)
-    half = backend.supplied(_WIDTH // 2)
-    wholes = [backend.gather(half, [_WIDTH // 2] * 2) for _ in range(_GATHERS)]
-    backend.head(wholes[-1], None, None)
-    runner = backend.load(0, lambda done, total: None)
+    half = _WIDTH // 2
+    whole = Gather(Supplied(half), [half, half])
+    for _ in range(_GATHERS - 1):
+        whole = Gather(Columns(whole, meeting.shard * half, half), [half, half])
+    runner = join_shards(config, meeting)(config, Graph(whole)).load(0, lambda done, total: None)
     times = []
     for step in range(20):
-        spans = [Span([0], 0, [], supplied=np.full((1, _WIDTH // 2), step + meeting.rank, np.float32))]
+        spans = [Span([0], 0, [], supplied=np.full((1, _WIDTH // 2), step + meeting.shard, np.float32))]
         start = time.perf_counter()
         runner.forward(spans, [0])
         times.append(time.perf_counter() - start)
@@ -44,17 +46,17 @@ def gather_seconds(config: EngineConfig, meeting: Meeting) -> float:
 
 
 def report_gather(path: str) -> None:
-    def rank(index: int) -> None:
+    def shard(index: int) -> None:
         seconds = gather_seconds(config, Meeting(index, 2, descriptor))
         if index == 0:
             print(f"One gather of {_WIDTH} floats, {path}: {seconds * 1e6:.1f} us", flush=True)
 
     config = EngineConfig(model_path="", threads=1, tp_size=2, tp_backend=path)
     descriptor = open_meeting(config)
-    ranks = [multiprocessing.get_context("fork").Process(target=rank, args=(index,)) for index in range(2)]
-    for process in ranks:
+    shards = [multiprocessing.get_context("fork").Process(target=shard, args=(index,)) for index in range(2)]
+    for process in shards:
         process.start()
-    for process in ranks:
+    for process in shards:
         process.join()
 
 
@@ -69,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--quantization")
-    parser.add_argument("--threads", type=int, default=2, help="of all ranks together")
+    parser.add_argument("--threads", type=int, default=2, help="of all shards together")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gathers-only", action="store_true")
     args = parser.parse_args()

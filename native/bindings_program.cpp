@@ -1,5 +1,6 @@
 // The Python face of a program and its ops.
 #include "bindings.h"
+#include "runtime/ops.h"
 #include "runtime/program.h"
 
 namespace tokenloom {
@@ -159,14 +160,31 @@ void bind_ops(nb::module_& module) {
     nb::class_<LayerHeads>(module, "LayerHeads")
         .def(
             "__init__",
-            [](LayerHeads* self, std::vector<float> frequencies, double rope_scale,
-               std::optional<double> scale, std::optional<int> window, std::optional<RowNorm> query_norm,
-               std::optional<RowNorm> key_norm) {
-                new (self)
-                    LayerHeads{{std::move(frequencies), rope_scale}, scale, window, query_norm, key_norm};
+            [](LayerHeads* self, int queries, int keys, int dim, std::vector<float> frequencies,
+               double rope_scale, std::optional<double> scale, std::optional<int> window,
+               std::optional<RowNorm> query_norm, std::optional<RowNorm> key_norm,
+               std::vector<float> distance_bias, std::optional<int> reads_layer) {
+                new (self) LayerHeads{queries,
+                                      keys,
+                                      dim,
+                                      {std::move(frequencies), rope_scale},
+                                      scale,
+                                      window,
+                                      query_norm,
+                                      key_norm,
+                                      std::move(distance_bias),
+                                      reads_layer};
             },
-            "frequencies"_a, "rope_scale"_a, "scale"_a.none(), "window"_a.none(), "query_norm"_a.none(),
-            "key_norm"_a.none());
+            "queries"_a, "keys"_a, "dim"_a, "frequencies"_a, "rope_scale"_a, "scale"_a.none(),
+            "window"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "distance_bias"_a,
+            "reads_layer"_a.none());
+    nb::class_<Value>(module, "Value").def("columns", &Value::columns);
+}
+
+// A method of Program that takes what the op's constructor takes.
+template <class Kind, class... Arguments>
+void add(Program& program, Arguments... arguments) {
+    program.add(Kind(std::move(arguments)...));
 }
 
 }  // namespace
@@ -178,14 +196,15 @@ void bind_program(nb::module_& module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Device>>())
         .def("add_slot", &Program::add_slot)
-        .def("add_lookup", &Program::add_lookup)
-        .def("add_linear", &Program::add_linear)
-        .def("add_mixture", &Program::add_mixture)
-        .def("add_attention", &Program::add_attention)
-        .def("add_supplied", &Program::add_supplied)
-        .def("add_copy", &Program::add_copy)
-        .def("add_retain", &Program::add_retain)
-        .def("add_gather", &Program::add_gather)
+        .def("add_lookup", add<LookupOp, Lookup, Value>)
+        .def("add_supplied", add<SuppliedOp, Value>)
+        .def("add_copy", add<CopyOp, RowNorm, Value, Value, bool>)
+        .def("add_linear", add<LinearOp, std::string, Linear, Value, Value>)
+        .def("add_mixture", add<MixtureOp, std::string, Mixture, Value, Value>)
+        .def("add_attention", add<AttentionOp, int, Value, std::optional<Value>, std::optional<Value>, Value>,
+             "layer"_a, "queries"_a, "keys"_a.none(), "values"_a.none(), "output"_a)
+        .def("add_retain", add<RetainOp, Value>)
+        .def("add_gather", add<GatherOp, Split, Value, Value, bool>)
         .def("set_attention", &Program::set_attention)
         .def("set_head", &Program::set_head, "head"_a.none(), "input"_a, "norm"_a, "split"_a = nb::none())
         .def("add_adapter", add_adapter)
@@ -199,8 +218,8 @@ void bind_program(nb::module_& module) {
         .def("read_pages", read_pages)
         .def("write_pages", write_pages)
         .def("release", &Program::release, Released())
-        .def("take_timings", [](Program& program) { return program.stopwatch.take(); })
-        .def("stop_timings", [](Program& program) { program.stopwatch.stop(); });
+        .def("take_timings", [](Program& program) { return program.stopwatch().take(); })
+        .def("stop_timings", [](Program& program) { program.stopwatch().stop(); });
 }
 
 }  // namespace tokenloom

@@ -31,18 +31,19 @@ void store_token(const HeadShape& shape, const HeadTransform& how, const TokenSt
 
     const int group = shape.heads / shape.kv_heads;
     for (int query = token.kv_head * group; query < (token.kv_head + 1) * group; ++query) {
-        rotate_head(shape, how.rotated_pairs, normalized(how.query_norm, token.qkv + query * shape.dim),
-                    token.rotation, how.query_scale, head);
+        rotate_head(shape, how.rotated_pairs,
+                    normalized(how.query_norm, token.raw_queries + query * shape.dim), token.rotation,
+                    how.query_scale, head);
         write_bf16(head, shape.padded_dim, token.queries + query * shape.padded_dim * 2);
     }
 
-    const float* const key = token.qkv + (shape.heads + token.kv_head) * shape.dim;
-    rotate_head(shape, how.rotated_pairs, normalized(how.key_norm, key), token.rotation, 1, head);
+    if (!token.key) return;
+    rotate_head(shape, how.rotated_pairs, normalized(how.key_norm, token.key), token.rotation, 1, head);
     write_bf16(head, shape.padded_dim, key_units);
     for (int unit = 0; unit < shape.padded_dim / 2; ++unit)
         store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
 
-    std::memcpy(head, key + shape.kv_heads * shape.dim, size_t(shape.dim) * 4);
+    std::memcpy(head, token.value, size_t(shape.dim) * 4);
     uint8_t* const values = token.page + key_bytes(shape.padded_dim) + token.slot % kChunkUnits * kPanelRow;
     for (int i = 0; i < shape.padded_dim; i += kLanes) {
         // Masked values are multiplied by zero, so whatever a page's last owner left must be finite.
@@ -61,6 +62,12 @@ INLINE void merge_state(float* state, const float* next, int padded_dim) {
         store(state + i, fused(load(state + i), keep, load(next + i) * take));
     state[padded_dim] = peak;
     state[padded_dim + 1] = state[padded_dim + 1] * keep[0] + next[padded_dim + 1] * take[0];
+}
+
+NOINLINE void add_bias(const Query& query, int reach, int first_key, int pages, float* scores) {
+    const int distance = first_key - query.position, least = -reach - kSegment;
+    const float* const bias = query.bias + (distance < least ? least : smaller(distance, reach));
+    for (int i = 0; i < pages * kPanel; i += kLanes) store(scores + i, load(scores + i) + load(bias + i));
 }
 
 // Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass.
@@ -129,6 +136,8 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
         multiply_tile<Bf16Dot, Rows, PlainReader>(tile, Panel{seen[page], nullptr, nullptr, 0}, prefetcher);
     }
     for (int row = 0; row < Rows; ++row) {
+        if (queries[row].bias)
+            add_bias(queries[row], pass.bias_reach, first_key, pages, scores + row * kSegment);
         soften(scores + row * kSegment, queries[row].hidden - first_key, queries[row].visible - first_key,
                pages, weight_lines + row * kInputChunk<Bf16Dot>, kLineStride,
                states + row * state_stride + dim);

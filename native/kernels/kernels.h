@@ -102,8 +102,9 @@ struct HeadTransform {
 
 // Rotates one token's queries and key for one KV head, and stores them and its value in bfloat16.
 struct TokenStore {
-    const float* qkv;
-    const float* rotation;  // a cosine for each rotated pair, then as many sines
+    const float* raw_queries;  // of all heads
+    const float *key, *value;  // or null, to store nothing in the page
+    const float* rotation;     // a cosine for each rotated pair, then as many sines
     int kv_head;
     uint8_t* queries;  // the token's, for all heads
     uint8_t* page;
@@ -115,6 +116,10 @@ struct Query {
     const uint8_t* units;
     int hidden, visible;  // it sees the keys from position `hidden` up to, but without, `visible`
     float* state;
+    // Null, or what a score gains in base 2: bias[d] for the key at `position` + d. Beyond the pass's
+    // `bias_reach` it is constant, and it can be read for kSegment further entries each way.
+    const float* bias;
+    int position;
 };
 constexpr size_t state_floats(int padded_dim) { return size_t(padded_dim) + kLine / 4; }
 
@@ -127,6 +132,7 @@ struct SegmentPass {
     int page_count;
     int first_key;
     bool fold;  // merge into the state of each query that sees earlier keys, rather than replace it
+    int bias_reach;
     Ahead ahead;
 };
 

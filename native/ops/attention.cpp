@@ -20,35 +20,66 @@ void fetch(const void* address) {
     asm volatile("");
 }
 
+void fetch_floats(const float* values, int count) {
+    for (int i = 0; i < count; i += 16) fetch(values + i);
+}
+
+// A segment's length of each outermost entry is added at both ends, so that kernels read one run.
+std::vector<float> widened_bias(const std::vector<float>& bias, int heads, int reach) {
+    std::vector<float> widened;
+    for (int head = 0; head < heads && !bias.empty(); ++head) {
+        const float* const middle = &bias[size_t(head) * (2 * reach + 1) + reach];
+        for (int distance = -reach - kSegment; distance <= reach + kSegment; ++distance)
+            widened.push_back(float(middle[std::clamp(distance, -reach, reach)] * std::numbers::log2e));
+    }
+    return widened;
+}
+
 }  // namespace
 
-Attention::Attention(Device& device, int heads, int kv_heads, int dim, bool causal,
-                     std::vector<LayerHeads> layers, int pages)
-    : device_(device),
-      shape_(checked_shape(heads, kv_heads, dim)),
-      causal_(causal),
-      cache_(causal ? int(layers.size()) : 1, kv_heads, shape_.padded_dim, causal ? pages : 0) {
+Attention::Attention(Device& device, bool causal, std::vector<LayerHeads> layers, int pages)
+    : device_(device), causal_(causal) {
     for (LayerHeads& layer : layers) add_layer(std::move(layer));
-    device.reserve_scratch(attention_scratch_bytes(shape_.padded_dim) +
-                           kAttentionRows * state_floats(shape_.padded_dim) * 4);
+    cache_ = KvCache(stored_shapes_, causal ? pages : 0);
 }
 
 void Attention::add_layer(LayerHeads heads) {
-    const auto fits = [&](const std::optional<RowNorm>& norm) {
-        return !norm || norm->width() == shape_.dim;
-    };
-    if (heads.rotary.row_floats() > size_t(shape_.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
+    const HeadShape shape = checked_shape(heads.queries, heads.keys, heads.dim);
+    const auto fits = [&](const std::optional<RowNorm>& norm) { return !norm || norm->width() == shape.dim; };
+    if (heads.rotary.row_floats() > size_t(shape.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
         throw std::invalid_argument("a rope or a norm does not fit its heads");
     if (heads.window && (*heads.window < 1 || !causal_))
         throw std::invalid_argument("a window needs causal attention and at least one key");
+    const int reach = int(heads.distance_bias.size() / shape.heads / 2);
+    if (!heads.distance_bias.empty() && heads.distance_bias.size() != size_t(shape.heads) * (2 * reach + 1))
+        throw std::invalid_argument("a bias does not fit its heads");
 
     const int window = heads.window.value_or(INT_MAX);
-    const size_t plan = std::ranges::find(plans_, window, &AttentionPlan::window) - plans_.begin();
-    if (plan == plans_.size()) plans_.emplace_back(causal_, window, std::max(1, kAttentionRows / group()));
+    const int item_rows = std::max(1, kAttentionRows / (shape.heads / shape.kv_heads));
+    const auto suits = [&](const AttentionPlan& plan) { return plan.suits(window, item_rows); };
+    const size_t plan = std::ranges::find_if(plans_, suits) - plans_.begin();
+    if (plan == plans_.size()) plans_.emplace_back(causal_, window, item_rows);
     const size_t rotations =
         std::ranges::find(rotations_, heads.rotary, &Rotations::rotary) - rotations_.begin();
     if (rotations == rotations_.size()) rotations_.push_back({heads.rotary, {}});
-    layers_.push_back({std::move(heads), causal_ ? int(layers_.size()) : 0, rotations, plan});
+    const int stored_as = place_in_cache(heads, {shape.kv_heads, shape.padded_dim});
+    std::vector<float> bias = widened_bias(heads.distance_bias, shape.heads, reach);
+    layers_.push_back({std::move(heads), shape, stored_as, rotations, plan, reach, std::move(bias)});
+    device_.reserve_scratch(attention_scratch_bytes(shape.padded_dim) +
+                            kAttentionRows * state_floats(shape.padded_dim) * 4);
+}
+
+int Attention::place_in_cache(const LayerHeads& heads, KvShape shape) {
+    if (heads.reads_layer) {
+        const Layer& owner = layers_.at(*heads.reads_layer);
+        if (!causal_ || owner.heads.keys != heads.keys || owner.heads.dim != heads.dim)
+            throw std::invalid_argument("the KV of another layer does not fit these heads");
+        return owner.stored_as;
+    }
+    const auto alike = std::ranges::find(stored_shapes_, shape);
+    if (!causal_ && alike != stored_shapes_.end()) return int(alike - stored_shapes_.begin());
+    stored_shapes_.push_back(shape);
+    return int(stored_shapes_.size()) - 1;
 }
 
 const Batch& Attention::with_own_pages(const Batch& batch) {
@@ -60,7 +91,7 @@ const Batch& Attention::with_own_pages(const Batch& batch) {
     }
     own_pages_.pages.resize(pages);
     std::iota(own_pages_.pages.begin(), own_pages_.pages.end(), 0);
-    if (pages > cache_.pages()) cache_ = KvCache(1, shape_.kv_heads, shape_.padded_dim, 2 * pages);
+    if (pages > cache_.pages()) cache_ = KvCache(stored_shapes_, 2 * pages);
     return own_pages_;
 }
 
@@ -80,10 +111,12 @@ void Attention::plan(const Batch& given) {
     }
     page_starts_.push_back(int(tokens_.size()));
 
-    queries_.reserve(tokens_.size() * shape_.heads * shape_.padded_dim * 2);
-    for (AttentionPlan& plan : plans_) {
-        plan.make(batch);
-        states_.reserve(round_up(plan.state_count, 256) * shape_.heads * state_floats(shape_.padded_dim) * 4);
+    for (AttentionPlan& plan : plans_) plan.make(batch);
+    for (const Layer& layer : layers_) {
+        const HeadShape& shape = layer.shape;
+        queries_.reserve(tokens_.size() * shape.heads * shape.padded_dim * 2);
+        states_.reserve(round_up(plans_[layer.plan].state_count, 256) * shape.heads *
+                        state_floats(shape.padded_dim) * 4);
     }
     for (auto& [rotary, rows] : rotations_) {
         rows.reserve(tokens_.size() * rotary.row_floats() * 4);
@@ -100,59 +133,60 @@ void Attention::release() {
 }
 
 // A key is spread over a line for every two dimensions. Left to the stores, those misses would queue up.
-void Attention::prefetch_slot(int layer, int kv_head, int row) const {
-    const uint8_t* const page = cache_.at(tokens_[row].page, layer, kv_head);
+void Attention::prefetch_slot(const Layer& layer, int kv_head, int row) const {
+    const HeadShape& shape = layer.shape;
+    const uint8_t* const page = cache_.at(tokens_[row].page, layer.stored_as, kv_head);
     const int slot = tokens_[row].position % kPanel;
-    for (int unit = 0; unit < shape_.padded_dim / 2; ++unit) fetch(page + unit * kPanelRow + slot * 4);
-    const uint8_t* const values = page + key_bytes(shape_.padded_dim) + slot % kChunkUnits * kPanelRow;
-    for (int dim = 0; dim < shape_.padded_dim; dim += 16)
+    for (int unit = 0; unit < shape.padded_dim / 2; ++unit) fetch(page + unit * kPanelRow + slot * 4);
+    const uint8_t* const values = page + key_bytes(shape.padded_dim) + slot % kChunkUnits * kPanelRow;
+    for (int dim = 0; dim < shape.padded_dim; dim += 16)
         fetch(values + dim / kPanel * kChunk + dim % kPanel * 4);
 }
 
-void Attention::prefetch_heads(const float* qkv, int kv_head) const {
-    for (int i = 0; i < group() * shape_.dim; i += 16) fetch(qkv + kv_head * group() * shape_.dim + i);
-    for (int i = 0; i < shape_.dim; i += 16) {
-        fetch(qkv + (shape_.heads + kv_head) * shape_.dim + i);
-        fetch(qkv + (shape_.heads + shape_.kv_heads + kv_head) * shape_.dim + i);
-    }
-}
-
 // A task is one KV head of one page: tokens of a page share units, so only one thread may write it.
-void Attention::store(int index, FloatRows qkv) {
+void Attention::store(int index, FloatRows queries, FloatRows keys, FloatRows values) {
     constexpr int kAhead = 3;
-    const LayerHeads& heads = layers_[index].heads;
-    const int layer = layers_[index].stored_as;
-    const FloatRows rotations{rotations_[layers_[index].rotations].rows.data<float>(),
-                              heads.rotary.row_floats()};
+    const Layer& layer = layers_[index];
+    const LayerHeads& heads = layer.heads;
+    const HeadShape& shape = layer.shape;
+    const FloatRows rotations{rotations_[layer.rotations].rows.data<float>(), heads.rotary.row_floats()};
     const Preparation query_norm = heads.query_norm ? heads.query_norm->preparation() : Preparation{},
                       key_norm = heads.key_norm ? heads.key_norm->preparation() : Preparation{};
     const HeadTransform transform{float(heads.scale ? std::numbers::log2e * *heads.scale
-                                                    : std::numbers::log2e / std::sqrt(double(shape_.dim))),
+                                                    : std::numbers::log2e / std::sqrt(double(shape.dim))),
                                   int(heads.rotary.frequencies.size()),
                                   heads.query_norm ? &query_norm : nullptr,
                                   heads.key_norm ? &key_norm : nullptr};
 
-    const int blocks = int(page_starts_.size()) - 1, tasks = shape_.kv_heads * blocks;
+    const int blocks = int(page_starts_.size()) - 1, tasks = shape.kv_heads * blocks;
     device_.pool.run(tasks, [&](int task, int thread) {
         const int kv_head = task / blocks, block = task % blocks;
-        if (task + kAhead < tasks)
+        const int first_key = kv_head * shape.dim, first_query = first_key * layer.group();
+        if (task + kAhead < tasks && keys.data)
             prefetch_slot(layer, (task + kAhead) / blocks, page_starts_[(task + kAhead) % blocks]);
         for (int row = page_starts_[block]; row < page_starts_[block + 1]; ++row) {
-            if (row + kAhead < page_starts_.back()) prefetch_heads(qkv.row(row + kAhead), kv_head);
-            const TokenStore token{qkv.row(row),
+            if (row + kAhead < page_starts_.back()) {
+                fetch_floats(queries.row(row + kAhead) + first_query, layer.group() * shape.dim);
+                for (const FloatRows& rows : {keys, values})
+                    if (rows.data) fetch_floats(rows.row(row + kAhead) + first_key, shape.dim);
+            }
+            const TokenStore token{queries.row(row),
+                                   keys.data ? keys.row(row) + first_key : nullptr,
+                                   keys.data ? values.row(row) + first_key : nullptr,
                                    rotations.row(row),
                                    kv_head,
-                                   queries_.data() + size_t(row) * shape_.heads * shape_.padded_dim * 2,
-                                   cache_.at(tokens_[row].page, layer, kv_head),
+                                   queries_.data() + size_t(row) * shape.heads * shape.padded_dim * 2,
+                                   cache_.at(tokens_[row].page, layer.stored_as, kv_head),
                                    tokens_[row].position % kPanel};
-            device_.kernels.store_token(shape_, transform, token, device_.scratch(thread));
+            device_.kernels.store_token(shape, transform, token, device_.scratch(thread));
         }
     });
 }
 
-float* Attention::split_state(const AttentionPlan::Sight& sight, int segment, int head) const {
+float* Attention::split_state(const HeadShape& shape, const AttentionPlan::Sight& sight, int segment,
+                              int head) const {
     const size_t state = sight.first_state + segment - sight.first_segment();
-    return states_.data<float>() + (state * shape_.heads + head) * state_floats(shape_.padded_dim);
+    return states_.data<float>() + (state * shape.heads + head) * state_floats(shape.padded_dim);
 }
 
 // The pages of a segment that any of a task's readers sees.
@@ -176,27 +210,32 @@ Attention::SeenPages Attention::find_pages(const Layer& layer, int task, int seg
 }
 
 void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t* scratch) const {
+    const HeadShape& shape = layer.shape;
+    const int group = layer.group(), bias_span = layer.bias_reach + kSegment;
     const AttentionPlan& plan = plans_[layer.plan];
-    const int item_count = int(plan.items.size()), kv_head = task / item_count, dim = shape_.padded_dim;
+    const int item_count = int(plan.items.size()), kv_head = task / item_count, dim = shape.padded_dim;
     const AttentionPlan::Item& item = plan.items[task % item_count];
     const int* const rows = &plan.readers[item.first_reader];
     const bool split = plan.sights[rows[0]].first_state >= 0;
     float* const own_states = reinterpret_cast<float*>(scratch + attention_scratch_bytes(dim));
 
     // More than one round only when a single token's query heads outnumber a pass's rows.
-    for (int first = 0; first < item.readers * group(); first += kAttentionRows) {
-        const int count = std::min(kAttentionRows, item.readers * group() - first);
+    for (int first = 0; first < item.readers * group; first += kAttentionRows) {
+        const int count = std::min(kAttentionRows, item.readers * group - first);
         Query queries[kAttentionRows];
         float* outputs[kAttentionRows];
         for (int index = 0; index < count; ++index) {
-            const int row = rows[(first + index) / group()],
-                      head = kv_head * group() + (first + index) % group();
+            const int row = rows[(first + index) / group], head = kv_head * group + (first + index) % group;
             const AttentionPlan::Sight& sight = plan.sights[row];
-            queries[index] = {queries_.data() + (size_t(row) * shape_.heads + head) * dim * 2, sight.hidden,
-                              sight.visible,
-                              split ? split_state(sight, item.first_segment, head)
-                                    : own_states + index * state_floats(dim)};
-            outputs[index] = output.row(row) + head * shape_.dim;
+            queries[index] = {
+                queries_.data() + (size_t(row) * shape.heads + head) * dim * 2,
+                sight.hidden,
+                sight.visible,
+                split ? split_state(shape, sight, item.first_segment, head)
+                      : own_states + index * state_floats(dim),
+                layer.bias.empty() ? nullptr : &layer.bias[head * (2 * bias_span + 1) + bias_span],
+                tokens_[row].position};
+            outputs[index] = output.row(row) + head * shape.dim;
         }
         int begin = 0, end = 0;  // the queries that see some of the segment
         for (int segment = item.first_segment; segment < item.end_segment; ++segment) {
@@ -205,7 +244,7 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
             const SeenPages seen = find_pages(layer, task, segment);
             SeenPages next;
             if (segment + 1 < item.end_segment) next = find_pages(layer, task, segment + 1);
-            else if (task + 1 < item_count * shape_.kv_heads)
+            else if (task + 1 < item_count * shape.kv_heads)
                 next = find_pages(layer, task + 1, plan.items[(task + 1) % item_count].first_segment);
             const SegmentPass pass{dim,
                                    queries + begin,
@@ -214,32 +253,35 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
                                    seen.count,
                                    seen.first_key,
                                    segment > item.first_segment,
+                                   layer.bias_reach,
                                    {next.pages, next.count, head_page_bytes(dim)}};
             device_.kernels.attend(pass, scratch);
         }
         for (int index = 0; !split && index < count; ++index)
-            device_.kernels.finish_head(shape_, queries[index].state, 1, 0, outputs[index]);
+            device_.kernels.finish_head(shape, queries[index].state, 1, 0, outputs[index]);
     }
 }
 
 void Attention::attend(int index, FloatRows output, Upcoming upcoming) {
     const Layer& layer = layers_[index];
+    const HeadShape& shape = layer.shape;
+    const int group = layer.group();
     const AttentionPlan& plan = plans_[layer.plan];
     const auto run = [&](int task, int thread) { run_item(layer, task, output, device_.scratch(thread)); };
-    device_.pool.run(int(plan.items.size()) * shape_.kv_heads, run, upcoming);
+    device_.pool.run(int(plan.items.size()) * shape.kv_heads, run, upcoming);
 
     const int rows = int(plan.split_rows.size());
     const auto merge = [&](int task, int) {
         const int row = plan.split_rows[task % rows], kv_head = task / rows;
         const AttentionPlan::Sight& sight = plan.sights[row];
-        for (int head = kv_head * group(); head < (kv_head + 1) * group(); ++head) {
-            device_.kernels.finish_head(shape_, split_state(sight, sight.first_segment(), head),
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+            device_.kernels.finish_head(shape, split_state(shape, sight, sight.first_segment(), head),
                                         sight.end_segment() - sight.first_segment(),
-                                        shape_.heads * state_floats(shape_.padded_dim),
-                                        output.row(row) + head * shape_.dim);
+                                        shape.heads * state_floats(shape.padded_dim),
+                                        output.row(row) + head * shape.dim);
         }
     };
-    device_.pool.run(rows * shape_.kv_heads, merge, upcoming);
+    device_.pool.run(rows * shape.kv_heads, merge, upcoming);
 }
 
 }  // namespace tokenloom

@@ -8,36 +8,44 @@
 
 namespace tokenloom {
 
-// What may differ from one layer to the next.
 struct LayerHeads {
-    Rotary rotary;
+    int queries, keys, dim;
+    Rotary rotary{};
     std::optional<double> scale{};  // of the scores; 1 / sqrt(dim) if not given
     std::optional<int> window{};    // the most keys that a query sees
     std::optional<RowNorm> query_norm{}, key_norm{};
+    // For each query head, what a score gains by the key's distance from the query: an odd number of
+    // entries, with distance 0 in the middle. The outermost serve all greater distances.
+    std::vector<float> distance_bias{};
+    std::optional<int> reads_layer{};  // an earlier layer, whose KV this one reads instead of storing any
 };
 
-// Attention that is not causal keeps nothing: all its layers take turns in one layer of pages of its own.
+// Attention that is not causal keeps nothing: layers of one shape take turns in pages of its own.
 class Attention {
   public:
-    Attention(Device& device, int heads, int kv_heads, int dim, bool causal, std::vector<LayerHeads> layers,
-              int pages);
+    Attention(Device& device, bool causal, std::vector<LayerHeads> layers, int pages);
 
     bool causal() const { return causal_; }
     KvCache& cache() { return cache_; }
-    int input_width() const { return (shape_.heads + 2 * shape_.kv_heads) * shape_.dim; }
-    int output_width() const { return shape_.heads * shape_.dim; }
+    const LayerHeads& heads(int layer) const { return layers_.at(layer).heads; }
 
     // `batch` must outlive the step.
     void plan(const Batch& batch);
-    void store(int layer, FloatRows qkv);
+    // Keeps the queries for `attend`. A layer that reads another's KV is given no keys and values.
+    void store(int layer, FloatRows queries, FloatRows keys, FloatRows values);
     void attend(int layer, FloatRows output, Upcoming upcoming);
     void release();
 
   private:
     struct Layer {
         LayerHeads heads;
+        HeadShape shape;
         int stored_as;  // the cache's layer
         size_t rotations, plan;
+        int bias_reach;
+        std::vector<float> bias;  // for each head, as `Query::bias` wants it
+
+        int group() const { return shape.heads / shape.kv_heads; }
     };
     struct Rotations {
         Rotary rotary;
@@ -51,20 +59,20 @@ class Attention {
         int count = 0, first_key = 0;
     };
 
-    int group() const { return shape_.heads / shape_.kv_heads; }
     void add_layer(LayerHeads heads);
+    int place_in_cache(const LayerHeads& heads, KvShape shape);
     const Batch& with_own_pages(const Batch& batch);
-    void prefetch_slot(int layer, int kv_head, int row) const;
-    void prefetch_heads(const float* qkv, int kv_head) const;
+    void prefetch_slot(const Layer& layer, int kv_head, int row) const;
     SeenPages find_pages(const Layer& layer, int task, int segment) const;
     void run_item(const Layer& layer, int task, FloatRows output, uint8_t* scratch) const;
-    float* split_state(const AttentionPlan::Sight& sight, int segment, int head) const;
+    float* split_state(const HeadShape& shape, const AttentionPlan::Sight& sight, int segment,
+                       int head) const;
 
     Device& device_;
-    HeadShape shape_;
     bool causal_;
-    KvCache cache_;
     std::vector<Layer> layers_;
+    std::vector<KvShape> stored_shapes_;
+    KvCache cache_{{}, 0};
     std::vector<Rotations> rotations_;
     std::vector<AttentionPlan> plans_;
 

@@ -1,4 +1,4 @@
-// How a step's attention is cut into tasks. The layers that have the same window share a plan.
+// How a step's attention is cut into tasks. The layers that have the same window and group size share a plan.
 #pragma once
 
 #include "runtime/batch.h"
@@ -25,7 +25,9 @@ class AttentionPlan {
     AttentionPlan(bool causal, int window, int rows_per_item)
         : causal_(causal), window_(window), rows_per_item_(rows_per_item) {}
 
-    int window() const { return window_; }
+    bool suits(int window, int rows_per_item) const {
+        return window == window_ && rows_per_item == rows_per_item_;
+    }
     // `batch` must outlive the step.
     void make(const Batch& batch);
 

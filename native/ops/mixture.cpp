@@ -165,15 +165,15 @@ void Mixture::combine(Device& device, FloatRows outputs, FloatRows total, int ro
     device.pool.run(rows, add, upcoming);
 }
 
-void Mixture::run(Device& device, FloatRows total, int rows, PreparedRows& prepared, MixtureWorkspace& work,
-                  Upcoming upcoming) const {
+void Mixture::run(Device& device, FloatRows input, FloatRows total, int rows, PreparedRows& prepared,
+                  MixtureWorkspace& work, Upcoming upcoming) const {
     // Bounds the workspace. With 8 of 128 experts each still gets 64 rows, enough to hide reading it.
     constexpr int kMostRows = 1024;
     for (int first = 0; first < rows; first += kMostRows) {
         const int count = std::min(kMostRows, rows - first);
-        route(device, total.from(first), count, prepared, work);
+        route(device, input.from(first), count, prepared, work);
         group(work);
-        const FloatRows inner = expert_outputs(device, ups_, up_split_, total.from(first),
+        const FloatRows inner = expert_outputs(device, ups_, up_split_, input.from(first),
                                                work.sources.data(), work.inner, prepared, work);
         const FloatRows outputs =
             expert_outputs(device, downs_, down_split_, inner, nullptr, work.outputs, prepared, work);

@@ -36,9 +36,9 @@ class Mixture {
     Upcoming weights() const { return router_.weights(); }
     size_t scratch_bytes() const { return round_up(ups_.size(), 16) * 4; }
 
-    // Adds the experts' results onto their own input.
-    void run(Device& device, FloatRows total, int rows, PreparedRows& prepared, MixtureWorkspace& work,
-             Upcoming upcoming) const;
+    // Adds the experts' results onto `total`, which may be `input`.
+    void run(Device& device, FloatRows input, FloatRows total, int rows, PreparedRows& prepared,
+             MixtureWorkspace& work, Upcoming upcoming) const;
 
   private:
     void route(Device& device, FloatRows input, int rows, PreparedRows& prepared,

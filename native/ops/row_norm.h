@@ -33,11 +33,14 @@ class RowNorm {
                 shifts_.empty() ? nullptr : shifts_.data()};
     }
 
-    // The device needs `row_scratch_bytes(width())` of scratch.
-    void apply(Device& device, FloatRows input, int rows, FloatRows output, bool adds) const {
+    // A row is `runs` runs of `width()` columns. The device needs `row_scratch_bytes(width())` of scratch.
+    void apply(Device& device, FloatRows input, int rows, FloatRows output, bool adds, int runs = 1) const {
         const Preparation how = preparation();
         device.pool.run(rows, [&](int row, int thread) {
-            device.kernels.normalize(how, input.row(row), output.row(row), adds, device.scratch(thread));
+            for (int first = 0; first < runs * width_; first += width_) {
+                device.kernels.normalize(how, input.row(row) + first, output.row(row) + first, adds,
+                                         device.scratch(thread));
+            }
         });
     }
 

@@ -1,4 +1,4 @@
-"""A dull `Graph` in float64 for one whole sequence, and seeded parts to build graphs from."""
+"""A dull way to run a graph, op by op in float64, for one whole sequence, and seeded parts for graphs."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,26 @@ import xxhash
 
 from tests.backends.rounding import Rounding, assert_explained
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
-from tokenloom._backends.graph import Norm, Projection
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Attend,
+    Columns,
+    Concatenate,
+    Embed,
+    Experts,
+    Linear,
+    Lookup,
+    Multiply,
+    Norm,
+    Normalize,
+    Projection,
+    Retain,
+    Rotate,
+    Route,
+    StoreKv,
+    Supplied,
+)
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -69,13 +88,26 @@ def normalized(x, norm):
     return x if norm.bias is None else x + norm.bias
 
 
+def _as_heads(x, dim):
+    return x.reshape(len(x), -1, dim).swapaxes(0, 1)
+
+
+def _from_heads(x):
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1)
+
+
 def rotated(x, rope):
-    if rope is None:
-        return x
     half = len(rope.frequencies)
     angles = np.arange(x.shape[1])[:, None] * np.float32(rope.frequencies).astype(float)
     turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * rope.scale
     return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
+
+
+def routed(scores, chosen, renormalize):
+    """Each expert's share of each row."""
+    shares = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    np.put_along_axis(shares, np.argsort(-scores, kind="stable")[:, chosen:], 0, 1)
+    return shares / shares.sum(1, keepdims=True) if renormalize else shares
 
 
 class Oracle:
@@ -83,55 +115,70 @@ class Oracle:
         """With a `Rounding`, it errs where and as much as the back end may."""
         self._span, self._adapter, self._rounding = span, adapter or {}, rounding
 
-    def embed(self, table, scale=1.0):
-        rows = self._held(table)[self._span.tokens].astype(float) * scale
-        if self._span.embeds is not None:
-            rows[: len(self._span.embeds)] = self._span.embeds
-        return rows
+    def run(self, graph):
+        values = {}
+        for op in graph.ops:
+            values[op] = self._compute(op, *(values[x] for x in op.inputs()))
+        return normalized(values[graph.final], graph.norm)
 
-    def supplied(self, width):
-        return self._span.supplied.astype(float)
+    def _compute(self, op, x=None, *others):
+        span, count = self._span, len(self._span.tokens)
+        match op:
+            case Embed(table, scale):
+                rows = self._held(table)[span.tokens].astype(float) * scale
+                if span.embeds is not None:
+                    rows[: len(span.embeds)] = span.embeds
+                return rows
+            case Supplied():
+                return span.supplied.astype(float)
+            case Lookup(table, by):
+                segments = np.arange(count) >= (count if span.second_segment is None else span.second_segment)
+                return table.values[np.arange(count) if by == "position" else segments.astype(int)]
+            case Columns():
+                return x[:, op.first : op.first + op.width]
+            case Concatenate():
+                return np.concatenate([x, *others], 1)
+            case Add():
+                return x + others[0]
+            case Multiply():
+                return x * others[0]
+            case Activate():
+                return ACTIVATIONS[op.activation](x)
+            case Normalize():
+                return normalized(x.reshape(count, -1, op.run_width), op.norm).reshape(count, -1)
+            case Linear():
+                return np.concatenate([self._project(x, part) for part in op.parts], -1)
+            case Rotate():
+                return _from_heads(rotated(_as_heads(x, op.dim), op.rope))
+            case StoreKv():
+                return [self._bfloat16(_as_heads(each, op.dim)) for each in (x, others[0])]
+            case Attend():
+                return self._attend(op, self._bfloat16(_as_heads(x, op.kv.dim)), *others[0])
+            case Route():
+                bias = 0 if op.router.bias is None else op.router.bias
+                return routed(x @ op.router.weight.values.T + bias, op.chosen, op.renormalize)
+            case Experts():
+                results = [self._expert(x, expert) for expert in op.experts]
+                return np.einsum("re,erw->rw", others[0], results)
+            case Retain():
+                return x
+        raise NotImplementedError(type(op))
 
-    def add_lookup(self, total, table, by):
-        positions, second = np.arange(len(total)), self._span.second_segment
-        segments = positions >= (len(total) if second is None else second)
-        total += table.values[positions if by == "position" else segments.astype(int)]
-
-    def copy(self, x, norm=None):
-        return normalized(x, norm)
-
-    def add(self, total, x, norm):
-        total += normalized(x, norm)
-
-    def retain(self, x):
-        pass
-
-    def linear(self, name, x, parts, norm=None, activation=None):
-        x = normalized(x, norm)
-        return ACTIVATIONS[activation](np.concatenate([self._project(x, part) for part in parts], -1))
-
-    def gated(self, name, x, gate, up, norm, activation):
-        return self.linear(name, x, [gate], norm, activation) * self.linear(name, x, [up], norm)
-
-    def add_linear(self, name, total, x, projection):
-        total += self._project(x, projection)
-
-    def attention(self, qkv, heads):
-        split = qkv.reshape(len(qkv), -1, heads.dim).swapaxes(0, 1)
-        queries, keys, values = np.split(split, [heads.queries, heads.queries + heads.keys])
-        queries = rotated(normalized(queries, heads.query_norm), heads.rope)
-        keys = rotated(normalized(keys, heads.key_norm), heads.rope)
-        queries, keys, values = map(self._bfloat16, (queries, keys, values))
-        keys, values = (np.repeat(x, heads.queries // heads.keys, 0) for x in (keys, values))
-        scores = queries @ keys.swapaxes(1, 2) * (heads.scale or heads.dim**-0.5)
-        age = np.subtract.outer(*[np.arange(len(qkv))] * 2)
-        if heads.causal:
-            scores[:, (age < 0) | (age >= (heads.window or len(qkv)))] = -np.inf
+    def _attend(self, op, queries, keys, values):
+        keys, values = (np.repeat(x, len(queries) // len(keys), 0) for x in (keys, values))
+        scores = queries @ keys.swapaxes(1, 2) * (op.scale or op.kv.dim**-0.5)
+        age = np.subtract.outer(*[np.arange(queries.shape[1])] * 2)
+        if op.distance_bias is not None:
+            reach = op.distance_bias.shape[1] // 2
+            scores += op.distance_bias[:, np.clip(-age, -reach, reach) + reach]
+        if op.causal:
+            scores[:, (age < 0) | (age >= (op.window or len(age)))] = -np.inf
         weights = self._bfloat16(np.exp(scores - scores.max(-1, keepdims=True)))
-        return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(len(qkv), -1)
+        return _from_heads(weights / weights.sum(-1, keepdims=True) @ values)
 
-    def head(self, x, weight, norm):
-        self.states = normalized(x, norm)
+    def _expert(self, x, expert):
+        inner = ACTIVATIONS["silu"](self._project(x, expert.gate)) * self._project(x, expert.up)
+        return self._project(inner, expert.down)
 
     def _project(self, x, projection):
         inputs = self._rounding.inputs(x) if self._rounding else x
@@ -151,21 +198,18 @@ class Oracle:
         return self._rounding.bfloat16(values) if self._rounding else values
 
 
-def expected(describe, span, adapter=None, rounding=None):
-    oracle = Oracle(span, adapter, rounding)
-    describe(oracle)
-    return oracle.states
+def expected(graph, span, adapter=None, rounding=None):
+    return Oracle(span, adapter, rounding).run(graph)
 
 
-def assert_matches(found, describe, span, precision, adapter=None):
-    noisy = expected(describe, span, adapter, Rounding(precision))
-    assert_explained(found, expected(describe, span, adapter), noisy)
+def assert_matches(found, graph, span, precision, adapter=None):
+    noisy = expected(graph, span, adapter, Rounding(precision))
+    assert_explained(found, expected(graph, span, adapter), noisy)
 
 
-def load(describe, quantization=None, threads=1, pages=64, **options):
-    backend = CpuBackend(open_device(threads), quantization, **options)
+def load(graph, quantization=None, threads=1, pages=64, **options):
+    backend = CpuBackend(open_device(threads), graph, quantization, **options)
     backend.saves_packed_weights = False
-    describe(backend)
     return backend.load(pages, lambda done, total: None)
 
 

@@ -2,9 +2,18 @@ import numpy as np
 import pytest
 
 from tests.backends.oracle import Parts, assert_matches, error, expected, in_chunks, load, states
+from tests.graph.parts import attention
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.graph import Heads
 from tokenloom._backends.runner import LowRank, Span
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Add,
+    Embed,
+    Linear,
+    Normalize,
+    gated,
+)
 
 SHAPES = {"q": (72, 70), "k": (36, 70), "v": (36, 70), "o": (70, 72)}
 SHAPES |= {"gate": (41, 70), "up": (41, 70), "down": (70, 41)}
@@ -17,15 +26,14 @@ RANKS = {
 }
 
 
-def describe(graph):
+def describe():
     parts = Parts(dtype="bf16")
     named = {name: parts.projection(*shape, name) for name, shape in SHAPES.items()}
-    x = graph.embed(parts.weight(50, 70))
-    qkv = graph.linear("qkv", x, [named[name] for name in "qkv"], parts.norm(70, layer=True))
-    graph.add_linear("out", x, graph.attention(qkv, Heads(4, 2, 18)), named["o"])
-    inner = graph.gated("gate/up", x, named["gate"], named["up"], parts.norm(70), "silu")
-    graph.add_linear("down", x, inner, named["down"])
-    graph.head(x, None, None)
+    x = Embed(parts.weight(50, 70))
+    qkv = Linear("qkv", Normalize(x, parts.norm(70, layer=True)), [named[name] for name in "qkv"])
+    x = Add(x, Linear("out", attention(qkv, Heads(4, 2, 18)), [named["o"]]))
+    inner = gated("gate/up", Normalize(x, parts.norm(70)), named["gate"], named["up"], "silu")
+    return Graph(Add(x, Linear("down", inner, [named["down"]])))
 
 
 def adapter(number):
@@ -40,7 +48,7 @@ def adapter(number):
 
 
 def adapted(quantization=None, threads=1):
-    runner = load(describe, quantization, threads)
+    runner = load(describe(), quantization, threads)
     for number in RANKS:
         runner.add_adapter(number, adapter(number))
     return runner
@@ -54,17 +62,17 @@ def sequence(number, length=40, page=0):
 @pytest.mark.parametrize("number", RANKS)
 def test_an_adapter_matches_the_oracle(number, quantization):
     span = sequence(number)
-    wanted = expected(describe, span, adapter(number))
-    assert error(expected(describe, span), wanted) > 0.3
+    wanted = expected(describe(), span, adapter(number))
+    assert error(expected(describe(), span), wanted) > 0.3
     assert_matches(
-        states(adapted(quantization), span), describe, span, quantization or "bf16", adapter(number)
+        states(adapted(quantization), span), describe(), span, quantization or "bf16", adapter(number)
     )
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_mixed_adapters_get_the_bits_they_get_alone(quantization):
     spans = [sequence(number, 5 + 8 * index, 2 * index) for index, number in enumerate([3, 0, 1, 2, 1, 4, 0])]
-    base, single = load(describe, quantization), adapted(quantization)
+    base, single = load(describe(), quantization), adapted(quantization)
     alone = np.concatenate([in_chunks(single if span.adapter else base, span, 1) for span in spans])
     runner = adapted(quantization, threads=3)
     assert states(runner, *spans).tobytes() == alone.tobytes()
@@ -95,7 +103,7 @@ def test_a_removed_adapter_is_refused_and_the_others_stay():
 
 
 def test_the_named_projections_are_the_targets():
-    assert load(describe).adapter_targets() == SHAPES
+    assert load(describe()).adapter_targets() == SHAPES
 
 
 @pytest.mark.parametrize(

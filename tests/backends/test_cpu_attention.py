@@ -4,9 +4,19 @@ import numpy as np
 import pytest
 
 from tests.backends.oracle import Parts, assert_matches, in_chunks, load, states
+from tests.graph.parts import attention
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
-from tokenloom._backends.graph import Heads, Rope
 from tokenloom._backends.runner import Span
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Attend,
+    Concatenate,
+    Linear,
+    Rope,
+    Rotate,
+    Supplied,
+)
 
 PLAIN = Heads(4, 2, 18)
 ROPE = Rope(tuple(0.5 ** np.arange(9)))
@@ -16,20 +26,15 @@ CASES = {
     "score scale": replace(PLAIN, rope=ROPE, scale=0.1),
     "norms": replace(PLAIN, rope=ROPE, query_norm=Parts(2).norm(18), key_norm=Parts(3).norm(18)),
     "many heads of odd size": Heads(50, 1, 5, window=40),
+    "bias by distance": replace(PLAIN, distance_bias=Parts(4).floats(4, 41)),
     **{f"window {size}": replace(PLAIN, window=size) for size in (1, 2, 32, 100, 256, 257, 300)},
 }
 ENCODER = replace(PLAIN, causal=False)
 
 
 def attending(*layers):
-    def describe(graph):
-        qkv = graph.supplied((layers[0].queries + 2 * layers[0].keys) * layers[0].dim)
-        total, *others = [graph.attention(qkv, heads) for heads in layers]
-        for other in others:
-            graph.add(total, other, Parts().norm(layers[0].queries * layers[0].dim))
-        graph.head(total, None, None)
-
-    return describe
+    qkv = Supplied(max((heads.queries + 2 * heads.keys) * heads.dim for heads in layers))
+    return Graph(Concatenate(tuple(attention(qkv, heads) for heads in layers)))
 
 
 def sequence(heads, length, seed=0):
@@ -39,19 +44,45 @@ def sequence(heads, length, seed=0):
 
 @pytest.mark.parametrize("heads", CASES.values(), ids=CASES)
 def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads):
-    describe, span = attending(heads), sequence(heads, 300 if heads.queries > 4 else 800)
-    found = states(load(describe), span)
-    assert_matches(found, describe, span, "f32")
+    graph, span = attending(heads), sequence(heads, 300 if heads.queries > 4 else 800)
+    found = states(load(graph), span)
+    assert_matches(found, graph, span, "f32")
     for size, threads in [(1, 1), (7, 2), (61, 3)]:
-        assert in_chunks(load(describe, threads=threads), span, size).tobytes() == found.tobytes()
+        assert in_chunks(load(graph, threads=threads), span, size).tobytes() == found.tobytes()
 
 
 def test_each_layer_has_its_own_window_and_rope():
-    describe = attending(CASES["window 100"], CASES["norms"], CASES["partial scaled rope"], CASES["window 2"])
+    graph = attending(CASES["window 100"], CASES["norms"], CASES["partial scaled rope"], CASES["window 2"])
     span = sequence(PLAIN, 600)
-    found = states(load(describe), span)
-    assert_matches(found, describe, span, "f32")
-    assert in_chunks(load(describe), span, 3).tobytes() == found.tobytes()
+    found = states(load(graph), span)
+    assert_matches(found, graph, span, "f32")
+    assert in_chunks(load(graph), span, 3).tobytes() == found.tobytes()
+
+
+def test_layers_may_differ_in_their_heads():
+    graph = attending(CASES["norms"], Heads(2, 1, 36, ROPE, window=50), Heads(6, 6, 8), Heads(1, 1, 48))
+    span, runner = sequence(PLAIN, 300), load(graph)
+    found = states(runner, span)
+    assert_matches(found, graph, span, "f32")
+    assert in_chunks(load(graph, threads=3), span, 7).tobytes() == found.tobytes()
+
+    other, rows = load(graph), runner.read_pages(span.pages[:9])
+    assert rows.shape[1] == CpuBackend(open_device(1), graph, None).page_bytes()
+    other.write_pages(list(range(9)), rows)
+    other.copy_page(8, 40)
+    tail = Span([0] * 20, 280, [*range(8), 40, 9], supplied=span.supplied[280:])
+    assert states(other, tail).tobytes() == found[280:].tobytes()
+
+
+def test_a_layer_may_read_the_kv_of_another():
+    alone = attending(CASES["norms"])
+    (first,) = alone.final.parts
+    queries = Rotate(Linear("q", first, [Parts().projection(36, 72)]), 18, ROPE)
+    graph, span = Graph(Concatenate((first, Attend(queries, first.kv, window=70)))), sequence(PLAIN, 300)
+    found = states(load(graph), span)
+    assert_matches(found, graph, span, "f32")
+    assert in_chunks(load(graph, threads=2), span, 7).tobytes() == found.tobytes()
+    assert load(graph).read_pages([0]).size == load(alone).read_pages([0]).size
 
 
 def test_sequences_with_different_windows_on_a_shared_prefix_get_the_bits_they_get_alone():
@@ -72,13 +103,17 @@ def test_keys_out_of_the_window_may_hold_anything():
 
 
 def test_an_encoder_sees_its_whole_span_and_nothing_else():
-    describe = attending(ENCODER, replace(ENCODER, rope=ROPE))
+    graph = attending(
+        ENCODER,
+        replace(ENCODER, rope=ROPE),
+        Heads(2, 1, 34, causal=False, distance_bias=Parts(4).floats(2, 601)),
+    )
     spans = [sequence(ENCODER, length, seed=length) for length in (1, 33, 600, 10, 256)]
-    runner = load(describe, pages=0)
+    runner = load(graph, pages=0)
     alone = [states(runner, span) for span in spans]
     for found, span in zip(alone, spans, strict=True):
-        assert_matches(found, describe, span, "f32")
-    runner = load(describe, threads=3, pages=0)
+        assert_matches(found, graph, span, "f32")
+    runner = load(graph, threads=3, pages=0)
     states(runner, sequence(ENCODER, 1000)._replace(supplied=np.full((1000, 144), np.nan, np.float32)))
     assert states(runner, *spans).tobytes() == np.concatenate(alone).tobytes()
     runner.forward(spans, [0, 40, 899])
@@ -86,9 +121,7 @@ def test_an_encoder_sees_its_whole_span_and_nothing_else():
 
 
 def test_an_encoder_keeps_no_pages_and_cannot_go_on():
-    backend = CpuBackend(open_device(1), None)
-    attending(ENCODER)(backend)
-    assert backend.page_bytes() == 0
+    assert CpuBackend(open_device(1), attending(ENCODER), None).page_bytes() == 0
     with pytest.raises(IndexError, match="start at 0"):
         load(attending(ENCODER)).forward([sequence(ENCODER, 3)._replace(start=1)], [0])
 
@@ -100,6 +133,7 @@ def test_an_encoder_keeps_no_pages_and_cannot_go_on():
         replace(PLAIN, window=0),
         replace(ENCODER, window=8),
         replace(PLAIN, key_norm=Parts().norm(17)),
+        replace(PLAIN, distance_bias=Parts().floats(4, 6)),
     ],
 )
 def test_impossible_heads_are_refused(heads):

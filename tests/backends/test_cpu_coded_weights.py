@@ -7,11 +7,13 @@ import pytest
 
 from tests.backends.coded import HALVES, coded_weight, shuffled
 from tests.backends.oracle import Parts, error, expected, in_chunks, load, states
+from tests.graph.parts import mixture_of
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import Packer, packed_bytes
 from tokenloom._backends.cpu.weight_cache import WeightCache
-from tokenloom._backends.graph import Expert, Mixture, Projection
 from tokenloom._backends.runner import LowRank, Span
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Add, Embed, Expert, Linear, Normalize, Projection, Supplied, gated
 from tokenloom._graph.weights import BLOCKS, Fp8, Grouped, row_bytes, to_float32
 from tokenloom._protocol.errors import StartupError
 
@@ -42,11 +44,7 @@ def supplying(rows, adapter=0):
 
 
 def product_of(*weights):
-    def describe(graph):
-        x = graph.supplied(weights[0].shape[1])
-        graph.head(graph.linear("product", x, [Projection(weight) for weight in weights]), None, None)
-
-    return describe
+    return Graph(Linear("product", Supplied(weights[0].shape[1]), [Projection(weight) for weight in weights]))
 
 
 def rounded(inputs, dtype):
@@ -69,7 +67,7 @@ def rounded(inputs, dtype):
 @each_case
 def test_a_lookup_and_the_float32_values_are_exactly_the_oracles(dtype, width):
     weight = weight_of(dtype, 45, width)
-    runner = load(lambda graph: graph.head(graph.embed(weight), None, None))
+    runner = load(Graph(Embed(weight)))
     assert weight.rows.shape[1] == row_bytes(dtype, width)
     np.testing.assert_array_equal(states(runner, Span(list(range(45)), 0, [])), weight.values)
     np.testing.assert_array_equal(to_float32(weight), weight.values)
@@ -123,48 +121,43 @@ def test_unlike_parts_give_the_bits_that_each_gives_alone(dtypes, outputs):
 
 def layer(first, second, third):
     """Every op that takes a matrix, with biases. Its gates and values may be unlike."""
+    parts, seeds = Parts(), iter(range(100))
 
-    def describe(graph):
-        parts, seeds = Parts(), iter(range(100))
+    def projection(dtype, outputs, name=""):
+        return Projection(weight_of(dtype, outputs, 256, next(seeds)), parts.floats(outputs, scale=0.3), name)
 
-        def projection(dtype, outputs, name=""):
-            return Projection(
-                weight_of(dtype, outputs, 256, next(seeds)), parts.floats(outputs, scale=0.3), name
-            )
-
-        x = graph.embed(weight_of(third, 50, 256), scale=16)
-        gate, up = projection(first, 256, "gate"), projection(third, 256, "up")
-        inner = graph.gated("gate/up", x, gate, up, parts.norm(256), "gelu")
-        graph.add_linear("down", x, inner, projection(second, 256, "down"))
-        experts = [
-            Expert(projection(gate_dtype, 256), projection(third, 256), projection(second, 256))
-            for gate_dtype in (first, third, second)
-        ]
-        graph.add_mixture("mixture", x, Mixture(projection(first, 3), experts, 3, True), parts.norm(256))
-        gate, up = projection(second, 41), projection(third, 41)
-        graph.head(graph.gated("odd", x, gate, up, parts.norm(256), "silu"), None, None)
-
-    return describe
+    x = Embed(weight_of(third, 50, 256), scale=16)
+    gate, up = projection(first, 256, "gate"), projection(third, 256, "up")
+    inner = gated("gate/up", Normalize(x, parts.norm(256)), gate, up, "gelu")
+    x = Add(x, Linear("down", inner, [projection(second, 256, "down")]))
+    experts = [
+        Expert(projection(gate_dtype, 256), projection(third, 256), projection(second, 256))
+        for gate_dtype in (first, third, second)
+    ]
+    router = projection(first, 3)
+    x = Add(x, mixture_of(Normalize(x, parts.norm(256)), router, experts, 3, True))
+    gate, up = projection(second, 41), projection(third, 41)
+    return Graph(gated("odd", Normalize(x, parts.norm(256)), gate, up, "silu"))
 
 
 @pytest.mark.parametrize("dtypes", [*MIXES, ("mxfp4",) * 3], ids=str)
 def test_gates_mixtures_and_adapters_match_the_oracle_with_the_same_bits_alone(dtypes):
-    describe, parts = layer(*dtypes), Parts(2)
+    graph, parts = layer(*dtypes), Parts(2)
     names = ["gate", "up", "down"]
     adapter = {
         name: LowRank(parts.floats(4, 256, scale=0.06), parts.floats(256, 4, scale=0.5)) for name in names
     }
-    runner, span = load(describe, threads=2), Span(list(range(40)), 0, [], adapter=1)
+    runner, span = load(graph, threads=2), Span(list(range(40)), 0, [], adapter=1)
     runner.add_adapter(1, adapter)
-    found, wanted = states(runner, span), expected(describe, span, adapter)
+    found, wanted = states(runner, span), expected(graph, span, adapter)
     # Five products in a row, whose inputs each err by up to 1.5%: a uniform 254th of a peak of 13 deviations.
-    assert error(found, wanted) < 5 * 0.015 < 0.5 < error(expected(describe, span), wanted)
+    assert error(found, wanted) < 5 * 0.015 < 0.5 < error(expected(graph, span), wanted)
     assert in_chunks(runner, span, 1).tobytes() == found.tobytes()
 
 
 def test_a_tied_head_multiplies_by_the_embeddings():
     weight = weight_of("q6_k", 50, 256)
-    runner = load(lambda graph: graph.head(graph.embed(weight), weight, None))
+    runner = load(Graph(Embed(weight), None, weight))
     runner.forward([Span([3, 49], 0, [])], [0, 1])
     wanted = rounded(weight.values[[3, 49]], "q6_k") @ weight.values.T
     np.testing.assert_allclose(runner.logits(0, 2), wanted, atol=1e-5)
@@ -172,8 +165,8 @@ def test_a_tied_head_multiplies_by_the_embeddings():
 
 @pytest.mark.parametrize("options", [{"quantization": "int4"}, {"bfloat16": True}])
 def test_no_option_rounds_them_again(options, caplog):
-    describe, span = product_of(weight_of("q8_0", 40, 64)), supplying(Parts(1).floats(3, 64))
-    assert states(load(describe, **options), span).tobytes() == states(load(describe), span).tobytes()
+    graph, span = product_of(weight_of("q8_0", 40, 64)), supplying(Parts(1).floats(3, 64))
+    assert states(load(graph, **options), span).tobytes() == states(load(graph), span).tobytes()
     assert "applies only to float matrices" in caplog.text
 
 

@@ -9,23 +9,32 @@ import numpy as np
 import pytest
 
 from tests.backends.oracle import Parts, load, states
+from tests.graph.parts import attention
 from tests.support import wait_until
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
-from tokenloom._backends.graph import Heads, Projection
 from tokenloom._backends.runner import LowRank, Span
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Add,
+    Embed,
+    Linear,
+    Projection,
+    Retain,
+    Supplied,
+)
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 TOKENS = [7 * index % 50 for index in range(70)]
 
 
-def describe(graph):
+def describe():
     parts = Parts()
-    x = graph.embed(parts.weight(50, 72))
+    x = Embed(parts.weight(50, 72))
     for _ in range(2):
-        attended = graph.attention(graph.linear("qkv", x, [parts.projection(144, 72)]), Heads(4, 2, 18))
-        graph.add_linear("out", x, attended, parts.projection(72, 72))
-    graph.retain(x)
-    graph.head(x, parts.weight(50, 72), None)
+        attended = attention(Linear("qkv", x, [parts.projection(144, 72)]), Heads(4, 2, 18))
+        x = Add(x, Linear("out", attended, [parts.projection(72, 72)]))
+    return Graph(x, None, parts.weight(50, 72), Retain(x))
 
 
 def resident_mib():
@@ -33,8 +42,11 @@ def resident_mib():
 
 
 def test_another_runner_goes_on_from_the_pages_that_were_read():
-    first, second, backend = load(describe), load(describe, threads=2), CpuBackend(open_device(1), None)
-    describe(backend)
+    first, second, backend = (
+        load(describe()),
+        load(describe(), threads=2),
+        CpuBackend(open_device(1), describe(), None),
+    )
     whole = states(first, Span(TOKENS, 0, [3, 1, 20]))
     rows = first.read_pages([3, 1])
     assert rows.shape == (2, backend.page_bytes())
@@ -44,14 +56,14 @@ def test_another_runner_goes_on_from_the_pages_that_were_read():
 
 
 def test_garbage_written_to_a_page_does_not_harm_its_next_owner():
-    runner = load(describe)
+    runner = load(describe())
     clean = states(runner, Span(TOKENS[:5], 0, [0]))
     runner.write_pages([0], np.full_like(runner.read_pages([0]), 0xFF))
     assert states(runner, Span(TOKENS[:5], 0, [0])).tobytes() == clean.tobytes()
 
 
 def test_pages_and_rows_that_do_not_fit_are_refused():
-    runner = load(describe, pages=4)
+    runner = load(describe(), pages=4)
     rows = runner.read_pages([0])
     for pages in ([4], [-1]):
         with pytest.raises(IndexError, match="outside the KV pool"):
@@ -65,7 +77,7 @@ def test_pages_and_rows_that_do_not_fit_are_refused():
 
 @on_linux
 def test_release_kv_returns_the_memory_and_later_steps_take_it_anew():
-    runner = load(describe, pages=2000)
+    runner = load(describe(), pages=2000)
     first = states(runner, Span(TOKENS[:5], 0, [0]))
     logits, before = runner.logits(0, 1), resident_mib()
     runner.forward([Span(TOKENS[:16], 0, [page]) for page in range(2000)], [0])
@@ -81,11 +93,7 @@ def test_release_kv_returns_the_memory_and_later_steps_take_it_anew():
 
 @on_linux
 def test_the_last_reference_takes_the_weights_and_the_threads_with_it():
-    projection = Projection(Parts().weight(4096, 4096), name="f")
-
-    def large(graph):
-        graph.head(graph.linear("f", graph.supplied(4096), [projection]), None, None)
-
+    large = Graph(Linear("f", Supplied(4096), [Projection(Parts().weight(4096, 4096), name="f")]))
     gc.collect()
     gc.disable()
     try:
@@ -102,7 +110,7 @@ def test_the_last_reference_takes_the_weights_and_the_threads_with_it():
 
 
 def test_timings_run_from_the_first_call_until_they_are_stopped():
-    runner, span = load(describe), Span(TOKENS[:5], 0, [0])
+    runner, span = load(describe()), Span(TOKENS[:5], 0, [0])
     assert runner.take_timings() == {}
     states(runner, span)
     assert {"embed", "qkv", "attention", "out"} <= runner.take_timings().keys()

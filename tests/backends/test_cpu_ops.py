@@ -14,11 +14,25 @@ from tests.backends.oracle import (
     in_chunks,
     load,
     normalized,
+    routed,
     states,
 )
 from tests.backends.rounding import FLOAT32, Rounding, assert_explained
-from tokenloom._backends.graph import Expert, Mixture, Projection
+from tests.graph.parts import mixture_of
 from tokenloom._backends.runner import Span
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Embed,
+    Expert,
+    Linear,
+    Lookup,
+    Normalize,
+    Projection,
+    Supplied,
+    gated,
+)
 
 PRECISIONS = [("f32", None), ("bf16", None), ("f32", "int8"), ("bf16", "int4")]
 
@@ -29,43 +43,33 @@ def supplying(rows):
 
 @pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
 def test_an_activation_is_exact_to_a_millionth(activation):
-    def describe(graph):
-        identity = Projection(ArrayWeight(np.ones((1, 1), np.float32)))
-        graph.head(graph.linear("f", graph.supplied(1), [identity], None, activation), None, None)
-
+    identity = Projection(ArrayWeight(np.ones((1, 1), np.float32)))
+    graph = Graph(Activate(Linear("f", Supplied(1), [identity]), activation))
     inputs = np.float32([*np.linspace(-12, 12, 4801), -1e30, -200, 200, 1e30, np.nan])[:, None]
-    found, wanted = states(load(describe), supplying(inputs)), ACTIVATIONS[activation](inputs.astype(float))
+    found, wanted = states(load(graph), supplying(inputs)), ACTIVATIONS[activation](inputs.astype(float))
     np.testing.assert_allclose(found, wanted, rtol=5e-7, atol=5e-7)
 
 
 @pytest.mark.parametrize(("dtype", "quantization"), PRECISIONS)
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
-@pytest.mark.parametrize("gated", [False, True])
-def test_a_layer_norm_and_an_activation_around_a_product(dtype, quantization, activation, gated):
-    def describe(graph):
-        parts, x = Parts(dtype=dtype), graph.supplied(70)
-        norm, first, second = parts.norm(70, layer=True), parts.projection(41, 70), parts.projection(41, 70)
-        if gated:
-            graph.head(graph.gated("up", x, first, second, norm, activation), None, None)
-        else:
-            graph.head(graph.linear("up", x, [first, second], norm, activation), None, None)
-
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_layer_norm_and_an_activation_around_a_product(dtype, quantization, activation, is_gated):
+    parts = Parts(dtype=dtype)
+    x = Normalize(Supplied(70), parts.norm(70, layer=True))
+    pair = [parts.projection(41, 70), parts.projection(41, 70)]
+    graph = Graph(
+        gated("up", x, *pair, activation) if is_gated else Activate(Linear("up", x, pair), activation)
+    )
     span = supplying(Parts(1).floats(30, 70) + 3)
-    found = states(load(describe, quantization), span)
-    assert_matches(found, describe, span, quantization or dtype)
+    found = states(load(graph, quantization), span)
+    assert_matches(found, graph, span, quantization or dtype)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_a_quantized_product_is_that_of_the_weights_as_they_were_rounded(quantization):
     """The weights' rounding would hide a small fault in the product, so each is checked by itself."""
     weight, inputs, rounding = Parts().weight(90, 192), Parts(1).floats(60, 192), Rounding(quantization)
-
-    def look_up(graph):
-        graph.head(graph.embed(weight), None, None)
-
-    def multiply(graph):
-        graph.head(graph.linear("f", graph.supplied(192), [Projection(weight)]), None, None)
-
+    look_up, multiply = Graph(Embed(weight)), Graph(Linear("f", Supplied(192), [Projection(weight)]))
     held = states(load(look_up, quantization), Span(list(range(90)), 0, [])).astype(float)
     assert_explained(held, weight.values, rounding.weights(weight.values))
     found = states(load(multiply, quantization), supplying(inputs))
@@ -73,15 +77,11 @@ def test_a_quantized_product_is_that_of_the_weights_as_they_were_rounded(quantiz
 
 
 def embedder(dtype="f32", segments=2):
-    def describe(graph):
-        parts = Parts(dtype=dtype)
-        x = graph.embed(parts.weight(50, 70), scale=1.5)
-        graph.add_lookup(x, parts.weight(40, 70), "position")
-        graph.add_lookup(x, parts.weight(segments, 70), "segment")
-        graph.add(x, graph.copy(x, parts.norm(70, layer=True)), parts.norm(70))
-        graph.head(x, None, parts.norm(70, layer=True))
-
-    return describe
+    parts = Parts(dtype=dtype)
+    x = Add(Embed(parts.weight(50, 70), 1.5), Lookup(parts.weight(40, 70), "position"))
+    x = Add(x, Lookup(parts.weight(segments, 70), "segment"))
+    x = Add(x, Normalize(Normalize(x, parts.norm(70, layer=True)), parts.norm(70)))
+    return Graph(x, parts.norm(70, layer=True))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
@@ -130,11 +130,8 @@ def test_a_graph_without_output_weights_or_pages_says_so():
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 def test_bfloat16_rounds_matrices_as_torch_does(dtype):
     weight = Parts(dtype=dtype).weight(45, 70)
-
-    def describe(graph):
-        graph.head(graph.linear("f", graph.supplied(70), [Projection(weight)]), None, None)
-
-    found = states(load(describe, bfloat16=True), supplying(np.eye(70, dtype=np.float32)))
+    graph = Graph(Linear("f", Supplied(70), [Projection(weight)]))
+    found = states(load(graph, bfloat16=True), supplying(np.eye(70, dtype=np.float32)))
     assert np.array_equal(found.T, torch.tensor(weight.values).bfloat16().float().numpy())
 
 
@@ -142,23 +139,12 @@ def mixture_and_norm(dtype="f32", count=19, chosen=3, renormalize=True, tied=Fal
     parts, shapes = Parts(dtype=dtype), [(41, 70), (41, 70), (70, 41)]
     experts = [Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(count)]
     router = Projection(parts.weight(count, 70, 0 if tied else 0.2))
-    return Mixture(router, experts, chosen, renormalize), parts.norm(70)
-
-
-def routed(scores, mixture):
-    """Each expert's share of each row."""
-    shares = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
-    np.put_along_axis(shares, np.argsort(-scores, kind="stable")[:, mixture.chosen :], 0, 1)
-    return shares / shares.sum(1, keepdims=True) if mixture.renormalize else shares
+    return (router, experts, chosen, renormalize), parts.norm(70)
 
 
 def mixer(dtype="f32", **options):
-    def describe(graph):
-        x = graph.supplied(70)
-        graph.add_mixture("experts", x, *mixture_and_norm(dtype, **options))
-        graph.head(x, None, None)
-
-    return describe
+    x, (mixture, norm) = Supplied(70), mixture_and_norm(dtype, **options)
+    return Graph(Add(x, mixture_of(Normalize(x, norm), *mixture)))
 
 
 @pytest.mark.parametrize(("dtype", "quantization"), PRECISIONS)
@@ -167,26 +153,24 @@ def mixer(dtype="f32", **options):
 )
 def test_a_mixture_is_the_weighted_sum_of_its_experts(dtype, quantization, options):
     """Run as a dense layer, an expert rounds just as in the mixture. That leaves float32's rounding alone."""
-    mixture, norm = mixture_and_norm(dtype, **options)
+    (router, experts, *choice), norm = mixture_and_norm(dtype, **options)
     span = supplying(Parts(1).floats(60, 70))
 
     def alone(expert):
-        def describe(graph):
-            inner = graph.gated("up", graph.supplied(70), expert.gate, expert.up, norm, "silu")
-            graph.head(graph.linear("down", inner, [expert.down]), None, None)
-
-        found = states(load(describe, quantization), span)
+        inner = gated("up", Normalize(Supplied(70), norm), expert.gate, expert.up, "silu")
+        graph = Graph(Linear("down", inner, [expert.down]))
+        found = states(load(graph, quantization), span)
         return (
             found,
-            expected(describe, span),
-            expected(describe, span, None, Rounding(quantization or dtype)),
+            expected(graph, span),
+            expected(graph, span, None, Rounding(quantization or dtype)),
         )
 
-    results, *references = np.stack([alone(expert) for expert in mixture.experts], 1)
+    results, *references = np.stack([alone(expert) for expert in experts], 1)
     assert_explained(results, *references)
 
     def mixed(inputs):
-        shares = routed(inputs @ mixture.router.weight.values.T, mixture)
+        shares = routed(inputs @ router.weight.values.T, *choice)
         return span.supplied + np.einsum("re,erw->rw", shares, results)
 
     inputs, rounding = normalized(span.supplied.astype(float), norm), Rounding("f32")
@@ -196,10 +180,10 @@ def test_a_mixture_is_the_weighted_sum_of_its_experts(dtype, quantization, optio
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_mixture_gives_a_row_the_same_bits_among_any_others(quantization):
-    describe, span = mixer("bf16", count=128, chosen=8), supplying(Parts(1).floats(1100, 70))
+    graph, span = mixer("bf16", count=128, chosen=8), supplying(Parts(1).floats(1100, 70))
     span.supplied[[5, 700]] = [[np.nan], [np.inf]]
     sound = np.isfinite(span.supplied[:, 0])
-    together = states(load(describe, quantization, threads=3), span)[sound]
+    together = states(load(graph, quantization, threads=3), span)[sound]
     assert np.isfinite(together).all()
     for size in (1, 50):
-        assert in_chunks(load(describe, quantization), span, size)[sound].tobytes() == together.tobytes()
+        assert in_chunks(load(graph, quantization), span, size)[sound].tobytes() == together.tobytes()

@@ -12,11 +12,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.cuda import graphs
+from tests.graph.parts import attention, mixture_of
 from tokenloom._backends.cuda.backend import CudaBackend
 from tokenloom._backends.cuda.interpreter import InterpretedDevice
 from tokenloom._backends.cuda.runner import CudaRunner
-from tokenloom._backends.graph import Expert, Heads, Mixture, Rope
 from tokenloom._backends.runner import LowRank, Span
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Embed,
+    Expert,
+    Linear,
+    Lookup,
+    Normalize,
+    Retain,
+    Rope,
+    gated,
+)
 from tokenloom._protocol.config import EngineConfig
 
 SIZES = {"INPUTS", "WIDTH", "PADDED_INPUTS", "PADDED_OUTPUTS"}
@@ -73,40 +87,35 @@ class Parts(graphs.Parts):
         return Unread(shape, 0)
 
 
-def llama_8b_layer(graph):
+def llama_8b_layer():
     parts, width, inner, vocab = Parts(), 4096, 14336, 128256
-    x = graph.embed(parts.weight(vocab, width))
-    qkv = graph.linear("qkv", x, [parts.projection(6144, width)], parts.norm(width))
-    attended = graph.attention(qkv, Heads(32, 8, 128, Rope((1.0,) * 64)))
-    graph.add_linear("out", x, attended, parts.projection(width, width))
+    x = Embed(parts.weight(vocab, width))
+    qkv = Linear("qkv", Normalize(x, parts.norm(width)), [parts.projection(6144, width)])
+    attended = attention(qkv, Heads(32, 8, 128, Rope((1.0,) * 64)))
+    x = Add(x, Linear("out", attended, [parts.projection(width, width)]))
     gate = parts.projection(inner, width)
-    gated = graph.gated("gate/up", x, gate, gate, parts.norm(width), "silu")
-    graph.add_linear("down", x, gated, parts.projection(width, inner))
-    graph.head(x, parts.weight(vocab, width), parts.norm(width))
+    widened = gated("gate/up", Normalize(x, parts.norm(width)), gate, gate, "silu")
+    x = Add(x, Linear("down", widened, [parts.projection(width, inner)]))
+    return Graph(x, parts.norm(width), parts.weight(vocab, width))
 
 
-def every_option(graph):
+def every_option():
     """The largest heads, and the branches that Llama leaves out."""
     parts, width = Parts(), 1024
-    x = graph.embed(parts.weight(8, width))
-    graph.add_lookup(x, parts.weight(8, width), "position")
-    graph.retain(x)
-    qkv = graph.linear(
-        "qkv", x, [parts.projection(2048, width, "qkv", True)], parts.norm(width, True), "gelu"
+    first = Add(Embed(parts.weight(8, width)), Lookup(parts.weight(8, width), "position"))
+    qkv = Linear(
+        "qkv", Normalize(first, parts.norm(width, True)), [parts.projection(2048, width, "qkv", True)]
     )
     heads = Heads(4, 2, 256, Rope((1.0,) * 32), window=512)
-    attended = graph.attention(qkv, replace(heads, query_norm=parts.norm(256), key_norm=parts.norm(256)))
-    graph.add(x, attended, parts.norm(width))
+    heads = replace(heads, query_norm=parts.norm(256), key_norm=parts.norm(256))
+    x = Add(first, Normalize(attention(Activate(qkv, "gelu"), heads), parts.norm(width)))
     expert = Expert(parts.projection(768, width), parts.projection(768, width), parts.projection(width, 768))
-    graph.add_mixture(
-        "experts", x, Mixture(parts.projection(12, width), [expert] * 12, 4, True), parts.norm(width)
-    )
-    graph.head(x, None, None)
+    mixed = mixture_of(Normalize(x, parts.norm(width)), parts.projection(12, width), [expert] * 12, 4, True)
+    return Graph(Add(x, mixed), retain=Retain(first))
 
 
 def load(describe):
-    backend = CudaBackend(CompilingDevice(describe.__name__), EngineConfig(model_path=""))
-    describe(backend)
+    backend = CudaBackend(CompilingDevice(describe.__name__), describe(), EngineConfig(model_path=""))
     return backend.load(1, lambda done, total: None)
 
 

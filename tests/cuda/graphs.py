@@ -4,8 +4,29 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenloom._backends.graph import Expert, Heads, Mixture, Norm, Projection, Rope
+from tests.graph.parts import attention, mixture_of
 from tokenloom._backends.runner import LowRank
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Attend,
+    Concatenate,
+    Embed,
+    Expert,
+    Linear,
+    Lookup,
+    Norm,
+    Normalize,
+    Projection,
+    Retain,
+    Rope,
+    StoreKv,
+    Supplied,
+    gated,
+    split,
+)
 
 VOCAB, WIDTH, INNER = 301, 72, 100  # none is a multiple of a tile
 
@@ -43,45 +64,51 @@ class Parts:
     def norm(self, size=WIDTH, centered=False):
         return Norm(self.vector(size, 1), 1e-5, centered, self.vector(size) if centered else None)
 
-    def attend(self, graph, x, heads, norm, named=False):
+    def attend(self, x, heads, norm, named=False):
         sizes = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
         parts = [
             self.projection(count * heads.dim, WIDTH, name * named, name != "k")
             for name, count in sizes.items()
         ]
-        return graph.attention(graph.linear("qkv", x, parts, norm), heads)
+        return attention(Linear("qkv", Normalize(x, norm) if norm else x, parts), heads)
 
 
-def decoder(graph):
+def decoder():
     """A plain layer, then one with a window, head norms and a partial rope."""
     parts = Parts()
     table = parts.weight(VOCAB, WIDTH)
-    x = graph.embed(table, 8.0)
+    x = Embed(table, 8.0)
     heads = Heads(6, 2, 24, Rope(tuple(0.5**i for i in range(12))))
-    graph.add_linear(
-        "out", x, parts.attend(graph, x, heads, parts.norm(), True), parts.projection(WIDTH, 144, "o")
-    )
+    x = Add(x, Linear("out", parts.attend(x, heads, parts.norm(), True), [parts.projection(WIDTH, 144, "o")]))
     gate, up = parts.projection(INNER, WIDTH, "gate", True), parts.projection(INNER, WIDTH, "up", True)
-    inner = graph.gated("gate/up", x, gate, up, parts.norm(), "silu")
-    graph.add_linear("down", x, inner, parts.projection(WIDTH, INNER, "down", True))
-    graph.retain(x)
+    inner = gated("gate/up", Normalize(x, parts.norm()), gate, up, "silu")
+    x = Add(x, Linear("down", inner, [parts.projection(WIDTH, INNER, "down", True)]))
 
     narrow = replace(heads, rope=Rope((1.0, 0.1, 0.01), 1.2), scale=0.3, window=70)
     narrow = replace(narrow, query_norm=parts.norm(24), key_norm=parts.norm(24))
-    sizes = (144, 48, 48)
-    qkv = graph.linear("qkv", x, [parts.projection(size, WIDTH) for size in sizes], parts.norm())
-    out = graph.linear("out", graph.attention(qkv, narrow), [parts.projection(WIDTH, 144)])
-    graph.add(x, out, parts.norm())
-    graph.head(x, table, parts.norm())
+    projections = [parts.projection(size, WIDTH) for size in (144, 48, 48)]
+    qkv = Linear("qkv", Normalize(x, parts.norm()), projections)
+    out = Linear("out", attention(qkv, narrow), [parts.projection(WIDTH, 144)])
+    return Graph(Add(x, Normalize(out, parts.norm())), parts.norm(), table, Retain(x))
 
 
-def llama_heads(graph):
+def llama_heads():
     """Heads of 128 and long sums, for which a GPU's compiler lays out and pipelines other code."""
     parts, width = Parts(), 1024
-    x = graph.embed(parts.weight(VOCAB, width), 32.0)
-    qkv = graph.linear("qkv", x, [parts.projection(768, width)], parts.norm(width))
-    attended = graph.attention(qkv, Heads(4, 1, 128, Rope(tuple(0.8**i for i in range(64)))))
-    graph.head(graph.linear("out", attended, [parts.projection(width, 512)]), None, None)
+    x, projection = Embed(parts.weight(VOCAB, width), 32.0), parts.projection(768, width)
+    qkv = Linear("qkv", Normalize(x, parts.norm(width)), [projection])
+    attended = attention(qkv, Heads(4, 1, 128, Rope(tuple(0.8**i for i in range(64)))))
+    return Graph(Linear("out", attended, [parts.projection(width, 512)]))
+
+
+def separate_norms():
+    """Norms that attention cannot take in: one over all the queries, and one of each head's values."""
+    parts = Parts()
+    x = Embed(parts.weight(VOCAB, WIDTH), 8.0)
+    queries, keys, values = split(Linear("qkv", x, [parts.projection(128, WIDTH)]), [64, 32, 32])
+    kv = StoreKv(keys, Normalize(values, parts.norm(16)), 16)
+    attended = Attend(Normalize(queries, parts.norm(64)), kv)
+    return Graph(Add(x, Linear("out", attended, [parts.projection(WIDTH, 64)])))
 
 
 def decoder_adapter(seed, names):
@@ -102,41 +129,37 @@ def decoder_adapter(seed, names):
     }
 
 
-def mixture(graph):
+def mixture():
     parts = Parts()
-    x = graph.embed(parts.weight(VOCAB, WIDTH), 8.0)
-    attended = parts.attend(graph, x, Heads(2, 2, 16), parts.norm())
-    graph.add_linear("out", x, attended, parts.projection(WIDTH, 32))
+    x = Embed(parts.weight(VOCAB, WIDTH), 8.0)
+    x = Add(x, Linear("out", parts.attend(x, Heads(2, 2, 16), parts.norm()), [parts.projection(WIDTH, 32)]))
     for renormalize in (True, False):
         experts = [
             Expert(parts.projection(40, WIDTH), parts.projection(40, WIDTH), parts.projection(WIDTH, 40))
             for _ in range(5)
         ]
-        graph.add_mixture(
-            "experts", x, Mixture(parts.projection(5, WIDTH), experts, 2, renormalize), parts.norm()
-        )
-    graph.head(x, parts.weight(VOCAB, WIDTH), parts.norm())
+        router = parts.projection(5, WIDTH)
+        x = Add(x, mixture_of(Normalize(x, parts.norm()), router, experts, 2, renormalize))
+    output = parts.weight(VOCAB, WIDTH)
+    return Graph(x, parts.norm(), output)
 
 
-def encoder(graph):
+def encoder():
     parts = Parts()
-    x = graph.embed(parts.weight(VOCAB, WIDTH))
-    graph.add_lookup(x, parts.weight(320, WIDTH), "position")
-    graph.add_lookup(x, parts.weight(2, WIDTH), "segment")
-    x = graph.copy(x, parts.norm(centered=True))
+    x = Add(Embed(parts.weight(VOCAB, WIDTH)), Lookup(parts.weight(320, WIDTH), "position"))
+    x = Normalize(Add(x, Lookup(parts.weight(2, WIDTH), "segment")), parts.norm(centered=True))
     for activation in ("gelu", "gelu_tanh"):
-        attended = parts.attend(graph, x, Heads(2, 2, 16, causal=False), None)
-        graph.add_linear("out", x, attended, parts.projection(WIDTH, 32))
+        attended = parts.attend(x, Heads(2, 2, 16, causal=False), None)
+        x = Add(x, Linear("out", attended, [parts.projection(WIDTH, 32)]))
         up = [parts.projection(INNER, WIDTH, biased=True)]
-        inner = graph.linear("up", x, up, parts.norm(centered=True), activation)
-        graph.add_linear("down", x, inner, parts.projection(WIDTH, INNER))
-    graph.head(x, None, parts.norm(centered=True))
+        inner = Activate(Linear("up", Normalize(x, parts.norm(centered=True)), up), activation)
+        x = Add(x, Linear("down", inner, [parts.projection(WIDTH, INNER)]))
+    return Graph(x, parts.norm(centered=True))
 
 
-def supplied(graph):
+def supplied():
     """No tokens are read, and there is no attention."""
-    parts = Parts()
-    rows = graph.supplied(40)
-    first = graph.linear("first", rows, [parts.projection(32, 40)], activation="relu")
-    joined = graph.concatenate([first, graph.copy(rows, parts.norm(40))])
-    graph.head(graph.linear("last", joined, [parts.projection(9, WIDTH)], activation="tanh"), None, None)
+    parts, rows = Parts(), Supplied(40)
+    first = Activate(Linear("first", rows, [parts.projection(32, 40)]), "relu")
+    joined = Concatenate((first, Normalize(rows, parts.norm(40))))
+    return Graph(Activate(Linear("last", joined, [parts.projection(9, WIDTH)]), "tanh"))

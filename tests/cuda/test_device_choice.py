@@ -89,7 +89,9 @@ import sys
 import tokenloom._worker.process
 from tokenloom._backends.registry import open_backend, return_device_memory, settle_device
 from tokenloom._protocol.config import EngineConfig
-open_backend(settle_device(EngineConfig(model_path="", threads=1)))
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Supplied
+open_backend(settle_device(EngineConfig(model_path="", threads=1)), Graph(Supplied(1)))
 return_device_memory()
 assert not {"torch", "triton"} & set(sys.modules)
 """

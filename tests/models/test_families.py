@@ -53,6 +53,12 @@ FAMILIES = {
     "gemma3": ("gemma3_text", GEMMA),
     "phi3": ("phi3", {"sliding_window": 70}),
     "phi3 with longrope": ("phi3", PHI_LONG),
+    "smollm3": ("smollm3", {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
+    "smollm3 with a window": (
+        "smollm3",
+        {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 50},
+    ),
+    "olmo2": ("olmo2", {"attention_bias": True}),
     "gpt2": ("gpt2", {}),
     "gpt2 with options": (
         "gpt2",
@@ -96,6 +102,8 @@ def test_quantized(tmp_path, family):
             ["rope_parameters"],
             PHI_LONG | {"rope_scaling": LONGROPE | {"rope_type": None, "type": "su"}},
         ),
+        ("smollm3", ["layer_types", "no_rope_layers", "rope_parameters", "tie_word_embeddings"], {}),
+        ("smollm3 with a window", ["layer_types"], {}),
         ("gpt2", ["tie_word_embeddings", "n_inner", "architectures", "scale_attn_weights"], {}),
     ],
 )

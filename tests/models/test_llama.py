@@ -7,7 +7,18 @@ import torch
 from tests.backends.rounding import assert_explained
 from tests.models.checker import check_logits, divergence
 from tests.models.rounded import run_rounded
-from tests.models.tiny import TOKENS, load, logits_of, save_llama
+from tests.models.tiny import (
+    TOKENS,
+    edit_config,
+    edit_tensors,
+    load,
+    logits_of,
+    reference_of,
+    save_llama,
+    save_model,
+)
+from tokenloom._models.loader import load_model
+from tokenloom._protocol.config import EngineConfig
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -59,6 +70,37 @@ def test_yarn_of_factor_8(tmp_path):
     assert divergence(reference, tmp_path / "control") > 0.1
     for quantization in None, "int8", "int4":
         check_logits(reference, tmp_path / "yarn", quantization=quantization)
+
+
+def test_attn_factor_multiplies_yarns_own_factor(tmp_path):
+    """As in vLLM and SGLang. transformers knows only the product, as attention_factor."""
+    product = {"attention_factor": 0.7 * (1 + 0.1 * np.log(4).item())}
+    reference = save_llama(tmp_path, rope_parameters=YARN | product)
+    edit_config(tmp_path, rope_parameters=YARN | {"attn_factor": 0.7})
+    check_logits(reference, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_stored_head_that_differs_wins_over_a_config_that_says_tied(tmp_path, model_type):
+    save_model(tmp_path, model_type, tie_word_embeddings=False)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    check_logits(reference_of(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_stored_copy_of_tied_embeddings_is_not_loaded(tmp_path, dtype):
+    def weight_bytes():
+        return load_model(EngineConfig(model_path=str(tmp_path)), lambda done, total: None).weight_bytes
+
+    save_llama(tmp_path, tie_word_embeddings=True)
+    tied = weight_bytes()
+    edit_tensors(
+        tmp_path / "model.safetensors",
+        lambda tensors: (
+            tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].to(dtype, copy=True)}
+        ),
+    )
+    assert weight_bytes() == tied
 
 
 def test_reads_the_older_spelling_of_rope_settings(tmp_path):

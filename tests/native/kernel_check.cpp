@@ -23,19 +23,19 @@ void build(Program& program, const std::shared_ptr<Device>& device, Format forma
     };
     const int qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.dim,
               heads_width = shape.heads * shape.dim;
-    const int x = program.add_slot(shape.hidden), qkv = program.add_slot(qkv_width);
-    const int attended = program.add_slot(heads_width), inner = program.add_slot(shape.inner);
+    const Value x = program.add_slot(shape.hidden), qkv = program.add_slot(qkv_width);
+    const Value attended = program.add_slot(heads_width), inner = program.add_slot(shape.inner);
     const auto table = random_matrix(device, format, shape.vocab, shape.hidden, false, random, digest);
-    program.add_lookup(Lookup(table, random.around(1, shape.hidden), LookupBy::token), x);
+    program.add(LookupOp(Lookup(table, random.around(1, shape.hidden), LookupBy::token), x));
     for (int layer = 0; layer < 2; ++layer) {
-        program.add_linear("qkv", linear(qkv_width, shape.hidden, false, false), x, qkv);
-        program.add_attention(qkv, attended);
-        program.add_linear("out", linear(shape.hidden, heads_width, false, true), attended, x);
-        program.add_linear("gate/up", linear(2 * shape.inner, shape.hidden, true, false), x, inner);
-        program.add_linear("down", linear(shape.hidden, shape.inner, false, true), inner, x);
+        program.add(LinearOp("qkv", linear(qkv_width, shape.hidden, false, false), x, qkv));
+        program.add(attention_op(layer, qkv, attended));
+        program.add(LinearOp("out", linear(shape.hidden, heads_width, false, true), attended, x));
+        program.add(LinearOp("gate/up", linear(2 * shape.inner, shape.hidden, true, false), x, inner));
+        program.add(LinearOp("down", linear(shape.hidden, shape.inner, false, true), inner, x));
     }
-    const LayerHeads heads{{random.around(0.3f, shape.dim / 2)}};
-    program.set_attention(shape.heads, shape.kv_heads, shape.dim, true, {heads, heads}, 16);
+    const LayerHeads heads{shape.heads, shape.kv_heads, shape.dim, {random.around(0.3f, shape.dim / 2)}};
+    program.set_attention(true, {heads, heads}, 16);
     const Linear head = linear(shape.vocab, shape.hidden, false, false);
     program.set_head(head, x, RowNorm(random.around(1, shape.hidden), 1e-5f));
 }

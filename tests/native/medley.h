@@ -14,32 +14,32 @@ class Medley {
           program_(device_),
           format_(format),
           causal_(causal) {
-        const int x = program_.add_slot(kHidden), y = program_.add_slot(kHidden),
-                  qkv = program_.add_slot(kQkv);
-        const int attended = program_.add_slot(kHeads * kDim), inner = program_.add_slot(kInner);
+        const Value x = program_.add_slot(kHidden), y = program_.add_slot(kHidden),
+                    qkv = program_.add_slot(kQkv);
+        const Value attended = program_.add_slot(kHeads * kDim), inner = program_.add_slot(kInner);
         for (const LookupBy by : {LookupBy::token, LookupBy::position, LookupBy::segment}) add_lookup(by, x);
-        program_.add_copy(x, y, 0, norm(kHidden, true), false);
-        program_.add_copy(y, x, 0, norm(kHidden, false), true);
-        program_.add_linear("qkv", linear(kQkv, kHidden, false, false, Activation::none), x, qkv);
+        program_.add(CopyOp(norm(kHidden, true), x, y, false));
+        program_.add(CopyOp(norm(kHidden, false), y, x, true));
+        program_.add(LinearOp("qkv", linear(kQkv, kHidden, false, false, Activation::none), x, qkv));
         for (int layer = 0; layer < 2; ++layer) {
-            program_.add_attention(qkv, attended);
-            program_.add_linear("out", linear(kHidden, kHeads * kDim, false, true, Activation::none),
-                                attended, x);
+            program_.add(attention_op(layer, qkv, attended));
+            program_.add(
+                LinearOp("out", linear(kHidden, kHeads * kDim, false, true, Activation::none), attended, x));
         }
-        if (causal) program_.add_retain(x);
+        if (causal) program_.add(RetainOp(x));
         using enum Activation;
         for (const Activation activation : {gelu, silu, gelu_tanh, relu, tanh}) {
             const bool gated = (activation == silu || activation == gelu_tanh) == causal;
-            program_.add_linear("up", linear(gated ? 2 * kInner : kInner, kHidden, gated, false, activation),
-                                x, inner);
-            program_.add_linear("down", linear(kHidden, kInner, false, true, none), inner, x);
+            program_.add(LinearOp(
+                "up", linear(gated ? 2 * kInner : kInner, kHidden, gated, false, activation), x, inner));
+            program_.add(LinearOp("down", linear(kHidden, kInner, false, true, none), inner, x));
         }
         add_mixture(x);
-        LayerHeads first{{random_.around(0.3f, 4), 1.1}, 0.3}, second;
+        LayerHeads first{kHeads, 1, kDim, {random_.around(0.3f, 4), 1.1}, 0.3}, second{kHeads, 1, kDim};
         first.query_norm = norm(kDim, false);
         first.key_norm = norm(kDim, false);
         if (causal) first.window = 70, second.window = 3;
-        program_.set_attention(kHeads, 1, kDim, causal, {first, second}, 16);
+        program_.set_attention(causal, {first, second}, 16);
         program_.set_head({}, x, norm(kHidden, true));
         add_adapters();
     }
@@ -79,7 +79,7 @@ class Medley {
         return Linear(matrix, norm(width, !adds), bias, adds, activation);
     }
 
-    void add_lookup(LookupBy by, int output) {
+    void add_lookup(LookupBy by, Value output) {
         const auto values = random_.around(0, kTableRows * kHidden);
         const Rows rows{reinterpret_cast<const uint8_t*>(values.data()), Dtype::f32, kTableRows, kHidden};
         Lookup::Source source = std::make_shared<Table>(device_, rows);
@@ -88,17 +88,17 @@ class Medley {
             source = std::make_shared<Matrix>(device_, Format::bf16, kTableRows, kHidden, false);
             std::get<0>(source)->pack({rows}, gains);
         }
-        program_.add_lookup(Lookup(source, gains, by), output);
+        program_.add(LookupOp(Lookup(source, gains, by), output));
     }
 
-    void add_mixture(int total) {
+    void add_mixture(Value total) {
         std::vector<Linear> ups, downs;
         for (int expert = 0; expert < kExperts; ++expert) {
             ups.push_back(linear(2 * kInner, kHidden, true, false, Activation::silu));
             downs.push_back(linear(kHidden, kInner, false, false, Activation::none));
         }
         const Linear router = linear(kExperts, kHidden, false, false, Activation::none);
-        program_.add_mixture("experts", Mixture(router, ups, downs, 3, causal_), total);
+        program_.add(MixtureOp("experts", Mixture(router, ups, downs, 3, causal_), total, total));
     }
 
     // Parts that share a vector of lanes, an output that is added on, and both halves of a gated layer.

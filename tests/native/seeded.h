@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "runtime/ops.h"
 #include "runtime/program.h"
 
 namespace tokenloom {
@@ -56,6 +57,13 @@ inline std::shared_ptr<Matrix> random_matrix(const std::shared_ptr<Device>& devi
     matrix->pack({rows}, gains);
     for (const uint8_t byte : matrix->bytes()) digest.add(byte);
     return matrix;
+}
+
+// Of queries, keys and values that lie side by side.
+inline AttentionOp attention_op(int layer, Value qkv, Value output) {
+    const int queries = output.width, keys = (qkv.width - queries) / 2;
+    return {layer, qkv.columns(0, queries), qkv.columns(queries, keys), qkv.columns(queries + keys, keys),
+            output};
 }
 
 }  // namespace tokenloom

@@ -1,4 +1,4 @@
-"""The ranks of one model as a torch.distributed group, on loopback."""
+"""The shards of one model as a torch.distributed group, on loopback."""
 
 import os
 import socket
@@ -9,21 +9,19 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tokenloom._backends.ranks import Meeting
-
 _JOIN_LIMIT = timedelta(seconds=300)  # the others may still be importing torch
 
 
 class TorchGroup:
     """A process has one at most. It blocks until all ranks have come."""
 
-    def __init__(self, library: str, meeting: Meeting, seconds: float) -> None:
-        self.rank, self.size = meeting.rank, meeting.size
+    def __init__(self, library: str, rank: int, size: int, descriptor: int, seconds: float) -> None:
+        self.rank, self.size = rank, size
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        with socket.socket(fileno=os.dup(meeting.descriptor)) as listener:
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
             host, port = listener.getsockname()
-        listening = meeting.descriptor if self.rank == 0 else None
+        listening = descriptor if self.rank == 0 else None
         store = dist.TCPStore(host, port, self.size, self.rank == 0, _JOIN_LIMIT, master_listen_fd=listening)
         limit = timedelta(seconds=seconds)
         dist.init_process_group(library, store=store, rank=self.rank, world_size=self.size, timeout=limit)

@@ -2,47 +2,21 @@
 
 import os
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from tokenloom._backends.graph import Graph
-from tokenloom._backends.runner import Runner
-from tokenloom._protocol.config import EngineConfig, Quantization
+from tokenloom._backends.backend import Backend
+from tokenloom._graph.graph import Graph
+from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 
 _GPU_ONLY = ("mem_fraction_static", "cuda_graph_max_bs_decode")
 
 
-class Backend(Graph[Any], Protocol):
-    """A graph that can be loaded once it is described. Nothing is read before `load`."""
-
-    threads: int
-    isa: str
-    saves_packed_weights: bool  # whether `load` may keep what it converts on disk, for the next start
-    numerics: str  # equal on two machines exactly when they promise the same bits
-
-    def companion(self, quantization: Quantization | None) -> "Backend":
-        """An empty graph for a model that takes turns with this one, and is loaded after it.
-
-        The two share threads, and the embeddings and output weights if both are given the same.
-        """
-
-    def available_bytes(self) -> int: ...
-
-    def weight_bytes(self) -> int:
-        """The most that the loaded weights will take."""
-
-    def page_bytes(self) -> int: ...
-
-    def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> Runner: ...
-
-
 def settle_device(config: EngineConfig) -> EngineConfig:
     """The settings with `auto` decided, which the log is told. Refuses what the device cannot do."""
-    return _settle_ranks(_settle_device(config))
+    return _settle_shards(_settle_device(config))
 
 
 def _settle_device(config: EngineConfig) -> EngineConfig:
@@ -65,7 +39,7 @@ def _settle_device(config: EngineConfig) -> EngineConfig:
     return replace(config, device="cuda")
 
 
-def _settle_ranks(config: EngineConfig) -> EngineConfig:
+def _settle_shards(config: EngineConfig) -> EngineConfig:
     if config.tp_size == 1:
         if config.tp_backend != "auto":
             raise StartupError("--tp-backend needs a --tp-size above 1.")
@@ -83,26 +57,31 @@ def _settle_ranks(config: EngineConfig) -> EngineConfig:
         import torch
 
         if (count := torch.cuda.device_count()) < config.tp_size:
-            raise StartupError(f"--tp-size {config.tp_size} needs a GPU for each rank, and sees {count}.")
+            raise StartupError(f"--tp-size {config.tp_size} needs a GPU for each shard, and sees {count}.")
     return replace(config, tp_backend=chosen)
 
 
-def open_backend(config: EngineConfig) -> Backend:
+def open_backend(config: EngineConfig, graph: Graph) -> Backend:
     """`config` has been through `settle_device`."""
     if config.device == "cuda":
         from tokenloom._backends.cuda.backend import CudaBackend
         from tokenloom._backends.cuda.startup import open_gpu
 
-        return CudaBackend(open_gpu(config.threads), config)
+        return CudaBackend(open_gpu(config.threads), graph, config)
 
     from tokenloom._backends.cpu.backend import CpuBackend, open_device
 
-    return CpuBackend(open_device(config.threads), config.quantization, bfloat16=config.dtype == "bfloat16")
+    return CpuBackend(
+        open_device(config.threads), graph, config.quantization, bfloat16=config.dtype == "bfloat16"
+    )
 
 
 def available_bytes(config: EngineConfig) -> int:
     if config.device == "cuda":
-        return open_backend(config).available_bytes()
+        from tokenloom._backends.cuda import backend
+        from tokenloom._backends.cuda.startup import open_gpu
+
+        return backend.available_bytes(open_gpu(config.threads), config)
     from tokenloom._backends.cpu import machine
 
     return machine.available_bytes()

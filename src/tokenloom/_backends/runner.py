@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from tokenloom._graph.weights import Floats as Floats
 
 MAX_LOGIT_ROWS = 256
 """The most rows that one `logits` call takes, which bounds its memory."""
@@ -19,9 +19,9 @@ class Span(NamedTuple):
     start: int  # position of the first token; the KV before it is already in `pages`
     pages: list[int]  # covers at least start + len(tokens) tokens
     embeds: Floats | None = None  # replaces the embeddings of the first len(embeds) tokens
-    supplied: Floats | None = None  # one row for each token, if the model's graph has `supplied`
+    supplied: Floats | None = None  # one row for each token, if the model's graph has `Supplied`
     adapter: int = 0  # a number given to `add_adapter`; 0 is none
-    second_segment: int | None = None  # the first position in segment 1, for `add_lookup`
+    second_segment: int | None = None  # the first position in segment 1, for `Lookup`
 
 
 class LowRank(NamedTuple):
@@ -64,7 +64,7 @@ class Runner(Protocol):
         """As `hidden_states`, before the final norm."""
 
     def retained(self, pages: list[int], start: int, count: int) -> Floats:
-        """A copy of what the graph's `retain` kept for `count` positions of a sequence, from `start` on."""
+        """A copy of what the graph's `Retain` kept for `count` positions of a sequence, from `start` on."""
 
     def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
         """Pick a token for each draw; -1 where a row has a NaN or +inf, or nothing but -inf."""

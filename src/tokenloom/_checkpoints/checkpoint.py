@@ -14,12 +14,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._backends.graph import Dtype, Projection
-from tokenloom._backends.runner import Floats
 from tokenloom._checkpoints.folder import is_gguf
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats, transposed
 from tokenloom._files import read_json
+from tokenloom._graph.ops import Projection
+from tokenloom._graph.weights import Dtype, Floats
 from tokenloom._protocol.errors import StartupError
 
 _DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -70,6 +70,10 @@ class Checkpoint:
         """The view under whichever prefix has `name`, or else under the first."""
         views = [self.under(prefix) for prefix in prefixes]
         return next((view for view in views if name in view), views[0])
+
+    def as_saved(self) -> "Checkpoint":
+        """This view of the files alone: no overlay shows in it, and what is read from it is not noted."""
+        return self
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in (self._gguf or self._entries)

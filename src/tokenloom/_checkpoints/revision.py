@@ -10,13 +10,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenloom._backends.graph import Dtype
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats
 from tokenloom._files import read_json
-from tokenloom._graph.weights import is_float
+from tokenloom._graph.weights import Dtype, is_float
 from tokenloom._protocol.errors import StartupError
 
 _OUTPUT_WEIGHTS = "lm_head.weight"
@@ -51,6 +50,9 @@ class Revision(Checkpoint):
         self.overlays = overlays
         self._base = Checkpoint(folder) if overlays else None
         self._used: dict[str, Tensor] = {}  # by full name, and shared with every view
+
+    def as_saved(self) -> Checkpoint:
+        return (self._base or Checkpoint(self.folder)).under(self._prefix.removesuffix("."))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = super().tensor(name, *shape)

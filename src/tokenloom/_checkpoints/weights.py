@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._backends.graph import Dtype, Projection, Weight
-from tokenloom._backends.runner import Floats
+from tokenloom._graph.ops import Projection
+from tokenloom._graph.weights import Dtype, Floats, Weight
 
 
 @dataclass(frozen=True)

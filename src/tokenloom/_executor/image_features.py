@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tokenloom._backends.runner import Floats
-from tokenloom._models.vision import TileEncoder
+from tokenloom._models.model import TileEncoder
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import SharedFile
 from tokenloom._protocol.worker import Submit

@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.float32]
+
 FloatDtype = Literal["f32", "f16", "bf16"]
 BlockDtype = Literal[
     "q8_0",

@@ -1,6 +1,6 @@
 """How much memory is left beside the weights, and how many KV pages take it."""
 
-from tokenloom._backends.registry import Backend
+from tokenloom._backends.backend import Backend
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError

@@ -5,17 +5,19 @@ the next feature. The target retains its features, so a head's graph has a part 
 """
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._backends.graph import Graph, Value, Weight
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._files import read_json
-from tokenloom._models.decoder import Ends, Tap
-from tokenloom._models.families.llama import Llama
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Add, Concatenate, Embed, Linear, Normalize, Op, Retain, Supplied
+from tokenloom._graph.weights import Weight
+from tokenloom._models.decoder import Decoder, Layer
+from tokenloom._models.model import Model
 from tokenloom._protocol.errors import StartupError
 
 # Later variants, which have the same tensor names and would load but draft badly.
@@ -35,8 +37,6 @@ class _Config(msgspec.Struct):
 
 
 class Head:
-    """Call `tap` before the target is described, and `describe` after."""
-
     def __init__(self, folder: Path, is_eagle3: bool) -> None:
         self.token_ids: NDArray[np.int64] | None = None
         self._title = f"The {'EAGLE3' if is_eagle3 else 'EAGLE'} head in {folder}"
@@ -45,10 +45,10 @@ class Head:
         settings = read_json(folder / "config.json")
         try:
             self._config = msgspec.convert(settings, _Config)
-            self._layers = Llama(settings, checkpoint, prefix="")
+            self._decoder = Decoder(settings, checkpoint, prefix="")
         except msgspec.ValidationError as error:
             raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
-        self._hidden = self._layers.config.hidden_size
+        self._hidden = self._decoder.config.hidden_size
         for name in _UNSUPPORTED:
             if settings.get(name):
                 raise StartupError(f"{self._title} sets {name}, which is not supported.")
@@ -58,10 +58,11 @@ class Head:
         if f"{mark}.self_attn.q_proj.weight" in checkpoint:
             raise StartupError(f"{self._title} has the tensors of {other}: {mark}.*.")
 
-    def tap(self, target: Graph[Value], settings: dict[str, Any]) -> Tap[Value] | None:
-        """Refuses a target that the head was not made for. EAGLE3's feature fuses three layers' inputs."""
+    def retained(self, target: Model) -> Retain:
+        """The target's feature. Refuses a target that the head was not made for."""
+        settings = target.settings
         sizes = (
-            ("vocab_size", self._layers.config.vocab_size, settings["vocab_size"]),
+            ("vocab_size", self._decoder.config.vocab_size, settings["vocab_size"]),
             ("hidden_size", self._hidden, settings["hidden_size"]),
             ("target_hidden_size", self._config.target_hidden_size or self._hidden, settings["hidden_size"]),
         )
@@ -69,7 +70,7 @@ class Head:
             if ours != theirs:
                 raise StartupError(f"{self._title} has {name} {ours}, but the model needs {theirs}.")
         if not self._is_eagle3:
-            return None
+            return Retain(Normalize(target.states[-1], target.final_norm))
         depth = msgspec.convert(settings.get("num_hidden_layers"), int)
         named = self._config.eagle_config.eagle_aux_hidden_state_layer_ids
         tapped = sorted({index + 1 for index in named} if named else {2, depth // 2, depth - 3})
@@ -78,44 +79,38 @@ class Head:
                 f"{self._title} needs three different eagle_aux_hidden_state_layer_ids before the last of "
                 f"the model's {depth} layers, not {[index - 1 for index in tapped]}."
             )
-        inputs: list[Value] = []
+        return Retain(self._fuse(*(target.states[index] for index in tapped)))
 
-        def read_layer(index: int, x: Value) -> None:
-            if index == tapped[-1]:
-                target.retain(self._fuse(target, [*inputs, x]))
-            elif index in tapped:
-                inputs.append(target.copy(x))
-
-        return read_layer
-
-    def describe(self, graph: Graph[Value], target: Graph[Value], ends: Ends[Value]) -> None:
-        layers, hidden = self._layers, self._hidden
+    def graph(self, target: Model) -> Graph:
+        decoder = self._decoder
         # Training leaves the embeddings frozen, so a head's own copy, if it has one, is the target's.
-        embedded, x = graph.embed(ends.embeddings), graph.supplied(hidden)
+        embedded, feature = Embed(target.embed.table), Supplied(self._hidden)
         if self._is_eagle3:
-            embedded = graph.copy(embedded, layers.norm("midlayer.input_layernorm"))
-            joined = graph.concatenate([embedded, graph.copy(x, layers.norm("midlayer.hidden_norm"))])
-            layers.add_attention(graph, 0, "midlayer", x, joined, 2 * hidden, None)
-            layers.add_mlp(graph, 0, "midlayer", x)
-            graph.head(x, self._draft_output(ends.output), layers.norm("norm"))
-            return
-        target.retain(target.copy(ends.final, ends.final_norm))
-        x = self._fuse(graph, [embedded, x])
-        for index in range(layers.config.num_hidden_layers):
-            layer = f"layers.{index}"
-            norm = layers.norm(f"{layer}.input_layernorm") if index else None
-            layers.add_attention(graph, index, layer, x, x, hidden, norm)
-            layers.add_mlp(graph, index, layer, x)
-        graph.head(x, ends.output, None)
+            layer = Layer(decoder, "midlayer", 0)
+            joined = Concatenate(
+                (layer.normalize("input_layernorm", embedded), layer.normalize("hidden_norm", feature))
+            )
+            return Graph(
+                self._layer(layer, feature, joined), decoder.norm("norm"), self._draft_output(target.output)
+            )
+        x = self._fuse(embedded, feature)
+        for index in range(decoder.config.num_hidden_layers):
+            layer = Layer(decoder, f"layers.{index}", index)
+            x = self._layer(layer, x, layer.normalize("input_layernorm", x) if index else x)
+        return Graph(x, None, target.output)
 
-    def _fuse(self, graph: Graph[Value], parts: list[Value]) -> Value:
+    def _layer(self, layer: Layer, x: Op, attention_input: Op) -> Op:
+        x = Add(x, layer.attention(attention_input, self._decoder.rope))
+        return Add(x, layer.mlp(layer.normalize("post_attention_layernorm", x)))
+
+    def _fuse(self, *parts: Op) -> Op:
         biased = self._config.bias or "fc.bias" in self._checkpoint
         fc = self._checkpoint.projection("fc", self._hidden, len(parts) * self._hidden, biased)
-        return graph.linear("fc", graph.concatenate(parts), [fc])
+        return Linear("fc", Concatenate(parts), [fc])
 
     def _draft_output(self, target_output: Weight) -> Weight:
         """EAGLE3 may score only frequent tokens; d2t then holds each one's distance to its target id."""
-        checkpoint, vocab_size = self._checkpoint, self._layers.config.vocab_size
+        checkpoint, vocab_size = self._checkpoint, self._decoder.config.vocab_size
         count = self._config.draft_vocab_size or vocab_size
         if count != vocab_size:
             self.token_ids = ids = checkpoint.integers("d2t", count) + np.arange(count)

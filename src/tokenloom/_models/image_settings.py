@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from tokenloom._backends.runner import Floats
 from tokenloom._files import read_json, read_optional_json
+from tokenloom._graph.weights import Floats
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
 

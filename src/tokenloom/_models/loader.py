@@ -3,26 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._backends.registry import Backend, open_backend
+from tokenloom._backends.backend import Backend
+from tokenloom._backends.registry import open_backend
 from tokenloom._backends.runner import Runner
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.folder import model_folder
-from tokenloom._files import read_json
+from tokenloom._files import read_json, read_text
+from tokenloom._graph.graph import Graph
 from tokenloom._models import budget
-from tokenloom._models import lookup as families
-from tokenloom._models.decoder import Decoder
-from tokenloom._models.vision import TakesImages, TileEncoder
+from tokenloom._models.model import Model, Settings, TileEncoder, describe_model
 from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
-from tokenloom._protocol.model_types import check_servable
+from tokenloom._protocol.model_types import CLASSIFIER, FAMILIES, check_servable
 
 if TYPE_CHECKING:
     from tokenloom._models.eagle import Head
@@ -75,7 +75,7 @@ def load_model(
     checkpoint: Checkpoint | None = None,
     page_count: int | None = None,
     memory_share: float = 1.0,
-    opener: Callable[[EngineConfig], Backend] | None = None,
+    opener: Callable[[EngineConfig, Graph], Backend] | None = None,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
@@ -83,23 +83,18 @@ def load_model(
     """
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
-    backend = (opener or open_backend)(config)
     head = _eagle_head(config)
     try:
-        architecture, model = _open_model(config, settings, checkpoint)
+        architecture, model, pooled = _open_model(config, settings, checkpoint)
         common = msgspec.convert(model.settings, _CommonConfig)
-        if isinstance(model, Decoder):
-            ends = model.describe(backend, head.tap(backend, model.settings) if head else None)
-        else:
-            model.describe(backend)
+        graph = model.pooling() if pooled else model.generating(head.retained(model) if head else None)
     except (msgspec.ValidationError, ArithmeticError) as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
-    pooled = None if isinstance(model, Decoder) else model
+    backend = (opener or open_backend)(config, graph)
     backends = [backend]
     if head:
-        backends.append(backend.companion(_draft_quantization(config)))
-        head.describe(backends[1], backend, ends)
-    vision = model.describe_vision(backend, folder) if isinstance(model, TakesImages) else None
+        backends.append(backend.companion(head.graph(model), _draft_quantization(config)))
+    vision = model.vision(backend, folder) if model.vision and not pooled else None
     backends += vision.backends if vision else ()
 
     context_length = config.context_length or (
@@ -147,18 +142,34 @@ def _draft_quantization(config: EngineConfig) -> Quantization | None:
 
 
 def _open_model(
-    config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint | None
-) -> "tuple[str, Decoder | PooledModel]":
+    config: EngineConfig, settings: Settings, checkpoint: Checkpoint | None
+) -> "tuple[str, Model, PooledModel | None]":
     """Also returns the architecture, which is refused before a fault in the weight files is."""
     check_servable(settings)
     folder = model_folder(config.model_path)
-    if families.gives_vectors(config, settings):
+    names = msgspec.convert(settings.get("architectures") or [], list[str])
+    expected = FAMILIES[settings["model_type"]].architecture
+    if config.is_embedding or expected is None or _gives_vectors(folder, names[0] if names else ""):
         from tokenloom._models.pooled import PooledModel, pooling_architecture
 
         architecture = pooling_architecture(settings)
-        return architecture, PooledModel(config, settings, checkpoint or Checkpoint(folder))
-    architecture = families.generating_architecture(settings)
-    return architecture, families.open_decoder(settings, checkpoint or Checkpoint(folder))
+        pooled = PooledModel(config, settings, checkpoint or Checkpoint(folder))
+        return architecture, pooled.body, pooled
+    if names and names[0] != expected:
+        known = ", ".join(family.architecture for family in FAMILIES.values() if family.architecture)
+        raise StartupError(
+            f"The architecture {names[0]!r} of model_type {settings['model_type']!r} is not supported; "
+            f"tokenloom generates with {known}."
+        )
+    return expected, describe_model(settings, checkpoint or Checkpoint(folder)), None
+
+
+def _gives_vectors(folder: Path, architecture: str) -> bool:
+    if architecture.endswith(CLASSIFIER) or (architecture.endswith("Model") and "Head" not in architecture):
+        return True
+    # A reranker that ends in LogitScore reads the next token's logits, so it is a model that generates.
+    listing = folder / "modules.json"
+    return listing.exists() and '.LogitScore"' not in read_text(listing)
 
 
 def _eagle_head(config: EngineConfig) -> "Head | None":

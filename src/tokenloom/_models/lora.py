@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tokenloom._backends.runner import Floats, LowRank
+from tokenloom._backends.runner import LowRank
 from tokenloom._checkpoints.checkpoint import floats_in
 from tokenloom._checkpoints.weights import whole_of
+from tokenloom._graph.weights import Floats
 from tokenloom._models.lora_patterns import values_by_module
 from tokenloom._protocol.errors import RequestError, StartupError
 

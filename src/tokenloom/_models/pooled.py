@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenloom._backends.registry import Backend
+from tokenloom._backends.backend import Backend
 from tokenloom._backends.runner import Runner
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_optional_json
-from tokenloom._models.decoder import Count
-from tokenloom._models.families.bert import Encoder, Stage
-from tokenloom._models.lookup import CLASSIFIER, open_decoder
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Activate, Linear, Op, Supplied
+from tokenloom._models.model import Count, Stage, describe_model
 from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.model_types import ENCODERS
+from tokenloom._protocol.model_types import CLASSIFIER, FAMILIES
 from tokenloom._protocol.pooling import PoolerInfo
 
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")  # whose own head, if any, is left out
@@ -54,13 +54,13 @@ class _Labels(msgspec.Struct):
 
 
 class PooledModel:
-    """Call `describe`, load that graph, then call `load`. Bad settings raise `msgspec.ValidationError`."""
+    """Load the graph of `body`, then call `load`. Bad settings raise `msgspec.ValidationError`."""
 
     def __init__(self, config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
         _refuse_generation_options(config)
-        is_encoder = settings["model_type"] in ENCODERS
-        self._body = Encoder(settings, checkpoint) if is_encoder else open_decoder(settings, checkpoint)
-        self.settings = self._body.settings
+        self._is_encoder = is_encoder = FAMILIES[settings["model_type"]].architecture is None
+        self.body = describe_model(settings, checkpoint)
+        self.settings = self.body.settings
         self._checkpoint = checkpoint
         self._modules = modules = SentenceModules(
             model_folder(config.model_path), self.settings["hidden_size"], checkpoint
@@ -92,25 +92,19 @@ class PooledModel:
             **about,
         )
 
-    def check_context(self, length: int) -> None:
-        self._body.check_context(length)
-
-    def describe(self, graph: Backend) -> None:
-        self._body.describe_states(graph)
-
     def load(self, backend: Backend) -> LoadedPooler:
         """The last layers are a graph of their own: a BLAS would give other bits on other machines."""
         layers = None
         if self._stages:
-            graph = backend.companion(None)
-            x = graph.supplied(self._pooled_width)
+            x: Op = Supplied(self._pooled_width)
             for projection, activation in self._stages:
-                x = graph.linear("pooled", x, [replace(projection, name="")], activation=activation)
-            graph.head(x, None, None)
-            layers = graph.load(0, lambda done, total: None)
-        encoder = self._body if isinstance(self._body, Encoder) else None
-        has_segments = encoder is not None and encoder.has_segments
-        return LoadedPooler(self._info, self._modes, layers, self._normalizes, encoder is None, has_segments)
+                x = Linear("pooled", x, [replace(projection, name="")])
+                x = Activate(x, activation) if activation else x
+            layers = backend.companion(Graph(x), None).load(0, lambda done, total: None)
+        is_causal = not self._is_encoder
+        return LoadedPooler(
+            self._info, self._modes, layers, self._normalizes, is_causal, self.body.has_segments
+        )
 
     def _context_length(self, tokenizer: Path) -> int:
         """Current releases of sentence-transformers save `max_seq_length` as the tokenizer's limit."""
@@ -140,8 +134,8 @@ class PooledModel:
         if relevance not in ("sigmoid", "identity"):
             raise StartupError(f"The cross-encoder's activation function {activation!r} is not supported.")
         about = {"task": "classify", "labels": labels, "probabilities": probabilities, "relevance": relevance}
-        if isinstance(self._body, Encoder):
-            return self._body.classifier(len(labels)), about
+        if self.body.classifier:
+            return self.body.classifier(len(labels)), about
         hidden, checkpoint = self.settings["hidden_size"], self._checkpoint
         score = checkpoint.projection("score", len(labels), hidden, "score.bias" in checkpoint)
         return [(score, None)], about | {"skipped_last_token": config.pad_token_id}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tokenloom._backends.graph import Rope
+from tokenloom._graph.ops import Rope
 from tokenloom._protocol.errors import StartupError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -13,7 +13,7 @@ _Length = Annotated[float, msgspec.Meta(gt=1)]
 
 _SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 # These would change the rotation in ways that are not implemented.
-_UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "attn_factor", "full_attention")
+_UNSUPPORTED = ("mrope_section", "short_mscale", "long_mscale", "full_attention")
 
 
 class RopeSettings(msgspec.Struct):
@@ -24,6 +24,9 @@ class RopeSettings(msgspec.Struct):
     factor: _Positive | None = None
     original_max_position_embeddings: _Length | None = None
     attention_factor: _Positive | None = None
+    attn_factor: _Positive = (
+        1.0  # multiplies YaRN's own factor, as in vLLM and SGLang; transformers ignores it
+    )
     low_freq_factor: _Positive = 1.0
     high_freq_factor: _Positive = 4.0
     beta_fast: _Positive = 32.0
@@ -55,6 +58,10 @@ class RopeSettings(msgspec.Struct):
         dim = int(head_dim * self.partial_rotary_factor)
         if dim % 2 or not dim:
             raise StartupError(f"partial_rotary_factor leaves {dim} dimensions, which do not form pairs.")
+        if self.attn_factor != 1 and self.rope_type != "yarn":
+            raise StartupError(
+                "attn_factor among the rope settings in config.json is supported only with yarn."
+            )
         plain = [self.rope_theta ** (-index / dim) for index in range(0, dim, 2)]
         match self.rope_type:
             case "default":
@@ -100,7 +107,7 @@ class RopeSettings(msgspec.Struct):
         if self.mscale and self.mscale_all_dim:
             scale = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         blended = (self._blend(frequency, 1 - share) for frequency, share in zip(plain, slowed, strict=True))
-        return Rope(tuple(blended), self.attention_factor or scale)
+        return Rope(tuple(blended), self.attention_factor or scale * self.attn_factor)
 
     def _longrope(self, plain: list[float]) -> Rope:
         if len(self.short_factor) != len(plain):

@@ -5,11 +5,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from tokenloom._backends.graph import Activation
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._files import read_optional_json, read_text
-from tokenloom._models.decoder import Count
-from tokenloom._models.families.bert import Stage
+from tokenloom._graph.ops import Activation
+from tokenloom._models.model import Count, Stage
 from tokenloom._protocol.errors import StartupError
 
 _T = TypeVar("_T")

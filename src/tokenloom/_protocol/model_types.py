@@ -6,31 +6,37 @@ from tokenloom._protocol.errors import StartupError
 
 
 class Family(NamedTuple):
-    architecture: str  # of the checkpoints that generate
-    module: str  # in `_models`
-    class_name: str
+    architecture: str | None  # of the checkpoints that generate; an encoder has none
+    describer: str  # FILE:FUNCTION in `_models/families`
 
 
-DECODERS = {
-    "llama": Family("LlamaForCausalLM", "llama", "Llama"),
-    "mistral": Family("MistralForCausalLM", "mistral", "Mistral"),
-    "qwen2": Family("Qwen2ForCausalLM", "qwen2", "Qwen2"),
-    "qwen3": Family("Qwen3ForCausalLM", "qwen3", "Qwen3"),
-    "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen3_moe", "Qwen3Moe"),
-    "gemma3_text": Family("Gemma3ForCausalLM", "gemma3", "Gemma3"),
-    "gemma3": Family("Gemma3ForConditionalGeneration", "gemma3", "Gemma3WithoutVision"),
-    "phi3": Family("Phi3ForCausalLM", "phi3", "Phi3"),
-    "gpt2": Family("GPT2LMHeadModel", "gpt2", "Gpt2"),
-    "idefics3": Family("Idefics3ForConditionalGeneration", "idefics3", "Idefics3"),
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", "llama:describe"),
+    "mistral": Family("MistralForCausalLM", "mistral:describe"),
+    "qwen2": Family("Qwen2ForCausalLM", "qwen:describe_qwen2"),
+    "qwen3": Family("Qwen3ForCausalLM", "qwen:describe_qwen3"),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen:describe_qwen3_moe"),
+    "gemma3_text": Family("Gemma3ForCausalLM", "gemma3:describe"),
+    "gemma3": Family("Gemma3ForConditionalGeneration", "gemma3:describe_text_side"),
+    "phi3": Family("Phi3ForCausalLM", "phi3:describe"),
+    "smollm3": Family("SmolLM3ForCausalLM", "smollm3:describe"),
+    "olmo2": Family("Olmo2ForCausalLM", "olmo2:describe"),
+    "gpt2": Family("GPT2LMHeadModel", "gpt2:describe"),
+    "idefics3": Family("Idefics3ForConditionalGeneration", "idefics3:describe"),
+    "bert": Family(None, "bert:describe_bert"),
+    "roberta": Family(None, "bert:describe_roberta"),
+    "xlm-roberta": Family(None, "bert:describe_roberta"),
+    "distilbert": Family(None, "bert:describe_distilbert"),
+    "mpnet": Family(None, "mpnet:describe"),
 }
 """By `model_type`, which a family's embedding and reward models share with it."""
 
-ENCODERS = ("bert", "roberta", "xlm-roberta", "distilbert")
+CLASSIFIER = "ForSequenceClassification"
 
 
 def check_servable(settings: dict[str, Any]) -> None:
     """Refuses a `config.json` of an unknown family, or of weights that cannot be read."""
-    kind, known = settings.get("model_type"), (*DECODERS, *ENCODERS)
+    kind, known = settings.get("model_type"), tuple(FAMILIES)
     if kind not in known:
         names = settings.get("architectures")
         name = f"architecture {names[0]!r} of " if names and isinstance(names, list) else ""

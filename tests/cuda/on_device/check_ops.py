@@ -1,17 +1,23 @@
 """Every op against the CPU's scalar kernels, and against itself in other batches."""
 
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from tests.cuda import graphs
+from tests.graph.parts import attention
+from tokenloom import StartupError
 from tokenloom._backends.cuda import step
 from tokenloom._backends.cuda.kernels.product import TILES, product
 from tokenloom._backends.cuda.startup import open_gpu
 from tokenloom._backends.cuda.weights import Matrix
 from tokenloom._backends.runner import Span
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Add, Attend, Supplied
 
 TOKENS = np.random.default_rng(1).integers(graphs.VOCAB, size=330).tolist()  # past a piece and a window
 ON_GPU = torch.cuda.is_available()  # where a check can afford a real size
@@ -153,6 +159,25 @@ def test_an_encoder_matches_the_scalar_kernels_in_any_batch(on_cuda, on_scalar):
     together = states(runner, spans)
     assert_close(together, states(on_scalar(graphs.encoder), spans))
     assert_same_bits(states(runner, spans[1:]), together[70:])
+
+
+def test_norms_outside_attention_match_the_scalar_kernels(on_cuda, on_scalar):
+    spans = [Span(TOKENS[:20], 0, [0])]
+    found, wanted = (states(load(graphs.separate_norms), spans) for load in (on_cuda, on_scalar))
+    assert_close(found, wanted)
+
+
+def test_attention_that_the_kernels_lack_is_refused_by_name(on_cuda):
+    parts, qkv = graphs.Parts(), Supplied(96)
+    plain = attention(qkv, Heads(2, 2, 16))
+    cases = {
+        "a bias by distance": attention(qkv, Heads(2, 2, 16, distance_bias=parts.vector((2, 3)))),
+        "heads differ": Add(plain, attention(qkv, Heads(1, 1, 32))),
+        "another layer's KV": Attend(plain, plain.kv),
+    }
+    for cause, final in cases.items():
+        with pytest.raises(StartupError, match=f"Attention op, .*{cause}"):
+            on_cuda(partial(Graph, final))
 
 
 def test_a_graph_of_supplied_rows_matches_the_scalar_kernels(on_cuda, on_scalar):

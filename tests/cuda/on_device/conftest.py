@@ -13,8 +13,7 @@ PAGE_COUNT = 64
 
 
 def _load(describe, **settings):
-    backend = open_backend(EngineConfig(model_path="", threads=1, **settings))
-    describe(backend)
+    backend = open_backend(EngineConfig(model_path="", threads=1, **settings), describe())
     return backend.load(PAGE_COUNT, lambda done, total: None)
 
 

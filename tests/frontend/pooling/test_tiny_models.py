@@ -36,6 +36,7 @@ def start(folder, **settings):
         ("bert", AutoModelForMaskedLM, {"hidden_act": "gelu_new"}),
         ("roberta", AutoModel, {"pad_token_id": 1, "type_vocab_size": 1}),
         ("distilbert", AutoModelForMaskedLM, {"activation": "relu"}),
+        ("mpnet", AutoModelForMaskedLM, {"pad_token_id": 1}),
     ],
 )
 def test_a_plain_encoder_gives_its_normalised_mean_up_to_its_last_position(
@@ -50,7 +51,7 @@ def test_a_plain_encoder_gives_its_normalised_mean_up_to_its_last_position(
             )
 
         edit_tensors(tmp_path / "model.safetensors", lambda all: {old_name(name): all[name] for name in all})
-    limit = 128 if model_type == "roberta" else 130
+    limit = 128 if model_type in ("roberta", "mpnet") else 130
     inputs = tokenizer([*TEXTS, LONG], truncation=True, max_length=limit).input_ids
     with start(tmp_path) as engine:
         ours = engine.embed([*TEXTS, LONG], truncate=True)
@@ -72,6 +73,7 @@ def test_a_large_key_bias_costs_no_precision(tmp_path):
     ("model_type", "settings"),
     [
         ("xlm-roberta", {"num_labels": 3, "pad_token_id": 1, "problem_type": "multi_label_classification"}),
+        ("mpnet", {"num_labels": 1, "pad_token_id": 1}),
         ("llama", {"num_labels": 1, "pad_token_id": 102, **DECODER}),  # so the last token is passed over
         ("qwen3", {"num_labels": 1, "pad_token_id": None, "head_dim": 32, **DECODER}),
     ],

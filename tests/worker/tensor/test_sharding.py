@@ -1,4 +1,4 @@
-"""Every family and precision, split between threads that stand for ranks, against one rank."""
+"""Every family and precision, split between threads that stand for shards, against one shard."""
 
 import json
 import mmap
@@ -11,14 +11,23 @@ from tests.models.test_families import FAMILIES
 from tests.models.tiny import PAGES, TOKENS, load, logits_of, save_model
 from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
 from tokenloom._backends.runner import LowRank, Span
-from tokenloom._backends.shard import divide
-from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._backends.shards import ShardedBackend
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._models import lookup as families
+from tokenloom._graph.sharding import divide
+from tokenloom._models.model import describe_model
 from tokenloom._worker.tensor.runner import own_deltas
 
 UNEVEN = {"hidden_size": 160, "num_attention_heads": 10, "num_key_value_heads": 5}
-NAMES = ["mistral", "qwen2", "qwen3 with biases", "qwen3_moe, partly dense", "gemma3", "phi3", "gpt2"]
+NAMES = [
+    "mistral",
+    "qwen2",
+    "qwen3 with biases",
+    "qwen3_moe, partly dense",
+    "gemma3",
+    "phi3",
+    "gpt2",
+    "olmo2",
+]
 SHARED_BYTES = 1 << 16  # so little that most gathers take several turns
 
 
@@ -34,13 +43,14 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-def open_rank(folder, rank, size, memory, quantization=None, seconds=60.0):
-    group = open_group(rank, size, memoryview(memory), seconds)
-    graph = ShardedGraph(CpuBackend(open_device(1 + rank % 2), quantization, group=group), rank, size)
-    families.open_decoder(json.loads((folder / "config.json").read_text()), Checkpoint(folder)).describe(
-        graph
+def open_shard(folder, shard, size, memory, quantization=None, seconds=60.0):
+    group = open_group(shard, size, memoryview(memory), seconds)
+    graph = describe_model(json.loads((folder / "config.json").read_text()), Checkpoint(folder)).generating()
+    device = open_device(1 + shard % 2)
+    backend = ShardedBackend(
+        lambda own: CpuBackend(device, own, quantization, group=group), graph, shard, size
     )
-    return graph, graph.load(len(PAGES), lambda done, total: None)
+    return backend, backend.load(len(PAGES), lambda done, total: None)
 
 
 def random_adapter(targets):
@@ -54,7 +64,7 @@ def random_adapter(targets):
 
 
 @pytest.mark.parametrize(("quantization", "size"), [(None, 2), ("int8", 3), ("int4", 2)])
-def test_ranks_give_the_logits_of_one(folder, quantization, size):
+def test_shards_give_the_logits_of_one(folder, quantization, size):
     def run(runner, deltas):
         runner.add_adapter(1, deltas)
         runner.forward([Span(TOKENS[:5], 0, PAGES)], [])
@@ -66,26 +76,26 @@ def test_ranks_give_the_logits_of_one(folder, quantization, size):
     assert expected[0] != expected[1]
     for _ in range(2 if quantization == "int4" else 1):  # the second time from the weight cache
         memory = mmap.mmap(-1, SHARED_BYTES)
-        ranks = [open_rank(folder, rank, size, memory, quantization) for rank in range(size)]
+        shards = [open_shard(folder, shard, size, memory, quantization) for shard in range(size)]
         with ThreadPoolExecutor(size) as threads:
             results = [
-                threads.submit(run, runner, own_deltas(graph.named, deltas)) for graph, runner in ranks
+                threads.submit(run, runner, own_deltas(backend.named, deltas)) for backend, runner in shards
             ]
         assert results[0].result() == expected
-    assert sum(runner.read_pages([0]).size for _, runner in ranks) == whole.read_pages([0]).size
+    assert sum(runner.read_pages([0]).size for _, runner in shards) == whole.read_pages([0]).size
     for name, matrices in whole.matrices.items():
-        shares = [sum(matrix.outputs for matrix in runner.matrices[name]) for _, runner in ranks]
+        shares = [sum(matrix.outputs for matrix in runner.matrices[name]) for _, runner in shards]
         assert sum(shares) == sum(matrix.outputs for matrix in matrices)
 
 
-def test_a_gather_gives_up_on_a_rank_that_never_comes(tmp_path):
+def test_a_gather_gives_up_on_a_shard_that_never_comes(tmp_path):
     save_model(tmp_path, "llama")
-    _, runner = open_rank(tmp_path, 0, 2, mmap.mmap(-1, SHARED_BYTES), seconds=0.01)
+    _, runner = open_shard(tmp_path, 0, 2, mmap.mmap(-1, SHARED_BYTES), seconds=0.01)
     with pytest.raises(RuntimeError, match="rank 1 does not answer"):
         runner.forward([Span([1], 0, PAGES)], [0])
 
 
-def test_every_rank_gets_something_and_rank_0_the_most():
+def test_every_shard_gets_something_and_shard_0_the_most():
     for parts in range(1, 9):
         for count in range(parts, 400):
             sizes = divide(count, parts, 32)

@@ -1,136 +1,194 @@
-"""Packs the weights of recorded ops, and adds the ops to a native program."""
+"""Lowers a fused graph to a native program, packing each op's weights on the way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import singledispatchmethod
 
 import numpy as np
 
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.cpu.packing import Packed, Packer
-from tokenloom._backends.cpu.recorder import (
-    AttentionOp,
-    CopyOp,
-    GatherOp,
-    LinearOp,
-    LookupOp,
-    MixtureOp,
-    Op,
-    Recorder,
-    RetainOp,
-    Value,
+from tokenloom._backends.cpu.packing import Packed, Packer, copied_bytes
+from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, ProfiledProduct
+from tokenloom._graph.fusion import (
+    AddGather,
+    AddLookup,
+    Attention,
+    Copy,
+    Mixture,
+    Product,
+    storage_of,
 )
-from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, Product
-from tokenloom._backends.graph import Activation, Heads, Norm, Projection, Rope, Weight
-from tokenloom._backends.runner import Floats
-from tokenloom._backends.shard import Shard
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activation,
+    Columns,
+    Concatenate,
+    Embed,
+    Gather,
+    Norm,
+    Op,
+    Projection,
+    Retain,
+    Rope,
+    Supplied,
+)
+from tokenloom._graph.sharding import ShardWeight
+from tokenloom._graph.weights import Floats, Weight
 from tokenloom._protocol.config import Quantization
 
 _MOST_KEYS = 2**31 - 1
 
 
 class ProgramBuilder:
+    """The methods that are registered with `_add` are the ops that the CPU runs."""
+
     def __init__(
-        self, graph: Recorder, packer: Packer, quantization: Quantization | None, group: _core.Group | None
+        self, graph: Graph, packer: Packer, quantization: Quantization | None, group: _core.Group | None
     ) -> None:
-        self._group = group
-        self._graph, self._packer, self._quantization = graph, packer, quantization
+        self._graph, self._packer, self._quantization, self._group = graph, packer, quantization, group
         self._program = _core.Program(packer.device)
-        self._slots = self._assign_slots()
-        self._products: list[Product] = []
+        self._layers = [op for op in graph.ops if isinstance(op, Attention)]
+        self._values = self._assign_slots()
+        # How large each channel of a value tends to be, which guides quantizing. Of a value that shards
+        # split, it has the channels of them all.
+        self._sizes: dict[Op, Floats] = {}
+        self._products: list[ProfiledProduct] = []
         self._targets: dict[str, AdapterTarget] = {}
+        self._linear_count = 0
+        self._table: Packed | None = None
+        self._on_all_rows = True
+
+    @classmethod
+    def runs(cls, op: Op) -> bool:
+        return type(op) in vars(cls)["_add"].dispatcher.registry
 
     def build(
         self, table: Packed | None, head: Packed | None, page_count: int, on_op: Callable[[], None]
     ) -> CpuRunner:
         """`table` and `head` come packed, as they may be shared. An embedding with no `table` is copied."""
-        graph, program = self._graph, self._program
-        self._add_inputs(table)
-        per_token = (AttentionOp, LookupOp, RetainOp)
-        last = max((index for index, op in enumerate(graph.ops) if isinstance(op, per_token)), default=-1)
+        graph, program, self._table = self._graph, self._program, table
+        if self._layers:
+            causal = self._layers[0].heads.causal
+            layers = [self._native_heads(layer) for layer in self._layers]
+            program.set_attention(causal, layers, page_count if causal else 0)
+        per_token = [
+            index for index, op in enumerate(graph.ops) if isinstance(op, Attention | AddLookup | Retain)
+        ]
         for index, op in enumerate(graph.ops):
-            self._add(op, on_all_rows=index < last)
+            self._on_all_rows = index < max(per_token, default=-1)
+            sizes = self._add(op, self._values[op])
+            if storage := storage_of(op):
+                sizes = sizes if isinstance(op, Columns) else self._sizes[storage]
+            self._sizes[op] = np.ones(op.width, np.float32) if sizes is None else sizes
             on_op()
-        if graph.layers:
-            first, layers = graph.layers[0], [_native_heads(heads) for heads in graph.layers]
-            pages = page_count if first.causal else 0
-            program.set_attention(first.queries, first.keys, first.dim, first.causal, layers, pages)
-        result = graph.result
-        linear = _native_linear(head, result.norm) if head else None
-        norm = _native_norm(result.norm, result.input.width)
-        program.set_head(linear, self._slots[result.input], norm, self._split_of(result.weight))
+        linear = _native_linear(head, graph.norm) if head else None
+        norm = _native_norm(graph.norm, graph.final.width)
+        program.set_head(linear, self._values[graph.final], norm, self._split_of(graph.output))
         if head:
-            self._products.append(Product("head", [head.matrix], on_all_rows=False))
-        return CpuRunner(self._packer.device, program, self._products, graph.layers, self._targets)
+            self._products.append(ProfiledProduct("head", [head.matrix], on_all_rows=False))
+        heads = [layer.heads for layer in self._layers]
+        return CpuRunner(self._packer.device, program, self._products, heads, self._targets)
 
-    def _add_inputs(self, table: Packed | None) -> None:
-        if embedding := self._graph.embedding:
-            source = table.matrix if table else self._packer.copy(embedding.table)
-            gains = table.input_gains if table else np.ones(embedding.output.width, np.float32)
-            gains = gains * np.float32(embedding.scale)
-            lookup = _core.Lookup(source, gains, _core.LookupBy.token, self._split_of(embedding.table))
-            self._program.add_lookup(lookup, self._slots[embedding.output])
-        for value in self._graph.supplied_values:
-            self._program.add_supplied(self._slots[value])
+    @singledispatchmethod
+    def _add(self, op: Op, output: _core.Value) -> Floats | None:
+        """Returns the sizes of the result's channels, or None if nothing is known of them."""
+        raise NotImplementedError(type(op).__name__)
 
-    def _add(self, op: Op, on_all_rows: bool) -> None:
-        program, source, target = self._program, self._slots[op.input], self._slots[op.output]
-        match op:
-            case LinearOp():
-                self._add_linear(op, on_all_rows)
-            case MixtureOp():
-                self._add_mixture(op, on_all_rows)
-            case AttentionOp(heads=heads):
-                readers = heads.queries // heads.keys
-                values = op.input.sizes.reshape(readers + 2, -1, heads.dim)[-1]
-                op.output.sizes = np.repeat(values, readers, axis=0).ravel()
-                program.add_attention(source, target)
-            case CopyOp():
-                width = op.input.width
-                if not op.adds:
-                    op.output.sizes[op.column : op.column + width] = sizes_after(op.norm, width)
-                program.add_copy(source, target, op.column, _native_norm(op.norm, width), op.adds)
-            case LookupOp():
-                gains = np.ones(op.output.width, np.float32)
-                lookup = _core.Lookup(self._packer.copy(op.table), gains, _core.LookupBy[op.by])
-                program.add_lookup(lookup, target)
-            case GatherOp():
-                if not op.adds:
-                    op.output.sizes = op.input.sizes
-                program.add_gather(self._split(op.widths), source, target, op.adds)
-            case RetainOp():
-                program.add_retain(source)
+    @_add.register
+    def _add_embed(self, op: Embed, output: _core.Value) -> None:
+        source = self._table.matrix if self._table else self._packer.copy(op.table)
+        gains = self._table.input_gains if self._table else np.ones(op.width, np.float32)
+        by, split = _core.LookupBy.token, self._split_of(op.table)
+        self._program.add_lookup(_core.Lookup(source, gains * np.float32(op.scale), by, split), output)
 
-    def _add_linear(self, op: LinearOp, on_all_rows: bool) -> None:
-        sizes = sizes_after(op.norm, op.input.width) if op.norm else op.input.sizes
-        packed = self._pack(op.parts, sizes, op.gated)
-        if not op.adds:
-            op.output.sizes = packed.output_sizes.reshape(2 if op.gated else 1, -1).prod(axis=0)
-        linear = _native_linear(packed, op.norm, op.parts, op.activation, op.adds)
-        layer = self._program.add_linear(op.name, linear, self._slots[op.input], self._slots[op.output])
-        self._products.append(Product(op.name, [packed.matrix], on_all_rows))
+    @_add.register
+    def _add_supplied(self, op: Supplied, output: _core.Value) -> None:
+        self._program.add_supplied(output)
+
+    @_add.register
+    def _add_lookup(self, op: AddLookup, output: _core.Value) -> None:
+        lookup = _core.Lookup(
+            self._packer.copy(op.table), np.ones(op.width, np.float32), _core.LookupBy[op.by]
+        )
+        self._program.add_lookup(lookup, output)
+
+    @_add.register
+    def _add_columns(self, op: Columns, output: _core.Value) -> Floats:
+        columns = op.unsharded or range(op.first, op.first + op.width)
+        return self._sizes[op.x][columns.start : columns.stop]
+
+    @_add.register
+    def _add_concatenate(self, op: Concatenate, output: _core.Value) -> None:
+        first = 0
+        for part in op.parts:
+            columns = output.columns(first, part.width)
+            self._program.add_copy(_native_norm(None, part.width), self._values[part], columns, False)
+            first += part.width
+
+    @_add.register
+    def _add_copy(self, op: Copy, output: _core.Value) -> Floats:
+        width = len(op.norm.weight) if op.norm else op.width
+        self._program.add_copy(_native_norm(op.norm, width), self._values[op.x], output, bool(op.onto))
+        sizes = self._sizes[op.x]
+        return np.resize(sizes_after(op.norm, op.width), len(sizes)) if op.norm else sizes
+
+    @_add.register
+    def _add_product(self, op: Product, output: _core.Value) -> Floats:
+        packed = self._pack(op.parts, self._input_sizes(op), op.gated)
+        linear = _native_linear(packed, op.norm, op.parts, op.activation, bool(op.onto))
+        self._program.add_linear(op.name, linear, self._values[op.x], output)
+        self._products.append(ProfiledProduct(op.name, [packed.matrix], self._on_all_rows))
         first = 0
         for part in op.parts:
             outputs, inputs = part.weight.shape
             if part.name in self._targets:
                 raise ValueError(f"Two projections are named {part.name!r}.")
             if part.name:
-                self._targets[part.name] = AdapterTarget(layer, first, (outputs, inputs), packed.input_gains)
+                target = AdapterTarget(self._linear_count, first, (outputs, inputs), packed.input_gains)
+                self._targets[part.name] = target
             first += outputs
+        self._linear_count += 1
+        return _output_sizes(packed, op.gated)
 
-    def _add_mixture(self, op: MixtureOp, on_all_rows: bool) -> None:
-        mixture, sizes = op.mixture, sizes_after(op.norm, op.input.width)
-        ups, downs, matrices = [], [], []
-        for expert in mixture.experts:
+    @_add.register
+    def _add_mixture(self, op: Mixture, output: _core.Value) -> None:
+        sizes, ups, downs, matrices = self._input_sizes(op), [], [], []
+        for expert in op.experts:
             up = self._pack([expert.gate, expert.up], sizes, gated=True)
-            down = self._pack([expert.down], up.output_sizes.reshape(2, -1).prod(axis=0))
+            down = self._pack([expert.down], _output_sizes(up, gated=True))
             ups.append(_native_linear(up, op.norm, [expert.gate, expert.up], "silu"))
             downs.append(_native_linear(down, None, [expert.down]))
             matrices += [up.matrix, down.matrix]
         # In float32, because a rounded input would flip close choices.
-        router = _native_linear(self._packer.widen(mixture.router.weight), op.norm, [mixture.router])
+        router = _native_linear(self._packer.widen(op.router.weight), op.norm, [op.router])
         splits = self._split_of(expert.up.weight), self._split_of(expert.down.weight)
-        native = _core.Mixture(router, ups, downs, mixture.chosen, mixture.renormalize, *splits)
-        self._program.add_mixture(op.name, native, self._slots[op.output])
-        self._products.append(Product(op.name, matrices, on_all_rows, mixture.chosen / len(mixture.experts)))
+        mixture = _core.Mixture(router, ups, downs, op.chosen, op.renormalize, *splits)
+        self._program.add_mixture(op.name, mixture, self._values[op.x], output)
+        share = op.chosen / len(op.experts)
+        self._products.append(ProfiledProduct(op.name, matrices, self._on_all_rows, share))
+
+    @_add.register
+    def _add_attention(self, op: Attention, output: _core.Value) -> Floats:
+        keys, values = (self._values[x] for x in op.stored) if op.stored else (None, None)
+        self._program.add_attention(self._layers.index(op), self._values[op.queries], keys, values, output)
+        stored, heads = (op.owner or op).stored, op.heads
+        assert stored is not None
+        return np.repeat(
+            self._sizes[stored[1]].reshape(-1, heads.dim), heads.queries // heads.keys, 0
+        ).ravel()
+
+    @_add.register
+    def _add_retain(self, op: Retain, output: _core.Value) -> None:
+        self._program.add_retain(self._values[op.x])
+
+    @_add.register
+    def _add_gather(self, op: Gather | AddGather, output: _core.Value) -> Floats:
+        self._program.add_gather(
+            self._split(op.widths), self._values[op.x], output, isinstance(op, AddGather)
+        )
+        return self._sizes[op.x]
+
+    def _input_sizes(self, op: Product | Mixture) -> Floats:
+        return sizes_after(op.norm, op.x.width) if op.norm else self._sizes[op.x]
 
     def _pack(self, parts: Sequence[Projection], sizes: Floats, gated: bool = False) -> Packed:
         return self._packer.pack([part.weight for part in parts], self._quantization, sizes, gated)
@@ -140,22 +198,60 @@ class ProgramBuilder:
         return _core.Split(self._group, widths)
 
     def _split_of(self, weight: Weight | None) -> _core.Split | None:
-        return self._split(weight.widths) if isinstance(weight, Shard) else None
+        return self._split(weight.widths) if isinstance(weight, ShardWeight) else None
 
-    def _assign_slots(self) -> dict[Value, int]:
-        """Give each value a slot, reusing those of dead values so that a step's rows stay in cache."""
-        graph, add_slot = self._graph, self._program.add_slot
-        last_use = {value: op for op in graph.ops for value in (op.input, op.output)}
-        inputs = [graph.embedding.output] if graph.embedding else []
-        slots = {value: add_slot(value.width) for value in inputs + graph.supplied_values}
-        free: dict[int, list[int]] = {}
+    def _native_heads(self, op: Attention) -> _core.LayerHeads:
+        heads, rope = op.heads, op.heads.rope or Rope(())
+        return _core.LayerHeads(
+            queries=heads.queries,
+            keys=heads.keys,
+            dim=heads.dim,
+            frequencies=rope.frequencies,
+            rope_scale=rope.scale,
+            scale=heads.scale,
+            window=None if heads.window is None else min(heads.window, _MOST_KEYS),
+            query_norm=_native_norm(heads.query_norm, heads.dim) if heads.query_norm else None,
+            key_norm=_native_norm(heads.key_norm, heads.dim) if heads.key_norm else None,
+            distance_bias=[] if heads.distance_bias is None else heads.distance_bias.ravel().tolist(),
+            reads_layer=self._layers.index(op.owner) if op.owner else None,
+        )
+
+    def _assign_slots(self) -> dict[Op, _core.Value]:
+        """Reuses the slots of values that are no longer read, so that a step's rows stay in cache."""
+        graph = self._graph
+        owners: dict[Op, Op] = {}  # the op for which a value's slot was taken
         for op in graph.ops:
-            if op.output not in slots:
-                unused = free.get(op.output.width)
-                slots[op.output] = unused.pop() if unused else add_slot(op.output.width)
-            if last_use[op.input] is op and op.input is not graph.result.input:
-                free.setdefault(op.input.width, []).append(slots[op.input])
-        return slots
+            storage = op.x if isinstance(op, Retain) else storage_of(op)
+            owners[op] = owners[storage] if storage else op
+        last_use = {owners[x]: op for op in graph.ops for x in op.inputs()}
+        last_use.pop(owners[graph.final], None)
+        values: dict[Op, _core.Value] = {}
+        free: dict[int, list[_core.Value]] = {}
+        for op in graph.ops:
+            if owners[op] is op:
+                unused = free.get(op.width)
+                values[op] = unused.pop() if unused else self._program.add_slot(op.width)
+            elif isinstance(op, Columns):
+                values[op] = values[op.x].columns(op.first, op.width)
+            else:
+                values[op] = values[owners[op]]
+            for owner in dict.fromkeys(owners[x] for x in op.inputs()):
+                if last_use.get(owner) is op:
+                    free.setdefault(owner.width, []).append(values[owner])
+        return values
+
+
+def weight_sizes(op: Op, packed_bytes: Callable[[Weight], int]) -> Iterator[int]:
+    """The memory that `ProgramBuilder` takes for an op, apart from the embeddings."""
+    match op:
+        case Product():
+            yield from (packed_bytes(part.weight) for part in op.parts)
+        case AddLookup():
+            yield copied_bytes(op.table)
+        case Mixture():
+            yield len(op.experts) * op.width * 4
+            for expert in op.experts:
+                yield from (packed_bytes(part.weight) for part in (expert.gate, expert.up, expert.down))
 
 
 def sizes_after(norm: Norm | None, width: int) -> Floats:
@@ -164,6 +260,11 @@ def sizes_after(norm: Norm | None, width: int) -> Floats:
     if norm.bias is None:
         return np.abs(norm.weight)
     sizes: Floats = np.sqrt(np.square(norm.weight) + np.square(norm.bias))
+    return sizes
+
+
+def _output_sizes(packed: Packed, gated: bool) -> Floats:
+    sizes: Floats = packed.output_sizes.reshape(2 if gated else 1, -1).prod(axis=0)
     return sizes
 
 
@@ -188,11 +289,3 @@ def _native_linear(
         bias = np.concatenate(biases, dtype=np.float32)
     native_norm = _native_norm(norm, packed.matrix.width, packed.input_gains)
     return _core.Linear(packed.matrix, native_norm, bias, adds, _core.Activation[activation or "none"])
-
-
-def _native_heads(heads: Heads) -> _core.LayerHeads:
-    rope = heads.rope or Rope(())
-    window = None if heads.window is None else min(heads.window, _MOST_KEYS)
-    query_norm = _native_norm(heads.query_norm, heads.dim) if heads.query_norm else None
-    key_norm = _native_norm(heads.key_norm, heads.dim) if heads.key_norm else None
-    return _core.LayerHeads(rope.frequencies, rope.scale, heads.scale, window, query_norm, key_norm)

@@ -18,9 +18,18 @@ from numpy.typing import NDArray
 
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.weight_cache import WeightCache
-from tokenloom._backends.runner import Floats
-from tokenloom._backends.shard import Shard, unsharded
-from tokenloom._graph.weights import Dtype, FloatDtype, Fp8, Grouped, Weight, is_float, row_bytes, to_float32
+from tokenloom._graph.sharding import ShardWeight, unsharded
+from tokenloom._graph.weights import (
+    Dtype,
+    FloatDtype,
+    Floats,
+    Fp8,
+    Grouped,
+    Weight,
+    is_float,
+    row_bytes,
+    to_float32,
+)
 from tokenloom._protocol.config import Quantization
 from tokenloom._protocol.errors import StartupError
 
@@ -109,7 +118,7 @@ class Packer:
                 len(gains)
             )
             own = [
-                part.pick(whole) if isinstance(part, Shard) else whole
+                part.pick(whole) if isinstance(part, ShardWeight) else whole
                 for part, whole in zip(parts, rows, strict=True)
             ]
             matrix.pack(own, _core.Dtype[dtype], gains)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.graph import Heads
-from tokenloom._backends.runner import Floats, LowRank
+from tokenloom._backends.runner import LowRank
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.weights import Floats
 
 
 @dataclass(frozen=True)
-class Product:
+class ProfiledProduct:
     """An op's matrices, for profiles."""
 
     name: str
@@ -35,7 +36,7 @@ class CpuRunner:
         self,
         device: _core.Device,
         program: _core.Program,
-        products: Sequence[Product],
+        products: Sequence[ProfiledProduct],
         layers: Sequence[Heads],
         targets: Mapping[str, AdapterTarget],
     ) -> None:

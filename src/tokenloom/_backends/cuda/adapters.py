@@ -11,8 +11,9 @@ from torch import Tensor
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.kernels.product import Groups, product
 from tokenloom._backends.cuda.weights import Matrix, padded
-from tokenloom._backends.graph import Dtype, Projection
-from tokenloom._backends.runner import Floats, LowRank
+from tokenloom._backends.runner import LowRank
+from tokenloom._graph.ops import Projection
+from tokenloom._graph.weights import Dtype, Floats
 
 Adapter = dict[Matrix, tuple[Matrix, Matrix]]
 """The down and up matrices for each of the model's that it changes."""

@@ -1,20 +1,44 @@
-"""Records a model's ops as kernel launches, then moves its weights to the device."""
+"""Lowers a graph to kernel launches, then moves its weights to the device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from tokenloom._backends.backend import refusal
 from tokenloom._backends.collective import TorchGroup
 from tokenloom._backends.cuda import ops
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.gathering import Split
-from tokenloom._backends.cuda.program import Op, Program, Value
+from tokenloom._backends.cuda.program import Launch, Program, Value
 from tokenloom._backends.cuda.runner import CudaRunner
 from tokenloom._backends.cuda.weights import AttentionLayer, Constant, Gains, Matrix
-from tokenloom._backends.graph import Activation, Heads, Mixture, Norm, Projection, Weight
-from tokenloom._backends.shard import Shard, unsharded
+from tokenloom._graph.fusion import (
+    AddGather,
+    AddLookup,
+    Attention,
+    Copy,
+    Mixture,
+    Product,
+    fuse,
+    storage_of,
+)
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activation,
+    Columns,
+    Concatenate,
+    Embed,
+    Gather,
+    Norm,
+    Op,
+    Projection,
+    Retain,
+    Supplied,
+)
+from tokenloom._graph.sharding import ShardWeight, unsharded
+from tokenloom._graph.weights import Weight
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.settings import DEFAULT_CUDA_GRAPH_ROWS, DEFAULT_MEM_FRACTION
@@ -24,121 +48,52 @@ _MOST_HEAD_DIM = 256  # a larger head's tiles do not fit in shared memory
 _Constant = TypeVar("_Constant", bound=Constant)
 
 
+def available_bytes(device: Device, config: EngineConfig) -> int:
+    free, total = device.memory()
+    return max(free - int(total * (1 - (config.mem_fraction_static or DEFAULT_MEM_FRACTION))), 0)
+
+
 class CudaBackend:
     saves_packed_weights = False  # nothing is worth saving: loading only copies
     has_own_memory = True
-    kv_blocks_per_layer = 2  # keys, then values
 
     def __init__(
         self,
         device: Device,
+        graph: Graph,
         config: EngineConfig,
         lender: "CudaBackend | None" = None,
         group: TorchGroup | None = None,
     ) -> None:
         self.threads, self.isa, self.numerics = torch.get_num_threads(), device.isa, device.numerics
         self._device, self._config, self._group = device, config, group
-        self._program = Program()
+        self._program = program = Program()
         self._constants: list[Constant] = []  # those that this graph loads
         self._tables: list[tuple[Weight, Matrix]] = list(lender._tables) if lender else []
+        self._values: dict[Op, Value] = {}
+        graph = fuse(graph)
+        for op in graph.ops:
+            if not isinstance(op, Columns):
+                onto = storage_of(op)
+                self._values[op] = _wide(self._value(onto)) if onto else Value(op.width)
+                self._lower(op, self._values[op])
+        program.final, program.final_norm = _wide(self._value(graph.final)), self._gains(graph.norm)
+        program.output = None if graph.output is None else self._table(graph.output)
+        program.output_split = self._split_of(graph.output)
+        self._values.clear()  # the ops keep the checkpoint open
 
-    def companion(self, quantization: Quantization | None) -> "CudaBackend":
+    def companion(self, graph: Graph, quantization: Quantization | None) -> "CudaBackend":
         assert quantization is None  # `settle_device` refuses it
-        return CudaBackend(self._device, self._config, self)
-
-    def embed(self, table: Weight, scale: float = 1.0) -> Value:
-        self._program.token_count = unsharded(table).shape[0]
-        out, split = Value(table.shape[1]), self._split_of(table)
-        return self._record("embed", ops.embed, out, table=self._table(table), scale=scale, split=split)
-
-    def supplied(self, width: int) -> Value:
-        self._program.supplied_width = width
-        return self._record("copy", ops.supply, Value(width))
-
-    def add_lookup(self, total: Value, table: Weight, by: Literal["position", "segment"]) -> None:
-        self._record("embed", ops.add_lookup, _wide(total), table=self._table(table), by=by)
-
-    def copy(self, x: Value, norm: Norm | None = None) -> Value:
-        return self._record("copy", ops.copy, x, Value(x.width), norm=self._gains(norm))
-
-    def add(self, total: Value, x: Value, norm: Norm) -> None:
-        self._record("copy", ops.copy, x, _wide(total), norm=self._gains(norm), adds=True)
-
-    def concatenate(self, parts: Sequence[Value]) -> Value:
-        joined, column = Value(sum(part.width for part in parts)), 0
-        for part in parts:
-            self._record("copy", ops.copy, part, joined, norm=None, column=column)
-            column += part.width
-        return joined
-
-    def retain(self, x: Value) -> None:
-        self._program.retained_width = x.width
-        self._record("copy", ops.retain, x)
-
-    def linear(
-        self,
-        name: str,
-        x: Value,
-        parts: Sequence[Projection],
-        norm: Norm | None = None,
-        activation: Activation | None = None,
-    ) -> Value:
-        matrix = Matrix([parts])
-        out = Value(matrix.width, is_narrow=activation is not None)
-        return self._multiply(name, self._normalized(name, x, norm), matrix, out, activation)
-
-    def gated(
-        self, name: str, x: Value, gate: Projection, up: Projection, norm: Norm, activation: Activation
-    ) -> Value:
-        matrix = Matrix([[gate, up]], gated=True)
-        out = Value(matrix.width, is_narrow=True)
-        return self._multiply(name, self._normalized(name, x, norm), matrix, out, activation)
-
-    def add_linear(self, name: str, total: Value, x: Value, projection: Projection) -> None:
-        self._multiply(name, x, Matrix([[projection]]), _wide(total), None, adds=True)
-
-    def add_mixture(self, name: str, total: Value, mixture: Mixture, norm: Norm) -> None:
-        x = self._normalized(name, total, norm)
-        self._record(
-            name,
-            ops.add_experts,
-            x,
-            self.linear(name, x, [replace(mixture.router, name="")]),  # so that no adapter finds it
-            _wide(total),
-            gated=self._keep(Matrix([[expert.gate, expert.up] for expert in mixture.experts], gated=True)),
-            down=self._keep(Matrix([[expert.down] for expert in mixture.experts])),
-            gated_split=self._split_of(mixture.experts[0].up.weight),
-            down_split=self._split_of(mixture.experts[0].down.weight),
-            chosen=mixture.chosen,
-            renormalize=mixture.renormalize,
-        )
-
-    def attention(self, qkv: Value, heads: Heads) -> Value:
-        if heads.dim > _MOST_HEAD_DIM:
-            raise StartupError(f"--device cuda runs heads of size up to {_MOST_HEAD_DIM}, not {heads.dim}.")
-        program, layer = self._program, self._keep(AttentionLayer(heads))
-        program.heads = program.heads or heads
-        program.layer_count += 1
-        out = Value(heads.queries * heads.dim, is_narrow=True)
-        return self._record("attention", ops.attention, qkv, out, layer=layer, index=program.layer_count - 1)
-
-    def gather(self, x: Value, widths: Sequence[int], onto: Value | None = None) -> Value:
-        out = _wide(onto) if onto else Value(sum(widths), x.is_narrow)
-        return self._record("gather", ops.gather, x, out, split=self._split(widths), adds=onto is not None)
-
-    def head(self, x: Value, weight: Weight | None, norm: Norm | None) -> None:
-        program = self._program
-        program.final, program.final_norm = _wide(x), self._gains(norm)
-        program.output = None if weight is None else self._table(weight)
-        program.output_split = self._split_of(weight)
+        return CudaBackend(self._device, graph, self._config, self)
 
     def available_bytes(self) -> int:
-        free, total = self._device.memory()
-        fraction = self._config.mem_fraction_static or DEFAULT_MEM_FRACTION
-        return max(free - int(total * (1 - fraction)), 0)
+        return available_bytes(self._device, self._config)
 
     def weight_bytes(self) -> int:
         return sum(constant.bytes for constant in self._constants)
+
+    def head_bytes(self, dim: int) -> list[int]:
+        return [dim * PAGE_TOKENS * 2] * 2  # keys, then values
 
     def page_bytes(self) -> int:
         program, heads = self._program, self._program.heads
@@ -161,10 +116,98 @@ class CudaBackend:
             raise MemoryError(str(error)) from error
         return runner
 
-    def _record(self, name: str, launch: Callable[..., None], *values: Value, **constants: Any) -> Value:
-        """Returns the last value, which is the one written."""
-        self._program.ops.append(Op(name, lambda step: launch(step, *values, **constants), values))
-        return values[-1]
+    def _lower(self, op: Op, out: Value) -> None:
+        match op:
+            case Embed(table, scale):
+                self._program.token_count = unsharded(table).shape[0]
+                split = self._split_of(table)
+                self._record("embed", ops.embed, out, table=self._table(table), scale=scale, split=split)
+            case Supplied():
+                self._program.supplied_width = op.width
+                self._record("copy", ops.supply, out)
+            case AddLookup():
+                self._record("embed", ops.add_lookup, out, table=self._table(op.table), by=op.by)
+            case Copy(onto, x, norm):
+                self._record("copy", ops.copy, self._value(x), out, norm=self._gains(norm), adds=bool(onto))
+            case Concatenate(parts):
+                self._concatenate(parts, out)
+            case Retain(x):
+                self._program.retained_width = x.width
+                self._record("copy", ops.retain, self._value(x))
+            case Product():
+                out.is_narrow = op.activation is not None
+                rows, matrix = self._normalized(op), Matrix([op.parts], gated=op.gated)
+                self._multiply(op.name, rows, matrix, out, op.activation, adds=bool(op.onto))
+            case Mixture():
+                self._mixture(op, out)
+            case Attention():
+                self._attention(op, out)
+            case Gather() | AddGather():
+                own, adds = self._value(op.x), isinstance(op, AddGather)
+                out.is_narrow = own.is_narrow and not adds
+                self._record("gather", ops.gather, own, out, split=self._split(op.widths), adds=adds)
+            case _:
+                raise refusal("cuda", op)
+
+    def _mixture(self, op: Mixture, total: Value) -> None:
+        x, scores = self._normalized(op), Value(len(op.experts))
+        router = replace(op.router, name="")  # so that no adapter finds it
+        self._multiply(op.name, x, Matrix([[router]]), scores, None)
+        self._record(
+            op.name,
+            ops.add_experts,
+            x,
+            scores,
+            total,
+            gated=self._keep(Matrix([[expert.gate, expert.up] for expert in op.experts], gated=True)),
+            down=self._keep(Matrix([[expert.down] for expert in op.experts])),
+            gated_split=self._split_of(op.experts[0].up.weight),
+            down_split=self._split_of(op.experts[0].down.weight),
+            chosen=op.chosen,
+            renormalize=op.renormalize,
+        )
+
+    def _attention(self, op: Attention, out: Value) -> None:
+        program, heads = self._program, op.heads
+        program.heads = first = program.heads or heads
+        if heads.dim > _MOST_HEAD_DIM:
+            raise StartupError(f"--device cuda runs heads of size up to {_MOST_HEAD_DIM}, not {heads.dim}.")
+        if (heads.queries, heads.keys, heads.dim) != (first.queries, first.keys, first.dim):
+            raise refusal("cuda", op, ", whose heads differ between layers")
+        if heads.distance_bias is not None:
+            raise refusal("cuda", op, ", which has a bias by distance")
+        if op.stored is None:
+            raise refusal("cuda", op, ", which reads another layer's KV")
+        qkv, layer = self._joined([op.queries, *op.stored]), self._keep(AttentionLayer(heads))
+        out.is_narrow = True
+        self._record("attention", ops.attention, qkv, out, layer=layer, index=program.layer_count)
+        program.layer_count += 1
+
+    def _value(self, op: Op) -> Value:
+        """Kernels take whole values, so columns are copied out when they are first read."""
+        if op not in self._values and isinstance(op, Columns):
+            self._values[op] = Value(op.width)
+            self._record("copy", ops.take_columns, self._value(op.x), self._values[op], first=op.first)
+        return self._values[op]
+
+    def _joined(self, parts: Sequence[Op]) -> Value:
+        """The parts side by side, as they usually lie already."""
+        joined, source = Value(sum(part.width for part in parts)), storage_of(parts[0])
+        if source and source.width == joined.width:
+            found = [(part.x, part.first) for part in parts if isinstance(part, Columns)]
+            if found == [(source, sum(part.width for part in parts[:index])) for index in range(len(parts))]:
+                return self._value(source)
+        self._concatenate(parts, joined)
+        return joined
+
+    def _concatenate(self, parts: Sequence[Op], out: Value) -> None:
+        column = 0
+        for part in parts:
+            self._record("copy", ops.copy, self._value(part), out, norm=None, column=column)
+            column += part.width
+
+    def _record(self, name: str, launch: Callable[..., None], *values: Value, **constants: Any) -> None:
+        self._program.launches.append(Launch(name, lambda step: launch(step, *values, **constants), values))
 
     def _multiply(
         self,
@@ -174,14 +217,16 @@ class CudaBackend:
         out: Value,
         activation: Activation | None,
         adds: bool = False,
-    ) -> Value:
+    ) -> None:
         self._program.adaptable.append(self._keep(matrix))
-        return self._record(name, ops.linear, x, out, matrix=matrix, activation=activation, adds=adds)
+        self._record(name, ops.linear, x, out, matrix=matrix, activation=activation, adds=adds)
 
-    def _normalized(self, name: str, x: Value, norm: Norm | None) -> Value:
-        if norm is None:
-            return x
-        return self._record(name, ops.copy, x, Value(x.width, is_narrow=True), norm=self._gains(norm))
+    def _normalized(self, op: Product | Mixture) -> Value:
+        if op.norm is None and isinstance(op, Product):
+            return self._value(op.x)
+        rounded = Value(op.x.width, is_narrow=True)
+        self._record(op.name, ops.copy, self._value(op.x), rounded, norm=self._gains(op.norm))
+        return rounded
 
     def _gains(self, norm: Norm | None) -> Gains | None:
         return self._keep(Gains(norm)) if norm else None
@@ -199,7 +244,7 @@ class CudaBackend:
         return Split(self._device, self._group, widths)
 
     def _split_of(self, weight: Weight | None) -> Split | None:
-        return self._split(weight.widths) if isinstance(weight, Shard) else None
+        return self._split(weight.widths) if isinstance(weight, ShardWeight) else None
 
     def _keep(self, constant: _Constant) -> _Constant:
         self._constants.append(constant)

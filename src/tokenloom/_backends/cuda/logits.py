@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
-from tokenloom._backends.runner import Floats
+from tokenloom._graph.weights import Floats
 
 
 class DeviceLogits:

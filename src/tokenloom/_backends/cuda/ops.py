@@ -9,7 +9,7 @@ from tokenloom._backends.cuda.kernels.rope import rotate_and_store
 from tokenloom._backends.cuda.kernels.rows import copy_rows, look_up
 from tokenloom._backends.cuda.program import Step, Value
 from tokenloom._backends.cuda.weights import AttentionLayer, Gains, Matrix
-from tokenloom._backends.graph import Activation
+from tokenloom._graph.ops import Activation
 
 
 def embed(step: Step, out: Value, *, table: Matrix, scale: float, split: Split | None) -> None:
@@ -35,7 +35,14 @@ def add_lookup(step: Step, total: Value, *, table: Matrix, by: str) -> None:
 def copy(
     step: Step, x: Value, out: Value, *, norm: Gains | None, adds: bool = False, column: int = 0
 ) -> None:
-    copy_rows(step.device, step[x], step[out][:, column : column + x.width], norm, adds)
+    source, target = step[x], step[out][:, column : column + x.width]
+    if norm and norm.width < x.width:  # each head is a row
+        source, target = source.view(-1, norm.width), target.view(-1, norm.width)
+    copy_rows(step.device, source, target, norm, adds)
+
+
+def take_columns(step: Step, x: Value, out: Value, *, first: int) -> None:
+    copy_rows(step.device, step[x][:, first : first + out.width], step[out])
 
 
 def gather(step: Step, x: Value, out: Value, *, split: Split, adds: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.program import Program
-from tokenloom._backends.runner import Floats
+from tokenloom._graph.weights import Floats
 from tokenloom._protocol.config import PAGE_TOKENS
 
 

@@ -11,7 +11,7 @@ from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.gathering import Split
 from tokenloom._backends.cuda.step import StepTable
 from tokenloom._backends.cuda.weights import Gains, Matrix
-from tokenloom._backends.graph import Heads
+from tokenloom._graph.fusion import Heads
 
 
 @dataclass(eq=False)
@@ -41,9 +41,9 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Op:
+class Launch:
     name: str
-    launch: Callable[[Step], None]
+    run: Callable[[Step], None]
     values: tuple[Value, ...]  # all that it reads or writes
 
 
@@ -53,7 +53,7 @@ Watch = Callable[[str, Callable[[], None]], None]
 
 @dataclass
 class Program:
-    ops: list[Op] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
     adaptable: list[Matrix] = field(default_factory=list)
     heads: Heads | None = None  # the first layer's
     layer_count: int = 0
@@ -71,13 +71,13 @@ class Program:
 
     def run(self, step: Step, watch: Watch | None = None) -> Tensor:
         """Returns the final rows. Every other value is freed after its last use."""
-        last_use = {value: op for op in self.ops for value in op.values}
-        for op in self.ops:
+        last_use = {value: launch for launch in self.launches for value in launch.values}
+        for launch in self.launches:
             if watch is None:
-                op.launch(step)
+                launch.run(step)
             else:
-                watch(op.name, partial(op.launch, step))
-            for value in op.values:
-                if last_use[value] is op and value is not self.final:
+                watch(launch.name, partial(launch.run, step))
+            for value in launch.values:
+                if last_use[value] is launch and value is not self.final:
                     step.values.pop(value, None)
         return step[self.final]

@@ -17,7 +17,8 @@ from tokenloom._backends.cuda.logits import DeviceLogits
 from tokenloom._backends.cuda.pool import Pool, check_range
 from tokenloom._backends.cuda.program import Program, Step
 from tokenloom._backends.cuda.step import StepLayout, StepTable
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, LowRank, Span
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, LowRank, Span
+from tokenloom._graph.weights import Floats
 
 _COMPILED_ROWS = (1, 64, 128, 256, 512, 1024, 4096)  # these reach every tile that a large model uses
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenloom._backends.graph import Heads
 from tokenloom._backends.runner import Span
+from tokenloom._graph.fusion import Heads
 from tokenloom._protocol.config import PAGE_TOKENS
 
 PIECE_KEYS = 256

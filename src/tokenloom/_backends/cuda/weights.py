@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
-from tokenloom._backends.graph import Heads, Norm, Projection, Weight
-from tokenloom._graph.weights import is_float
+from tokenloom._graph.fusion import Heads
+from tokenloom._graph.ops import Norm, Projection
+from tokenloom._graph.weights import Weight, is_float
 from tokenloom._protocol.errors import StartupError
 
 PANEL = 64
@@ -83,7 +84,7 @@ class Gains:
 
     def __init__(self, norm: Norm) -> None:
         self._norm = norm
-        self.epsilon, self.centered = float(norm.epsilon), norm.centered
+        self.width, self.epsilon, self.centered = len(norm.weight), float(norm.epsilon), norm.centered
 
     def load(self, device: Device) -> None:
         self.weight, self.bias = _vector(device, self._norm.weight), _vector(device, self._norm.bias)

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenloom._checkpoints.gguf.model import GgufModel
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.model_types import DECODERS
+from tokenloom._protocol.model_types import FAMILIES
 
 Settings = dict[str, Any]
 
@@ -309,7 +309,7 @@ def config_of(model: GgufModel) -> Settings:
     kind = architecture.model_type
     settings = {
         "model_type": kind,
-        "architectures": [DECODERS[kind].architecture if kind in DECODERS else f"{kind.capitalize()}Model"],
+        "architectures": [FAMILIES[kind].architecture or f"{kind.capitalize()}Model"],
         "vocab_size": _rows(model, "token_embd.weight"),
         "hidden_size": keys("embedding_length"),
         "intermediate_size": keys("feed_forward_length"),

@@ -1,16 +1,36 @@
 """GPT-2: learned positions, layer norms, an ungated MLP, and matrices stored with a row for each input."""
 
 import math
-from typing import Any, ClassVar
 
 import msgspec
 
-from tokenloom._backends.graph import Graph, Heads, Norm, Projection, Value, Weight
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._models.decoder import Count, Decoder, Tap
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Attend,
+    Embed,
+    Linear,
+    Lookup,
+    Normalize,
+    Op,
+    StoreKv,
+    split,
+)
+from tokenloom._models.model import (
+    Count,
+    Model,
+    Settings,
+    activation_named,
+    layer_norm,
+    refuse_bidirectional,
+    refuse_options,
+)
 from tokenloom._protocol.errors import StartupError
 
+_DEFAULTS = {"activation_function": "gelu_new", "tie_word_embeddings": True}
 _OWN_NAMES = {
+    "vocab_size": "vocab_size",
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
     "num_attention_heads": "n_head",
@@ -30,53 +50,43 @@ class _Config(msgspec.Struct):
     scale_attn_by_inverse_layer_idx: bool = False
 
 
-class Gpt2(Decoder):
-    defaults: ClassVar[dict[str, Any]] = {"activation_function": "gelu_new", "tie_word_embeddings": True}
-    unsupported = ("add_cross_attention",)
+def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
+    refuse_options(settings, "add_cross_attention")
+    refuse_bidirectional(settings)
+    renamed = {own: settings[common] for common, own in _OWN_NAMES.items() if common in settings}
+    config = msgspec.convert(settings | renamed, _Config)
+    settings = _DEFAULTS | settings | {common: getattr(config, own) for common, own in _OWN_NAMES.items()}
+    hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
+    dim, rest = divmod(hidden, config.n_head)
+    if rest or dim > 1024:
+        raise StartupError(f"config.json has impossible heads: {config.n_head} in {hidden}.")
+    activation = activation_named(settings["activation_function"], "activation_function")
+    prefix = (
+        "" if "wte.weight" in checkpoint and "transformer.wte.weight" not in checkpoint else "transformer"
+    )
+    tensors = checkpoint.under(prefix)
 
-    def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        super().__init__(settings, checkpoint)
-        renamed = {own: settings[common] for common, own in _OWN_NAMES.items() if common in settings}
-        self._config = config = msgspec.convert(settings | renamed, _Config)
-        self.settings |= {common: getattr(config, own) for common, own in _OWN_NAMES.items()}
-        self.settings["vocab_size"] = config.vocab_size
-        self._checkpoint = checkpoint.holding("wte.weight", "transformer", "")
-        if config.n_embd % config.n_head or config.n_embd // config.n_head > 1024:
-            raise StartupError(f"config.json has impossible heads: {config.n_head} in {config.n_embd}.")
+    def linear(label: str, name: str, x: Op, outputs: int) -> Op:
+        return Linear(label, x, [tensors.projection(name, outputs, x.width, biased=True, inputs_first=True)])
 
-    def body(self, graph: Graph[Value], tap: Tap[Value] | None) -> tuple[Weight, Value, Norm]:
-        config, hidden = self._config, self._config.n_embd
-        inner, activation = config.n_inner or 4 * hidden, self.activation("activation_function")
-        table = self._checkpoint.tensor("wte.weight", config.vocab_size, hidden)
-        x = graph.embed(table)
-        graph.add_lookup(x, self._checkpoint.tensor("wpe.weight", config.n_positions, hidden), "position")
-        for index in range(config.n_layer):
-            if tap:
-                tap(index, x)
-            layer = f"h.{index}"
-            fused = self._projection(f"{layer}.attn.c_attn", 3 * hidden, hidden)
-            attended = graph.attention(
-                graph.linear("qkv", x, [fused], self._norm(f"{layer}.ln_1")), self._heads(index)
-            )
-            graph.add_linear("out", x, attended, self._projection(f"{layer}.attn.c_proj", hidden, hidden))
-            up = self._projection(f"{layer}.mlp.c_fc", inner, hidden)
-            widened = graph.linear("up", x, [up], self._norm(f"{layer}.ln_2"), activation)
-            graph.add_linear("down", x, widened, self._projection(f"{layer}.mlp.c_proj", hidden, inner))
-        return table, x, self._norm("ln_f")
+    def normalize(name: str, x: Op) -> Op:
+        return Normalize(x, layer_norm(tensors, name, hidden, config.layer_norm_epsilon))
 
-    def _heads(self, index: int) -> Heads:
-        config = self._config
-        dim = config.n_embd // config.n_head
+    embed = Embed(tensors.tensor("wte.weight", config.vocab_size, hidden))
+    states: list[Op] = [
+        Add(embed, Lookup(tensors.tensor("wpe.weight", config.n_positions, hidden), "position"))
+    ]
+    for index in range(config.n_layer):
+        layer, x = f"h.{index}", states[-1]
         scale = 1 / math.sqrt(dim) if config.scale_attn_weights else 1.0
-        if config.scale_attn_by_inverse_layer_idx:
-            scale /= index + 1
-        return Heads(config.n_head, config.n_head, dim, scale=scale)
-
-    def _projection(self, name: str, outputs: int, inputs: int) -> Projection:
-        return self._checkpoint.projection(name, outputs, inputs, biased=True, inputs_first=True)
-
-    def _norm(self, name: str) -> Norm:
-        weight, bias = (
-            self._checkpoint.vector(f"{name}.{part}", self._config.n_embd) for part in ("weight", "bias")
+        scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        qkv = linear("qkv", f"{layer}.attn.c_attn", normalize(f"{layer}.ln_1", x), 3 * hidden)
+        queries, keys, values = split(qkv, [hidden] * 3)
+        attended = Attend(queries, StoreKv(keys, values, dim), scale)
+        x = Add(x, linear("out", f"{layer}.attn.c_proj", attended, hidden))
+        widened = Activate(
+            linear("up", f"{layer}.mlp.c_fc", normalize(f"{layer}.ln_2", x), inner), activation
         )
-        return Norm(weight, self._config.layer_norm_epsilon, centered=True, bias=bias)
+        states.append(Add(x, linear("down", f"{layer}.mlp.c_proj", widened, hidden)))
+    final_norm = layer_norm(tensors, "ln_f", hidden, config.layer_norm_epsilon)
+    return Model(settings, embed, states, final_norm, checkpoint, f"{prefix}.wte.weight".lstrip("."))

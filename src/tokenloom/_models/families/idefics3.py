@@ -9,14 +9,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._backends.graph import Activation, Graph, Heads, Norm, Projection, Value
-from tokenloom._backends.registry import Backend
-from tokenloom._backends.runner import Floats, Runner, Span
+from tokenloom._backends.backend import Backend
+from tokenloom._backends.runner import Runner, Span
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._models.decoder import Count, activation_named
-from tokenloom._models.families.llama import Llama
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import Activate, Add, Linear, Lookup, Norm, Normalize, Op, Projection, Supplied
+from tokenloom._graph.weights import Floats
+from tokenloom._models.encoder import attend_to_all
+from tokenloom._models.families import llama
 from tokenloom._models.image_settings import ImageSettings, read_image_settings
-from tokenloom._models.vision import TakesImages, TileEncoder
+from tokenloom._models.model import Count, Model, Settings, TileEncoder, activation_named, layer_norm
 from tokenloom._protocol.errors import StartupError
 
 
@@ -40,64 +42,57 @@ class _Config(msgspec.Struct):
     tie_word_embeddings: bool = False
 
 
-class Idefics3(Llama, TakesImages):
-    def __init__(self, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self._outer = outer = msgspec.convert(settings, _Config)
-        if (kind := outer.text_config.get("model_type", "llama")) != "llama":
-            raise StartupError(f"The model_type {kind!r} in text_config is not supported; it must be llama.")
-        own = {"model_type": settings["model_type"], "tie_word_embeddings": outer.tie_word_embeddings}
-        super().__init__(outer.text_config | own, checkpoint, "model.text_model")
+def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
+    config = msgspec.convert(settings, _Config)
+    if (kind := config.text_config.get("model_type", "llama")) != "llama":
+        raise StartupError(f"The model_type {kind!r} in text_config is not supported; it must be llama.")
+    own = {"model_type": settings["model_type"], "tie_word_embeddings": config.tie_word_embeddings}
+    text = llama.describe(config.text_config | own, checkpoint, "model.text_model")
 
-    def describe_vision(self, decoder: Backend, folder: Path) -> TileEncoder:
-        outer, tower, checkpoint = self._outer, self._outer.vision_config, self._whole_checkpoint
+    def open_vision(decoder: Backend, folder: Path) -> TileEncoder:
+        tower = config.vision_config
         side = tower.image_size // tower.patch_size
-        if not side or side % outer.scale_factor or tower.hidden_size % tower.num_attention_heads:
+        if not side or side % config.scale_factor or tower.hidden_size % tower.num_attention_heads:
             raise StartupError("The sizes in config.json's vision_config and scale_factor do not divide.")
-        if not 0 <= outer.image_token_id < self.config.vocab_size:
+        if not 0 <= config.image_token_id < text.settings["vocab_size"]:
             raise StartupError("The image_token_id in config.json is outside the vocabulary.")
-        # Neither is quantized: they read many rows at once, so smaller weights would save little time.
-        backends = decoder.companion(None), decoder.companion(None)
-        activation = activation_named(tower.hidden_act, "vision_config.hidden_act")
-        _describe_tower(backends[0], tower, activation, checkpoint.under("model.vision_model"))
-        width = tower.hidden_size * outer.scale_factor**2
+        x = Supplied(tower.hidden_size * config.scale_factor**2)
         name = "model.connector.modality_projection.proj"
-        projection = checkpoint.projection(name, self.config.hidden_size, width, False)
-        connector = backends[1]
-        connector.head(connector.linear("connector", connector.supplied(width), [projection]), None, None)
-        return _Encoder(outer, read_image_settings(folder), backends)
+        connector = Linear("connector", x, [checkpoint.projection(name, text.embed.width, x.width, False)])
+        graphs = _tower(tower, checkpoint.under("model.vision_model")), Graph(connector)
+        # Neither is quantized: they read many rows at once, so smaller weights would save little time.
+        return _Encoder(
+            config, read_image_settings(folder), [decoder.companion(each, None) for each in graphs]
+        )
+
+    return replace(text, vision=open_vision)
 
 
-def _describe_tower(
-    graph: Graph[Value], tower: _Tower, activation: Activation, checkpoint: Checkpoint
-) -> None:
+def _tower(tower: _Tower, checkpoint: Checkpoint) -> Graph:
     width, inner, patch = tower.hidden_size, tower.intermediate_size, tower.patch_size
-    count = tower.num_attention_heads
-    heads = Heads(count, count, width // count, causal=False)
+    activation = activation_named(tower.hidden_act, "vision_config.hidden_act")
 
     def norm(name: str) -> Norm:
-        weight, bias = (checkpoint.vector(f"{name}.{part}", width) for part in ("weight", "bias"))
-        return Norm(weight, tower.layer_norm_eps, centered=True, bias=bias)
+        return layer_norm(checkpoint, name, width, tower.layer_norm_eps)
 
     kernels = checkpoint.tensor("embeddings.patch_embedding.weight", width, 3, patch, patch).matrix()
     embedding = Projection(kernels, checkpoint.vector("embeddings.patch_embedding.bias", width))
-    x = graph.linear("patches", graph.supplied(3 * patch * patch), [embedding])
-    positions = (tower.image_size // patch) ** 2
-    graph.add_lookup(
-        x, checkpoint.tensor("embeddings.position_embedding.weight", positions, width), "position"
+    positions = checkpoint.tensor(
+        "embeddings.position_embedding.weight", (tower.image_size // patch) ** 2, width
     )
+    x: Op = Add(Linear("patches", Supplied(3 * patch * patch), [embedding]), Lookup(positions, "position"))
     for index in range(tower.num_hidden_layers):
         layer = f"encoder.layers.{index}"
-        query, key, value, out = (
+        *qkv, out = (
             checkpoint.projection(f"{layer}.self_attn.{name}_proj", width, width, True)
             for name in ("q", "k", "v", "out")
         )
-        parts = [query, replace(key, bias=None), value]  # softmax cancels it, and it costs the keys precision
-        qkv = graph.linear("qkv", x, parts, norm(f"{layer}.layer_norm1"))
-        graph.add_linear("out", x, graph.attention(qkv, heads), out)
+        normalized = Normalize(x, norm(f"{layer}.layer_norm1"))
+        x = Add(x, Linear("out", attend_to_all(normalized, qkv, width // tower.num_attention_heads), [out]))
         up = checkpoint.projection(f"{layer}.mlp.fc1", inner, width, True)
-        wide = graph.linear("up", x, [up], norm(f"{layer}.layer_norm2"), activation)
-        graph.add_linear("down", x, wide, checkpoint.projection(f"{layer}.mlp.fc2", width, inner, True))
-    graph.head(x, None, norm("post_layernorm"))
+        widened = Activate(Linear("up", Normalize(x, norm(f"{layer}.layer_norm2")), [up]), activation)
+        x = Add(x, Linear("down", widened, [checkpoint.projection(f"{layer}.mlp.fc2", width, inner, True)]))
+    return Graph(x, norm("post_layernorm"))
 
 
 class _Encoder:

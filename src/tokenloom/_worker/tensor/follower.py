@@ -3,19 +3,18 @@
 import os
 import socket
 import traceback
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
 
-from tokenloom._backends.ranks import Meeting, Splittable, join_ranks
 from tokenloom._backends.runner import LowRank
-from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._backends.shards import Meeting, ShardedBackend, join_shards
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._files import read_json
-from tokenloom._models import lookup as families
+from tokenloom._models.model import describe_model
 from tokenloom._protocol.errors import StartupError
 from tokenloom._worker.memory import return_memory
 from tokenloom._worker.tensor.channel import Channel, Load, Start, frame
@@ -38,10 +37,10 @@ def main(descriptor: int) -> NoReturn:
 
 class _Follower:
     def __init__(self, start: Start, channel: Channel) -> None:
-        self._config, self._channel = start.config, channel
+        self._channel = channel
         self._meeting = Meeting(start.shard, start.config.tp_size, start.descriptor)
-        self._open_backend: Callable[..., Splittable] = join_ranks(start.config, self._meeting)
-        self._models: dict[int, tuple[Any, ShardedGraph]] = {}
+        self._open_backend = partial(join_shards(start.config, self._meeting), start.config)
+        self._models: dict[int, tuple[Any, ShardedBackend]] = {}
 
     def serve(self) -> NoReturn:
         while True:
@@ -56,9 +55,9 @@ class _Follower:
                 self._models = {number: self._models[number] for number in arguments[0]}
                 return_memory()
             case "add_adapter":
-                runner, graph = self._models[model]
+                runner, backend = self._models[model]
                 deltas = {target: LowRank(*delta) for target, delta in arguments[1].items()}
-                runner.add_adapter(arguments[0], own_deltas(graph.named, deltas))
+                runner.add_adapter(arguments[0], own_deltas(backend.named, deltas))
             case "forward" | "launch":
                 getattr(self._models[model][0], name)(list(map(tuple, arguments[0])), *arguments[1:])
             case _:
@@ -69,13 +68,14 @@ class _Follower:
     def _load(self, model: int, order: Load) -> str | None:
         folder, *overlays = (Path(os.fsdecode(path)) for path in (order.folder, *order.overlays))
         try:
-            graph = ShardedGraph(self._open_backend(self._config), self._meeting.rank, self._meeting.size)
-            graph.saves_packed_weights = order.saves_packed_weights
-            settings = read_json(model_folder(folder) / "config.json")
-            families.open_decoder(settings, Revision(folder, overlays)).describe(graph)
-            if graph.fingerprint() != order.fingerprint:
+            graph = describe_model(
+                read_json(model_folder(folder) / "config.json"), Revision(folder, overlays)
+            ).generating()
+            backend = ShardedBackend(self._open_backend, graph, self._meeting.shard, self._meeting.size)
+            backend.saves_packed_weights = order.saves_packed_weights
+            if backend.fingerprint() != order.fingerprint:
                 return f"The files in {folder} changed while they were read."
-            self._models[model] = graph.load(order.page_count, lambda done, total: None), graph
+            self._models[model] = backend.load(order.page_count, lambda done, total: None), backend
         except StartupError as error:
             return str(error)
         except Exception as error:  # whatever is wrong with the files, the other models go on serving

@@ -4,17 +4,18 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from tokenloom._backends.backend import Backend, ShardBackend
 from tokenloom._backends.cpu import machine
-from tokenloom._backends.ranks import Meeting, Splittable, join_ranks, open_meeting
-from tokenloom._backends.registry import Backend
 from tokenloom._backends.runner import Runner
-from tokenloom._backends.shard import divide
-from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._backends.shards import Meeting, ShardedBackend, join_shards, open_meeting
 from tokenloom._checkpoints.revision import Revision
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.sharding import divide
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._worker import cores
@@ -38,14 +39,14 @@ class ShardLeader:
         self._followers = Followers(starts, config.watchdog_timeout)
         if cpus[0]:
             os.sched_setaffinity(0, cpus[0])
-        self._open_backend = join_ranks(own[0], Meeting(0, size, descriptor))
+        self._open_backend = join_shards(own[0], Meeting(0, size, descriptor))
         self._numbers = itertools.count()
         self._runners: WeakValueDictionary[int, LeadingRunner] = WeakValueDictionary()
 
-    def opener(self, revision: Revision) -> Callable[[EngineConfig], Backend]:
+    def opener(self, revision: Revision) -> Callable[[EngineConfig, Graph], Backend]:
         """For `load_model`, in place of `open_backend`."""
-        return lambda config: _LeadingGraph(
-            self._open_backend(replace(config, threads=self.threads[0])), self, revision
+        return lambda config, graph: _LeadingBackend(
+            partial(self._open_backend, replace(config, threads=self.threads[0])), graph, self, revision
         )
 
     def return_memory(self) -> None:
@@ -53,7 +54,7 @@ class ShardLeader:
         self._followers.tell(0, "keep_only", list(self._runners), wants_answer=True)
         self._followers.answers(_START_SECONDS)
 
-    def load(self, graph: ShardedGraph, order: Load, load_own: Callable[[], Runner]) -> Runner:
+    def load(self, backend: ShardedBackend, order: Load, load_own: Callable[[], Runner]) -> Runner:
         number, began = next(self._numbers), time.monotonic()
         self._followers.tell(0, "keep_only", list(self._runners))
         self._followers.tell(number, "load", order, wants_answer=True)
@@ -64,20 +65,22 @@ class ShardLeader:
         for shard, problem in enumerate(problems, 1):
             if problem is not None:
                 raise StartupError(f"Tensor-parallel shard {shard}: {problem}")
-        runner = self._runners[number] = LeadingRunner(own, graph, self._followers, number)
+        runner = self._runners[number] = LeadingRunner(own, backend, self._followers, number)
         return runner
 
 
-class _LeadingGraph(ShardedGraph):
-    def __init__(self, inner: Splittable, leader: ShardLeader, revision: Revision) -> None:
-        super().__init__(inner, 0, len(leader.threads))
+class _LeadingBackend(ShardedBackend):
+    def __init__(
+        self, open_own: Callable[[Graph], ShardBackend], graph: Graph, leader: ShardLeader, revision: Revision
+    ) -> None:
+        super().__init__(open_own, graph, 0, len(leader.threads))
         self.threads = sum(leader.threads)
         self._leader, self._revision = leader, revision
 
     def load(self, page_count: int, on_progress: _Progress) -> Runner:
         folder, *overlays = map(os.fsencode, (self._revision.folder, *self._revision.overlays))
         order = Load(folder, overlays, page_count, self.saves_packed_weights, self.fingerprint())
-        return self._leader.load(self, order, lambda: ShardedGraph.load(self, page_count, on_progress))
+        return self._leader.load(self, order, lambda: ShardedBackend.load(self, page_count, on_progress))
 
 
 def _divide_cpus(threads: list[int]) -> list[list[int] | None]:

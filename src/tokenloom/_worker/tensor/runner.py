@@ -7,18 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Draw, Floats, LowRank, QueueingRunner, Runner, Span
-from tokenloom._backends.shard import Shard
-from tokenloom._backends.sharding import ShardedGraph
+from tokenloom._backends.shards import ShardedBackend
+from tokenloom._graph.sharding import ShardWeight
 from tokenloom._worker.tensor.followers import Followers
 
 
 class LeadingRunner:
     """Tells the followers each call before it makes it. They meet in the gathers, and rarely answer."""
 
-    def __init__(self, own: Runner, graph: ShardedGraph, followers: Followers, number: int) -> None:
+    def __init__(self, own: Runner, backend: ShardedBackend, followers: Followers, number: int) -> None:
         self._own, self._followers, self._number = own, followers, number
-        self._named, self._kv_heads, self._kv_blocks = graph.named, graph.kv_heads, graph.kv_blocks
-        self._page_bytes = graph.page_bytes()
+        self._named, self._pages = backend.named, backend.pages
         # Shard 0 has the final states and the logits whole.
         self.hidden_states, self.raw_states = own.hidden_states, own.raw_states
         self.sample, self.log_normalizers, self.retained = own.sample, own.log_normalizers, own.retained
@@ -55,16 +54,13 @@ class LeadingRunner:
         """The very bytes that one shard would give."""
         own = self._own.read_pages(pages)
         self._followers.tell(self._number, "read_pages", pages, wants_answer=True)
-        blocks = [self._in_blocks(rows) for rows in (own, *self._followers.answers())]
-        return np.concatenate(blocks, axis=2).reshape(len(pages), self._page_bytes)
+        return self._pages.join([own, *self._followers.answers()])
 
     def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
-        if rows.shape != (len(pages), self._page_bytes):
+        if rows.shape != (len(pages), self._pages.page_bytes):
             raise ValueError("the rows do not have the size of the pages")
-        head_bytes = self._page_bytes // self._kv_blocks // sum(self._kv_heads)
-        shares = np.split(self._in_blocks(rows), np.cumsum(self._kv_heads[:-1]) * head_bytes, axis=2)
-        own, *others = (share.reshape(len(pages), self._kv_blocks * share.shape[2]) for share in shares)
-        self._own.write_pages(pages, np.ascontiguousarray(own))
+        own, *others = self._pages.split(rows)
+        self._own.write_pages(pages, own)
         self._followers.tell_each(self._number, "write_pages", [(pages, share) for share in others])
 
     def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
@@ -79,9 +75,6 @@ class LeadingRunner:
         self._own.remove_adapter(number)
         self._followers.tell(self._number, "remove_adapter", number)
 
-    def _in_blocks(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return rows.reshape(len(rows), self._kv_blocks, rows.shape[1] // self._kv_blocks)
 
-
-def own_deltas(shards: Mapping[str, Shard], deltas: Mapping[str, LowRank]) -> dict[str, LowRank]:
-    return {name: LowRank(down, shards[name].pick(up)) for name, (down, up) in deltas.items()}
+def own_deltas(weights: Mapping[str, ShardWeight], deltas: Mapping[str, LowRank]) -> dict[str, LowRank]:
+    return {name: LowRank(down, weights[name].pick(up)) for name, (down, up) in deltas.items()}

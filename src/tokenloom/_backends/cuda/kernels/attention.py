@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.step import PIECE_KEYS, TASK_FIELDS, StepTable, tile_rows
-from tokenloom._backends.graph import Heads
+from tokenloom._graph.fusion import Heads
 from tokenloom._protocol.config import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.weights import GATE_RUN, PANEL, Matrix
-from tokenloom._backends.graph import Activation
+from tokenloom._graph.ops import Activation
 
 _PANEL = tl.constexpr(PANEL)
 _GATE_RUN = tl.constexpr(GATE_RUN)

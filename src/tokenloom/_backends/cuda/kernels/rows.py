@@ -43,6 +43,7 @@ def _copy_rows(
     bias,
     epsilon,
     WIDTH: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     CENTERED: tl.constexpr,
     ADDS: tl.constexpr,
@@ -58,7 +59,7 @@ def _copy_rows(
             return
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
-    row = tl.load(x + source.to(tl.int64) * WIDTH + columns, live, 0.0).to(tl.float32)
+    row = tl.load(x + source.to(tl.int64) * SOURCE_STRIDE + columns, live, 0.0).to(tl.float32)
     if gains is not None:
         if CENTERED:
             row = tl.where(live, row - tl.sum(row) / WIDTH, 0.0)
@@ -96,7 +97,7 @@ def copy_rows(
     sources: Tensor | None = None,
     targets: Tensor | None = None,
 ) -> None:
-    """`out` may be some of a wider tensor's columns. A negative target is skipped."""
+    """`x` and `out` may be some of a wider tensor's columns. A negative target is skipped."""
     device.launch(
         _copy_rows,
         (x.shape[0] if sources is None else sources.shape[0],),
@@ -108,6 +109,7 @@ def copy_rows(
         norm and norm.bias,
         norm.epsilon if norm else 0.0,
         WIDTH=x.shape[1],
+        SOURCE_STRIDE=x.stride(0),
         STRIDE=out.stride(0),
         CENTERED=bool(norm and norm.centered),
         ADDS=adds,

@@ -1,0 +1,201 @@
+// The ops of a program: each connects a piece of native/ops to the values that it reads and writes.
+#pragma once
+
+#include "ops/lookup.h"
+#include "runtime/op.h"
+
+namespace tokenloom {
+
+class LookupOp : public Op {
+  public:
+    LookupOp(Lookup lookup, Value output) : lookup_(std::move(lookup)), output_(output) {}
+
+    void join(Workspace& work) override {
+        work.check_whole_slot(output_, lookup_.width());
+        work.device->reserve_scratch(lookup_.scratch_bytes());
+    }
+    void run(Workspace& work, const Step& step) const override {
+        lookup_.run(*work.device, step.batch, work[output_]);
+        work.stopwatch.lap("embed");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    Lookup lookup_;
+    Value output_;
+};
+
+class SuppliedOp : public Op {
+  public:
+    explicit SuppliedOp(Value output) : output_(output) {}
+
+    void join(Workspace& work) override { work.check(output_, output_.width); }
+    void run(Workspace& work, const Step& step) const override {
+        const size_t width = output_.width;
+        for (const Span& span : step.batch.spans) {
+            if (span.supplied.size() != span.rows * width)
+                throw std::invalid_argument("supplied rows do not fit their span");
+            for (int row = 0; row < span.rows; ++row)
+                std::copy_n(&span.supplied[row * width], width, work[output_].row(span.first_row + row));
+        }
+        work.stopwatch.lap("copy");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    Value output_;
+};
+
+// A norm that is narrower than the value is applied to each run of its width, such as each head.
+class CopyOp : public Op {
+  public:
+    CopyOp(RowNorm norm, Value input, Value output, bool adds)
+        : norm_(std::move(norm)), input_(input), output_(output), adds_(adds) {}
+
+    void join(Workspace& work) override {
+        work.check(input_, int(round_up(input_.width, norm_.width())));
+        work.check(output_, input_.width);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        norm_.apply(*work.device, work[input_], step.rows, work[output_], adds_,
+                    input_.width / norm_.width());
+        work.stopwatch.lap("copy");
+    }
+
+  private:
+    RowNorm norm_;
+    Value input_, output_;
+    bool adds_;
+};
+
+// Adapters number a program's linear ops in the order in which they were added.
+class LinearOp : public Op {
+  public:
+    LinearOp(std::string name, Linear linear, Value input, Value output)
+        : name_(std::move(name)), linear_(std::move(linear)), input_(input), output_(output) {}
+
+    void join(Workspace& work) override {
+        work.check(input_, linear_.input_width());
+        work.check_whole_slot(output_, linear_.output_width());
+        number_ = int(work.linears.size());
+        work.linears.push_back(&linear_);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        const Deltas deltas = work.adapters.deltas(number_);
+        linear_.prepare(*work.device, work[input_], step.rows, work.prepared, deltas);
+        work.stopwatch.lap("prepare");
+        linear_.multiply(*work.device, work.prepared, work[output_], step.upcoming, deltas);
+        work.stopwatch.lap(name_);
+    }
+    std::optional<Upcoming> weights() const override { return linear_.weights(); }
+
+  private:
+    std::string name_;
+    Linear linear_;
+    Value input_, output_;
+    int number_ = 0;
+};
+
+class MixtureOp : public Op {
+  public:
+    MixtureOp(std::string name, Mixture mixture, Value input, Value total)
+        : name_(std::move(name)), mixture_(std::move(mixture)), input_(input), total_(total) {}
+
+    void join(Workspace& work) override {
+        work.check(input_, mixture_.width());
+        work.check(total_, mixture_.width());
+        work.device->reserve_scratch(mixture_.scratch_bytes());
+    }
+    void run(Workspace& work, const Step& step) const override {
+        mixture_.run(*work.device, work[input_], work[total_], step.rows, work.prepared, work.mixture,
+                     step.upcoming);
+        work.stopwatch.lap(name_);
+    }
+    std::optional<Upcoming> weights() const override { return mixture_.weights(); }
+
+  private:
+    std::string name_;
+    Mixture mixture_;
+    Value input_, total_;
+};
+
+// `layer` counts the layers that `Program::set_attention` was given. One that reads another's KV has no
+// keys and values.
+class AttentionOp : public Op {
+  public:
+    AttentionOp(int layer, Value queries, std::optional<Value> keys, std::optional<Value> values,
+                Value output)
+        : layer_(layer), queries_(queries), keys_(keys), values_(values), output_(output) {}
+
+    void join(Workspace& work) override {
+        if (!work.attention) throw std::logic_error("the attention's layers are not set");
+        const LayerHeads& heads = work.attention->heads(layer_);
+        if (bool(keys_) != !heads.reads_layer || bool(values_) != bool(keys_))
+            throw std::invalid_argument("a layer has keys and values exactly if it stores them");
+        for (const Value value : {queries_, output_}) work.check(value, heads.queries * heads.dim);
+        if (keys_)
+            for (const Value value : {*keys_, *values_}) work.check(value, heads.keys * heads.dim);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        work.attention->store(layer_, work[queries_], keys_ ? work[*keys_] : FloatRows{},
+                              values_ ? work[*values_] : FloatRows{});
+        work.stopwatch.lap("store kv");
+        work.attention->attend(layer_, work[output_], step.upcoming);
+        work.stopwatch.lap("attention");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    int layer_;
+    Value queries_;
+    std::optional<Value> keys_, values_;
+    Value output_;
+};
+
+class RetainOp : public Op {
+  public:
+    explicit RetainOp(Value input) : input_(input) {}
+
+    void join(Workspace& work) override {
+        work.check(input_, input_.width);
+        if (work.retained || !(work.attention && work.attention->causal()))
+            throw std::invalid_argument("a program retains one value at most, and only in KV pages");
+        work.retained.emplace(input_.width, work.attention->cache().pages());
+    }
+    void run(Workspace& work, const Step& step) const override {
+        for (const Span& span : step.batch.spans) {
+            for (int row = 0; row < span.rows; ++row) {
+                const int position = span.start + row;
+                work.retained->write(step.batch.pages[span.first_page + position / kPanel], position,
+                                     work[input_].row(span.first_row + row));
+            }
+        }
+        work.stopwatch.lap("copy");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    Value input_;
+};
+
+class GatherOp : public Op {
+  public:
+    GatherOp(Split split, Value input, Value output, bool adds)
+        : split_(std::move(split)), input_(input), output_(output), adds_(adds) {}
+
+    void join(Workspace& work) override {
+        work.check(input_, split_.own());
+        work.check(output_, split_.whole());
+    }
+    void run(Workspace& work, const Step& step) const override {
+        split_.gather(*work.device, work[input_], step.rows, work[output_], adds_);
+        work.stopwatch.lap("gather");
+    }
+
+  private:
+    Split split_;
+    Value input_, output_;
+    bool adds_;
+};
+
+}  // namespace tokenloom

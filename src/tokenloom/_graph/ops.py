@@ -1,0 +1,265 @@
+"""The small ops that models are made of.
+
+An op stands for its own result: `width` floats for each token of a step. Its inputs are the ops among its
+fields, so a forward pass is an expression. No op is changed once it is made.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, cast, dataclass_transform
+
+from tokenloom._graph.weights import Floats, Weight
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Projection:
+    weight: Weight
+    bias: Floats | None = None
+    name: str = ""  # by which `Runner.add_adapter` finds it
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Divides a row by its root mean square, then scales it. `centered` makes it a layer norm."""
+
+    weight: Floats
+    epsilon: float
+    centered: bool = False
+    bias: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Turns a head's dimensions i and i + len(frequencies) together, and leaves any further ones alone."""
+
+    frequencies: tuple[float, ...]  # in radians a position
+    scale: float = 1.0  # multiplies the cosines and sines
+
+
+@dataclass(frozen=True)
+class Expert:
+    """down(silu(gate(x)) * up(x))."""
+
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass_transform(eq_default=False)
+class Op:
+    """A subclass is a dataclass. Its result is as wide as its first input unless it sets `width`."""
+
+    width: int
+
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)
+
+    def __post_init__(self) -> None:
+        self.width = self.inputs()[0].width
+
+    @property
+    def run_width(self) -> int | None:
+        """Given if the op treats each run of so many columns alike and by itself, so shards can split it."""
+        return None
+
+    def inputs(self) -> list["Op"]:
+        found = []
+        for value in vars(self).values():
+            if isinstance(value, Op):
+                found.append(value)
+            elif _are_ops(value):
+                found += value
+        return found
+
+    def with_inputs(self, replacement: Callable[["Op"], "Op"]) -> Self:
+        changes: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Op):
+                changes[name] = replacement(value)
+            elif _are_ops(value):
+                changes[name] = tuple(map(replacement, value))
+        return cast(Self, replace(cast(Any, self), **changes)) if changes else self
+
+
+def _are_ops(value: object) -> bool:
+    return isinstance(value, tuple) and bool(value) and isinstance(value[0], Op)
+
+
+class Embed(Op):
+    """The table's row for each token. A span's own `embeds` replace these rows, and are not scaled."""
+
+    table: Weight
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.width = self.table.shape[1]
+
+
+class Supplied(Op):
+    """The rows that each span brings as `supplied`."""
+
+    width: int
+
+    def __post_init__(self) -> None:
+        pass
+
+
+class Lookup(Op):
+    """The table's row for each token's position, or for its segment, 0 or 1."""
+
+    table: Weight
+    by: Literal["position", "segment"]
+
+    def __post_init__(self) -> None:
+        self.width = self.table.shape[1]
+
+
+class Columns(Op):
+    x: Op
+    first: int
+    width: int
+    unsharded: range | None = None  # in a shard's graph: the columns that the whole model takes here
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.first < self.first + self.width <= self.x.width:
+            raise ValueError("The columns do not fit their value.")
+
+
+class Concatenate(Op):
+    parts: tuple[Op, ...]
+
+    def __post_init__(self) -> None:
+        self.width = sum(part.width for part in self.parts)
+
+
+class Elementwise(Op):
+    @property
+    def run_width(self) -> int:
+        return 1
+
+
+class Add(Elementwise):
+    """Give the residual stream first: back ends add `x` onto it in place."""
+
+    total: Op
+    x: Op
+
+
+class Multiply(Elementwise):
+    x: Op
+    y: Op
+
+
+class Activate(Elementwise):
+    x: Op
+    activation: Activation
+
+
+class Normalize(Op):
+    """A norm that is narrower than `x` applies to each run of its width, such as each head."""
+
+    x: Op
+    norm: Norm
+
+    @property
+    def run_width(self) -> int:
+        return len(self.norm.weight)
+
+
+class Linear(Op):
+    """The parts' outputs, side by side. `name` only labels the op in profiles."""
+
+    name: str
+    x: Op
+    parts: Sequence[Projection]
+
+    def __post_init__(self) -> None:
+        self.width = sum(part.weight.shape[0] for part in self.parts)
+
+
+class Rotate(Op):
+    """Turns each head by its token's position."""
+
+    x: Op
+    dim: int
+    rope: Rope
+
+    @property
+    def run_width(self) -> int:
+        return self.dim
+
+
+class StoreKv(Op):
+    """Keys and values in heads of `dim`, kept in the sequence's pages. Only `Attend` reads this op."""
+
+    keys: Op
+    values: Op
+    dim: int
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.dim
+
+
+class Attend(Op):
+    """Softmax attention. Each KV head serves as many consecutive query heads.
+
+    A graph's attention is all causal, or none of it is. If none is, the graph keeps nothing between steps:
+    each span is a whole sequence that starts at 0, and needs no pages.
+    """
+
+    queries: Op
+    kv: StoreKv
+    scale: float | None = None  # of the scores; None is dim ** -0.5
+    window: int | None = None  # the most keys that a causal query sees, its own included
+    causal: bool = True
+    # A row for each query head: what a score gains by the key's position less the query's. Distance 0 is in
+    # the middle, and the outermost entries serve all greater distances.
+    distance_bias: Floats | None = None
+
+
+class Route(Op):
+    """Picks each token's `chosen` experts by the router's softmax. Only `Experts` reads this op."""
+
+    x: Op
+    router: Projection
+    chosen: int  # of equal scores, the lower index wins
+    renormalize: bool  # make the chosen shares sum to 1
+
+
+class Experts(Op):
+    """The sum of the chosen experts' results, each weighted by its share."""
+
+    name: str
+    x: Op
+    route: Route
+    experts: Sequence[Expert]
+
+
+class Retain(Op):
+    """Keeps each token's row with its KV page, in 16 bits, for `Runner.retained`."""
+
+    x: Op
+
+
+class Gather(Op):
+    """Every shard's `x`, side by side. Only sharding makes this op."""
+
+    x: Op
+    widths: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self.width = sum(self.widths)
+
+
+def split(x: Op, widths: Sequence[int]) -> list[Op]:
+    """Consecutive columns of `x`."""
+    return [Columns(x, sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+def gated(name: str, x: Op, gate: Projection, up: Projection, activation: Activation) -> Op:
+    """activation(gate(x)) * up(x)."""
+    gates, values = split(Linear(name, x, [gate, up]), [gate.weight.shape[0], up.weight.shape[0]])
+    return Multiply(Activate(gates, activation), values)

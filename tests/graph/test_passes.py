@@ -1,0 +1,129 @@
+"""Fusing and sharding leave a graph's meaning alone, whatever its shape."""
+
+import mmap
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.backends.oracle import Parts, error, expected, load, states
+from tests.graph.parts import attention, mixture_of
+from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+from tokenloom._backends.runner import Span
+from tokenloom._backends.shards import ShardedBackend
+from tokenloom._graph.fusion import Heads, fuse
+from tokenloom._graph.graph import Graph
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    Columns,
+    Concatenate,
+    Embed,
+    Expert,
+    Linear,
+    Normalize,
+    Rope,
+    Rotate,
+    Supplied,
+    gated,
+    split,
+)
+from tokenloom._graph.sharding import Shard
+from tokenloom._protocol.errors import StartupError
+
+WIDTH = 48
+SPAN = Span([7 * index % 50 for index in range(40)], 0, [3, 1])
+
+
+def random_graph(seed, attends):
+    """Any value may be read again at any later point, so sums often cannot be taken in place."""
+    rng, parts = random.Random(seed), Parts(seed)
+
+    def product(x, outputs=WIDTH):
+        return Linear("product", x, [parts.projection(outputs, x.width)])
+
+    def attend(x):
+        keys, dim = rng.choice([(3, 8), (3, 16), (4, 12)])
+        heads = Heads(
+            WIDTH // dim, keys, dim, rng.choice([None, Rope((1.0, 0.1))]), window=rng.choice([None, 9])
+        )
+        qkv = product(x, WIDTH + 2 * keys * dim)
+        return attention(rng.choice([qkv, Normalize(qkv, parts.norm(qkv.width))]), heads)
+
+    def experts(x):
+        shapes = [(20, WIDTH), (20, WIDTH), (WIDTH, 20)]
+        both = [Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(2)]
+        return mixture_of(x, parts.projection(2, WIDTH), both, 2, True)
+
+    makers = [
+        lambda x, y: Add(x, y),
+        lambda x, y: Add(y, product(x)),
+        lambda x, y: Add(y, experts(x)),
+        lambda x, y: Normalize(x, parts.norm(rng.choice([8, WIDTH]))),
+        lambda x, y: Activate(product(x), "gelu"),
+        lambda x, y: gated(
+            "gated", x, parts.projection(WIDTH, WIDTH), parts.projection(WIDTH, WIDTH), "silu"
+        ),
+        lambda x, y: Columns(Concatenate((x, y)), rng.randrange(WIDTH), WIDTH),
+        lambda x, y: Add(*split(product(x, 2 * WIDTH), [WIDTH, WIDTH])),
+        *[lambda x, y: attend(x)] * attends,
+    ]
+    embedded = Embed(parts.weight(50, WIDTH))
+    values = [attend(embedded) if attends else embedded]
+    for _ in range(10):
+        values.append(rng.choice(makers)(values[-1], rng.choice(values)))
+    return Graph(Add(values[-1], rng.choice(values)), parts.norm(WIDTH), parts.weight(50, WIDTH))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_matches_the_oracle(seed):
+    """Without attention only float32 rounds, so even a deep graph stays far from any wrong result."""
+    graph = random_graph(seed, attends=False)
+    assert error(states(load(graph), SPAN), expected(graph, SPAN)) < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_shards_of_a_random_graph_give_the_same_bits(seed):
+    graph, count = random_graph(seed, attends=True), 2 + seed % 2
+    whole = load(graph)
+    found = states(whole, SPAN)
+    memory = memoryview(mmap.mmap(-1, 1 << 16))
+
+    def open_shard(index):
+        group = open_group(index, count, memory, 60.0)
+        return ShardedBackend(
+            lambda own: CpuBackend(open_device(1), own, None, group=group), graph, index, count
+        )
+
+    backends = [open_shard(index) for index in range(count)]
+    runners = [backend.load(4, lambda done, total: None) for backend in backends]
+    with ThreadPoolExecutor(count) as threads:
+        assert {each.tobytes() for each in threads.map(states, runners, [SPAN] * count)} == {found.tobytes()}
+    pages, layout = [runner.read_pages([3]) for runner in runners], backends[0].pages
+    assert layout.join(pages).tobytes() == whole.read_pages([3]).tobytes()
+    assert [each.tobytes() for each in layout.split(whole.read_pages([3]))] == [
+        each.tobytes() for each in pages
+    ]
+
+
+def test_a_usual_layer_is_five_kernels_and_four_gathers():
+    parts = Parts()
+    x = Embed(parts.weight(50, WIDTH))
+    heads = Heads(4, 2, 12, Rope((1.0,)), query_norm=parts.norm(12), key_norm=parts.norm(12))
+    qkv = Linear("qkv", Normalize(x, parts.norm(WIDTH)), [parts.projection(96, WIDTH)])
+    x = Add(x, Linear("out", attention(qkv, heads), [parts.projection(WIDTH, WIDTH)]))
+    gate, up, down = (parts.projection(WIDTH, WIDTH) for _ in range(3))
+    x = Add(x, Linear("down", gated("gate/up", Normalize(x, parts.norm(WIDTH)), gate, up, "silu"), [down]))
+    graph = Graph(x, None, parts.weight(50, WIDTH))
+
+    def kernels(graph):
+        return " ".join(type(op).__name__ for op in fuse(graph).ops if not isinstance(op, Columns | Embed))
+
+    assert kernels(graph) == "Product Attention Product Product Product"
+    split_up = "Product Attention Gather Product AddGather Product Gather Product AddGather"
+    assert kernels(Shard(graph, 1, 2).graph) == split_up
+
+
+def test_an_op_that_no_kernel_runs_is_refused_by_name():
+    with pytest.raises(StartupError, match="cpu cannot run this model's Rotate op"):
+        load(Graph(Rotate(Supplied(8), 8, Rope((1.0,)))))
