@@ -23,7 +23,10 @@ def _integer_error(count, top_level):
 
 
 class Rounding:
-    """`precision` is a dtype or a quantization, as in docs/precision.md."""
+    """`precision` is a dtype or a quantization, as in docs/precision.md, or "blocks".
+
+    That is for weights that come quantized: they are exact, and inputs have 8 bits and a step for every 32.
+    """
 
     def __init__(self, precision, seed=0):
         self.precision, self._random = precision, np.random.default_rng(seed)
@@ -37,6 +40,9 @@ class Rounding:
             return self.bfloat16(rows)
         if precision in ("f32", "f16"):  # the sum is rounded once for each input
             return rows * (1 + self._noise(rows, FLOAT32 * width**0.5))
+        if precision == "blocks":
+            largest = np.maximum.reduceat(np.abs(rows), np.arange(0, width, 32), axis=-1)
+            return rows + largest[..., np.arange(width) // 32] * self._noise(rows, _UNIFORM / 127)
         return self._by_row(rows, _integer_error(width, 127 if precision == "int8" else 63))
 
     def weights(self, rows, precision=None):

@@ -63,13 +63,28 @@ def test_a_sentence_model_brings_its_modules_and_a_mirror_is_asked_only_once(hub
     ("config", "cause"),
     [
         ({"model_type": "t5", "architectures": ["T5Model"]}, "'T5Model' of model_type 't5' is not supported"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub, monkeypatch, config, cause):
     monkeypatch.setitem(FILES, "config.json", json.dumps(config).encode())
     assert cause in hub.resolve("owner/model")
     assert {path.rpartition("/")[2] for path in hub.requests} & FILES.keys() == {"config.json"}
+
+
+def test_an_old_gptq_repository_is_checked_by_its_own_config_and_brings_its_own_file(hub, monkeypatch):
+    monkeypatch.delitem(FILES, "model.safetensors.index.json")
+    monkeypatch.setitem(FILES, "gptq_model-4bit-128g.safetensors", b"codes")
+    monkeypatch.setitem(FILES, "quantize_config.json", b'{"bits": 3, "group_size": 128}')
+    assert "3-bit weights" in hub.resolve("owner/model", "old")
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+    monkeypatch.setitem(FILES, "quantize_config.json", b'{"bits": 4, "group_size": 128}')
+    folder = Path(hub.resolve("owner/model"))
+    assert (folder / "gptq_model-4bit-128g.safetensors").read_bytes() == b"codes"
+    hub.requests.clear()
+    assert hub.resolve("owner/model") == str(folder)
+    assert hub.requests == []
 
 
 def test_a_revision_picks_its_commit(hub):

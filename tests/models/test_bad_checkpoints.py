@@ -31,7 +31,7 @@ def folder(tmp_path):
         ({"hidden_act": "\ud800"}, "config.json is not valid"),
         ({"max_position_embeddings": float("inf")}, "config.json is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, cause):

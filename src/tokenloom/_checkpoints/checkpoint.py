@@ -15,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._checkpoints.folder import is_gguf
+from tokenloom._checkpoints.quantized.config_files import older_weights_name, scheme_in
+from tokenloom._checkpoints.quantized.matrices import Field, Matrices
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats, transposed
 from tokenloom._files import read_json
 from tokenloom._graph.ops import Projection
-from tokenloom._graph.weights import Dtype, Floats
+from tokenloom._graph.weights import Dtype, Floats, to_float32
 from tokenloom._protocol.errors import StartupError
 
 _DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -47,6 +49,7 @@ class Checkpoint:
         self._prefix = ""
         self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
         self._gguf: dict[str, Tensor] = {}
+        self._quantized: Matrices | None = None
         if is_gguf(source):
             self._gguf = _gguf_tensors(source, overlays)
             return
@@ -59,6 +62,10 @@ class Checkpoint:
             stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             for name, entry in entries.items():
                 self._entries[prefix + name.replace(_COMPILED, "")] = entry, path, start, stamp
+        if source.is_dir() and (scheme := scheme_in(source)):
+            self._quantized = Matrices(scheme, self._entries, self._field)
+            if overlays and self._quantized.has_any():
+                _refuse_overlays(overlays, "a quantized model; update it from disk, with another checkpoint")
 
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""
@@ -76,7 +83,8 @@ class Checkpoint:
         return self
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in (self._gguf or self._entries)
+        name = self._prefix + name
+        return name in (self._gguf or self._entries) or name in (self._quantized or ())
 
     def __iter__(self) -> Iterator[str]:
         names = self._gguf or self._entries
@@ -86,6 +94,11 @@ class Checkpoint:
         if self._prefix + name not in self._entries:
             raise StartupError(f"The checkpoint in {self._source} has no tensor {self._prefix}{name}.")
         return self._entries[self._prefix + name]
+
+    def _field(self, name: str) -> Field:
+        entry, path, start, stamp = self._entry(name)
+        first, end = entry.data_offsets
+        return Field(name, entry.dtype, entry.shape, path, start + first, end - first, f"{stamp} {name}")
 
     def shape(self, name: str) -> tuple[int, ...]:
         return (self._gguf.get(self._prefix + name) or self._entry(name)[0]).shape
@@ -98,6 +111,8 @@ class Checkpoint:
                     f"metadata implies {shape}."
                 )
             return found
+        if self._quantized and self._prefix + name in self._quantized:
+            return self._quantized.matrix(self._prefix + name, shape)
         entry, path, start, stamp = self._entry(name)
         name = self._prefix + name
         dtype, (first, end) = _float_type(name, entry, path), entry.data_offsets
@@ -106,8 +121,7 @@ class Checkpoint:
         return Tensor(path, start + first, end - first, shape, dtype, f"{stamp} {name}")
 
     def floats(self, name: str, *shape: int) -> Floats:
-        tensor = self.tensor(name, *shape)
-        return as_floats(tensor.read(), tensor.dtype).reshape(shape)
+        return to_float32(self.tensor(name, *shape))
 
     def vector(self, name: str, length: int) -> Floats:
         return self.floats(name, length)
@@ -125,6 +139,8 @@ class Checkpoint:
     ) -> Projection:
         """`inputs_first` is for a matrix stored with a row for each input, as none is in a GGUF file."""
         bias = self.vector(f"{name}.bias", outputs) if biased else None
+        if inputs_first and self._quantized:
+            inputs_first = self._quantized.is_transposed(f"{self._prefix}{name}.weight")
         if inputs_first and not self._gguf:
             weight = transposed(self.tensor(f"{name}.weight", inputs, outputs))
         else:
@@ -136,18 +152,22 @@ def _gguf_tensors(path: Path, overlays: Sequence[Path]) -> dict[str, Tensor]:
     from tokenloom._checkpoints.gguf.model import open_gguf
     from tokenloom._checkpoints.gguf.tensors import present_tensors
 
+    _refuse_overlays(overlays, "a model from a GGUF file; update it from disk, with another file")
+    return present_tensors(open_gguf(path))
+
+
+def _refuse_overlays(overlays: Sequence[Path], model: str) -> None:
     if overlays:
         name = next(iter(_read_header(overlays[-1])[1]), "")
-        raise StartupError(
-            f"Tensor {name} cannot be sent to a GGUF model; update it from disk, with another file."
-        )
-    return present_tensors(open_gguf(path))
+        raise StartupError(f"Tensor {name} cannot be sent to {model}.")
 
 
 def _weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
+    if (older := older_weights_name(folder)) and (folder / older).exists():
+        return [folder / older]
     if not index.exists() and (folder / "pytorch_model.bin").exists():
         raise StartupError(
             f"{folder} has only pytorch_model.bin, a pickle, which is never loaded. Convert it there with: "

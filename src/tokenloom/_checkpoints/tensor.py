@@ -22,13 +22,7 @@ class Tensor:
     identity: str
 
     def read(self) -> NDArray[np.uint8]:
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
-        with self.path.open("rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), lead + self.size, flags, mmap.PROT_READ, offset=self.offset - lead
-            )
-        return np.frombuffer(mapped, np.uint8, self.size, lead).reshape(self.shape[0], -1)
+        return mapped(self.path, self.offset, self.size).reshape(self.shape[0], -1)
 
     def matrix(self) -> Self:
         """One row for each index of the first axis, as a convolution's kernels need."""
@@ -39,3 +33,11 @@ class Tensor:
         size, identity = self.size // self.shape[0], f"{self.identity} [{index}]"
         offset = self.offset + index * size
         return replace(self, offset=offset, size=size, shape=self.shape[1:], identity=identity)
+
+
+def mapped(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0)
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), lead + size, flags, mmap.PROT_READ, offset=offset - lead)
+    return np.frombuffer(memory, np.uint8, size, lead)

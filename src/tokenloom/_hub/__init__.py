@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom._checkpoints.folder import is_gguf
+from tokenloom._checkpoints.quantized.config_files import OLDER_FILES, older_weights_name, scheme_in
 from tokenloom._files import read_json, read_text
 from tokenloom._hub.repository import Repository, is_settled
 from tokenloom._protocol.errors import StartupError
@@ -133,11 +134,16 @@ def _download_model(repository: Repository, check: Callable[[dict[str, Any]], No
     folder = repository.fetch_required("config.json", hint).parent
     if check:
         check(read_json(folder / "config.json"))
+    repository.settle(folder, OLDER_FILES)
+    if check:
+        scheme_in(folder)  # which refuses what they may hold
     _download_tokenizer(repository, folder)
     repository.settle(folder, [_MODULES])  # which names further files
     repository.settle(folder, _side_files(folder, may_pool=True))
     index = repository.fetch(_WEIGHT_INDEX)
     names = _shard_names(index) if index else [_WEIGHTS]
+    if not index and (older := older_weights_name(folder)) and not repository.fetch(_WEIGHTS):
+        names = [older]
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():  # the library draws its own bar only on a terminal
             print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
@@ -211,6 +217,8 @@ def _has_whole_tokenizer(folder: Path) -> bool:
 def _has_weights(folder: Path) -> bool:
     index = folder / _WEIGHT_INDEX
     weights = _shard_names(index) if index.exists() else [_WEIGHTS]
+    if (older := older_weights_name(folder)) and (folder / older).exists():
+        weights = [older]
     return all((folder / name).exists() for name in ("config.json", *weights))
 
 

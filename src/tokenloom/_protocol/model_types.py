@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.quantization_config import quantization_config, read_scheme
 
 
 class Family(NamedTuple):
@@ -43,7 +44,5 @@ def check_servable(settings: dict[str, Any]) -> None:
         raise StartupError(
             f"The {name}model_type {kind!r} is not supported; tokenloom runs {', '.join(known)}."
         )
-    if settings.get("quantization_config"):
-        raise StartupError(
-            "A checkpoint with a quantization_config is not supported; load the original with --quantization."
-        )
+    if config := quantization_config(settings):
+        read_scheme(config)
