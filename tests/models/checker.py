@@ -1,12 +1,13 @@
 """What every family must show: transformers' logits, and the same bits however a request is scheduled."""
 
 from collections import Counter
+from contextlib import nullcontext
 
 import torch
 from safetensors import safe_open
 
 from tests.executor.harness import Harness
-from tests.models.rounded import run_rounded
+from tests.models.rounded import Routing, run_rounded
 from tests.models.tiny import TOKENS, load, logits_of, reference_of
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -33,26 +34,50 @@ def assert_logits_explained(logits, reference, tokens, precision, trained=False)
     KL grows with the square of an error, so 1.5 times the KL is 1.2 times the error. Two draws of the noise
     differ by a tenth in their mean KL, and by up to two times in their worst token's.
     """
-    chosen = getattr(reference.config, "num_experts_per_tok", None)
-    options = {"output_router_logits": True} if chosen else {}
-    exact = reference(torch.tensor([tokens]), **options)
-    draws = [run_rounded(reference, tokens, precision, seed, **options) for seed in range(3 if chosen else 1)]
-    ours = _divergences(exact.logits[0], logits)
-    theirs = torch.stack([_divergences(exact.logits[0], draw.logits[0]) for draw in draws])
-    if not chosen and not trained:
-        _assert_within(1.5, "mean", ours.mean(), theirs.mean())
-        _assert_within(4, "worst", ours.max(), theirs.max())
-        return
-    # Where experts nearly tie, rounding may choose the other, and later tokens attend to the result. A
-    # trained model too has a few tokens on an edge. The median hardly feels such rare, large events. The mean
-    # gets more slack, and leaves out the ties themselves.
+    is_mixture = getattr(reference.config, "num_experts_per_tok", None)
+    experts = _routing_of(logits, reference, tokens, precision) if is_mixture else None
+    with Routing(fixed=experts) if experts else nullcontext():
+        exact = reference(torch.tensor([tokens])).logits[0]
+    with Routing(fixed=experts) if experts else nullcontext():
+        noisy = run_rounded(reference, tokens, precision).logits[0]
+    ours, theirs = _divergences(exact, logits), _divergences(exact, noisy)
     _assert_within(1.5, "median", ours.median(), theirs.median())
-    settled = torch.ones(len(tokens), dtype=torch.bool)
-    for scores, noisy in zip(exact.router_logits, draws[0].router_logits, strict=True) if chosen else ():
-        best = scores.topk(chosen + 1).values
-        settled &= best[:, -2] - best[:, -1] > 8 * (noisy - scores).abs().median()  # about 4 deviations
-    if settled.sum() >= len(tokens) / 4:
-        _assert_within(3, "mean", ours[settled].mean(), theirs[:, settled].mean())
+    # A `trained` model has a few tokens on an edge, which sway the mean. In a mixture, the worst token may
+    # have met a tie between three experts.
+    _assert_within(3 if trained else 1.5, "mean", ours.mean(), theirs.mean())
+    if not trained and not is_mixture:
+        _assert_within(4, "worst", ours.max(), theirs.max())
+
+
+def _routing_of(logits, reference, tokens, precision):
+    """The experts that gave `logits`: the reference's, but for near ties where the other fits far better.
+
+    None if the rounding is so coarse that most tokens are near a tie. Then both sides reroute alike.
+    """
+    ids, count = torch.tensor([tokens]), reference.config.num_experts_per_tok
+    exact = torch.stack(reference(ids, output_router_logits=True).router_logits)
+    noisy = torch.stack(run_rounded(reference, tokens, precision, output_router_logits=True).router_logits)
+    best, noise = (
+        exact.topk(count + 1).values,
+        (noisy - exact).abs().flatten(1).median(1, keepdim=True).values,
+    )
+    ties = best[..., -2] - best[..., -1] < 12 * noise  # about six deviations of a difference
+    if ties.any(0).float().mean() > 0.9:
+        return None
+
+    def run(swaps):
+        with Routing(swaps) as routing:
+            found = reference(ids).logits[0]
+        return _divergences(found, logits), routing.experts
+
+    swaps = torch.zeros_like(ties)
+    misfits, experts = run(swaps)
+    for layer in [*range(len(ties))] * 3:  # a swap changes the later tokens, so they are looked at again
+        trial = swaps.clone()
+        trial[layer] ^= ties[layer] & (misfits > 2 * misfits.median())
+        swaps = torch.where(run(trial)[0] < misfits / 2, trial, swaps)
+        misfits, experts = run(swaps)
+    return experts
 
 
 def divergence(reference, folder, tokens=TOKENS, **settings):

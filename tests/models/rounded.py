@@ -17,6 +17,31 @@ def run_rounded(model, tokens, precision, seed=0, **options):
         return model(torch.tensor([tokens]), **options)
 
 
+class Routing(TorchFunctionMode):
+    """Notes the experts that each mixture takes. They are `fixed`, or else chosen as usual, but for `swaps`.
+
+    Those mark, for each mixture, the tokens whose last expert gives way to the next best.
+    """
+
+    def __init__(self, swaps=None, fixed=None):
+        super().__init__()
+        self._swaps, self._fixed, self.experts = swaps, fixed, []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        scores, layer, count = arguments[0], len(self.experts), result.indices.shape[-1]
+        if self._fixed:
+            experts = self._fixed[layer]
+        else:
+            best = scores.topk(count + 1).indices
+            experts = best[:, :count].clone()
+            experts[:, -1] = torch.where(self._swaps[layer], best[:, -1], best[:, -2])
+        self.experts.append(experts)
+        return torch.return_types.topk((scores.gather(-1, experts), experts))
+
+
 class _Rounded(TorchFunctionMode):
     """It follows the tables in docs/precision.md. A place that it missed would only tighten a bound."""
 
