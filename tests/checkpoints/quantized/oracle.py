@@ -23,6 +23,8 @@ def check_values(folder, plain):
 
 
 def check_served(folder, plain, precision="blocks", tokens=TOKENS[:200]):
-    assert_logits_explained(
-        logits_of(load(folder, threads=1), tokens), reference_of(plain), tokens, precision
-    )
+    """FP8 takes the arithmetic of float32, so there the two checkpoints also have the same bits."""
+    found = logits_of(load(folder, threads=1), tokens)
+    assert_logits_explained(found, reference_of(plain), tokens, precision)
+    if precision == "f32":
+        assert found.tobytes() == logits_of(load(plain, threads=1), tokens).tobytes()
