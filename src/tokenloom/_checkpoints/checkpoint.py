@@ -83,8 +83,11 @@ class Checkpoint:
         return self
 
     def __contains__(self, name: str) -> bool:
-        name = self._prefix + name
-        return name in (self._gguf or self._entries) or name in (self._quantized or ())
+        return self._prefix + name in (self._gguf or self._entries) or self.is_packed(name)
+
+    def is_packed(self, name: str) -> bool:
+        """Whether several safetensors make up this matrix. They do not tell its `shape`."""
+        return self._prefix + name in (self._quantized or ())
 
     def __iter__(self) -> Iterator[str]:
         names = self._gguf or self._entries
@@ -111,7 +114,7 @@ class Checkpoint:
                     f"metadata implies {shape}."
                 )
             return found
-        if self._quantized and self._prefix + name in self._quantized:
+        if self._quantized and self.is_packed(name):
             return self._quantized.matrix(self._prefix + name, shape)
         entry, path, start, stamp = self._entry(name)
         name = self._prefix + name

@@ -94,7 +94,7 @@ class Model:
         if _OUTPUT not in self.checkpoint:
             return False
         stored, shape = self.checkpoint.as_saved(), self.embed.table.shape
-        if _OUTPUT not in stored or stored.shape(_OUTPUT) != shape:
+        if _OUTPUT not in stored or not (stored.is_packed(_OUTPUT) or stored.shape(_OUTPUT) == shape):
             return False
         tables = [stored.tensor(name, *shape) for name in (_OUTPUT, self.embeddings_name)]
         rows = [table.read() for table in tables]

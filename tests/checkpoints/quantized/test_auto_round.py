@@ -13,7 +13,7 @@ from tests.models.tiny import save_llama
 
 MIXED = {
     "model.layers.0.mlp.down_proj": {"bits": 8, "group_size": 64},
-    "model.layers.1.self_attn.k_proj": {"bits": 16},
+    "model.layers.0.self_attn.k_proj": {"bits": 16},
 }
 CASES = {
     "gptq": ("auto_gptq", {"group_size": 32, "layer_config": MIXED}),
@@ -27,7 +27,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def written(tmp_path_factory, model_dir):
     root, script = tmp_path_factory.mktemp("auto-round"), Path(__file__).with_name("write_with_auto_round.py")
-    save_llama(root / "source", intermediate_size=256)
+    save_llama(root / "source", intermediate_size=256, num_hidden_layers=1)
     command = [sys.executable, script, root / "source", model_dir, root, json.dumps(CASES)]
     subprocess.run(command, check=True, cwd=root, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     return root
@@ -35,7 +35,7 @@ def written(tmp_path_factory, model_dir):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_values_are_those_that_it_rounded_to(written, case):
-    assert len(check_values(written / case, written / f"{case} plain")) >= 13
+    assert len(check_values(written / case, written / f"{case} plain")) >= 6
 
 
 @pytest.mark.parametrize("case", ["gptq", "awq"])

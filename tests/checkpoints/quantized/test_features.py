@@ -6,16 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModel
 
+from tests.backends.oracle import states
 from tests.checkpoints.quantized.oracle import check_served, check_values
 from tests.checkpoints.quantized.packers import quantize
 from tests.models.adapters import save_adapter
 from tests.models.checker import assert_logits_explained
 from tests.models.test_families import FAMILIES, save
 from tests.models.test_lora import deltas_of
-from tests.models.tiny import TOKENS, edit_tensors, load, logits_of, save_llama, save_model
-from tests.worker.tensor.test_sharding import SHARED_BYTES, open_rank
+from tests.models.tiny import TOKENS, edit_config, edit_tensors, load, logits_of, save_llama, save_model
+from tests.worker.tensor.test_sharding import SHARED_BYTES, open_shard
 from tokenloom import Engine, TokenloomError
+from tokenloom._backends.runner import Span
 
 PROMPT = TOKENS[:70]
 
@@ -53,6 +56,22 @@ def test_embeddings_and_a_head(tmp_path):
     check_served(tmp_path, plain)
 
 
+def test_a_quantized_head_is_used_though_the_config_ties_it(tmp_path):
+    save_llama(tmp_path)
+    plain = quantize(tmp_path, "gptq", matrices="lm_head|_proj")
+    edit_config(tmp_path, tie_word_embeddings=True)
+    check_served(tmp_path, plain)
+
+
+def test_an_encoder(tmp_path):
+    settings = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+    AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=301, **settings)).save_pretrained(tmp_path)
+    plain = quantize(tmp_path, "fp8 blocks")
+    assert len(check_values(tmp_path, plain)) == 13
+    found, wanted = (states(load(folder, threads=1), Span(PROMPT, 0, [])) for folder in (tmp_path, plain))
+    assert found.tobytes() == wanted.tobytes()
+
+
 def test_an_adapter_matches_peft(tmp_path):
     save(tmp_path, "phi3")
     reference = save_adapter(quantize(tmp_path, "gptq desc_act"), tmp_path / "adapter")
@@ -68,7 +87,7 @@ def test_shards_give_the_logits_of_one(tmp_path, family, case):
     save(tmp_path, family)
     quantize(tmp_path, case)
     memory = mmap.mmap(-1, SHARED_BYTES)
-    runners = [open_rank(tmp_path, shard, 2, memory)[1] for shard in range(2)]
+    runners = [open_shard(tmp_path, shard, 2, memory)[1] for shard in range(2)]
     with ThreadPoolExecutor(2) as threads:
         found, _ = threads.map(lambda runner: logits_of(runner, PROMPT), runners)
     assert found.tobytes() == logits_of(load(tmp_path, threads=1), PROMPT).tobytes()
