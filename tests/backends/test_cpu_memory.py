@@ -1,5 +1,6 @@
 """Moving pages between runners, and giving memory back."""
 
+import functools
 import gc
 import os
 import sys
@@ -107,6 +108,19 @@ def test_the_last_reference_takes_the_weights_and_the_threads_with_it():
         gc.enable()
     assert len(started) == 2
     wait_until(lambda: not started & set(os.listdir("/proc/self/task")), "the threads to end")
+
+
+def test_a_python_that_caches_dispatching_methods_keeps_no_builder(monkeypatch):
+    """Python 3.13.0 to 3.13.2 keep every object on which such a method is looked up."""
+    kept, look_up = [], functools.singledispatchmethod.__get__
+
+    def keeping(method, instance, owner=None):
+        kept.append(instance)
+        return look_up(method, instance, owner)
+
+    monkeypatch.setattr(functools.singledispatchmethod, "__get__", keeping)
+    load(Graph(Linear("f", Supplied(8), [Projection(Parts().weight(8, 8))])))
+    assert not kept
 
 
 def test_timings_run_from_the_first_call_until_they_are_stopped():

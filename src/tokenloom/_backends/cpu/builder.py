@@ -59,7 +59,7 @@ class ProgramBuilder:
 
     @classmethod
     def runs(cls, op: Op) -> bool:
-        return type(op) in vars(cls)["_add"].dispatcher.registry
+        return type(op) in _ADDERS
 
     def build(
         self, table: Packed | None, head: Packed | None, page_count: int, on_op: Callable[[], None]
@@ -75,7 +75,7 @@ class ProgramBuilder:
         ]
         for index, op in enumerate(graph.ops):
             self._on_all_rows = index < max(per_token, default=-1)
-            sizes = self._add(op, self._values[op])
+            sizes = _ADDERS[type(op)](self, op, self._values[op])
             if storage := storage_of(op):
                 sizes = sizes if isinstance(op, Columns) else self._sizes[storage]
             self._sizes[op] = np.ones(op.width, np.float32) if sizes is None else sizes
@@ -239,6 +239,10 @@ class ProgramBuilder:
                 if last_use.get(owner) is op:
                     free.setdefault(owner.width, []).append(values[owner])
         return values
+
+
+# `_add` itself is never called: in Python 3.13.0 to 3.13.2, that keeps the builder and its weights for ever.
+_ADDERS = vars(ProgramBuilder)["_add"].dispatcher.registry
 
 
 def weight_sizes(op: Op, packed_bytes: Callable[[Weight], int]) -> Iterator[int]:
