@@ -127,3 +127,10 @@ def test_a_usual_layer_is_five_kernels_and_four_gathers():
 def test_an_op_that_no_kernel_runs_is_refused_by_name():
     with pytest.raises(StartupError, match="cpu cannot run this model's Rotate op"):
         load(Graph(Rotate(Supplied(8), 8, Rope((1.0,)))))
+
+
+def test_causal_and_bidirectional_layers_are_not_mixed():
+    first = attention(Supplied(24), Heads(1, 1, 8))
+    second = attention(Concatenate((first,) * 3), Heads(1, 1, 8, causal=False))
+    with pytest.raises(StartupError, match="both causal and bidirectional"):
+        load(Graph(second))

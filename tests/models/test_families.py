@@ -150,6 +150,7 @@ def test_tensors_may_lack_their_prefix(tmp_path, family, prefix):
         ("mistral", {"layer_types": [FULL, "linear_attention"]}, "layer_types"),
         ("mistral", {"layer_types": [FULL]}, "layer_types"),
         ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("qwen2", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ("qwen3_moe", {"hidden_act": "gelu"}, "hidden_act"),

@@ -30,6 +30,7 @@ from tokenloom._graph.ops import (
     StoreKv,
 )
 from tokenloom._graph.weights import Floats, Weight
+from tokenloom._protocol.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ class Attention(Op):
 
 
 def fuse(graph: Graph) -> Graph:
+    if len({op.causal for op in graph.ops if isinstance(op, Attend)}) > 1:
+        raise StartupError("A model with both causal and bidirectional attention is not supported.")
     return _copy_before_overwriting(graph.rewrite(_Fuser(graph).fused))
 
 

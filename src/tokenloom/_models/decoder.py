@@ -1,7 +1,7 @@
 """The blocks of decoders whose settings and tensors are named as Llama's are."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -36,7 +36,7 @@ class _Config(msgspec.Struct):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=10_000)]  # lists by layer precede any tensor
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
