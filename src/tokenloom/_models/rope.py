@@ -24,9 +24,8 @@ class RopeSettings(msgspec.Struct):
     factor: _Positive | None = None
     original_max_position_embeddings: _Length | None = None
     attention_factor: _Positive | None = None
-    attn_factor: _Positive = (
-        1.0  # multiplies YaRN's own factor, as in vLLM and SGLang; transformers ignores it
-    )
+    # It multiplies YaRN's own factor, as in vLLM and SGLang. transformers ignores it.
+    attn_factor: _Positive = 1.0
     low_freq_factor: _Positive = 1.0
     high_freq_factor: _Positive = 4.0
     beta_fast: _Positive = 32.0

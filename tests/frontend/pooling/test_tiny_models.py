@@ -193,7 +193,7 @@ def test_an_adapter_changes_only_the_inputs_that_name_it(tmp_path):
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"hidden_act": "mish"}, "mish"),
         ("config.json", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
-        ("config.json", {"architectures": ["MPNetModel"], "model_type": "mpnet"}, "MPNetModel"),
+        ("config.json", {"architectures": ["AlbertModel"], "model_type": "albert"}, "AlbertModel"),
         ("config.json", {"auto_map": {"AutoModel": "own_code.BertModel"}}, "transformers' own"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode"),
         ("2_Dense/config.json", {"use_residual": True}, "use_residual"),

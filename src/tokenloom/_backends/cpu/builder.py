@@ -8,15 +8,7 @@ import numpy as np
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import Packed, Packer, copied_bytes
 from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, ProfiledProduct
-from tokenloom._graph.fusion import (
-    AddGather,
-    AddLookup,
-    Attention,
-    Copy,
-    Mixture,
-    Product,
-    storage_of,
-)
+from tokenloom._graph.fusion import AddGather, AddLookup, Attention, Copy, Mixture, Product, storage_of
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Activation,

@@ -2,10 +2,7 @@
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._models.encoder import Encoder, LayerNames
-from tokenloom._models.model import (
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Model, Settings
 
 _DISTILBERT_NAMES = LayerNames(
     "transformer.layer",

@@ -6,17 +6,9 @@ from typing import Annotated, Any
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Add,
-    Op,
-)
+from tokenloom._graph.ops import Add, Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Count,
-    Model,
-    Settings,
-    refuse_options,
-)
+from tokenloom._models.model import Count, Model, Settings, refuse_options
 from tokenloom._models.rope import RopeSettings, read_rope
 
 _DEFAULTS = {

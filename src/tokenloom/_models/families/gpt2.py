@@ -5,18 +5,7 @@ import math
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Activate,
-    Add,
-    Attend,
-    Embed,
-    Linear,
-    Lookup,
-    Normalize,
-    Op,
-    StoreKv,
-    split,
-)
+from tokenloom._graph.ops import Activate, Add, Attend, Embed, Linear, Lookup, Normalize, Op, StoreKv, split
 from tokenloom._models.model import (
     Count,
     Model,

@@ -3,14 +3,9 @@
 from functools import partial
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Op,
-)
+from tokenloom._graph.ops import Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Model, Settings
 
 
 def describe(settings: Settings, checkpoint: Checkpoint, prefix: str | None = None) -> Model:

@@ -7,10 +7,7 @@ import numpy as np
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._models.encoder import Encoder, LayerNames
-from tokenloom._models.model import (
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Model, Settings
 
 _NAMES = LayerNames(
     qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),

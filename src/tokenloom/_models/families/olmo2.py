@@ -1,15 +1,9 @@
 """OLMo 2: a norm after each block instead of before it, and one over all the heads' queries and keys."""
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Add,
-    Op,
-)
+from tokenloom._graph.ops import Add, Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Model, Settings
 
 
 def describe(settings: Settings, checkpoint: Checkpoint) -> Model:

@@ -2,14 +2,9 @@
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.weights import outputs_of
-from tokenloom._graph.ops import (
-    Op,
-)
+from tokenloom._graph.ops import Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Model, Settings
 from tokenloom._models.rope import RopeSettings, read_rope
 
 _DEFAULTS = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}

@@ -6,18 +6,9 @@ from typing import Annotated
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Experts,
-    Op,
-    Route,
-)
+from tokenloom._graph.ops import Experts, Op, Route
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Count,
-    Model,
-    Settings,
-    refuse_options,
-)
+from tokenloom._models.model import Count, Model, Settings, refuse_options
 from tokenloom._protocol.errors import StartupError
 
 _DEFAULTS = {

@@ -5,15 +5,9 @@ from functools import partial
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import (
-    Op,
-)
+from tokenloom._graph.ops import Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import (
-    Count,
-    Model,
-    Settings,
-)
+from tokenloom._models.model import Count, Model, Settings
 from tokenloom._protocol.errors import StartupError
 
 _DEFAULTS = {
