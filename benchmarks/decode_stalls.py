@@ -84,7 +84,7 @@ def main() -> None:
             row = asyncio.run(measure(port, args.streams, args.prompts, args.prompt_tokens))
             print(f"{name:14} {row}", flush=True)
             with urlopen(f"http://127.0.0.1:{port}/v1/loads?include=disagg") as reply:
-                sections = [rank.get("disaggregation", {}) for rank in json.load(reply)["loads"]]
+                sections = [replica.get("disaggregation", {}) for replica in json.load(reply)["loads"]]
             if any(section.get("recomputed_reqs") for section in sections):
                 raise SystemExit("the decode worker computed a prompt itself")
 

@@ -156,13 +156,15 @@ def ray(plain: httpx.Client, model: list) -> None:
         flags = ["--dp-size", 2, "--ray-address", address, "--incremental-streaming-output"]
         with serving(head, *model, *flags) as http, ThreadPoolExecutor(4) as threads:
             lost = next(node for node in nodes if node.runs(_WORKER))
-            bodies = [request(40, 200) | {"routed_dp_rank": rank} for rank in (0, 1, 0, 1)]
+            bodies = [request(40, 200) | {"routed_dp_rank": replica} for replica in (0, 1, 0, 1)]
             times: list[list[float]] = [[] for _ in bodies]
             streams = threads.map(streamed, [http] * len(bodies), bodies, times)
             wait_until(lambda: min(map(len, times)) > 10, "all streams run")
             lost.cut()
             cut_at, replies = time.monotonic(), list(streams)
-            wait_until(lambda: not any(http.get("/server_info").json()["rank_outages"]), "both ranks serve")
+            wait_until(
+                lambda: not any(http.get("/server_info").json()["rank_outages"]), "both replicas serve"
+            )
             outage = time.monotonic() - cut_at
             pause = max(after - before for one in times for before, after in pairwise(one))
             for body, logprobs in zip(bodies, replies, strict=True):
@@ -170,7 +172,9 @@ def ray(plain: httpx.Client, model: list) -> None:
                 check(plain, body, bits(http, body))
             lost.reconnect()
             wait_until(lambda: not lost.runs(_WORKER), "the worker that was cut off ends")
-            print(f"ray, a host cut off: streams paused for {pause:.0f} s, and its rank for {outage:.0f} s")
+            print(
+                f"ray, a host cut off: streams paused for {pause:.0f} s, and its replica for {outage:.0f} s"
+            )
 
 
 def trainer(plain: httpx.Client, model: list) -> None:

@@ -1,4 +1,4 @@
-"""One rank with two threads against two shards with one each, and the time of one gather on each path.
+"""One shard with two threads against two shards with one each, and the time of one gather on each path.
 
     python benchmarks/tensor_parallel.py MODEL [--quantization int8] [--threads 2] [--gathers-only]
 
@@ -81,7 +81,7 @@ def main() -> None:
         return
 
     common = {"quantization": args.quantization, "threads": args.threads, "speculative_algorithm": "NONE"}
-    layouts = {"one rank": {}} | {f"tp=2, {path}": {"tp_size": 2, "tp_backend": path} for path in _PATHS}
+    layouts = {"one shard": {}} | {f"tp=2, {path}": {"tp_size": 2, "tp_backend": path} for path in _PATHS}
     with contextlib.ExitStack() as stack:
         engines = [stack.enter_context(Engine(args.model, **common, **own)) for own in layouts.values()]
         print(f"\n| Tokens a second | {' | '.join(layouts)} |\n|---|{'---|' * len(layouts)}")

@@ -36,7 +36,7 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 120)
 
 
 def worker_processes(parent: int | None = None, others: Container[int] = ()) -> list[psutil.Process]:
-    """The workers of `parent`, or of this process, but for `others`. Those of one start come by rank."""
+    """The workers of `parent`, or of this process, but for `others`. Those of one start come in order."""
     found = []
     for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):  # it has just ended

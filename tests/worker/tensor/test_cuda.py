@@ -1,4 +1,4 @@
-"""The CUDA back end on two ranks, in Triton's interpreter and over gloo."""
+"""The CUDA back end on two shards, in Triton's interpreter and over gloo."""
 
 from benchmarks.gpu import write_tokenizer
 from tests.frontend.control.helpers import LONG, answer, open_engine
@@ -17,7 +17,7 @@ MODEL = {
 }
 
 
-def test_two_ranks_give_the_bits_and_the_pages_of_one(tmp_path, monkeypatch, threads):
+def test_two_shards_give_the_bits_and_the_pages_of_one(tmp_path, monkeypatch, threads):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     model, adapter = tmp_path / "model", tmp_path / "adapter"
     save_model(model, "qwen3_moe", **MODEL)

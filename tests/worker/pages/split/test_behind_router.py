@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.api.router.launcher import grpc_url, start_router
-from tests.worker.split.helpers import Worker, body, new_prompt
+from tests.worker.pages.split.helpers import Worker, body, new_prompt
 
 
 @pytest.fixture(scope="module", params=["http", "grpc"])

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.worker.split.helpers import start_worker
+from tests.worker.pages.split.helpers import start_worker
 
 
 @pytest.fixture(scope="session")

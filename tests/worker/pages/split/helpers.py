@@ -48,8 +48,8 @@ class Worker:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def load(self, rank=0):
-        return self.http.get("/v1/loads").json()["loads"][rank]
+    def load(self, replica=0):
+        return self.http.get("/v1/loads").json()["loads"][replica]
 
     def gauge(self, name):
         return self.load()["disaggregation"][name]

@@ -40,8 +40,8 @@ def is_running(pid):
         return False
 
 
-def open_ranks(folder, **settings):
-    """The engine, and its ranks' process ids."""
+def open_shards(folder, **settings):
+    """The engine, and its shards' process ids."""
     before = workers()
     engine = open_engine(folder, **settings)
     [first] = workers() - before
@@ -59,10 +59,10 @@ def split(old):
         yield engine
 
 
-def test_two_ranks_each_hold_a_share_of_quantized_weights_and_give_the_bits_of_one():
+def test_two_shards_each_hold_a_share_of_quantized_weights_and_give_the_bits_of_one():
     results, sizes = [], []
     for size in (1, 2):
-        engine, pids = open_ranks(download_model(), tp_size=size, quantization="int4", max_total_tokens=1024)
+        engine, pids = open_shards(download_model(), tp_size=size, quantization="int4", max_total_tokens=1024)
         with engine:
             replies = engine.generate(
                 REQUESTS, max_new_tokens=10, seed=5, return_logprob=True, top_logprobs_num=3
@@ -73,7 +73,7 @@ def test_two_ranks_each_hold_a_share_of_quantized_weights_and_give_the_bits_of_o
             held = list(map(resident_bytes, pids))
             engine.release_memory_occupation()
             sizes.append([before - resident_bytes(pid) for before, pid in zip(held, pids, strict=True)])
-        wait_until(lambda pids=pids: not any(map(is_running, pids)), "all ranks have ended")
+        wait_until(lambda pids=pids: not any(map(is_running, pids)), "all shards have ended")
     assert results[0] == results[1]
     [whole], shares = sizes
     assert all(0.35 * whole < share < 0.7 * whole for share in shares), sizes
@@ -84,12 +84,12 @@ def test_gloo_gives_the_same_bits(old, on_old):
         assert answer(engine) == answer(on_old)
 
 
-def test_each_replica_has_its_own_ranks(old, on_old):
+def test_each_replica_has_its_own_shards(old, on_old):
     with open_engine(old, tp_size=2, dp_size=2) as engine:
         assert answer(engine, routed_dp_rank=0) == answer(engine, routed_dp_rank=1) == answer(on_old)
 
 
-def test_weights_and_adapters_change_on_every_rank(split, old, new, trained, on_old, on_new, tmp_path):
+def test_weights_and_adapters_change_on_every_shard(split, old, new, trained, on_old, on_new, tmp_path):
     save_adapter(old, tmp_path)
     for engine in (split, on_old, on_new):
         engine.load_lora_adapter("a", str(tmp_path))
@@ -107,7 +107,7 @@ def test_weights_and_adapters_change_on_every_rank(split, old, new, trained, on_
     assert answer(split) == answer(on_old)
 
 
-def test_pages_on_disk_suit_any_number_of_ranks(tmp_path):
+def test_pages_on_disk_suit_any_number_of_shards(tmp_path):
     model = save_tiny(tmp_path / "model", hidden_size=96, num_attention_heads=6, num_key_value_heads=3)
     tier = {"enable_hierarchical_cache": True, "hicache_storage_dir": str(tmp_path / "tier")}
     replies = []
@@ -118,7 +118,7 @@ def test_pages_on_disk_suit_any_number_of_ranks(tmp_path):
     assert bits(replies[0]) == bits(replies[1]) == bits(replies[2])
 
 
-def test_a_draft_model_and_a_vision_tower_stay_on_rank_0(old, new, on_old, tmp_path):
+def test_a_draft_model_and_a_vision_tower_stay_on_shard_0(old, new, on_old, tmp_path):
     drafts = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(new)}
     with open_engine(old, tp_size=2, **drafts) as engine:
         assert answer(engine) == answer(on_old)
@@ -136,34 +136,34 @@ def test_a_profile_shows_the_gathers(split, tmp_path):
     assert b'"gather"' in gzip.decompress(Path(split.stop_profile()[0]).read_bytes())
 
 
-def test_idle_ranks_do_not_wake_and_none_loads_torch(old):
+def test_idle_shards_do_not_wake_and_none_loads_torch(old):
     def is_asleep():
         before = context_switches(pids)
         time.sleep(0.3)
         return context_switches(pids) == before
 
-    engine, pids = open_ranks(old, tp_size=2)
+    engine, pids = open_shards(old, tp_size=2)
     with engine:
         answer(engine)
-        wait_until(is_asleep, "the ranks are asleep")
+        wait_until(is_asleep, "the shards are asleep")
         assert not any("libtorch" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
 
 
 @pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_stream_outlives_a_follower_that_dies_or_hangs(old, on_old, harm):
     options = {"max_new_tokens": 40, "seed": 1, "ignore_eos": True, "return_logprob": True}
-    engine, pids = open_ranks(old, tp_size=2, watchdog_timeout=4)
+    engine, pids = open_shards(old, tp_size=2, watchdog_timeout=4)
     with engine:
         os.kill(pids[1], signal.SIGSTOP)
         stream = engine.stream(LONG, **options)
         os.kill(pids[1], harm)
         assert [pair for piece in stream for pair in bits(piece)] == answer(on_old, **options)
-        wait_until(lambda: not any(map(is_running, pids)), "the first ranks have ended")
+        wait_until(lambda: not any(map(is_running, pids)), "the first shards have ended")
 
 
 def test_a_follower_that_dies_in_mid_reply_changes_no_bit(old, on_old, caplog, tmp_path):
     options = {"max_new_tokens": 300, "seed": 1, "ignore_eos": True, "return_logprob": True}
-    engine, pids = open_ranks(old, tp_size=2, logit_processors=HOOKS)
+    engine, pids = open_shards(old, tp_size=2, logit_processors=HOOKS)
     with engine:
         stream = engine.stream(LONG, **options | braked(tmp_path / "brake"))
         first = next(stream)

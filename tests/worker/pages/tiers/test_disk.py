@@ -90,7 +90,7 @@ def write_and_read(folder, first):
 
 def test_processes_that_share_a_folder_keep_to_one_limit(tmp_path):
     def start(first):  # not by a bare fork, which could inherit a lock that another test's thread holds
-        call = f"import tests.worker.tiers.test_disk as own; own.write_and_read({str(tmp_path)!r}, {first})"
+        call = f"import {__name__} as own; own.write_and_read({str(tmp_path)!r}, {first})"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         return subprocess.Popen([sys.executable, "-c", call], cwd=PROJECT, **pipes)
 

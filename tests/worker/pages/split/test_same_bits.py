@@ -8,7 +8,16 @@ import pytest
 from tests.api.router.launcher import free_ports
 from tests.frontend.control.helpers import save_trained
 from tests.support import wait_until
-from tests.worker.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
+from tests.worker.pages.split.helpers import (
+    bits,
+    body,
+    moved,
+    new_prompt,
+    new_room,
+    send_both,
+    split,
+    start_worker,
+)
 
 LONGER = {"max_new_tokens": 70}
 
@@ -108,18 +117,18 @@ def test_weights_match_by_content_and_follow_updates(model, decode, tmp_path):
             assert moved(split(prefill, decode, body(new_prompt()))) == expected
 
 
-def test_each_prefill_rank_is_found_by_room_or_by_name(model, plain, decode):
+def test_each_prefill_replica_is_found_by_room_or_by_name(model, plain, decode):
     port, _ = free_ports(2)
     with start_worker(model, "prefill", "--dp-size", 2, "--disaggregation-bootstrap-port", port) as prefill:
-        for room, rank in ((10**6, None), (10**6 + 1, None), (10**6 + 2, 1)):
+        for room, replica in ((10**6, None), (10**6 + 1, None), (10**6 + 2, 1)):
             request = body(new_prompt(), bootstrap_room=room, bootstrap_port=port)
             first, reply = send_both(
                 prefill,
                 decode,
-                request | {"routed_dp_rank": rank},
-                decode_fields={"routed_dp_rank": None, "disagg_prefill_dp_rank": rank},
+                request | {"routed_dp_rank": replica},
+                decode_fields={"routed_dp_rank": None, "disagg_prefill_dp_rank": replica},
             )
-            assert first.json()["meta_info"]["dp_rank"] == (rank or room % 2)
+            assert first.json()["meta_info"]["dp_rank"] == (replica or room % 2)
             assert (bits(reply.json()), moved(reply.json())) == (bits(plain.ask(request)), 192)
 
 

@@ -1,7 +1,7 @@
 from tests.frontend.control.helpers import answer, load, open_engine
 from tests.frontend.images.pictures import noise, save_tiny
 from tests.models.adapters import save_adapter
-from tests.worker.split.helpers import new_prompt
+from tests.worker.pages.split.helpers import new_prompt
 
 
 def transferred(engine):

@@ -9,8 +9,8 @@ import pytest
 
 from tests.frontend.control.helpers import answer, bits, load, open_engine, save_trained
 from tests.support import wait_until
-from tests.worker.split.helpers import bits as reply_bits
-from tests.worker.split.helpers import body, new_prompt, split, start_worker
+from tests.worker.pages.split.helpers import bits as reply_bits
+from tests.worker.pages.split.helpers import body, new_prompt, split, start_worker
 from tokenloom import StartupError
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, Submit
@@ -24,7 +24,7 @@ OPTIONS = {"max_new_tokens": 12, "seed": 1, "ignore_eos": True, "return_logprob"
 
 def open_tiered(model, **settings):
     """The pool holds one prompt of 200 tokens. A stall in a timed load would turn later hits to misses."""
-    hook = {"logit_processors": ["unused=tests.worker.tiers.always_loading:unused"]}
+    hook = {"logit_processors": ["unused=tests.worker.pages.tiers.always_loading:unused"]}
     return open_engine(
         model, **{"max_total_tokens": 224, "enable_hierarchical_cache": True} | hook | settings
     )

@@ -9,7 +9,16 @@ import pytest
 
 from tests.api.router.launcher import free_ports
 from tests.support import wait_until
-from tests.worker.split.helpers import bits, body, moved, new_prompt, new_room, send_both, split, start_worker
+from tests.worker.pages.split.helpers import (
+    bits,
+    body,
+    moved,
+    new_prompt,
+    new_room,
+    send_both,
+    split,
+    start_worker,
+)
 from tokenloom import Engine, StartupError
 from tokenloom._worker.pages.split.channel import Channel
 from tokenloom._worker.pages.split.frames import encode
