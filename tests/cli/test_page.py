@@ -142,7 +142,7 @@ def test_escape_stops_a_reply_and_a_refusal_is_shown(page, locked_server):
     expect(page.locator(".reply .problem")).to_contain_text("1024")
 
 
-def test_a_model_that_cannot_chat_says_so_and_each_worker_has_its_line(page):
+def test_a_model_that_cannot_chat_says_so_and_each_replica_has_its_line(page):
     flags = "--dp-size", 2, "--threads", 1, "--served-model-name", MARKUP
     with start_server(*flags, model=download_model(MINILM)) as server:
         page.goto(server.url)
@@ -153,5 +153,5 @@ def test_a_model_that_cannot_chat_says_so_and_each_worker_has_its_line(page):
         body = {"input": "A cat.", "routed_dp_rank": 1}
         httpx.post(f"{server.url}/v1/embeddings", json=body, timeout=120).raise_for_status()
         line = page.get_by_role("figure", name="First token").locator("g")
-        expect(line).to_have_attribute("data-rank", "1")
+        expect(line).to_have_attribute("data-replica", "1")
     expect(page.get_by_role("status")).to_have_text("unreachable")

@@ -106,7 +106,7 @@ def test_replicas_are_named_over_http_and_keep_to_their_own_cores(model, tmp_pat
             )
         info = http.get("/server_info").json()
         assert (info["dp_size"], [state["dp_rank"] for state in info["internal_states"]]) == (2, [0, 1])
-        assert "tokens on rank 1." in server.log()
+        assert "tokens on replica 1." in server.log()
 
         http.post("/start_profile", json={"output_dir": str(tmp_path)}).raise_for_status()
         for replica in (0, 1):

@@ -112,7 +112,7 @@ class Simulator:
 
     def _verify(self, rng: random.Random, id: int, pages: list[int], depth: int) -> None:
         end = len(self.tokens[id]) - 1
-        if end + depth > len(pages) * PAGE_TOKENS and not self.scheduler.stretch(id, end + depth):
+        if end + depth > len(pages) * PAGE_TOKENS and not self.scheduler.extend(id, end + depth):
             depth = len(pages) * PAGE_TOKENS - end
         for page in self.scheduler.borrow(rng.randrange(3)):
             self._memory[page] = [_REJECTED] * PAGE_TOKENS

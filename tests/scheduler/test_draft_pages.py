@@ -14,7 +14,7 @@ def decoding(page_count):
 
 def test_a_rejected_draft_gives_its_pages_back():
     scheduler, id, pages = decoding(page_count=4)
-    assert scheduler.stretch(id, 70) and len(pages) == 3
+    assert scheduler.extend(id, 70) and len(pages) == 3
     scheduler.commit([Output(id, [1] * 15)], 2.0)
     assert len(pages) == 2
     scheduler.audit()
@@ -24,6 +24,6 @@ def test_drafts_leave_a_page_for_each_running_sequence():
     scheduler, id, _ = decoding(page_count=4)
     assert scheduler.borrow(3) == []
     assert len(scheduler.borrow(2)) == 2
-    assert not scheduler.stretch(id, 33)
+    assert not scheduler.extend(id, 33)
     scheduler.commit([Output(id, [1])], 2.0)
     scheduler.audit()

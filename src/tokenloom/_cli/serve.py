@@ -99,7 +99,7 @@ def _on_ready(frontend: Frontend, url: str, seconds: float) -> None:
     info = frontend.info
     facts = (
         f"{info.threads} thread{'' if info.threads == 1 else 's'}",
-        *([f"on each of {frontend.config.dp_size} ranks"] if frontend.config.dp_size > 1 else []),
+        *([f"on each of {frontend.config.dp_size} replicas"] if frontend.config.dp_size > 1 else []),
         info.isa,
         frontend.config.precision if info.device == "cpu" else "cuda, bfloat16",
         f"context {info.context_length}",

@@ -57,8 +57,8 @@ class Router:
 
     def _wanted(self, sequence: TrackedSequence) -> int | None:
         submit = sequence.submit
-        if submit.rank is not None:
-            return submit.rank
+        if submit.replica is not None:
+            return submit.replica
         if submit.session is not None:
             return self._sessions.get(submit.session)
         if submit.sampling.sample_index and self._latest and self._latest[0] == sequence.id - 1:

@@ -33,4 +33,4 @@ def pair(submit: Submit, port: int, host: str = "127.0.0.1") -> tuple[Submit | N
         priority=submit.priority,
         pairing=Pairing(room),
     )
-    return prefill, replace(submit, pairing=Pairing(room, host, port, rank=0))
+    return prefill, replace(submit, pairing=Pairing(room, host, port, replica=0))

@@ -13,7 +13,8 @@ class Pairing(msgspec.Struct, frozen=True, omit_defaults=True):
     room: int
     host: str | None = None
     port: int = DEFAULT_BOOTSTRAP_PORT  # of the prefill server's replica 0
-    rank: int | None = None  # the prefill replica; by default the room modulo the number of replicas
+    # The prefill replica, by default the room modulo their number. Crash dumps hold it under the other name.
+    replica: int | None = msgspec.field(default=None, name="rank")
 
 
 class Fetched(msgspec.Struct, omit_defaults=True):

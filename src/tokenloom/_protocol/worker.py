@@ -53,7 +53,7 @@ class Submit(_Message, kw_only=True):
     priority: int = 0  # higher runs first
     pairing: Pairing | None = None  # if this is one half of a split request
     reply: list[int] | None = None  # of a sequence that another worker had: the tokens that it delivered
-    rank: int | None = None  # the replica that the caller asks for
+    replica: int | None = None  # the one that the caller asks for
     session: str | None = None  # its sequences stay on one replica
 
 

@@ -31,7 +31,7 @@ class Usage(NamedTuple):
 
 
 class Scheduler:
-    """Call `plan`, run what it returns, then `commit`. Between the two, only `stretch` and `borrow`."""
+    """Call `plan`, run what it returns, then `commit`. Between the two, only `extend` and `borrow`."""
 
     def __init__(self, settings: Settings, page_count: int) -> None:
         self._kv = KVManager(page_count, settings.cache_prefixes)
@@ -181,12 +181,12 @@ class Scheduler:
             chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.pages))
         return Plan(copies, chunks)
 
-    def stretch(self, sequence_id: int, token_count: int) -> bool:
+    def extend(self, sequence_id: int, token_count: int) -> bool:
         """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted.
 
         Neither this nor `borrow` takes the page that is kept back for each running sequence.
         """
-        return self._kv.stretch(self.sequences[sequence_id], token_count, self._open.running_count())
+        return self._kv.extend(self.sequences[sequence_id], token_count, self._open.running_count())
 
     def borrow(self, count: int) -> list[int]:
         """Scratch pages until `commit`: all that are asked for, or none."""

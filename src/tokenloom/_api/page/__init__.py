@@ -49,9 +49,9 @@ async def state(service: Service) -> dict[str, Any]:
         "status": frontend.health.state,
         "cannot_chat": _why_not_chat(service),
         "seconds": monotonic(),
-        "ranks": [
+        "replicas": [
             {
-                "rank": load.dp_rank,
+                "replica": load.dp_rank,
                 "running": load.num_running_reqs,
                 "waiting": load.num_waiting_reqs,
                 "kv_use": load.token_usage,

@@ -9,7 +9,7 @@ const FIGURES = [
   { title: "Throughput", unit: "tokens/s", adds: true,
     ratio: (now, gain) => [(gain("first_tokens") + gain("later_tokens")) / gain("seconds"), 1] },
   { title: "Queue", unit: "waiting", adds: true, ratio: (now) => [now.waiting, 1],
-    note: (ranks) => `, ${sum(ranks.map((rank) => rank.running))} running` },
+    note: (replicas) => `, ${sum(replicas.map((each) => each.running))} running` },
   { title: "First token", unit: "ms", ratio: (now, gain) => [1000 * gain("first_token_seconds"), gain("replies")] },
   { title: "Between tokens", unit: "ms", ratio: (now, gain) => [1000 * gain("later_token_seconds"), gain("later_tokens")] },
   { title: "KV use", unit: "%", ratio: (now) => [100 * now.kv_use, 1] },
@@ -19,8 +19,8 @@ const FIGURES = [
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const rounded = (number) => number.toLocaleString("en", { maximumFractionDigits: number < 100 ? 1 : 0 });
 
-function colored(node, rank) {
-  node.style.setProperty("--rank", COLORS[rank % COLORS.length]);
+function colored(node, replica) {
+  node.style.setProperty("--replica", COLORS[replica % COLORS.length]);
   return node;
 }
 
@@ -54,10 +54,12 @@ class Plot {
   add(seconds, changes) {
     const { ratio, adds, unit, note } = this.#figure;
     const measured = changes
-      .map(({ now, gain }) => [now.rank, ...ratio(now, gain)])
+      .map(({ now, gain }) => [now.replica, ...ratio(now, gain)])
       .filter(([, amount, count]) => count > 0 && Number.isFinite(amount));
     this.#points = this.#points.filter((point) => seconds - point.seconds <= WINDOW_SECONDS);
-    for (const [rank, amount, count] of measured) this.#points.push({ seconds, rank, value: amount / count });
+    for (const [replica, amount, count] of measured) {
+      this.#points.push({ seconds, replica, value: amount / count });
+    }
     if (measured.length) {
       const count = adds ? 1 : sum(measured.map((each) => each[2]));
       this.#headline.textContent = rounded(sum(measured.map((each) => each[1])) / count);
@@ -71,12 +73,12 @@ class Plot {
   #draw(seconds) {
     const top = roundCeiling(Math.max(0, ...this.#points.map((point) => point.value)));
     this.#top.textContent = rounded(top);
-    const lines = [...new Set(this.#points.map((point) => point.rank))].map((rank) => {
+    const lines = [...new Set(this.#points.map((point) => point.replica))].map((replica) => {
       const places = this.#points
-        .filter((point) => point.rank === rank)
+        .filter((point) => point.replica === replica)
         .map((point) => [100 - (100 * (seconds - point.seconds)) / WINDOW_SECONDS, 100 - (100 * point.value) / top]);
       const trace = `M${places.join("L")}h0`; // the last step makes a lone point visible
-      const line = colored(svgElement("g", { "data-rank": rank }), rank);
+      const line = colored(svgElement("g", { "data-replica": replica }), replica);
       line.append(svgElement("path", { class: "area", d: `${trace}V100H${places[0][0]}Z` }));
       line.append(svgElement("path", { class: "trace", d: trace }));
       return line;
@@ -88,13 +90,14 @@ class Plot {
 const plots = FIGURES.map((figure) => new Plot(figure));
 let lastValues = new Map();
 
-function plotState({ seconds, ranks }) {
-  const changes = ranks.map((rank) => {
-    const now = { ...rank, seconds };
-    const before = lastValues.get(rank.rank) ?? now;
+function plotState({ seconds, replicas }) {
+  const changes = replicas.map((totals) => {
+    const now = { ...totals, seconds };
+    const before = lastValues.get(now.replica) ?? now;
     return { now, gain: (name) => Math.max(now[name] - before[name], 0) }; // a restart resets the totals
   });
-  lastValues = new Map(changes.map(({ now }) => [now.rank, now]));
+  lastValues = new Map(changes.map(({ now }) => [now.replica, now]));
   for (const plot of plots) plot.add(seconds, changes);
-  byId("legend").replaceChildren(...ranks.map(({ rank }) => colored(element("span", "", `worker ${rank}`), rank)));
+  const labels = replicas.map(({ replica }) => colored(element("span", "", `replica ${replica}`), replica));
+  byId("legend").replaceChildren(...labels);
 }

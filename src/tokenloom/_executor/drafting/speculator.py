@@ -18,7 +18,7 @@ from tokenloom._protocol.worker import DraftCounts, Output, Submit
 class PageLender(Protocol):
     """The scheduler, between `plan` and `commit`."""
 
-    def stretch(self, sequence_id: int, token_count: int) -> bool: ...
+    def extend(self, sequence_id: int, token_count: int) -> bool: ...
 
     def borrow(self, count: int) -> list[int]: ...
 
@@ -152,7 +152,7 @@ class Speculator:
             length = sequence.length
             if length + depth >= sequence.max_length:
                 depth = sequence.max_length - length - 1
-            if length + depth > len(pages) * PAGE_TOKENS and not lender.stretch(sequence.id, length + depth):
+            if length + depth > len(pages) * PAGE_TOKENS and not lender.extend(sequence.id, length + depth):
                 depth = len(pages) * PAGE_TOKENS - length
             state.depth = depth
             if depth:

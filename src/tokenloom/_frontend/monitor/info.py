@@ -84,9 +84,9 @@ async def replica_loads(
             )
     loads = [load for load in await frontend.control.loads() if dp_rank in (None, load.dp_rank)]
     if not loads and dp_rank in range(frontend.config.dp_size):
-        raise RequestError(f"Rank {dp_rank} is restarting.", 503)
+        raise RequestError(f"Replica {dp_rank} is restarting.", 503)
     if not loads:
-        raise RequestError(f"There is no rank {dp_rank}.", param="dp_rank")
+        raise RequestError(f"There is no replica {dp_rank}.", param="dp_rank")
     wanted = _SECTIONS if not include or "all" in include else include
     left_out = {field for name, field in _SECTIONS.items() if name not in wanted}
     return [

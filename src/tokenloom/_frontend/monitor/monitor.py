@@ -102,7 +102,7 @@ class Monitor:
         stats.request_seconds.add(reply.ended_at - record.arrived_at)
         if delta.timings is not None:
             stats.queue_seconds.add(delta.timings.queued)
-        where = "" if delta.dp_rank is None else f" on rank {delta.dp_rank}"
+        where = "" if delta.dp_rank is None else f" on replica {delta.dp_rank}"
         _log.debug(
             "Request %r ended by %s after %d tokens%s.",
             record.rid,

@@ -65,7 +65,7 @@ class ThroughputLog:
                 )
                 for load in loads if len(loads) > 1 else ():
                     _log.info(
-                        "Rank %d: %d running, %d waiting, KV %.0f%% used; %.1f tokens/s written",
+                        "Replica %d: %d running, %d waiting, KV %.0f%% used; %.1f tokens/s written",
                         load.dp_rank,
                         load.num_running_reqs,
                         load.num_waiting_reqs,

@@ -97,7 +97,7 @@ class Planner:
         if replica is not None and not 0 <= replica < count:
             message = f"routed_dp_rank must be from 0 to {count - 1}, since dp_size is {count}."
             raise RequestError(message, param="routed_dp_rank")
-        submit.rank, submit.session = replica, request.session.id if request.session else None
+        submit.replica, submit.session = replica, request.session.id if request.session else None
 
     async def _refuse_oversize(self, text: str) -> None:
         """Refuses a huge text for the price of tokenizing its start."""

@@ -30,7 +30,7 @@ class KVManager:
         self._pool = PagePool(page_count)
         self._cache = PrefixCache(self._pool)
         self.has_loans = False  # drafts have pages that `end_loans` takes back
-        self._stretched: list[tuple[Sequence, int]] = []  # with the page count before
+        self._extended: list[tuple[Sequence, int]] = []  # with the page count before
         self._borrowed: list[int] = []
 
     @property
@@ -88,13 +88,13 @@ class KVManager:
             count = pages_for(length) - held
         sequence.pages += self._take(count)
 
-    def stretch(self, sequence: Sequence, token_count: int, reserve: int) -> bool:
+    def extend(self, sequence: Sequence, token_count: int, reserve: int) -> bool:
         """Cover `token_count` tokens until `end_loans`, if that leaves `reserve` pages available."""
         held = len(sequence.pages)
         if (count := pages_for(token_count) - held) + reserve > self.available:
             return False
         self.has_loans = True
-        self._stretched.append((sequence, held))
+        self._extended.append((sequence, held))
         sequence.pages += self._take(count)
         return True
 
@@ -108,13 +108,13 @@ class KVManager:
         return pages
 
     def end_loans(self) -> None:
-        """A stretched sequence keeps the pages that its accepted tokens have reached."""
+        """An extended sequence keeps the pages that its accepted tokens have reached."""
         self._give_back(self._borrowed)
-        for sequence, held in reversed(self._stretched):
+        for sequence, held in reversed(self._extended):
             kept = max(held, pages_for(sequence.computed))
             self._give_back(sequence.pages[kept:])
             del sequence.pages[kept:]
-        self._borrowed, self._stretched, self.has_loans = [], [], False
+        self._borrowed, self._extended, self.has_loans = [], [], False
 
     def vacant_pages(self, sequence: Sequence, count: int) -> list[int]:
         """Where the next `count` pages from outside go. The first may replace one that was partly cached."""

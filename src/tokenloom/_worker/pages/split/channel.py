@@ -27,7 +27,7 @@ class Channel:
         theirs, ours = self._greeting(), Greeting(os.urandom(frames.NONCE_BYTES))
         self.send(ours)
         self._receive_key, self._send_key = frames.session_keys(secret, theirs, ours)
-        return theirs.ranks
+        return theirs.replicas
 
     def send(self, item: Message | bytes) -> None:
         self._socket.settimeout(self.timeout)

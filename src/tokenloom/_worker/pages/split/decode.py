@@ -135,8 +135,8 @@ class DecodeSide:
             channel.send(Cancel(pairing.room))
 
     def _connect(self, pairing: Pairing) -> Channel:
-        channel, replicas = self._greet(pairing.host or "", pairing.port + (pairing.rank or 0))
-        if pairing.rank is None and (replica := pairing.room % replicas):
+        channel, replicas = self._greet(pairing.host or "", pairing.port + (pairing.replica or 0))
+        if pairing.replica is None and (replica := pairing.room % replicas):
             channel.close()
             channel, _ = self._greet(pairing.host or "", pairing.port + replica)
         return channel

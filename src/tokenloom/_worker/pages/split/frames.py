@@ -36,7 +36,7 @@ class Greeting(_Message, frozen=True):
     """Each side's first frame. The prefill worker speaks first, so nothing is sent to a stranger's port."""
 
     nonce: Annotated[bytes, msgspec.Meta(min_length=NONCE_BYTES, max_length=NONCE_BYTES)]
-    ranks: Annotated[int, msgspec.Meta(gt=0, le=65535)] = 1
+    replicas: Annotated[int, msgspec.Meta(gt=0, le=65535)] = msgspec.field(default=1, name="ranks")
 
 
 class Want(_Message, frozen=True):
