@@ -48,7 +48,7 @@ class Control:
         self._paused: PauseMode | None = None
         self._released: frozenset[MemoryPart] = frozenset()
         if drafter_needs(config).drafts:
-            self.load_sections["speculative"] = stepper.meter.speculation
+            self.load_sections["speculative"] = stepper.throughput.speculation
 
     def register(self, commands: Commands) -> None:
         commands.on(Pause, self._pause)
@@ -142,7 +142,7 @@ class Control:
             max_running_requests=usage.max_running,
             token_usage=used / capacity,
             utilization=max(used / capacity, min(usage.running / usage.max_running, 1.0)),
-            gen_throughput=stepper.meter.tokens_per_second(monotonic()),
+            gen_throughput=stepper.throughput.tokens_per_second(monotonic()),
             cache_hit_rate=usage.cache_hit_rate,
             memory={
                 "weight_gb": weights.size / _GIB if weights.is_loaded else 0.0,

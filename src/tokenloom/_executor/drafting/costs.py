@@ -107,7 +107,7 @@ class DepthChooser:
             self._idle_steps = 0
             self._pause = max(self._pause - 1, _FIRST_PAUSE)
             return depths
-        # Nothing is learnt without drafting, so a verdict against it is tested, ever more seldom.
+        # Nothing is learnt without drafting, so a decision against it is tested, ever more seldom.
         self._idle_steps += 1
         if self._idle_steps <= self._pause:
             return depths

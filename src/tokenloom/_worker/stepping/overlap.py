@@ -94,7 +94,7 @@ class OverlappingStepper(Stepper):
         for sequence_id, finish in ended.items():
             if sequence_id in scheduler.sequences:
                 scheduler.abort(sequence_id, finish, now)
-        self.meter.add(outputs, now)
+        self.throughput.add(outputs, now)
         return outputs
 
 

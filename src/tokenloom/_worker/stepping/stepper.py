@@ -40,7 +40,7 @@ class Stepper:
         on_grammar_compiled: Callable[[], None],
     ) -> None:
         self.scheduler = scheduler
-        self.meter = Throughput()
+        self.throughput = Throughput()
         self.transfers: Transfers | None = None
         self.last_chunks: list[Chunk] = []  # for a profile
         self.weight_version = "default"
@@ -181,7 +181,7 @@ class Stepper:
         outputs = executor.run(plan, scheduler)
         now = monotonic()
         scheduler.commit(outputs, now)
-        self.meter.add(outputs, now)
+        self.throughput.add(outputs, now)
         for output in scheduler.expire(now):
             executor.remove(output.id)
             outputs.append(output)
