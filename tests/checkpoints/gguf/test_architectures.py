@@ -10,7 +10,7 @@ import transformers
 
 import tokenloom
 from tests.checkpoints.gguf.files import LLAMA_CPP, contents, convert, needs_llama_cpp, write
-from tests.models.tiny import TOKENS, load, logits_of, save_model
+from tests.models.tiny import TOKENS, edit_config, load, logits_of, save_model
 from tests.support import download_model
 from tokenloom._checkpoints.gguf.model import open_gguf
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
@@ -23,10 +23,12 @@ FAMILIES = {  # GGUF's architecture, and what transformers is asked for
     "llama": ("llama", "llama", {"rope_theta": 5e4}),
     "llama with biases": ("llama", "llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("llama", "mistral", {"sliding_window": None, "head_dim": 48}),
+    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
     "qwen2": ("qwen2", "qwen2", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", "qwen3", {"head_dim": 64}),
     "qwen3_moe": ("qwen3moe", "qwen3_moe", EXPERTS),
     "gemma3": ("gemma3", "gemma3_text", GEMMA),
+    "olmo2": ("olmo2", "olmo2", {}),
     "phi3": ("phi3", "phi3", {"sliding_window": 30}),
     "gpt2": ("gpt2", "gpt2", {"n_inner": 512, "n_ctx": 1024}),
 }
@@ -85,6 +87,16 @@ def test_the_ropes_divisors_are_read_from_their_tensor(tmp_path):
     )
     with pytest.raises(AssertionError):
         assert_close(logits(write(tmp_path / "b.gguf", metadata, tensors)), logits(folder))
+
+
+@pytest.mark.parametrize(("name", "gain"), [("attn_factor", 0.875), ("attention_factor", 1.25)])
+def test_yarn_keeps_its_gain(tmp_path, name, gain):
+    folder = save(tmp_path / "original", "llama")
+    metadata, tensors = contents(folder)
+    edit_config(folder, rope_scaling={"rope_type": "yarn", name: gain} | STRETCH)
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 256, "yarn_attn_factor": gain}
+    metadata |= {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}
+    assert np.array_equal(logits(write(tmp_path / "model.gguf", metadata, tensors)), logits(folder))
 
 
 def test_a_split_set_is_one_model_by_any_of_its_files(tmp_path):

@@ -165,6 +165,10 @@ def _rope_scaling(keys: _Keys) -> Settings | None:
         scaling["original_max_position_embeddings"] = original
         scaling["beta_fast"] = keys("rope.scaling.yarn_beta_fast", _Positive, 32.0)
         scaling["beta_slow"] = keys("rope.scaling.yarn_beta_slow", _Positive, 1.0)
+        # The converter writes either of two settings here. One dampens YaRN's own gain, which is above 1,
+        # and the other replaces it.
+        gain = keys("rope.scaling.yarn_attn_factor", _Positive, 1.0)
+        scaling["attention_factor" if gain > 1 else "attn_factor"] = gain
     return scaling
 
 
