@@ -64,13 +64,13 @@ def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized)
 
 
 @pytest.mark.parametrize("checks", ["memory_checks", "race_checks"])
-def test_16_threads_give_the_recorded_bits_under_sanitizers(request, checks):
-    recorded = RECORDED_BITS[NUMERICS].split() + RECORDED_MEDLEY_BITS[NUMERICS].split()
+def test_16_threads_give_the_bits_of_one_under_sanitizers(request, sanitized, checks):
     found = digests(request.getfixturevalue(checks), ["--brief", 16])
     assert ("scalar", 16) in found
     for row in found.values():
-        agreed = [ours == theirs for ours, theirs in zip(row, recorded, strict=False) if ours != "-"]
-        assert agreed == [True] * 4
+        pairs = [pair for pair in zip(row, sanitized["scalar", 1], strict=True) if pair[0] != "-"]
+        assert len(pairs) >= 4
+        assert all(ours == theirs for ours, theirs in pairs), pairs
 
 
 def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks):
