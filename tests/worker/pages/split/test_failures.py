@@ -26,8 +26,8 @@ from tokenloom._worker.pages.split.frames import encode
 SECRET = "a secret of some length"
 
 
-def waiting_legs(prefill, decode, threads, request):
-    """Both legs are under way, and the paused prefill worker has not begun."""
+def waiting_halves(prefill, decode, threads, request):
+    """Both halves are under way, and the paused prefill worker has not begun."""
     decoding, reading = threads.submit(decode.post, request), threads.submit(prefill.post, request)
     wait_until(lambda: prefill.load()["num_waiting_reqs"], "prefill holds the request")
     wait_until(lambda: decode.gauge("decode_transfer_queue_reqs"), "decode waits for pages")
@@ -41,7 +41,7 @@ def room_at(port):
 def test_decode_is_told_at_once_of_an_abort_on_prefill_and_recomputes(plain, prefill, decode, threads):
     request = body(new_prompt(), rid="one") | prefill.room()
     with prefill.paused():
-        _, decoding = waiting_legs(prefill, decode, threads, request)
+        _, decoding = waiting_halves(prefill, decode, threads, request)
         prefill.post({"rid": "one"}, "/abort_request")
         reply = decoding.result().json()
     assert (bits(reply), moved(reply)) == (bits(plain.ask(request)), 0)
@@ -51,15 +51,15 @@ def test_decode_is_told_at_once_of_an_abort_on_prefill_and_recomputes(plain, pre
 
 def test_prefill_is_told_at_once_of_an_abort_on_decode(prefill, decode, threads):
     with prefill.paused():
-        legs = waiting_legs(prefill, decode, threads, body(new_prompt(), rid="two") | prefill.room())
+        halves = waiting_halves(prefill, decode, threads, body(new_prompt(), rid="two") | prefill.room())
         decode.post({"rid": "two"}, "/abort_request")
-        for leg in legs:
-            assert leg.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
+        for half in halves:
+            assert half.result().json()["meta_info"]["finish_reason"]["type"] == "abort"
     prefill.wait_until_drained()
     decode.wait_until_drained()
 
 
-def test_pages_wait_for_a_late_decode_leg_or_for_its_abort(prefill, decode, threads):
+def test_pages_wait_for_a_late_decode_half_or_for_its_abort(prefill, decode, threads):
     late, aborted = (body(new_prompt(), rid=rid) | prefill.room() for rid in ("late", "aborted"))
     for request in (late, aborted):
         prefill.ask(request)
@@ -72,7 +72,7 @@ def test_pages_wait_for_a_late_decode_leg_or_for_its_abort(prefill, decode, thre
     prefill.wait_until_drained()
 
 
-def test_a_lone_leg_times_out_and_both_sides_drain(model, plain):
+def test_a_lone_half_times_out_and_both_sides_drain(model, plain):
     flags = ("--disaggregation-timeout", 0.3)
     with start_worker(model, "prefill", *flags) as prefill, start_worker(model, "decode", *flags) as decode:
         prefill.ask(body(new_prompt()) | prefill.room())
