@@ -69,6 +69,8 @@ struct SmallCodeDot {
     static constexpr int kRows = 6, kBias = 0;
     static INLINE Words ready(Words codes) { return codes; }
     static INLINE Words weight(Words ready, int) { return ready; }
+    // On Zen 3 the integer broadcast takes a vector port, and was up to a tenth slower.
+    static INLINE Words input(const void* unit) { return Words(_mm256_set1_ps(load<float>(unit))); }
     static INLINE Sum add(Sum sum, Words weight, Words input) {
         return sum + Sum(_mm256_maddubs_epi16(__m256i(weight), __m256i(input)));
     }

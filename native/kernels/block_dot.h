@@ -2,6 +2,7 @@
 // long as `total` is exact:
 //
 //   ready, weight, add   codes as a panel is expanded, as the multiplier takes them, and one unit's products
+//   input                a unit of inputs in every lane
 //   kBias                what `ready` has added to each code
 //   start(low, high)     a sum that holds these, for the first and the last two bytes of a unit
 //   multiplier, total    a sum as 32 bits, alone or times a number that `multiplier` has made ready
@@ -20,6 +21,7 @@ struct PlainBlockDot {
     static INLINE auto weight(Words ready, int) {
         return Int8Dot::weight(kUnsigned ? ready : ready ^ 0x80808080, 0);
     }
+    static INLINE Words input(const void* unit) { return splat_unit(unit); }
     static INLINE Sum add(Sum sum, auto weight, Words input) { return Int8Dot::add(sum, weight, input); }
     static INLINE uint32_t start(int low, int high) { return uint32_t(low + high); }
     static INLINE Words multiplier(Ints value) { return Words(value); }

@@ -67,17 +67,8 @@ struct ExpandedCodes {
     }
 };
 
-template <Format F>
-NOINLINE void expand_codes(const StoredCodes<F> codes, int blocks, uint8_t* __restrict units) {
-    NO_UNROLL for (int block = 0; block < blocks; ++block, units += kBlockUnits * kPanelRow) {
-        NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-            UNROLL for (int unit = 0; unit < kBlockUnits; ++unit)
-                store(units + unit * kPanelRow + lane * 4, codes(block, unit, lane));
-        }
-    }
-}
-
-// Fetches `step` more bytes of the weights for each block that is multiplied.
+// Fetches `step` more bytes of the weights for each block that is expanded or multiplied, so that memory
+// never idles.
 struct Fetcher {
     const uint8_t* next;
     size_t step;
@@ -87,6 +78,20 @@ struct Fetcher {
         next += step;
     }
 };
+
+template <Format F>
+NOINLINE void expand_codes(const StoredCodes<F> codes, int blocks, uint8_t* __restrict units,
+                           Fetcher& shared) {
+    Fetcher fetch = shared;
+    NO_UNROLL for (int block = 0; block < blocks; ++block, units += kBlockUnits * kPanelRow) {
+        fetch();
+        NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+            UNROLL for (int unit = 0; unit < kBlockUnits; ++unit)
+                store(units + unit * kPanelRow + lane * 4, codes(block, unit, lane));
+        }
+    }
+    shared = fetch;
+}
 
 // What the tiles of a stretch share.
 struct StretchPass {
@@ -107,12 +112,12 @@ INLINE void multiply_span(typename Dot::Sum (&sums)[Rows][Vectors], const auto& 
         UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
             Dot::weight(codes(block, unit, lane + v * kLanes), 0);
         UNROLL for (int row = 0; row < Rows; ++row) {
-            const Words input = splat_unit(inputs[row].codes + block * kBlock + unit * 4);
+            const Words input = Dot::input(inputs[row].codes + block * kBlock + unit * 4);
             UNROLL for (int v = 0; v < Vectors; ++v) {
                 Sum sum{};
                 if (unit > part * kUnits) sum = sums[row][v];
                 else if (S.centred || Dot::kBias)
-                    sum = Sum(splat_unit(inputs[row].starts + block * (kBlock / S.span) + part));
+                    sum = Sum(Dot::input(inputs[row].starts + block * (kBlock / S.span) + part));
                 sums[row][v] = Dot::add(sum, weights[v], input);
                 if constexpr (kLanes > 1 && kLanes < 16) hide(sums[row][v]);  // as in `accumulate`
             }
@@ -196,19 +201,23 @@ NOINLINE void multiply_expanded(const uint8_t* units, const InputStretch<S>* inp
 }
 
 constexpr int kMostBlockRows = 192;  // that share one decoding of the panel
+// On Zen 3, decoding in registers was a tenth to a third faster than expanding for 2 to 4 rows. Each more
+// height costs a loop for every format.
+constexpr int kMostDirectRows = kLanes > 1 ? 4 : 1;
 constexpr size_t kFetchDistance = 8 << 10;
 
-// One row decodes the codes as it multiplies them. More rows expand each stretch first, and share it.
+// A few rows decode the codes as they multiply them. More rows expand each stretch first, and share it.
 template <Format F>
 void multiply_block_rows(const Product& product, int first_row, int rows) {
     using Dot = BlockDotFor<arithmetic_of(F)>;
-    static_assert(Dot::kRows > 2, "a tile of one row would be left over");
+    static_assert(Dot::kRows >= kMostDirectRows && Dot::kRows > 2, "tiles would have other heights");
     constexpr Scheme S = block_shape(F).scheme;
     const Panel& panel = product.panel;
     const size_t stretch_bytes = block_panel_bytes(F, panel.groups, kStretch),
                  panel_bytes = block_panel_bytes(F, panel.groups, panel.width);
     const uint8_t* const following = product.ahead.bytes ? product.ahead.regions[0] : panel.chunks;
-    const size_t fetch_step = ceil_div(stretch_bytes, Tiling<Dot>(rows).sweeps() * kStretchBlocks);
+    const size_t fetch_step =
+        ceil_div(stretch_bytes, (Tiling<Dot>(rows).sweeps() + (rows > kMostDirectRows)) * kStretchBlocks);
 
     alignas(kLine) float results[kMostBlockRows * kPanel];
     alignas(kLine) uint8_t units[kStretch * kPanel];
@@ -226,10 +235,13 @@ void multiply_block_rows(const Product& product, int first_row, int rows) {
             kHasOffsets<F>,
             {ahead < panel_bytes ? panel.chunks + ahead : following + (ahead - panel_bytes), fetch_step}};
         decode_scales<F>(codes.stretch, panel.groups, pass.blocks, &scales);
-        if (rows == 1) {
-            multiply_stretch<Dot, S, 1>(codes, inputs, pass, results);
+        if (rows <= kMostDirectRows) {
+            Tiling<Dot>(rows).for_each([&]<int Rows>(int) {
+                if constexpr (Rows <= kMostDirectRows)
+                    multiply_stretch<Dot, S, Rows>(codes, inputs, pass, results);
+            });
         } else {
-            expand_codes(codes, pass.blocks, units);
+            expand_codes(codes, pass.blocks, units, pass.fetch);
             multiply_expanded<Dot>(units, inputs, rows, pass, results);
         }
     }
