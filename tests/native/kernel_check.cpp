@@ -3,6 +3,7 @@
 // numbers of threads to try, after any --brief, which prints a dash for all but a few small models.
 #include <cstdio>
 
+#include "coded.h"
 #include "medley.h"
 
 using namespace tokenloom;
@@ -115,6 +116,10 @@ int main(int count, char** arguments) {
                                      {Format::int4, true}})
                 print(kind.first, true,
                       [&] { return Medley(kernels->isa, threads, kind.first, kind.second).run(); });
+            print(Format::int8, true, [&] { return CodedCheck(kernels->isa, threads).run_joined(); });
+            for (int format = int(Format::fp8); format <= int(kLastFormat); ++format)
+                print(Format(format), false,
+                      [&] { return CodedCheck(kernels->isa, threads).run(Format(format)); });
             std::printf("\n");
         }
     }

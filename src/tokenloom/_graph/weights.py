@@ -1,7 +1,7 @@
 """A checkpoint's matrix, and the ways in which its rows may be stored."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeGuard
+from typing import Any, Literal, Protocol, TypeGuard, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,10 +100,10 @@ def row_bytes(dtype: Dtype, width: int) -> int:
         return -(-width * dtype.bits // 8) + -(-width // dtype.group) * (FLOAT_BYTES[dtype.scale] + 1)
     if isinstance(dtype, Fp8):
         return width + -(-width // dtype.group) * 4
-    if dtype in BLOCKS:
-        weights, size = BLOCKS[dtype]
-        return width // weights * size
-    return width * FLOAT_BYTES[dtype]
+    if is_float(dtype):
+        return width * FLOAT_BYTES[dtype]
+    weights, size = BLOCKS[cast(BlockDtype, dtype)]
+    return width // weights * size
 
 
 def join_rows(*fields: NDArray[Any]) -> NDArray[np.uint8]:
