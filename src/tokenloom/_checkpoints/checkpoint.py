@@ -155,7 +155,7 @@ def _gguf_tensors(path: Path, overlays: Sequence[Path]) -> dict[str, Tensor]:
     from tokenloom._checkpoints.gguf.model import open_gguf
     from tokenloom._checkpoints.gguf.tensors import present_tensors
 
-    _refuse_overlays(overlays, "a model from a GGUF file; update it from disk, with another file")
+    _refuse_overlays(overlays, "a GGUF model; update it from disk, with another file")
     return present_tensors(open_gguf(path))
 
 
