@@ -33,13 +33,20 @@ def test_the_openai_client_gets_what_sentence_transformers_gives(minilm, referen
 
 
 @pytest.mark.parametrize(
-    "name", ["intfloat/e5-small-v2", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+    "name",
+    [
+        "intfloat/e5-small-v2",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "sentence-transformers/all-mpnet-base-v2",
+    ],
 )
 def test_other_real_encoders_match_sentence_transformers(name):
     folder = download_model(name)
-    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, normalize_embeddings=True)
+    texts = [*TEXTS, " ".join(LONG.split()[:150])]  # the last spans every distance that MPNet tells apart
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts, normalize_embeddings=True)
     with Engine(folder) as engine:
-        assert_same_vectors(engine.embed(TEXTS), expected)
+        assert_same_vectors(engine.embed(texts), expected)
 
 
 def test_base64_holds_the_bits_of_the_floats_and_another_format_is_refused(minilm):
