@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from tests.docs.pages import PAGES, ROOT, all_blocks, anchors, blocks, commands, prose
+from tests.docs.pages import CONTRIBUTING, PAGES, ROOT, all_blocks, anchors, blocks, commands, prose
 from tokenloom._cli.flags import parse_arguments
 
 COMMANDS = ("serve", "chat", "batch", "bench", "verify", "profile", "replay")
@@ -30,7 +30,7 @@ def code_spans(text):
     return re.findall(r"`([^`]+)`", text)
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, CONTRIBUTING], ids=lambda page: page.name)
 def test_links_resolve(page):
     broken = []
     for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page)):
@@ -79,8 +79,9 @@ def test_config_files_are_read(block, tmp_path):
     assert parse_arguments(["serve", "--config", str(tmp_path / "config.yaml")]).model_path in block.text
 
 
-def test_the_architecture_names_real_paths():
-    spans = code_spans(prose(ROOT / "docs/architecture.md"))
+@pytest.mark.parametrize("page", [ROOT / "docs/architecture.md", CONTRIBUTING], ids=lambda page: page.name)
+def test_the_pages_about_the_code_name_real_paths(page):
+    spans = [span for span in code_spans(prose(page)) if "NAME" not in span]
     paths = [span for span in spans if re.fullmatch(r"[\w./]+(/|\.(py|h|cpp|toml|txt))|_\w+", span)]
     bases = (ROOT, ROOT / "native", ROOT / "src/tokenloom")
     assert paths
