@@ -181,7 +181,7 @@ def main() -> int:
         f"{_gpu_name()}, judged against {arguments.bandwidth} TB/s and {arguments.peak} TFLOP/s", flush=True
     )
 
-    checks = sorted(_PROJECT.glob("tests/cuda/on_device/check_*.py"))
+    checks = sorted(_PROJECT.glob("tests/backends/cuda/on_device/check_*.py"))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5"]
     results = [_report(subprocess.run([*pytest, *checks], cwd=_PROJECT).returncode == 0, "the checks")]
     with tempfile.TemporaryDirectory() as folder:

@@ -102,8 +102,8 @@ void add_adapter(Program& program, int64_t number, const std::vector<LowRankFiel
 void bind_group(nb::module_& module) {
     using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
     const auto open = []<class Meeting>() {
-        return [](Group* self, int rank, int size, const Memory& memory, Meeting meeting) {
-            new (self) Group(rank, size, {memory.data(), memory.size()}, std::move(meeting));
+        return [](Group* self, int shard, int size, const Memory& memory, Meeting meeting) {
+            new (self) Group(shard, size, {memory.data(), memory.size()}, std::move(meeting));
         };
     };
     nb::class_<Group>(module, "Group")

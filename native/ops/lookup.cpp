@@ -56,7 +56,7 @@ void Lookup::read(Device& device, int index, float* values, uint8_t* scratch) co
 void Lookup::run(Device& device, const Batch& batch, FloatRows output) const {
     const std::vector<int> picked = indices(batch);
     device.pool.run(int(picked.size()), [&](int row, int thread) {
-        if (split_ && !split_->holds(split_->group().rank(), picked[row])) return;
+        if (split_ && !split_->holds(split_->group().shard(), picked[row])) return;
         uint8_t* const scratch = device.scratch(thread);
         float* const values = reinterpret_cast<float*>(scratch + row_scratch_bytes(width()));
         float* const total = output.row(row);
@@ -67,8 +67,8 @@ void Lookup::run(Device& device, const Batch& batch, FloatRows output) const {
             for (size_t i = 0; i < gains_.size(); ++i) total[i] += values[i] * gains_[i];
     });
     if (split_) {
-        const auto take = [&](int rank, int row, const float* values) {
-            if (split_->holds(rank, picked[row])) std::copy_n(values, width(), output.row(row));
+        const auto take = [&](int shard, int row, const float* values) {
+            if (split_->holds(shard, picked[row])) std::copy_n(values, width(), output.row(row));
         };
         split_->group().share(device, output, int(picked.size()), width(), width(), take);
     }

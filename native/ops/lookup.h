@@ -27,7 +27,7 @@ class Lookup {
     using Source = std::variant<std::shared_ptr<Matrix>, std::shared_ptr<Table>>;
 
     // Each row is multiplied by `gains` as it is read. Tokens' rows replace the output's; others are added.
-    // With a `split`, the source is this rank's run of the embeddings.
+    // With a `split`, the source is this shard's run of the embeddings.
     Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split = {});
 
     int width() const { return int(gains_.size()); }

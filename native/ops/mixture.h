@@ -28,7 +28,7 @@ struct MixtureWorkspace {
 
 class Mixture {
   public:
-    // Expert i is `downs[i]` of `ups[i]`. With a split, they have only this rank's outputs.
+    // Expert i is `downs[i]` of `ups[i]`. With a split, they have only this shard's outputs.
     Mixture(Linear router, std::vector<Linear> ups, std::vector<Linear> downs, int chosen, bool renormalize,
             std::optional<Split> up_split = {}, std::optional<Split> down_split = {});
 

@@ -28,19 +28,19 @@ void wake_all(std::atomic<uint32_t>&) {}
 
 }  // namespace
 
-Group::Group(int rank, int size, std::span<uint8_t> memory, AllGather all_gather)
-    : rank_(rank),
+Group::Group(int shard, int size, std::span<uint8_t> memory, AllGather all_gather)
+    : shard_(shard),
       size_(size),
       blocks_(reinterpret_cast<float*>(memory.data())),
       capacity_(memory.size() / 4),
       all_gather_(std::move(all_gather)) {
-    if (rank < 0 || rank >= size || memory.size() < size * sizeof(Progress) ||
+    if (shard < 0 || shard >= size || memory.size() < size * sizeof(Progress) ||
         reinterpret_cast<size_t>(memory.data()) % alignof(Progress))
-        throw std::invalid_argument("a group needs a rank within its size, and aligned memory");
+        throw std::invalid_argument("a group needs a shard within its size, and aligned memory");
 }
 
-Group::Group(int rank, int size, std::span<uint8_t> memory, double seconds)
-    : Group(rank, size, memory, AllGather{}) {
+Group::Group(int shard, int size, std::span<uint8_t> memory, double seconds)
+    : Group(shard, size, memory, AllGather{}) {
     progress_ = reinterpret_cast<Progress*>(memory.data());
     blocks_ = reinterpret_cast<float*>(progress_ + size);
     capacity_ = (memory.size() - size * sizeof(Progress)) / 2 / kLine * kLine / 4;
@@ -48,15 +48,15 @@ Group::Group(int rank, int size, std::span<uint8_t> memory, double seconds)
 }
 
 void Group::meet() {
-    Progress& own = progress_[rank_];
+    Progress& own = progress_[shard_];
     own.turn = turn_;
     if (own.sleepers) wake_all(own.turn);
-    for (int rank = 0; rank < size_; ++rank) wait_for(rank);
+    for (int shard = 0; shard < size_; ++shard) wait_for(shard);
 }
 
-void Group::wait_for(int rank) {
-    Progress& other = progress_[rank];
-    const uint32_t behind = turn_ - 1;  // a rank is never more than one turn from another
+void Group::wait_for(int shard) {
+    Progress& other = progress_[shard];
+    const uint32_t behind = turn_ - 1;  // a shard is never more than one turn from another
     if (other.turn != behind) return;
     const auto start = std::chrono::steady_clock::now();
     while (other.turn == behind) {
@@ -70,23 +70,23 @@ void Group::wait_for(int rank) {
             sleep_while(other.turn, behind);
             --other.sleepers;
         } else {
-            throw std::runtime_error("tensor-parallel rank " + std::to_string(rank) + " does not answer");
+            throw std::runtime_error("tensor-parallel shard " + std::to_string(shard) + " does not answer");
         }
     }
 }
 
 Split::Split(std::shared_ptr<Group> group, const std::vector<int>& widths) : group_(std::move(group)) {
     if (widths.size() != size_t(group_->size()) || std::ranges::min(widths) < 1)
-        throw std::invalid_argument("a split needs something for each rank");
+        throw std::invalid_argument("a split needs something for each shard");
     for (const int width : widths) bounds_.push_back(bounds_.back() + width);
     widest_ = std::ranges::max(widths);
 }
 
 void Split::gather(Device& device, FloatRows input, int rows, FloatRows output, bool adds) const {
-    group_->share(device, input, rows, own(), widest_, [&](int rank, int row, const float* values) {
+    group_->share(device, input, rows, own(), widest_, [&](int shard, int row, const float* values) {
         if (!output.data) return;
-        float* const target = output.row(row) + bounds_[rank];
-        const int width = bounds_[rank + 1] - bounds_[rank];
+        float* const target = output.row(row) + bounds_[shard];
+        const int width = bounds_[shard + 1] - bounds_[shard];
         if (!adds) std::copy_n(values, width, target);
         else
             for (int i = 0; i < width; ++i) target[i] += values[i];

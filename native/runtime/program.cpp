@@ -151,7 +151,7 @@ FloatRows Program::logits(int first, int count) {
     head_->linear->multiply(device(), work_.prepared, own, weights_from(0));
     work_.stopwatch.lap("head");
     if (split) {
-        split->gather(device(), own, count, split->group().rank() ? FloatRows{} : output);
+        split->gather(device(), own, count, split->group().shard() ? FloatRows{} : output);
         work_.stopwatch.lap("gather");
     }
     return output;

@@ -104,7 +104,7 @@ def test_streams_outlive_either_role_of_a_split(model, undisturbed, tmp_path):
     with open_engine(model, disaggregation_mode="both") as engine, ThreadPoolExecutor() as pool:
         engine.pause_generation("in_place")
         replies = pool.submit(engine.generate, PROMPTS)
-        wait_until(lambda: engine.get_loads()[1]["num_waiting_reqs"], "prefill has its legs")
+        wait_until(lambda: engine.get_loads()[1]["num_waiting_reqs"], "prefill has its halves")
         last_replica(others).kill()
         engine.continue_generation()
         assert bits(replies.result()) == undisturbed

@@ -91,7 +91,7 @@ def test_shards_give_the_logits_of_one(folder, quantization, size):
 def test_a_gather_gives_up_on_a_shard_that_never_comes(tmp_path):
     save_model(tmp_path, "llama")
     _, runner = open_shard(tmp_path, 0, 2, mmap.mmap(-1, SHARED_BYTES), seconds=0.01)
-    with pytest.raises(RuntimeError, match="rank 1 does not answer"):
+    with pytest.raises(RuntimeError, match="shard 1 does not answer"):
         runner.forward([Span([1], 0, PAGES)], [0])
 
 

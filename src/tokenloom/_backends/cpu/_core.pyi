@@ -85,7 +85,7 @@ class Table:
 
 class Group:
     def __init__(
-        self, rank: int, size: int, memory: NDArray[np.uint8], meeting: float | Callable[[int], None], /
+        self, shard: int, size: int, memory: NDArray[np.uint8], meeting: float | Callable[[int], None], /
     ) -> None: ...
 
 class Split:

@@ -108,7 +108,7 @@ class Packer:
         key += input_sizes.tobytes()
         entry = (gains, output_sizes, matrix.bytes)
         if not self._cache.read(key, entry):
-            rows = [_read_as(unsharded(part), dtype) for part in parts]  # every rank finds the whole's gains
+            rows = [_read_as(unsharded(part), dtype) for part in parts]  # every shard finds the whole's gains
             energies, shares = zip(
                 *(self.device.measure(part, _core.Dtype[dtype], input_sizes) for part in rows), strict=True
             )

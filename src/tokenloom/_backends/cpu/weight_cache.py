@@ -73,7 +73,7 @@ class WeightCache:
         size = len(header) + sum(array.nbytes for array in arrays)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            if not self._make_room(path, size):
+            if not self._evict_for(path, size):
                 return
             with partial.open("wb") as file:
                 file.writelines([header, *(array.data for array in arrays)])
@@ -82,7 +82,7 @@ class WeightCache:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
-    def _make_room(self, path: Path, size: int) -> bool:
+    def _evict_for(self, path: Path, size: int) -> bool:
         """Evict the oldest entries, but none of this model's: one too large then keeps a part cached."""
         if self._sizes is None:
             entries = [(entry, entry.stat()) for entry in self._folder.glob("*.packed")]

@@ -23,15 +23,15 @@ class Split:
 
     def own_indices(self, indices: Tensor) -> Tensor:
         """Into this shard's rows of the table. Those of another shard get any that exists."""
-        rank = self._group.rank
-        return (indices - sum(self._widths[:rank])).clamp_(0, self._widths[rank] - 1)
+        shard = self._group.rank
+        return (indices - sum(self._widths[:shard])).clamp_(0, self._widths[shard] - 1)
 
     def from_owners(self, indices: Tensor, own: Tensor) -> Tensor:
         """For each index, the row of the shard that has it."""
         every = self._all(own)
         rows = every[0]
-        for rank in range(1, len(every)):
-            rows = torch.where((indices >= sum(self._widths[:rank]))[:, None], every[rank], rows)
+        for shard in range(1, len(every)):
+            rows = torch.where((indices >= sum(self._widths[:shard]))[:, None], every[shard], rows)
         return rows
 
     def _all(self, own: Tensor) -> Tensor:

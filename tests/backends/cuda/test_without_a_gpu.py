@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-PROJECT = Path(__file__).parents[2]
+from tests.support import PROJECT
+
 # What one block may take. Cards of capability 8.6 and 8.9 run sm_80's code with the least, 99 KB.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 INSTRUCTIONS = {80: "mma m16 k16", 90: "wgmma m64 k16"}
@@ -22,7 +23,7 @@ def compilations(tmp_path_factory):
     for capability in SHARED_BYTES:
         with (folder / f"{capability}.jsonl").open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "tests.cuda.compile_kernels", str(capability)],
+                [sys.executable, "-m", "tests.backends.cuda.compile_kernels", str(capability)],
                 cwd=PROJECT,
                 env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / str(capability))},
                 stdout=output,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda import graphs
+from tests.backends.cuda import graphs
 from tokenloom._backends.runner import Draw, Span
 
 SETTINGS = [

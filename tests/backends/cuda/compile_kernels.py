@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.cuda import graphs
+from tests.backends.cuda import graphs
 from tests.graph.parts import attention, mixture_of
 from tokenloom._backends.cuda.backend import CudaBackend
 from tokenloom._backends.cuda.interpreter import InterpretedDevice

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.cuda import graphs
+from tests.backends.cuda import graphs
 from tokenloom._backends.registry import open_backend
 from tokenloom._protocol.config import EngineConfig
 

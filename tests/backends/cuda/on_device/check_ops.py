@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda import graphs
+from tests.backends.cuda import graphs
 from tests.graph.parts import attention
 from tokenloom import StartupError
 from tokenloom._backends.cuda import step
