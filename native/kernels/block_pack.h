@@ -112,7 +112,7 @@ bool pack_block_panel(const CodedSource& source, Groups groups, uint8_t* stretch
     return sound;
 }
 
-// The panel is its groups' scales, then a byte for each weight.
+// The panel is its groups' scales, then a pair of weights at a time.
 inline bool pack_fp8(const CodedSource& source, Groups groups, uint8_t* panel) {
     const int width = source.width, scale_count = fp8_scale_count(groups, width);
     uint8_t* const codes = panel + size_t(scale_count) * kPanelRow;
@@ -124,7 +124,9 @@ inline bool pack_fp8(const CodedSource& source, Groups groups, uint8_t* panel) {
                 __builtin_prefetch(row + source.ahead + first + at, 0, 2);
             store(panel + size_t(index) * kPanelRow + lane * 4,
                   load<float>(row + width + first / source.group * 4) * kFp8Unit);
-            copy_fields<uint8_t>(row + first, count, codes + size_t(first) * kPanel, lane);
+            const int even = count / 2 * 2;
+            copy_fields<uint16_t>(row + first, even, codes + size_t(first) * kPanel, lane);
+            if (even < count) codes[size_t(first + even) * kPanel + lane * 2] = row[first + even];
         }
     }
     Words nans{};

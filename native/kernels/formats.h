@@ -27,7 +27,8 @@ struct Reader {
 
 using PlainReader = Reader<Format::f32>;
 
-// An E4M3 value's bits, moved into a half's, are that value over kFp8Unit, even if it is subnormal.
+// fp8 keeps two units in 16 bits. An E4M3 value's bits, moved into a half's, are that value over kFp8Unit,
+// even if it is subnormal.
 template <>
 struct Reader<Format::fp8> {
     const uint8_t *first, *stored = nullptr;
@@ -43,10 +44,10 @@ struct Reader<Format::fp8> {
     }
 
     INLINE Words unit(int index, int at) const {
-        typedef int8_t Bytes __attribute__((vector_size(kLanes)));
         typedef uint16_t Narrow __attribute__((vector_size(kLanes * 2)));
-        const Narrow halves =
-            __builtin_convertvector(load<Bytes>(stored + index * kPanel + at / 4), Narrow) << 7 & 0xbf80;
+        typedef int16_t Signed __attribute__((vector_size(kLanes * 2)));
+        const Narrow pairs = load<Narrow>(stored + (index / 2 * kPanelRow + at) / 2);
+        const Narrow halves = Narrow(Signed(index % 2 ? pairs : pairs << 8) >> 1) & 0xbf80;
         return Words(load_f16(&halves) * load(scales + at / 4));
     }
 };

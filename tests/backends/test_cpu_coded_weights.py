@@ -29,7 +29,7 @@ CASES = [(dtype, 512 if weights == 256 else 352) for dtype, (weights, _) in BLOC
     (Grouped(8, 48, "bf16"), 290),
     (shuffled(Grouped(8, 270, "f16"), 270), 270),
     (Fp8(128), 300),
-    (Fp8(270), 270),
+    (Fp8(271), 271),
     (Fp8(16), 48),
 ]
 each_case = pytest.mark.parametrize(("dtype", "width"), CASES, ids=str)
