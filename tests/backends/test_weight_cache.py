@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.checkpoints.quantized.packers import quantize
 from tests.models.tiny import load, logits_of, save_llama
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._protocol.errors import StartupError
@@ -30,6 +31,25 @@ def test_a_second_load_reads_no_matrix(folder, entries, monkeypatch):
     monkeypatch.setattr(Tensor, "read", lambda tensor: shapes.append(tensor.shape) or read(tensor))
     assert bits(folder) == expected
     assert set(shapes) == {(128,)}
+
+
+@pytest.mark.parametrize("case", ["awq", "gptq desc_act"])
+def test_rearranged_codes_are_kept_and_a_damaged_entry_is_made_again(folder, entries, monkeypatch, case):
+    save_llama(folder, intermediate_size=224)
+    quantize(folder, case)
+
+    def bits():
+        return logits_of(load(folder), [1, 2, 3]).tobytes()
+
+    expected, kept = bits(), entries()
+    assert len(kept) == 8
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenloom._checkpoints.quantized.codes.transposed", None)
+        assert bits() == expected
+    for path, data in kept.items():
+        path.write_bytes(data[:40] + b"\xff" * (len(data) - 40))
+    assert bits() == expected
+    assert entries() == kept
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,15 @@ class Packer:
         except ValueError as error:
             raise StartupError(f"Tensor {names} cannot be loaded as {dtype}: {error}.") from None
         self.bytes_taken += matrix.stored_bytes
+        # No file holds grouped rows as they are, and rearranging or widening them is slow.
+        is_cached = isinstance(dtype, Grouped)
+        key = repr([NUMERICS, dtype, gated, [part.identity for part in parts]]).encode() + order.tobytes()
+        if is_cached and self._cache.read(key, [matrix.bytes]):
+            return matrix
         if not matrix.pack_coded([part.read() for part in parts]):
             raise StartupError(f"Tensor {names} is damaged: it has a scale or a value that is not finite.")
+        if is_cached:
+            self._cache.write(key, [matrix.bytes])
         return matrix
 
     def _allocate(self, parts: Sequence[Weight], format: _core.Format, gated: bool) -> _core.Matrix:
