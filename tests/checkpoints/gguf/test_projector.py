@@ -30,6 +30,7 @@ VISION = {
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing") / "original"
     model, processor = save_tiny(folder)
+    model.config.text_config.architectures = ["VLlama3ForCausalLM"]  # the converter goes by it
     model.save_pretrained(folder)  # in float32, as the GGUF files will be
     processor.image_processor.save_pretrained(folder)
     return folder
