@@ -33,8 +33,10 @@ def test_a_second_load_reads_no_matrix(folder, entries, monkeypatch):
     assert set(shapes) == {(128,)}
 
 
-@pytest.mark.parametrize("case", ["awq", "gptq desc_act"])
-def test_rearranged_codes_are_kept_and_a_damaged_entry_is_made_again(folder, entries, monkeypatch, case):
+@pytest.mark.parametrize(
+    ("case", "count"), [("awq", 8), ("gptq desc_act", 14)]
+)  # unlike orders are not joined
+def test_rearranged_codes_are_kept_and_rebuilt_if_damaged(folder, entries, monkeypatch, case, count):
     save_llama(folder, intermediate_size=224)
     quantize(folder, case)
 
@@ -42,7 +44,7 @@ def test_rearranged_codes_are_kept_and_a_damaged_entry_is_made_again(folder, ent
         return logits_of(load(folder), [1, 2, 3]).tobytes()
 
     expected, kept = bits(), entries()
-    assert len(kept) == 8
+    assert len(kept) == count
     with monkeypatch.context() as patch:
         patch.setattr("tokenloom._checkpoints.quantized.codes.transposed", None)
         assert bits() == expected

@@ -150,8 +150,10 @@ class Packer:
         # No file holds grouped rows as they are, and rearranging or widening them is slow.
         is_cached = isinstance(dtype, Grouped)
         key = repr([NUMERICS, dtype, gated, [part.identity for part in parts]]).encode() + order.tobytes()
-        if is_cached and self._cache.read(key, [matrix.bytes]):
-            return matrix
+        if is_cached:
+            if self._cache.read(key, [matrix.bytes]):
+                return matrix
+            matrix.bytes.fill(0)  # packing skips the padding, which a damaged entry may have filled
         if not matrix.pack_coded([part.read() for part in parts]):
             raise StartupError(f"Tensor {names} is damaged: it has a scale or a value that is not finite.")
         if is_cached:
