@@ -6,6 +6,7 @@ from typing import Protocol
 from tokenloom._backends.runner import Runner
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import Op
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import Quantization
 from tokenloom._protocol.errors import StartupError
 
@@ -30,6 +31,8 @@ class Backend(Protocol):
         """The most that the loaded weights will take."""
 
     def page_bytes(self) -> int: ...
+
+    def cache_groups(self) -> CacheGroups: ...
 
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> Runner: ...
 

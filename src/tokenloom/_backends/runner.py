@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._graph.weights import Floats as Floats
+from tokenloom._protocol.cache_groups import Group, GroupPages
 
 MAX_LOGIT_ROWS = 256
 """The most rows that one `logits` call takes, which bounds its memory."""
@@ -22,6 +23,7 @@ class Span(NamedTuple):
     supplied: Floats | None = None  # one row for each token, if the model's graph has `Supplied`
     adapter: int = 0  # a number given to `add_adapter`; 0 is none
     second_segment: int | None = None  # the first position in segment 1, for `Lookup`
+    groups: GroupPages | None = None  # needed if the back end's `cache_groups` has a window or a state
 
 
 class LowRank(NamedTuple):
@@ -51,6 +53,12 @@ class Runner(Protocol):
         Plain tuples in `Span`'s field order do as well as `Span`s, and so for `Draw`.
         """
 
+    def accept(self, rows: Sequence[tuple[int, int]]) -> None:
+        """Advance states over drafts: each pair is the first row of a span of the last step, and a count.
+
+        The spans had `is_draft`. Their states end as if that many of their tokens had been run without it.
+        """
+
     def logits(self, first: int, count: int) -> Floats:
         """Logits of the last step's `outputs[first : first + count]`: writable, valid until the next call.
 
@@ -73,12 +81,15 @@ class Runner(Protocol):
         """Log-sum-exp of each row. A logprob is the logit minus this, subtracted in float32."""
 
     def copy_page(self, source: int, target: int) -> None:
-        """Copy one KV page, so that a sequence can go on from a page that is only partly shared."""
+        """Copy one page of any group, so that a sequence can go on from what it only partly shares."""
 
-    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
-        """A copy of all that the pages hold, a row each. It suits any runner of equal model and numerics."""
+    def read_pages(self, pages: list[int], group: Group = "full") -> NDArray[np.uint8]:
+        """A copy of what the pages hold, with no padding. It suits any runner of equal model and numerics.
 
-    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
+        A row is one page of the full group, one block of the window group, or one state.
+        """
+
+    def write_pages(self, pages: list[int], rows: NDArray[np.uint8], group: Group = "full") -> None:
         """Fill pages from what `read_pages` gave."""
 
     def release_kv(self) -> None:

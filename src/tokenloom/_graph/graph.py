@@ -18,6 +18,9 @@ class Graph:
     norm: Norm | None = None  # of `final`, for `Runner.hidden_states` and the logits
     output: Weight | None = None  # may be the very object that `Embed` has; with none there are no logits
     retain: Op | None = None  # a `Retain`
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # the scaled logits become cap * tanh(logit / cap)
+    frees_windows: bool = False  # whether a back end may give windowed layers a cache group of their own
 
     @cached_property
     def ops(self) -> list[Op]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, cast, dataclass_transform
 
 from tokenloom._graph.weights import Floats, Weight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,19 @@ class Rope:
 
 @dataclass(frozen=True)
 class Expert:
-    """down(silu(gate(x)) * up(x))."""
+    """down(activation(gate(x)) * up(x))."""
 
     gate: Projection
     up: Projection
     down: Projection
+
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """g * sigmoid(sharpness * g) * (u + 1), with the gate g at most `limit`, and u within it either way."""
+
+    limit: float
+    sharpness: float
 
 
 @dataclass_transform(eq_default=False)
@@ -107,10 +115,10 @@ class Supplied(Op):
 
 
 class Lookup(Op):
-    """The table's row for each token's position, or for its segment, 0 or 1."""
+    """The table's row for each token's position, for its segment, 0 or 1, or for its id."""
 
     table: Weight
-    by: Literal["position", "segment"]
+    by: Literal["position", "segment", "token"]
 
     def __post_init__(self) -> None:
         self.width = self.table.shape[1]
@@ -150,6 +158,26 @@ class Add(Elementwise):
 class Multiply(Elementwise):
     x: Op
     y: Op
+
+
+class MultiplyRuns(Op):
+    """Each column of `factors` multiplies an equal run of `x`: a head, or with one column the whole row."""
+
+    x: Op
+    factors: Op
+
+
+class Scale(Elementwise):
+    x: Op
+    factor: float
+
+
+class ScaleByPosition(Elementwise):
+    """Multiplies by 1 + gain * ln(1 + position // period)."""
+
+    x: Op
+    period: int
+    gain: float
 
 
 class Activate(Elementwise):
@@ -213,20 +241,54 @@ class Attend(Op):
     queries: Op
     kv: StoreKv
     scale: float | None = None  # of the scores; None is dim ** -0.5
-    window: int | None = None  # the most keys that a causal query sees, its own included
+    window: int | None = None  # a query sees only the keys that are less than this far from it
     causal: bool = True
     # A row for each query head: what a score gains by the key's position less the query's. Distance 0 is in
     # the middle, and the outermost entries serve all greater distances.
     distance_bias: Floats | None = None
+    sinks: Floats | None = None  # for each query head, the score of one more key, whose value is zero
+
+
+class Convolve(Op):
+    """Each column's weighted sum over the latest tokens. Earlier inputs are part of the sequence's state."""
+
+    x: Op
+    taps: Floats  # a row for each column of `x`; the last entry is for the token itself
+    bias: Floats | None = None
+
+
+class DeltaRule(Op):
+    """Gated DeltaNet. Each value head has a float32 state S, of `key_dim` rows and `value_dim` columns.
+
+    A token's q and k are scaled to unit length, and q then by key_dim ** -0.5. In order:
+    S *= exp(rate * softplus(decay + decay_bias)); d = sigmoid(write) * (v - S'k); S += k d'.
+    The result is S'q.
+    """
+
+    values: Op
+    queries: Op
+    keys: Op
+    decay: Op  # a column for each value head, as in `write`
+    write: Op
+    key_dim: int
+    value_dim: int
+    rates: Floats  # negative
+    decay_bias: Floats
+    # Value head i takes key head i % count, as in a GGUF file. Otherwise a key head serves consecutive ones.
+    cycles_keys: bool = False
 
 
 class Route(Op):
-    """Picks each token's `chosen` experts by the router's softmax. Only `Experts` reads this op."""
+    """Picks each token's `chosen` experts by the router's scores. Only `Experts` reads this op."""
 
     x: Op
     router: Projection
     chosen: int  # of equal scores, the lower index wins
     renormalize: bool  # make the chosen shares sum to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    choice_bias: Floats | None = None  # added to the scores for the choice, and not for the shares
+    epsilon: float = 0.0  # added to the sum that `renormalize` divides by
+    gains: Floats | None = None  # for each expert, what its share is multiplied by in the end
 
 
 class Experts(Op):
@@ -236,6 +298,7 @@ class Experts(Op):
     x: Op
     route: Route
     experts: Sequence[Expert]
+    activation: Activation | ClampedGate = "silu"
 
 
 class Retain(Op):
