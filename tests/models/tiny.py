@@ -1,6 +1,7 @@
 """Tiny random checkpoints that transformers writes, and short ways to run one."""
 
 import json
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,10 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Span
 from tokenloom._models.loader import load_model
-from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.cache_groups import CacheGroups, GroupPages
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 
 TOKENS = np.random.default_rng(0).integers(301, size=600).tolist()
 PAGES = list(range(19))
+_GROUPS = WeakKeyDictionary()  # of each runner that `load` gave
 
 
 def save_model(
@@ -63,13 +66,26 @@ def edit_tensors(path, edit):
 
 def load(folder, **settings):
     config = EngineConfig(model_path=str(folder), **{"max_total_tokens": 4096} | settings)
-    return load_model(config, lambda done, total: None).runner
+    model = load_model(config, lambda done, total: None)
+    _GROUPS[model.runner] = model.groups
+    return model.runner
 
 
-def logits_of(runner, tokens=TOKENS, chunk=MAX_LOGIT_ROWS, adapter=0):
+def tables_of(groups, token_count):
+    """A `Span`'s pages and groups, for one sequence that has the pool to itself."""
+    blocks = -(-token_count // PAGE_TOKENS)
+    if not (groups.window_pages or groups.state_pages):
+        return list(range(blocks)), None
+    end = blocks * (1 + groups.window_pages)
+    state = list(range(end, end + groups.state_pages))
+    return list(range(blocks)), GroupPages(list(range(blocks, end)), state)
+
+
+def logits_of(runner, tokens=TOKENS, chunk=MAX_LOGIT_ROWS, adapter=0, groups=None):
+    pages, others = tables_of(groups or _GROUPS.get(runner, CacheGroups()), len(tokens))
     blocks = []
     for start in range(0, len(tokens), chunk):
         piece = tokens[start : start + chunk]
-        runner.forward([Span(piece, start, PAGES, adapter=adapter)], list(range(len(piece))))
+        runner.forward([Span(piece, start, pages, adapter=adapter, groups=others)], list(range(len(piece))))
         blocks.append(runner.logits(0, len(piece)).copy())
     return np.concatenate(blocks)

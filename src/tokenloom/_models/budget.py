@@ -1,6 +1,10 @@
 """How much memory is left beside the weights, and how many KV pages take it."""
 
+from bisect import bisect_right
+from typing import NamedTuple
+
 from tokenloom._backends.backend import Backend
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
@@ -8,41 +12,68 @@ from tokenloom._protocol.errors import StartupError
 # The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
 _KV_SHARE_OF_FREE_MEMORY = 0.4
 _WORKING_BYTES = 128 << 20
+# A pool that is sized in tokens gets further states, or its sequences would run one at a time.
+_BLOCKS_FOR_EACH_STATE = 8
+_FURTHER_STATES = (3, 32)  # the least and the most
 
 
-def spare_bytes(backends: list[Backend], memory_share: float = 1.0) -> int:
-    """The memory beside the weights. Refuses if it would not hold one page."""
-    available = int(backends[0].available_bytes() * memory_share)
-    weights = sum(backend.weight_bytes() for backend in backends)
-    page = sum(backend.page_bytes() for backend in backends)
-    spare = available - weights - _WORKING_BYTES
-    if spare < page:
-        raise StartupError(
-            f"Not enough memory: the model needs {_gib(weights + _WORKING_BYTES + page)} "
-            f"and {_gib(available)} is available."
-        )
-    return spare
+class PoolSize(NamedTuple):
+    pages: int
+    blocks: int  # of `PAGE_TOKENS`, that one sequence can hold in every group at once
 
 
-def choose_page_count(
-    config: EngineConfig, backends: list[Backend], context_length: int, memory_share: float
-) -> int:
-    spare = spare_bytes(backends, memory_share)
-    page = sum(backend.page_bytes() for backend in backends) or 1  # an encoder's pages hold nothing
-    if config.max_total_tokens is None:
-        one_context = -(-context_length // PAGE_TOKENS)
+class Budget:
+    """The first back end has the pool. Each of the others has a page for each of its blocks."""
+
+    def __init__(self, backends: list[Backend], groups: CacheGroups, memory_share: float = 1.0) -> None:
+        """Refuses if the memory beside the weights would not hold one block."""
+        self._groups = groups
+        self._page_bytes, *others = (backend.page_bytes() for backend in backends)
+        self._other_bytes = sum(others)
+        available = int(backends[0].available_bytes() * memory_share)
+        weights = sum(backend.weight_bytes() for backend in backends)
+        least = self._bytes(1)
+        self._spare = available - weights - _WORKING_BYTES
+        if self._spare < least:
+            raise StartupError(
+                f"Not enough memory: the model needs {_gib(weights + _WORKING_BYTES + least)} "
+                f"and {_gib(available)} is available. Its weights take {_gib(weights)}."
+            )
+
+    def choose(self, config: EngineConfig, context_length: int) -> PoolSize:
+        if config.max_total_tokens is not None:
+            return self._for_tokens(config.max_total_tokens)
+        one_context, sequences = -(-context_length // PAGE_TOKENS), max(config.max_running_requests, 16)
+        most = (one_context + self._groups.state_pages * _FURTHER_STATES[0]) * sequences
         # A GPU's memory is the server's own, up to `mem_fraction_static`, unless a draft model is to come.
         takes_all = config.device == "cuda" and not drafter_needs(config).loads_after_target
-        budget = spare if takes_all else int(spare * _KV_SHARE_OF_FREE_MEMORY)
-        share = max(budget // page, min(one_context, spare // page))
-        return min(share, one_context * max(config.max_running_requests, 16))
-    pages = -(-config.max_total_tokens // PAGE_TOKENS)
-    if pages * page > spare:
-        raise StartupError(
-            f"Not enough memory: --max-total-tokens {config.max_total_tokens} needs {_gib(pages * page)} "
-            f"and {_gib(spare)} is available beside the weights."
-        )
-    return pages
+        share = self._spare if takes_all else int(self._spare * _KV_SHARE_OF_FREE_MEMORY)
+        blocks = max(self._blocks_in(share, most), self._blocks_in(self._spare, one_context))
+        return PoolSize(self._pages(blocks), blocks)
+
+    def _for_tokens(self, token_count: int) -> PoolSize:
+        blocks = -(-token_count // PAGE_TOKENS)
+        if (needed := self._bytes(blocks)) > self._spare:
+            raise StartupError(
+                f"Not enough memory: --max-total-tokens {token_count} needs {_gib(needed)} "
+                f"and {_gib(self._spare)} is available beside the weights."
+            )
+        pages = self._pages(blocks)
+        if state_pages := self._groups.state_pages:
+            least, most = _FURTHER_STATES
+            share = max(int(self._spare * _KV_SHARE_OF_FREE_MEMORY) - needed, 0)
+            fitting = share // (state_pages * self._page_bytes)
+            pages += state_pages * min(least + blocks // _BLOCKS_FOR_EACH_STATE, most, fitting)
+        return PoolSize(pages, blocks)
+
+    def _pages(self, blocks: int) -> int:
+        return blocks * (1 + self._groups.window_pages) + self._groups.state_pages
+
+    def _bytes(self, blocks: int) -> int:
+        return self._pages(blocks) * self._page_bytes + blocks * self._other_bytes
+
+    def _blocks_in(self, size: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), size, key=self._bytes)
 
 
 def _gib(size: int) -> str:

@@ -16,8 +16,9 @@ from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_json, read_text
 from tokenloom._graph.graph import Graph
-from tokenloom._models import budget
+from tokenloom._models.budget import Budget, PoolSize
 from tokenloom._models.model import Model, Settings, TileEncoder, describe_model
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
@@ -41,7 +42,7 @@ class _CommonConfig(msgspec.Struct):
 class LoadedHead:
     """An EAGLE head. Its supplied rows are what the target retains, and then its own `raw_states`."""
 
-    runner: Runner  # with as many pages as the target
+    runner: Runner  # with a page for each of the target's blocks
     token_ids: NDArray[np.int64] | None  # the target's id for each of its logits, where they differ
 
 
@@ -53,8 +54,9 @@ class LoadedModel:
     vocab_size: int
     hidden_size: int
     context_length: int
-    page_count: int
+    pool: PoolSize
     page_bytes: int
+    groups: CacheGroups
     weight_bytes: int
     eos_token_ids: list[int]
     threads: int
@@ -65,6 +67,10 @@ class LoadedModel:
     vision: TileEncoder | None = None
 
     @property
+    def page_count(self) -> int:
+        return self.pool.pages
+
+    @property
     def image_tiling(self) -> Tiling | None:
         return self.vision.tiling if self.vision else None
 
@@ -73,13 +79,13 @@ def load_model(
     config: EngineConfig,
     on_progress: Callable[[int, int], None],
     checkpoint: Checkpoint | None = None,
-    page_count: int | None = None,
+    pool: PoolSize | None = None,
     memory_share: float = 1.0,
     opener: Callable[[EngineConfig, Graph], Backend] | None = None,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
-    A `page_count` is that of a model which this one replaces, and whose pool's memory it inherits.
+    A `pool` is that of a model which this one replaces, and whose memory it inherits.
     """
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
@@ -101,15 +107,16 @@ def load_model(
         pooled.context_length if pooled else common.max_position_embeddings
     )
     model.check_context(context_length)
-    if page_count is None:
-        page_count = budget.choose_page_count(config, backends, context_length, memory_share)
+    groups = getattr(backend, "cache_groups", CacheGroups)()
+    if pool is None:
+        pool = Budget(backends, groups, memory_share).choose(config, context_length)
     else:
-        budget.spare_bytes(backends)
+        Budget(backends, groups)
         for each in backends:
             each.saves_packed_weights = False  # a trainer's every step would push real models out
     try:
-        runner = backend.load(page_count, on_progress)
-        head_runner = backends[1].load(page_count, lambda done, total: None) if head else None
+        runner = backend.load(pool.pages, on_progress)
+        head_runner = backends[1].load(pool.blocks, lambda done, total: None) if head else None
         pooler = pooled.load(backend) if pooled else None
         if vision:
             vision.load()
@@ -123,7 +130,8 @@ def load_model(
         vocab_size=common.vocab_size,
         hidden_size=common.hidden_size,
         context_length=context_length,
-        page_count=page_count,
+        pool=pool,
+        groups=groups,
         page_bytes=backend.page_bytes(),
         weight_bytes=sum(each.weight_bytes() for each in backends),
         eos_token_ids=[eos] if isinstance(eos, int) else eos or [],

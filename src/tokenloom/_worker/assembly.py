@@ -119,7 +119,7 @@ def _tokenizer_folder(config: EngineConfig) -> str:
 
 
 def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, processors: list[str]) -> Ready:
-    pool_tokens = model.page_count * PAGE_TOKENS
+    pool_tokens = model.pool.blocks * PAGE_TOKENS
     return Ready(
         model_type=model.model_type,
         architectures=model.architectures,

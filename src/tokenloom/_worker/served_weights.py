@@ -48,7 +48,7 @@ class Weights:
         self.page_bytes = model.page_bytes
         fraction = max(config.mem_fraction_static or 0, _GPU_SHARE_WHILE_REPLACING)
         self._config = replace(config, context_length=model.context_length, mem_fraction_static=fraction)
-        self._page_count = model.page_count
+        self.pool = model.pool
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
         self._build = build
@@ -120,7 +120,7 @@ class Weights:
             revision = Revision(folder, overlays, self._revision.by_content)
             config = replace(self._config, model_path=str(folder))
             opener = self._leader.opener(revision) if self._leader else None
-            model = load_model(config, lambda done, total: None, revision, self._page_count, opener=opener)
+            model = load_model(config, lambda done, total: None, revision, self.pool, opener=opener)
             for name, new in _fixed_facts(model).items():
                 if new != (old := self._fixed[name]):
                     raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")
@@ -134,5 +134,5 @@ class Weights:
 
 def _fixed_facts(model: LoadedModel) -> dict[str, object]:
     """Returns what the frontend, the scheduler and the grammars were told at the start."""
-    names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "image_tiling")
+    names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "groups", "image_tiling")
     return {name: getattr(model, name) for name in names} | {"pooling": model.pooler and model.pooler.info}

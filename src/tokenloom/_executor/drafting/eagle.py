@@ -147,7 +147,7 @@ class EagleDrafter:
         self._head = target.eagle_head.runner
         self._token_ids = target.eagle_head.token_ids
         self._vocab_size = target.vocab_size
-        self._pages = HeadPages(self._head, target.page_count)
+        self._pages = HeadPages(self._head, target.pool.blocks)
 
     def add(self, request: Submit) -> None:
         """A request gets pages with its first draft."""
