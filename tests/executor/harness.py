@@ -9,6 +9,7 @@ from tokenloom._backends.runner import Runner
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.executor import Executor
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import DraftCounts, Finish, Output, Sampling, Submit, TokenLogprob
 from tokenloom._scheduler.scheduler import Scheduler
@@ -53,9 +54,11 @@ class Harness:
         processors: dict[str, Any] | None = None,
         speculator: Speculator | None = None,
         stepper: type[Stepper] = Stepper,
+        groups: CacheGroups | None = None,
         **config: Any,
     ) -> None:
-        self._scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
+        settings = Settings.from_config(EngineConfig(model_path="", **config))
+        self._scheduler = Scheduler(settings, page_count, groups)
         self._compiled = threading.Semaphore(0)
         self.stepper = stepper(
             self._scheduler,

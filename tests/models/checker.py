@@ -106,13 +106,13 @@ def _assert_within(factor, name, ours, theirs):
 
 def check_same_bits(folder, **settings):
     config = EngineConfig(
-        model_path=str(folder), max_total_tokens=2048, threads=1, speculative_num_steps=3, **settings
+        model_path=str(folder), max_total_tokens=8192, threads=1, speculative_num_steps=3, **settings
     )
     model = load_model(config, lambda done, total: None)
     prompts = [TOKENS[:290], TOKENS[300:370], TOKENS[400:403]]
 
     def harness(**options):
-        return Harness(model.runner, model.vocab_size, model.page_count, **options)
+        return Harness(model.runner, model.vocab_size, model.page_count, groups=model.groups, **options)
 
     def replies(harness, together):
         found = []

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from tokenloom._protocol.cache_groups import NO_PAGE, CacheGroups, GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
 from tokenloom._scheduler.scheduler import Scheduler
@@ -19,10 +20,18 @@ def text(name: int, length: int) -> list[int]:
 
 
 class Simulator:
-    def __init__(self, page_count: int = 1024, drafts: random.Random | None = None, **config: Any) -> None:
+    def __init__(
+        self,
+        page_count: int = 1024,
+        drafts: random.Random | None = None,
+        groups: CacheGroups | None = None,
+        **config: Any,
+    ) -> None:
         """With `drafts`, decoding sequences verify drafts of random length and fortune."""
         self._drafts = drafts
-        self.scheduler = Scheduler(Settings.from_config(EngineConfig(model_path="", **config)), page_count)
+        self.groups = groups or CacheGroups()
+        settings = Settings.from_config(EngineConfig(model_path="", **config))
+        self.scheduler = Scheduler(settings, page_count, groups)
         self.now = 0.0  # a step takes one second
         self.tokens: dict[int, list[int]] = {}
         self.cached: dict[int, int] = {}
@@ -53,6 +62,19 @@ class Simulator:
     def right_contents(self, id: int, index: int) -> list[int]:
         return self._digests[id][index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
 
+    def right_block(self, id: int, index: int) -> list[list[int]]:
+        """Each page of a block, or of a state, holds other values than the full group and than the rest."""
+        digests = self.right_contents(id, index)
+        return [[value + 1 + layer for value in digests] for layer in range(self.groups.window_pages)]
+
+    def right_state(self, id: int, position: int) -> list[list[int]]:
+        digest = self._digests[id][position - 1]
+        return [[digest - 1 - layer] * PAGE_TOKENS for layer in range(self.groups.state_pages)]
+
+    def write_all(self, pages: list[int], contents: list[list[int]]) -> None:
+        for page, values in zip(pages, contents, strict=True):
+            self.write(page, values)
+
     def abort(self, id: int) -> None:
         self._record([self.scheduler.abort(id, Finish("abort"), self.now)])
 
@@ -68,18 +90,23 @@ class Simulator:
         assert self.scheduler.has_work
         plan = self.scheduler.plan(self.now)
         chunks = [astuple(chunk) for chunk in plan.chunks]
-        assert chunks or self.outside, "the scheduler has work and planned none"
+        # A prompt that finds no block for its chunk is retracted, and may have been the step's only one.
+        assert chunks or self.outside or self.groups.window_pages, "the scheduler has work and planned none"
         for source, target in plan.copies:
             self._memory[target] = list(self._memory[source])
-        for id, _, start, pages in chunks:
+        for id, _, start, pages, groups in chunks:
             assert self._read(pages, start) == self._digests[id][:start]
+            self._check_groups(id, start, groups)
         outputs = [output for chunk in chunks if (output := self._run(*chunk))]
-        for id, tokens, start, pages in chunks:
+        for id, tokens, start, pages, _ in chunks:
             assert self._read(pages, start + len(tokens)) == self._digests[id][: start + len(tokens)]
-        planned = {id: (id, tokens, start, list(pages)) for id, tokens, start, pages in chunks}
+        planned = {id: (id, tokens, start, list(pages)) for id, tokens, start, pages, _ in chunks}
         self.now += 1
         self.scheduler.commit(outputs, self.now)
         self._record(outputs + self.scheduler.expire(self.now))
+        for id in planned.keys() & self.scheduler.sequences.keys():
+            sequence = self.scheduler.sequences[id]
+            self._check_groups(id, sequence.computed, sequence.groups)
         return planned
 
     def drain(self) -> None:
@@ -94,23 +121,52 @@ class Simulator:
         self.drain()
         return id
 
-    def _run(self, id: int, tokens: list[int], start: int, pages: list[int]) -> Output | None:
+    def _check_groups(self, id: int, start: int, groups: GroupPages | None) -> None:
+        """All that a span from `start` on reads."""
+        if groups is None:
+            assert self.groups == CacheGroups()
+            return
+        width, first = self.groups.window_pages, max(start - self.groups.window + 1, 0)
+        for index in range(first // PAGE_TOKENS, -(-start // PAGE_TOKENS)):
+            seen = slice(max(first - index * PAGE_TOKENS, 0), start - index * PAGE_TOKENS)
+            block = groups.window[index * width : (index + 1) * width]
+            for page, right in zip(block, self.right_block(id, index), strict=True):
+                assert page != NO_PAGE and self._memory[page][seen] == right[seen]
+        assert not start or [self._memory[page] for page in groups.state] == self.right_state(id, start)
+
+    def _store(self, position: int, value: int, pages: list[int], groups: GroupPages | None) -> None:
+        (index, slot), width = divmod(position, PAGE_TOKENS), self.groups.window_pages
+        self._memory[pages[index]][slot] = value
+        for layer in range(width):
+            self._memory[groups.window[index * width + layer]][slot] = value + 1 + layer
+
+    def _run(
+        self, id: int, tokens: list[int], start: int, pages: list[int], groups: GroupPages | None
+    ) -> Output | None:
         end = start + len(tokens)
         assert tokens == self.tokens[id][start:end]
         self.computed_count += len(tokens)
         for position in range(start, end):
-            self._memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = self._digests[id][position]
+            self._store(position, self._digests[id][position], pages, groups)
+        if groups is not None:
+            positions = [start, *(position for position, _ in groups.snapshots)]
+            assert positions == sorted(set(positions)) and positions[-1] <= end
+            for position, state in (*groups.snapshots, (end, groups.state)):
+                self.write_all(state, self.right_state(id, position))
         if end < len(self.tokens[id]):
             return None
         max_length = len(self._requests[id].prompt) + self._requests[id].max_new_tokens
         if end < max_length:
             self._append(id, self._digests[id][-1] % 3)
             if self._drafts and start >= len(self._requests[id].prompt) and len(tokens) == 1:
-                self._verify(self._drafts, id, pages, min(self._drafts.randrange(40), max_length - end - 1))
+                depth = min(self._drafts.randrange(40), max_length - end - 1)
+                self._verify(self._drafts, id, pages, groups, depth)
         finish = Finish("length") if len(self.tokens[id]) == max_length else None
         return Output(id, self.tokens[id][end:], finish=finish)
 
-    def _verify(self, rng: random.Random, id: int, pages: list[int], depth: int) -> None:
+    def _verify(
+        self, rng: random.Random, id: int, pages: list[int], groups: GroupPages | None, depth: int
+    ) -> None:
         end = len(self.tokens[id]) - 1
         if end + depth > len(pages) * PAGE_TOKENS and not self.scheduler.extend(id, end + depth):
             depth = len(pages) * PAGE_TOKENS - end
@@ -120,9 +176,11 @@ class Simulator:
         for position in range(end, end + depth):
             is_accepted = position < end + accepted
             value = self._digests[id][position] if is_accepted else _REJECTED
-            self._memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
+            self._store(position, value, pages, groups)
             if is_accepted:
                 self._append(id, value % 3)
+        if groups is not None:
+            self.write_all(groups.state, self.right_state(id, end + accepted))
 
     def _append(self, id: int, token: int) -> None:
         before = self._digests[id][-1] if self.tokens[id] else int(self._requests[id].cache_salt or -5)

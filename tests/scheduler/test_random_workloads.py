@@ -4,6 +4,7 @@ import pytest
 
 from tests.scheduler.outside import Outside
 from tests.scheduler.simulator import Simulator
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pairing import Pairing
 from tokenloom._protocol.worker import LogprobOptions
@@ -12,12 +13,26 @@ from tokenloom._protocol.worker import LogprobOptions
 @pytest.mark.parametrize("seed", range(100))
 def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
     """The simulator checks the owner and the contents of every page after every step."""
+    run_traffic(seed, random.Random(seed), None, has_outside=seed >= 60)
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_so_it_does_with_windows_and_states(seed):
     rng = random.Random(seed)
-    page_count = rng.choice([4, 9, 16, 64])
+    window = (rng.choice([1, 20, 33, 70]), rng.choice([1, 3])) if seed % 3 else (0, 0)
+    groups = CacheGroups(*window, state_pages=rng.choice([1, 2, 5]) if seed % 3 != 1 else 0)
+    run_traffic(seed, rng, groups, has_outside=seed % 5 > 2)
+
+
+def run_traffic(seed, rng, groups, has_outside):
+    page_count = blocks = rng.choice([4, 9, 16, 64])
+    if groups:
+        page_count = blocks * (1 + groups.window_pages) + groups.state_pages * rng.choice([1, 1, 4])
     partial = rng.choice([None, None, 1, 3])
     sim = Simulator(
         page_count,
         drafts=rng if seed % 2 else None,
+        groups=groups,
         chunked_prefill_size=rng.choice([1, 7, 32, 100, -1]),
         max_running_requests=rng.choice([1, 3, 256, 256]),
         schedule_policy=rng.choice(["fcfs", "lpm", "priority"]),
@@ -28,9 +43,9 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
         max_queued_requests=rng.choice([None, None, 5]),
         queue_timeout=rng.choice([None, None, 40.0]),
     )
-    if seed >= 60:
+    if has_outside:
         Outside(sim, rng)
-    longest = min(page_count * 32, 260)
+    longest = min(blocks * 32, 260)
     for _ in range(120):
         for _ in range(rng.choice([0, 0, 0, 0, 1, 3])):
             earlier = rng.choice([[], *sim.tokens.values()])
@@ -40,6 +55,7 @@ def test_every_request_ends_once_and_reads_only_its_own_kv(seed):
                 sim.add(
                     prompt,
                     rng.randint(0, min(70, longest - len(prompt))),
+                    stop_token_ids=[seed % 4],  # which the simulator only shows to the scheduler
                     priority=rng.randrange(3),
                     pairing=rng.choice([None, Pairing(1), Pairing(2, "peer")]) if sim.outside else None,
                     cache_salt=rng.choice([None, None, None, "1"]),

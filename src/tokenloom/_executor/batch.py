@@ -31,7 +31,16 @@ class Batch:
         offset = self.row_count - chunk.start
         self.wanted_rows += range(wanted.start + offset, wanted.stop + offset)
         # A runner takes a plain tuple in `Span`'s order, which is several times cheaper to make.
-        span: Any = (chunk.tokens, chunk.start, chunk.pages, embeds, None, adapter, second_segment)
+        span: Any = (
+            chunk.tokens,
+            chunk.start,
+            chunk.pages,
+            embeds,
+            None,
+            adapter,
+            second_segment,
+            chunk.groups,
+        )
         self.spans.append(span)
         self.row_count += len(chunk.tokens)
 
@@ -78,7 +87,12 @@ class GenerationBatch(Batch):
                 if end < sequence.length:
                     continue
             else:  # `add`, written out for what nearly every sequence does in nearly every step
-                spans.append((tokens, start, chunk.pages, None, None, sequence.adapter))
+                if chunk.groups is None:
+                    spans.append((tokens, start, chunk.pages, None, None, sequence.adapter))
+                else:
+                    spans.append(
+                        (tokens, start, chunk.pages, None, None, sequence.adapter, None, chunk.groups)
+                    )
                 self.row_count = row = row + count
                 self.wanted_rows.append(row - 1)
             self.picking.append(sequence)
@@ -93,5 +107,5 @@ class GenerationBatch(Batch):
         embeds = None
         if sequence.embeddings is not None:
             tokens, embeds = sequence.embeddings.inputs(chunk.tokens, chunk.start)
-            chunk = Chunk(chunk.id, tokens, chunk.start, chunk.pages)
+            chunk = Chunk(chunk.id, tokens, chunk.start, chunk.pages, chunk.groups)
         self.add(chunk, wanted, sequence.adapter, embeds)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tokenloom._backends.runner import Runner
 from tokenloom._executor.batch import GenerationBatch
 from tokenloom._executor.drafting.speculator import PageLender, Speculator
-from tokenloom._executor.drafting.verification import pick_accepted
+from tokenloom._executor.drafting.verification import keep_accepted, pick_accepted
 from tokenloom._executor.image_features import ImageReader
 from tokenloom._executor.pooling import Pooler
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
@@ -130,14 +130,13 @@ class Executor:
         runner.forward(batch.spans, batch.wanted_rows)
         if checks:
             outputs = pick_accepted(runner, batch.picking, checks)
-            for output in outputs:
-                if output.id in checks:
-                    batch.first_rows[output.id] += checks[output.id].keep(runner, max(len(output.tokens), 1))
         else:
             outputs = pick_tokens(runner, batch.picking, 0)
         for sequence, output_offset, end in batch.readouts:
             if read_out := self._read_out(sequence, output_offset, end):
                 outputs.append(read_out)
+        if checks:
+            keep_accepted(runner, outputs, checks, batch.first_rows)
         if speculator is not None:
             speculator.observe(chunks, batch.first_rows, checks, outputs)
         for output in outputs:

@@ -1,7 +1,7 @@
 """From a checkpoint's folder to a model that can run, with a KV pool that fits the machine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -82,10 +82,12 @@ def load_model(
     pool: PoolSize | None = None,
     memory_share: float = 1.0,
     opener: Callable[[EngineConfig, Graph], Backend] | None = None,
+    is_draft: bool = False,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
     A `pool` is that of a model which this one replaces, and whose memory it inherits.
+    A draft model has only the full group, so that its pages can follow the target's.
     """
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
@@ -96,7 +98,7 @@ def load_model(
         graph = model.pooling() if pooled else model.generating(head.retained(model) if head else None)
     except (msgspec.ValidationError, ArithmeticError) as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
-    backend = (opener or open_backend)(config, graph)
+    backend = (opener or open_backend)(config, replace(graph, frees_windows=not is_draft))
     backends = [backend]
     if head:
         backends.append(backend.companion(head.graph(model), _draft_quantization(config)))
@@ -108,6 +110,8 @@ def load_model(
     )
     model.check_context(context_length)
     groups = getattr(backend, "cache_groups", CacheGroups)()
+    if is_draft and groups.state_pages:
+        raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
     if pool is None:
         pool = Budget(backends, groups, memory_share).choose(config, context_length)
     else:

@@ -13,7 +13,7 @@ DRAFTER_OPTIONS = (*_LENGTHS, *_MODEL, "speculative_eagle_topk")
 class DrafterNeeds(NamedTuple):
     drafts: bool = True
     options: tuple[str, ...] = ()  # those of `DRAFTER_OPTIONS` that apply
-    has_pages: bool = False  # KV of its own, in a pool with as many pages as the target's
+    has_pages: bool = False  # KV of its own, in a pool with a page for each of the target's blocks
     retained_states: int = 0  # of the target's hidden states for each token, for a head loaded with it
     loads_after_target: bool = False  # a whole model, for which the target's pool must leave memory
     may_overlap: bool = True  # it need not see a step's results before the next step is queued

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokenloom._protocol.cache_groups import GroupPages
+
 
 class PageCopy(NamedTuple):
     source: int
@@ -18,6 +20,7 @@ class Chunk(msgspec.Struct, gc=False):
     tokens: list[int]
     start: int  # position of the first token
     pages: list[int]  # the scheduler's own list: read-only, and valid until the step is committed
+    groups: GroupPages | None = None  # likewise; in decoding, its window has a block for each of `pages`
 
 
 class Plan(msgspec.Struct, gc=False):

@@ -39,7 +39,11 @@ class Admission:
             hit = self._kv.match(sequence)
             pending = len(sequence.tokens) - hit.token_count
             sequence.is_long = pending > self.settings.long_threshold
-            is_supplied = supplier is not None and supplier.may_supply(sequence, len(hit.shared))
+            is_supplied = (
+                supplier is not None
+                and sequence.may_be_supplied
+                and supplier.may_supply(sequence, len(hit.shared))
+            )
             may_start = is_supplied or budget.allows(pending, sequence.is_long)
             if not may_start or self._is_worth_waiting(sequence, hit):
                 if not budget.free_tokens:
@@ -62,8 +66,7 @@ class Admission:
             self._open.queue.admit(sequence)
             if supplier is not None and is_supplied:
                 supplier.start(sequence, len(hit.shared))  # before evictions can push out what it has
-            if copy := self._kv.attach(sequence, hit):
-                copies.append(copy)
+            copies += self._kv.attach(sequence, hit)
             if sequence.started_at is None:
                 sequence.started_at = now
                 sequence.cached_tokens = hit.token_count
@@ -87,6 +90,8 @@ class Admission:
             goal = len(sequence.tokens)  # a few tokens are worth a step only for samples of one prompt
         next_tokens = sequence.tokens[start:goal]
         ahead = self._open.reading + self._open.exchange.worth_waiting_for(sequence)
+        if self._kv.has_groups:  # what the other has passed may have left no state or block to resume from
+            ahead = [other for other in ahead if _shares_next_token(sequence, other)]
         return any(
             other.tokens[start:goal] == next_tokens
             and other.salt == sequence.salt
@@ -101,11 +106,10 @@ class Admission:
         )
 
     def _fits(self, sequence: Sequence, hit: Hit) -> bool:
-        # A page is kept back for each running sequence, so that a newcomer is not retracted at once.
-        running = self._open.running_count()
+        # Pages are kept back for the running sequences, so that a newcomer is not retracted at once.
         return (
-            running < self.settings.max_running
-            and self._kv.cost(sequence, hit) + running <= self._kv.available
+            self._open.running_count() < self.settings.max_running
+            and self._kv.cost(sequence, hit) + self._open.kept_back() <= self._kv.available
         )
 
     def _preemption_victim(self, sequence: Sequence, hit: Hit) -> Sequence | None:
@@ -116,8 +120,14 @@ class Admission:
             for other in self._open.running()
             if other.priority < sequence.priority and not is_overdue(other)
         ]
-        staying = self._open.running_count() - len(lower)
+        staying = (self._open.running_count() - len(lower)) * self._kv.block_pages
         most_available = self._kv.available + sum(map(self._kv.held_count, lower))
         if not lower or self._kv.cost(sequence, hit) + staying > most_available:
             return None
         return min(lower, key=memory_priority)
+
+
+def _shares_next_token(sequence: Sequence, other: Sequence) -> bool:
+    """Whether `sequence` could reuse the next token that `other` computes."""
+    end = other.computed + 1
+    return end <= sequence.reuse_limit and other.tokens[:end] == sequence.tokens[:end]

@@ -8,7 +8,10 @@ from tokenloom._scheduler.sequence import Sequence
 
 
 class Supplier(Protocol):
-    """Brings whole pages. Its methods are called from within the scheduler, and must not call back."""
+    """Brings whole pages, and then any state after them.
+
+    Its methods are called from within the scheduler, and must not call back.
+    """
 
     def may_supply(self, sequence: Sequence, first_page: int) -> bool:
         """Whether the sequence should wait for its pages from `first_page` on. It may not be admitted yet."""
@@ -48,6 +51,13 @@ class Exchange:
         """That many vacant pages have been written. Returns the number of tokens gained."""
         self.fill_count += 1
         return self._kv.fill(self.receiving[sequence_id], count)
+
+    def fill_state(self, sequence_id: int) -> int:
+        """The state after those pages has been written. Returns the number of tokens gained."""
+        return self._kv.fill_state(self.receiving[sequence_id])
+
+    def offered_state(self, sequence: Sequence, position: int) -> list[int]:
+        return self._kv.offered_state(sequence, position)
 
     def remove(self, sequence: Sequence) -> bool:
         """Whether the sequence was here. The caller takes its pages."""

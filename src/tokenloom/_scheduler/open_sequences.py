@@ -22,13 +22,23 @@ class OpenSequences:
         sequence.retractions += 1
         self.queue.add(sequence)
 
-    def grow(self, sequence: Sequence) -> None:
-        """Find a page for a sequence that has filled its last. Retracts others, or it, if there is none."""
-        while sequence.has_pages and not self._kv.available:
+    def grow(self, sequence: Sequence, token_count: int) -> None:
+        """Find pages for that many of a sequence's tokens. Retracts others, or it, if there are none."""
+        while sequence.has_pages and self._kv.available < self._kv.growth(sequence, token_count):
             if not self.exchange.release_unclaimed():
                 self.retract(min(self.running(), key=memory_priority))
         if sequence.has_pages:
-            self._kv.grow(sequence)
+            self._kv.grow(sequence, token_count)
+
+    def stop_receiving(self, sequence_id: int) -> None:
+        """Pages are of no use without the state after them, so such a sequence starts again, unaided."""
+        sequence = self.exchange.receiving.pop(sequence_id)
+        if self._kv.lacks_state(sequence):
+            self._kv.release(sequence)
+            sequence.may_be_supplied = False
+            self.queue.add(sequence)
+        else:
+            self.exchange.received.append(sequence)
 
     def stop_running(self, sequence: Sequence, keeps_pages: bool = False) -> None:
         if not self.exchange.remove(sequence):
@@ -43,6 +53,14 @@ class OpenSequences:
 
     def running_count(self) -> int:
         return len(self.sequences) - len(self.queue.sequences)
+
+    def kept_back(self) -> int:
+        """Pages for the running sequences: what their prompts still need, and the next block of each."""
+        kv = self._kv
+        if kv.block_pages == 1:
+            return self.running_count()
+        promised = sum(map(kv.promised, self.reading + self.exchange.running()))
+        return self.running_count() * kv.block_pages + promised
 
 
 def memory_priority(sequence: Sequence) -> tuple[bool, int, int]:

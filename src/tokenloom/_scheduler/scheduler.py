@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.steps import Chunk, PageCopy, Plan
 from tokenloom._protocol.worker import Finish, Output, Submit
 from tokenloom._scheduler.admission import Admission
+from tokenloom._scheduler.cache.grouped_manager import GroupedKVManager
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.cache.prefix_cache import Watcher
 from tokenloom._scheduler.open_sequences import OpenSequences
@@ -33,8 +35,12 @@ class Usage(NamedTuple):
 class Scheduler:
     """Call `plan`, run what it returns, then `commit`. Between the two, only `extend` and `borrow`."""
 
-    def __init__(self, settings: Settings, page_count: int) -> None:
-        self._kv = KVManager(page_count, settings.cache_prefixes)
+    def __init__(self, settings: Settings, page_count: int, groups: CacheGroups | None = None) -> None:
+        if groups and (groups.window_pages or groups.state_pages):
+            self._kv: KVManager = GroupedKVManager(page_count, settings.cache_prefixes, groups)
+        else:
+            self._kv = KVManager(page_count, settings.cache_prefixes)
+        self._kv.chunk_tokens = settings.prompt_budget
         self._open = open_sequences = OpenSequences(self._kv, settings.policy)
         self._admission = Admission(settings, self._kv, open_sequences)
         self.sequences, self.exchange = open_sequences.sequences, open_sequences.exchange
@@ -67,6 +73,7 @@ class Scheduler:
             settings.for_encoder() if self._admission.settings.whole_prompts else settings
         )
         self._queue.policy = settings.policy
+        self._kv.chunk_tokens = settings.prompt_budget
 
     def check_queue_limit(self, held_elsewhere: int = 0) -> None:
         """Raise `RequestError` if the queue is full."""
@@ -105,21 +112,15 @@ class Scheduler:
 
     def fill(self, sequence_id: int, page_count: int, is_cached: bool) -> None:
         """That many of `exchange.vacant_pages` have been written, from the second tier or else by a peer."""
-        gained = self.exchange.fill(sequence_id, page_count)
-        sequence = self.sequences[sequence_id]
-        if sequence.retractions:
-            return  # a request reports what it found when it first started
-        sequence.fetched = fetched = sequence.fetched or Fetched()
-        if is_cached:
-            fetched.host += gained
-            sequence.cached_tokens += gained
-            self._admission.cached_tokens += gained
-        else:
-            fetched.transferred += gained
+        self._count_fetched(sequence_id, self.exchange.fill(sequence_id, page_count), is_cached)
+
+    def fill_state(self, sequence_id: int, is_cached: bool) -> None:
+        """The state after the filled pages has been written to the sequence's own. Nothing more may come."""
+        self._count_fetched(sequence_id, self.exchange.fill_state(sequence_id), is_cached)
 
     def stop_receiving(self, sequence_id: int) -> None:
         """No more pages will come, so the rest is computed."""
-        self.exchange.received.append(self.exchange.receiving.pop(sequence_id))
+        self._open.stop_receiving(sequence_id)
 
     def release_kept(self, sequence_id: int) -> None:
         """Nobody needs an offered sequence's pages any longer, whether or not it has ended."""
@@ -162,35 +163,39 @@ class Scheduler:
     def plan(self, now: float) -> Plan:
         """There is a chunk unless idle, or unless pages come from outside or are kept for it."""
         for sequence in self._kv.filled(self._decoding):
-            self._open.grow(sequence)
+            self._open.grow(sequence, len(sequence.tokens))
         copies: list[PageCopy] = []
         if self._reading or (len(self.sequences) > len(self._decoding) and not self._is_stalled()):
             self._read_in_step = self._admission.plan(copies, now)
             self._has_backlog = bool(self._queue.sequences)
             only_waits = not self._reading and (self._has_backlog or self.exchange.receiving)
             self._stalled_at = self._admission_state() if only_waits else None
+            if self._kv.has_groups:
+                self._plan_groups(copies)
 
         chunks = []
         for sequence in self._decoding:
             start = sequence.computed
             sequence.computed = start + 1
-            chunks.append(Chunk(sequence.id, sequence.tokens[start:], start, sequence.pages))
+            chunks.append(Chunk(sequence.id, sequence.tokens[start:], start, sequence.pages, sequence.groups))
         for sequence, token_count in self._read_in_step:
             start = sequence.computed
             sequence.computed = end = start + token_count
-            chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.pages))
+            chunks.append(
+                Chunk(sequence.id, sequence.tokens[start:end], start, sequence.pages, sequence.groups)
+            )
         return Plan(copies, chunks)
 
     def extend(self, sequence_id: int, token_count: int) -> bool:
         """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted.
 
-        Neither this nor `borrow` takes the page that is kept back for each running sequence.
+        Neither this nor `borrow` takes the pages that are kept back for the running sequences.
         """
-        return self._kv.extend(self.sequences[sequence_id], token_count, self._open.running_count())
+        return self._kv.extend(self.sequences[sequence_id], token_count, self._open.kept_back())
 
     def borrow(self, count: int) -> list[int]:
         """Scratch pages until `commit`: all that are asked for, or none."""
-        return self._kv.borrow(count, self._open.running_count())
+        return self._kv.borrow(count, self._open.kept_back())
 
     def commit(self, outputs: list[Output], now: float) -> None:
         """Take the step's outputs, and fill in their cache counts, timings and retractions.
@@ -220,6 +225,27 @@ class Scheduler:
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
         self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
+
+    def _plan_groups(self, copies: list[PageCopy]) -> None:
+        """Find blocks for the chunks of prompts, and then pages for their snapshots."""
+        for sequence, token_count in self._read_in_step:
+            self._open.grow(sequence, sequence.computed + token_count)
+        self._read_in_step = [read for read in self._read_in_step if read[0].has_pages]
+        waiting, reserve = self._queue.sequences[:PREFIX_RANKED], self._open.kept_back()
+        for sequence, token_count in self._read_in_step:
+            copies += self._kv.plan_snapshots(sequence, sequence.computed + token_count, waiting, reserve)
+
+    def _count_fetched(self, sequence_id: int, gained: int, is_cached: bool) -> None:
+        sequence = self.sequences[sequence_id]
+        if sequence.retractions or not gained:
+            return  # a request reports what it found when it first started
+        sequence.fetched = fetched = sequence.fetched or Fetched()
+        if is_cached:
+            fetched.host += gained
+            sequence.cached_tokens += gained
+            self._admission.cached_tokens += gained
+        else:
+            fetched.transferred += gained
 
     def _is_stalled(self) -> bool:
         """Whether admission has started nothing, and would start nothing now."""

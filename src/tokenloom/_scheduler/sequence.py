@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 
+from tokenloom._protocol.cache_groups import GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.disaggregation import pairing_of
 from tokenloom._protocol.images import Tiles
@@ -49,13 +50,16 @@ class Sequence:
         "digests",
         "fetched",
         "first_output_at",
+        "groups",
         "has_moved",
         "id",
         "is_claimed",
         "is_later_sample",
         "is_long",
         "is_offered",
+        "is_pooled",
         "max_length",
+        "may_be_supplied",
         "pages",
         "path",
         "priority",
@@ -63,6 +67,7 @@ class Sequence:
         "retractions",
         "salt",
         "started_at",
+        "stop_tokens",
         "submitted_at",
         "tiles",
         "times_passed",
@@ -79,9 +84,12 @@ class Sequence:
         self.tiles = None if request.tiles is None else TileRuns(request.tiles)
         self.max_length = len(request.prompt) + request.max_new_tokens
         self.prompt_reuse_limit = _prompt_reuse_limit(request)
+        self.stop_tokens = request.stop_token_ids
+        self.is_pooled = request.pooling is not None
 
         self.computed = 0
-        self.pages: list[int] = []  # only `KVManager` changes these two
+        self.pages: list[int] = []  # only `KVManager` changes these three
+        self.groups: GroupPages | None = None
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
 
@@ -91,6 +99,7 @@ class Sequence:
         # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
         self.is_offered = pairing is not None and pairing.host is None and not self.is_later_sample
         self.is_claimed = False
+        self.may_be_supplied = True
         self.digests: list[bytes] = []
         self.fetched: Fetched | None = None
 

@@ -109,7 +109,7 @@ def _build_stepper(
         settings = settings.for_encoder()
     compiler = GrammarCompiler(_tokenizer_folder(config), model.vocab_size, model.eos_token_ids)
     kind = OverlappingStepper if may_overlap(config) else Stepper
-    return kind(Scheduler(settings, model.page_count), executor, compiler, link.wake)
+    return kind(Scheduler(settings, model.page_count, model.groups), executor, compiler, link.wake)
 
 
 def _tokenizer_folder(config: EngineConfig) -> str:

@@ -129,7 +129,9 @@ class Control:
             "paused": len(stepper.held),
             "retracted": usage.retracted,
         }
-        used, capacity = usage.used_pages * PAGE_TOKENS, usage.page_count * PAGE_TOKENS
+        # A page of any group counts as its share of the tokens that the pool is sized for.
+        capacity = weights.pool.blocks * PAGE_TOKENS
+        used = usage.used_pages * capacity // usage.page_count
         return Load(
             dp_rank=self._replica,
             num_running_reqs=usage.running,
@@ -137,7 +139,7 @@ class Control:
             num_waiting_uncached_tokens=usage.waiting_uncached_tokens + unscheduled,
             num_used_tokens=used,
             num_total_tokens=used + usage.waiting_tokens + unscheduled,
-            num_cached_tokens=usage.cached_pages * PAGE_TOKENS,
+            num_cached_tokens=usage.cached_pages * capacity // usage.page_count,
             max_total_num_tokens=capacity,
             max_running_requests=usage.max_running,
             token_usage=used / capacity,

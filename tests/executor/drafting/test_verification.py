@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from tests.executor.fake_runner import VOCAB_SIZE, FakeRunner, fake_harness
+from tests.executor.fake_runner import GROUPS, VOCAB_SIZE, FakeRunner, fake_harness
 from tokenloom._executor.drafting.interface import Draft
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.drafting.standalone import StandaloneDrafter
@@ -90,7 +90,15 @@ def plain():
 
 @pytest.mark.parametrize("trees", [False, True])
 @pytest.mark.parametrize(
-    "config", [{}, {"page_count": 9, "chunked_prefill_size": 7}, {"page_count": 24}, {"copies": 6}]
+    "config",
+    [
+        {},
+        {"page_count": 9, "chunked_prefill_size": 7},
+        {"page_count": 24},
+        {"copies": 6},
+        *({"groups": groups} for groups in GROUPS.values()),
+        {"groups": GROUPS["both"], "page_count": 24, "chunked_prefill_size": 7},
+    ],
 )
 def test_drafts_change_nothing(plain, trees, config):
     texts, expected = (part * config.get("copies", 1) for part in plain)
@@ -103,10 +111,11 @@ def test_drafts_change_nothing(plain, trees, config):
             assert 1 + reply.drafts.steps + reply.drafts.accepted == len(reply.tokens)
 
 
+@pytest.mark.parametrize("groups", [None, GROUPS["both"]])
 @pytest.mark.parametrize("trees", [False, True])
-def test_the_cache_holds_the_reply_and_no_rejected_draft(plain, trees):
+def test_the_cache_holds_the_reply_and_no_rejected_draft(plain, trees, groups):
     texts = list(plain[0])
-    harness, _, _ = run_all(Speculator(Oracle(texts, trees)))
+    harness, _, _ = run_all(Speculator(Oracle(texts, trees)), groups=groups)
     prompt = [*texts[0], 1]
     cold = fake_harness().run(prompt, 5)
     texts.append(prompt + cold.tokens)
@@ -115,11 +124,19 @@ def test_the_cache_holds_the_reply_and_no_rejected_draft(plain, trees):
     assert warm.cached_tokens == len(texts[0]) - 1
 
 
-@pytest.mark.parametrize("config", [{"page_count": 256}, {"page_count": 9, "chunked_prefill_size": 7}])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"page_count": 256},
+        {"page_count": 9, "chunked_prefill_size": 7},
+        {"page_count": 256, "groups": GROUPS["both"]},
+    ],
+)
 def test_a_model_drafting_for_itself_is_never_wrong(config):
     """Its mirrored pages stay right through cache hits, chunks, retractions and steps that it sits out."""
     pages = config["page_count"]
-    drafter = StandaloneDrafter(FakeRunner(pages, VOCAB_SIZE), pages, max_depth=4)
+    own_pages = 12 if "groups" in config else pages
+    drafter = StandaloneDrafter(FakeRunner(own_pages, VOCAB_SIZE), pages, 4, own_pages)
     drafter.weighs_own_drafts = True  # so that depths do not depend on the clock
     propose, rng = drafter.propose, random.Random(1)
     drafter.propose = lambda requests, borrow: (

@@ -56,8 +56,8 @@ def load_drafter(config: EngineConfig, target: LoadedModel) -> Drafter | None:
         case "NGRAM":
             return NgramDrafter(_chain_depth(config, _NGRAM_DEPTH))
         case "STANDALONE":
-            runner = _load_draft_model(config, target).runner
-            return StandaloneDrafter(runner, target.page_count, _chain_depth(config, _STANDALONE_DEPTH))
+            draft, depth = _load_draft_model(config, target), _chain_depth(config, _STANDALONE_DEPTH)
+            return StandaloneDrafter(draft.runner, target.page_count, depth, draft.page_count)
         case "EAGLE" | "EAGLE3":
             from tokenloom._executor.drafting.eagle import load_eagle
 
@@ -78,14 +78,15 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
         model_path=config.speculative_draft_model_path,
         quantization=None if precision == "unquant" else precision,
         context_length=None,  # past its own context a draft model guesses badly, and is then left out
-        max_total_tokens=target.page_count * PAGE_TOKENS,
+        max_total_tokens=target.pool.blocks * PAGE_TOKENS,
     )
     try:
-        draft = load_model(draft_config, lambda done, total: None)
+        draft = load_model(draft_config, lambda done, total: None, is_draft=True)
     except StartupError as error:
         raise StartupError(f"The draft model {draft_config.model_path} cannot be loaded: {error}") from error
     # Each pool has been checked alone, and neither takes memory until it is used.
-    needed, available = target.page_count * (target.page_bytes + draft.page_bytes), available_bytes(config)
+    needed = target.page_count * target.page_bytes + draft.page_count * draft.page_bytes
+    available = available_bytes(config)
     if needed > available:
         raise StartupError(
             f"Not enough memory: the target's and the draft model's KV pools need {needed / 2**30:.2f} GiB "

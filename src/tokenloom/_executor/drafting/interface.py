@@ -3,7 +3,7 @@
 A step calls `copy_page` for each of its copies, then `propose` if it wants drafts, then runs the
 target, then calls `observe`. Lists that a drafter is handed are read-only and valid during the call.
 
-Page ids are the target's. A drafter with a model keeps a pool of as many pages and uses the same ids,
+Page ids are the target's, of its full group. A drafter with a model may mirror those pages in its own pool,
 so that prefix-cache hits, chunking and retraction need nothing more of it. At any time a page may pass to
 another sequence, which then fills it through `copy_page` and the runs that `observe` reports.
 """

@@ -1,6 +1,9 @@
 """Drafts with a smaller model, which draws on the target's randomness and so tends to agree with it."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Runner, Span
 from tokenloom._executor.batch import Batch
@@ -12,14 +15,35 @@ from tokenloom._protocol.worker import Submit
 _CATCH_UP_ROWS = 512  # in one step of the draft model, which bounds its working memory
 
 
+class _PageMap:
+    """Which page of a smaller pool mirrors each of the target's. The least recently used gives way."""
+
+    def __init__(self, page_count: int) -> None:
+        self.mirrors: OrderedDict[int, int] = OrderedDict()
+        self.page_count = page_count
+
+    def place(self, page: int, filled: list[int]) -> int:
+        mirrors = self.mirrors
+        if page in mirrors:
+            mirrors.move_to_end(page)
+        elif len(mirrors) < self.page_count:
+            mirrors[page] = len(mirrors)
+        else:
+            forgotten, mirrors[page] = mirrors.popitem(last=False)
+            filled[forgotten] = 0
+        return mirrors[page]
+
+
 class StandaloneDrafter:
-    """Its pool mirrors the target's pages, and is filled only when a draft is wanted."""
+    """Its pool mirrors the target's pages of the full group, and is filled only when a draft is wanted."""
 
     weighs_own_drafts = False
 
-    def __init__(self, runner: Runner, page_count: int, max_depth: int) -> None:
+    def __init__(self, runner: Runner, page_count: int, max_depth: int, own_pages: int | None = None) -> None:
+        """`own_pages` are fewer than the target's `page_count` if that has several groups."""
         self.max_depth = max_depth
         self._runner = runner
+        self._map = _PageMap(own_pages) if own_pages and own_pages < page_count else None
         self._filled = [0] * page_count  # how many of a page's first tokens are those in the target's page
         self._run_until: dict[int, int] = {}  # for each sequence drafted in this step
 
@@ -37,9 +61,13 @@ class StandaloneDrafter:
         self._filled = [0] * len(self._filled)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._filled[target] = self._filled[source]
-        if self._filled[source]:
-            self._runner.copy_page(source, target)
+        filled = self._filled
+        filled[target] = filled[source]
+        if filled[source]:
+            if self._map is not None:
+                source, target = self._map.place(source, filled), self._map.place(target, filled)
+            if source != target:
+                self._runner.copy_page(source, target)
 
     def observe(self, runs: Sequence[Run]) -> None:
         filled = self._filled
@@ -54,17 +82,30 @@ class StandaloneDrafter:
         self._run_until.clear()
 
     def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
-        drafts = []
-        for first in range(0, len(requests), MAX_LOGIT_ROWS):
-            drafts += self._draft(requests[first : first + MAX_LOGIT_ROWS])
+        drafts = [Draft([]) for _ in requests]
+        wanted = list(zip(requests, self._mirrored(requests), drafts, strict=False))
+        for first in range(0, len(wanted), MAX_LOGIT_ROWS):
+            self._draft(wanted[first : first + MAX_LOGIT_ROWS])
         return drafts
 
-    def _draft(self, requests: Sequence[DraftRequest]) -> list[Draft]:
-        drafts = [Draft([]) for _ in requests]
-        active = [
-            (request, draft.tokens, self._catch_up(request))
-            for request, draft in zip(requests, drafts, strict=True)
-        ]
+    def _mirrored(self, requests: Sequence[DraftRequest]) -> Sequence[DraftRequest]:
+        """With the draft model's own pages, for as many of the first requests as its pool holds at once."""
+        if self._map is None:
+            return requests
+        mirrored: list[DraftRequest] = []
+        used: set[int] = set()
+        for request in requests:
+            used.update(request.pages)
+            if len(used) > self._map.page_count:
+                break
+            for page in self._map.mirrors.keys() & request.pages:  # or a new page might take its place
+                self._map.place(page, self._filled)
+            pages = [self._map.place(page, self._filled) for page in request.pages]
+            mirrored.append(replace(request, pages=pages))
+        return mirrored
+
+    def _draft(self, wanted: list[tuple[DraftRequest, DraftRequest, Draft]]) -> None:
+        active = [(own, draft.tokens, self._catch_up(request, own.pages)) for request, own, draft in wanted]
         while active:
             batch, draws = Batch(), []
             for row, (request, drafted, tokens) in enumerate(active):
@@ -80,9 +121,8 @@ class StandaloneDrafter:
                     if len(drafted) < request.depth:
                         going_on.append((request, drafted, [token]))
             active = going_on
-        return drafts
 
-    def _catch_up(self, request: DraftRequest) -> list[int]:
+    def _catch_up(self, request: DraftRequest, own_pages: list[int]) -> list[int]:
         """Run what the pool lacks of the sequence, but for a short tail, which is returned."""
         tokens, pages, filled = request.tokens, request.pages, self._filled
         last = len(tokens) - 1
@@ -93,7 +133,7 @@ class StandaloneDrafter:
         # Whole pages may be shared, so they are written now, before the next sequence looks at them.
         tail = max(last - last % PAGE_TOKENS, start)
         for first in range(start, tail, _CATCH_UP_ROWS):
-            span = Span(tokens[first : min(first + _CATCH_UP_ROWS, tail)], first, pages)
+            span = Span(tokens[first : min(first + _CATCH_UP_ROWS, tail)], first, own_pages)
             self._runner.forward([span], [])
         for page in pages[index : tail // PAGE_TOKENS]:
             filled[page] = PAGE_TOKENS

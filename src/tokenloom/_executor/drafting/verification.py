@@ -6,6 +6,7 @@ from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
 from tokenloom._executor.drafting.interface import BorrowPages, Draft
 from tokenloom._executor.sampling.picking import pick_rows
 from tokenloom._executor.sequence import SequenceState
+from tokenloom._protocol.cache_groups import GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Output
@@ -23,32 +24,35 @@ class DraftCheck:
         self.children: dict[tuple[int, int], int] = {}  # (node, token picked there) to the next node
         self.row_count = 0
         self.last_node = 0  # where the reply's newest token was picked
-        self._pending = pending
-        self._node_paths = [(0, pending.pages)]  # for each node, its path's first row and pages
-        start, pages, laid_out = pending.start, pending.pages, 0
+        groups = pending.groups
+        self.has_state = groups is not None and bool(groups.state)
+        self._own = own = Chunk(pending.id, pending.tokens, pending.start, pending.pages)
+        own.groups = groups and GroupPages(groups.window, groups.state, (), self.has_state)
+        self._node_paths = [(0, own)]  # for each node, its path's first row and pages
+        start, laid_out = pending.start, 0
         for path in [draft.tokens] if draft.parents is None else _paths(draft.tokens, draft.parents):
-            if self.paths and not (pages := _branch_pages(runner, pending.pages, start, len(path), borrow)):
+            if (place := _branch(runner, own, len(path), borrow) if self.paths else own) is None:
                 break
             node = 0
             for drafted in path:
                 node = self.children.setdefault((node, drafted), len(self._node_paths))
                 if node == len(self._node_paths):
-                    self._node_paths.append((self.row_count, pages))
+                    self._node_paths.append((self.row_count, place))
             # A path shares its beginning with earlier ones, so its own nodes are its last.
             end = start + len(path) + 1
             positions = range(end - (len(self._node_paths) - laid_out), end)
-            self.paths.append((Chunk(pending.id, pending.tokens + path, start, pages), positions))
+            chunk = Chunk(pending.id, pending.tokens + path, start, place.pages, place.groups)
+            self.paths.append((chunk, positions))
             self.row_count += len(path) + 1
             laid_out = len(self._node_paths)
 
     def keep(self, runner: Runner, row_count: int) -> int:
         """Leave the accepted rows' KV in the sequence's own pages. Returns how many rows precede them."""
-        first_row, pages = self._node_paths[self.last_node]
-        start, own_pages = self._pending.start, self._pending.pages
-        if pages is not own_pages:
+        (first_row, place), own = self._node_paths[self.last_node], self._own
+        if place is not own:
             # Copied rather than swapped in, since the prefix cache may own the page that is partly filled.
-            for index in range(start // PAGE_TOKENS, (start + row_count - 1) // PAGE_TOKENS + 1):
-                runner.copy_page(pages[index], own_pages[index])
+            for index in range(own.start // PAGE_TOKENS, (own.start + row_count - 1) // PAGE_TOKENS + 1):
+                _copy_block(runner, place, own, index)
         return first_row
 
 
@@ -61,13 +65,45 @@ def _paths(tokens: list[int], parents: list[int]) -> list[list[int]]:
     return [[tokens[index] for index in line] for line in sorted(lineages) if line[-1] not in inner]
 
 
-def _branch_pages(runner: Runner, pages: list[int], start: int, depth: int, borrow: BorrowPages) -> list[int]:
-    """Whole pages are shared, and the rest is borrowed. Empty if memory is short."""
-    shared = start // PAGE_TOKENS
-    scratch = borrow((start + depth) // PAGE_TOKENS + 1 - shared)
-    if scratch and start % PAGE_TOKENS:
-        runner.copy_page(pages[shared], scratch[0])
-    return pages[:shared] + scratch if scratch else []
+def _branch(runner: Runner, own: Chunk, depth: int, borrow: BorrowPages) -> Chunk | None:
+    """Whole blocks and the state are shared, and the rest is borrowed. None if memory is short."""
+    shared, width = own.start // PAGE_TOKENS, _window_pages(own)
+    count = (own.start + depth) // PAGE_TOKENS + 1 - shared
+    if not (scratch := borrow(count * (1 + width))):
+        return None
+    branch = Chunk(own.id, own.tokens, own.start, own.pages[:shared] + scratch[:count])
+    if own.groups is not None:
+        branch.groups = own.groups._replace(window=own.groups.window[: shared * width] + scratch[count:])
+    if own.start % PAGE_TOKENS:
+        _copy_block(runner, own, branch, shared)
+    return branch
+
+
+def _window_pages(chunk: Chunk) -> int:
+    return 0 if chunk.groups is None else len(chunk.groups.window) // len(chunk.pages)
+
+
+def _copy_block(runner: Runner, source: Chunk, target: Chunk, index: int) -> None:
+    runner.copy_page(source.pages[index], target.pages[index])
+    if source.groups is not None and target.groups is not None:
+        width = _window_pages(source)
+        for entry in range(index * width, (index + 1) * width):
+            runner.copy_page(source.groups.window[entry], target.groups.window[entry])
+
+
+def keep_accepted(
+    runner: Runner, outputs: list[Output], checks: Mapping[int, DraftCheck], first_rows: dict[int, int]
+) -> None:
+    """Leave each sequence as if it had run only its accepted rows, and point `first_rows` at those."""
+    states = []
+    for output in outputs:
+        if check := checks.get(output.id):
+            row_count = max(len(output.tokens), 1)
+            first_rows[output.id] += check.keep(runner, row_count)
+            if check.has_state:
+                states.append((first_rows[output.id], row_count))
+    if states:
+        runner.accept(states)
 
 
 def pick_accepted(

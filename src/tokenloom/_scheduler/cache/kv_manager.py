@@ -1,7 +1,8 @@
 """Moves KV pages between the pool, the prefix cache and sequences."""
 
+import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import PageCopy
@@ -22,11 +23,15 @@ class KVManager:
     """Every page has one owner: the pool, a node of the cache, a sequence, or the step that borrowed it.
 
     Nothing else changes a sequence's `pages` and `path`. It gets them in `attach`, and loses them in
-    `release`, whether it ends, is retracted or has been sent to a peer.
+    `release`, whether it ends, is retracted or has been sent to a peer. This class has only the full group,
+    and `GroupedKVManager` adds the others.
     """
 
     def __init__(self, page_count: int, cache_prefixes: bool) -> None:
         self.caches_prefixes = cache_prefixes
+        self.has_groups = False
+        self.block_pages = 1  # that a decoding sequence takes for every `PAGE_TOKENS`
+        self.chunk_tokens = sys.maxsize  # the most that a sequence reads in a step
         self._pool = PagePool(page_count)
         self._cache = PrefixCache(self._pool)
         self.has_loans = False  # drafts have pages that `end_loans` takes back
@@ -51,8 +56,12 @@ class KVManager:
         return self._cache.match(sequence.salt, sequence.tokens, sequence.reuse_limit)
 
     def cost(self, sequence: Sequence, hit: Hit) -> int:
-        """How far `attach` must lower `available`."""
+        """How far reading the sequence's known tokens must lower `available`."""
         return pages_for(len(sequence.tokens)) - sum(1 for node in hit.shared if node.users)
+
+    def promised(self, sequence: Sequence) -> int:
+        """What a sequence that is yet to decode has not taken of its `cost`."""
+        return 0
 
     def held_count(self, sequence: Sequence) -> int:
         """The most that `release` can add to `available`."""
@@ -66,26 +75,30 @@ class KVManager:
                 filled.append(sequence)
         return filled
 
-    def attach(self, sequence: Sequence, hit: Hit) -> PageCopy | None:
-        """Give pages to a sequence that has none. Returns any copy that it needs.
+    def attach(self, sequence: Sequence, hit: Hit) -> list[PageCopy]:
+        """Give pages to a sequence that has none. Returns the copies that it needs.
 
-        The source is not protected from eviction: a step makes its copies, in order, before it writes.
+        A source is not protected from eviction: a step makes its copies, in order, before it writes.
         """
         sequence.path = self._cache.acquire(hit)
         sequence.pages = [node.page for node in hit.shared]
         sequence.computed = hit.token_count
-        self.grow(sequence)
+        self.grow(sequence, len(sequence.tokens))
         target = sequence.pages[len(hit.shared)]
         if hit.partial is None or hit.partial.page == target:
-            return None
-        return PageCopy(hit.partial.page, target)
+            return []
+        return [PageCopy(hit.partial.page, target)]
 
-    def grow(self, sequence: Sequence) -> None:
-        """Cover all of the sequence's known tokens. The caller has checked `available`."""
-        length, held = len(sequence.tokens), len(sequence.pages)
-        count = pages_for(max(length, min(length + _LOOKAHEAD_TOKENS, sequence.max_length - 1))) - held
+    def growth(self, sequence: Sequence, token_count: int) -> int:
+        """The pages that `grow` needs."""
+        return pages_for(token_count) - len(sequence.pages)
+
+    def grow(self, sequence: Sequence, token_count: int) -> None:
+        """Cover that many of the sequence's known tokens. The caller has checked `available`."""
+        ahead = min(token_count + _LOOKAHEAD_TOKENS, sequence.max_length - 1)
+        count = pages_for(max(token_count, ahead)) - len(sequence.pages)
         if self.available - count < self._pool.page_count // 2:
-            count = pages_for(length) - held
+            count = self.growth(sequence, token_count)
         sequence.pages += self._take(count)
 
     def extend(self, sequence: Sequence, token_count: int, reserve: int) -> bool:
@@ -116,8 +129,18 @@ class KVManager:
             del sequence.pages[kept:]
         self._borrowed, self._extended, self.has_loans = [], [], False
 
+    def plan_snapshots(
+        self, sequence: Sequence, end: int, waiting: Iterable[Sequence], reserve: int
+    ) -> list[PageCopy]:
+        """Have the chunk up to `end` keep its state where that pays, as far as it leaves `reserve` pages."""
+        return []
+
+    def offered_state(self, sequence: Sequence, position: int) -> list[int]:
+        """The pages of the state at `position`, if the sequence has kept it for a decode worker."""
+        return []
+
     def vacant_pages(self, sequence: Sequence, count: int) -> list[int]:
-        """Where the next `count` pages from outside go. The first may replace one that was partly cached."""
+        """Where at most `count` pages from outside go. The first may replace one that was partly cached."""
         first = sequence.computed // PAGE_TOKENS
         return sequence.pages[first : min(first + count, sequence.reuse_limit // PAGE_TOKENS)]
 
@@ -127,6 +150,14 @@ class KVManager:
         sequence.computed = (before // PAGE_TOKENS + count) * PAGE_TOKENS
         self.publish(sequence)
         return sequence.computed - before
+
+    def fill_state(self, sequence: Sequence) -> int:
+        """The state after the filled pages has been written. Returns the number of tokens gained."""
+        return 0
+
+    def lacks_state(self, sequence: Sequence) -> bool:
+        """Whether the sequence cannot go on from the pages that it has been filled with."""
+        return False
 
     def publish(self, sequence: Sequence) -> None:
         """Let other sequences reuse what this one has computed."""
@@ -138,9 +169,7 @@ class KVManager:
     def release(self, sequence: Sequence) -> None:
         """Take all pages from the sequence. Its KV stays cached until the pages are needed."""
         self.publish(sequence)
-        self._cache.release(sequence.path)
-        self._give_back(sequence.pages[len(sequence.path) :])
-        sequence.path, sequence.pages, sequence.computed = [], [], 0
+        self._release_pages(sequence)
 
     def flush(self) -> None:
         self._cache.clear()
@@ -153,7 +182,8 @@ class KVManager:
     def audit(self, running: Collection[Sequence]) -> None:
         """Check the owner of every page and the users of every node. Walks the whole cache."""
         nodes = list(self._cache.nodes())
-        owned = self._pool.free_pages() + [node.page for node in nodes]
+        owned, unused = self._other_pages(running)
+        owned += self._pool.free_pages() + [node.page for node in nodes]
         for sequence in running:
             owned += sequence.pages[len(sequence.path) :]
             if [node.page for node in sequence.path] != sequence.pages[: len(sequence.path)]:
@@ -163,8 +193,17 @@ class KVManager:
         users = Counter(node for sequence in running for node in sequence.path)
         if any(node.users != users[node] for node in nodes):
             raise AssertionError("a cached page miscounts its users")
-        if len(nodes) - len(users) != self._cache.evictable_count:
+        if len(nodes) - len(users) + unused != self._cache.evictable_count:
             raise AssertionError("the evictable pages are not the unused ones")
+
+    def _other_pages(self, running: Collection[Sequence]) -> tuple[list[int], int]:
+        """For `audit`: the owned pages of the other groups, and how many of them are evictable."""
+        return [], 0
+
+    def _release_pages(self, sequence: Sequence) -> None:
+        self._cache.release(sequence.path)
+        self._give_back(sequence.pages[len(sequence.path) :])
+        sequence.path, sequence.pages, sequence.computed = [], [], 0
 
     def _take(self, count: int) -> list[int]:
         """The caller has checked `available`."""

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._scheduler.cache.digests import next_digest, root_digest
@@ -13,13 +13,15 @@ from tokenloom._scheduler.cache.page_pool import PagePool
 Key = tuple[int, ...]
 
 
-class _Branch:
-    __slots__ = ("children", "digest", "sorted_keys")
+class Branch:
+    __slots__ = ("block", "children", "digest", "snapshots", "sorted_keys")
 
     def __init__(self) -> None:
         self.digest = b""  # of the salt and the whole prefix; only for a watcher, and for whole pages
         self.children: dict[Key, Node] = {}
         self.sorted_keys: list[Key] = []
+        self.block: Attachment | None = None  # a node's tokens in the window group
+        self.snapshots: dict[Key, Attachment] | None = None  # by `Attachment.tail`
 
     def closest_child(self, key: Key) -> tuple["Node | None", int]:
         """The child that shares the longest prefix with `key`, and that length.
@@ -39,7 +41,7 @@ class _Branch:
         return best, best_length
 
 
-class _Root(_Branch):
+class _Root(Branch):
     __slots__ = ("salt",)
 
     def __init__(self, salt: str | None) -> None:
@@ -47,16 +49,28 @@ class _Root(_Branch):
         self.salt = salt
 
 
-class Node(_Branch):
+class Node(Branch):
     """Owns one page. A node that is not full is a leaf, and only the sequence that wrote it may use it."""
 
     __slots__ = ("key", "page", "parent", "users")
 
-    def __init__(self, parent: _Branch, key: Key, page: int) -> None:
+    def __init__(self, parent: Branch, key: Key, page: int) -> None:
         super().__init__()
         self.parent = parent
         self.key = key
         self.page = page
+        self.users = 1
+
+
+class Attachment:
+    """Pages of the window or the state group that the tree owns. They may be evicted before their node."""
+
+    __slots__ = ("owner", "pages", "tail", "users")
+
+    def __init__(self, owner: Branch, tail: Key | None, pages: list[int]) -> None:
+        self.owner = owner
+        self.tail = tail  # None for a block. A snapshot is the state after its owner and these few tokens
+        self.pages = pages
         self.users = 1
 
 
@@ -66,6 +80,8 @@ class Hit(NamedTuple):
     token_count: int
     shared: list[Node]  # whole pages, used in place
     partial: Node | None  # the page that holds the remaining tokens, to be copied
+    snapshot: Attachment | None = None  # the state at `token_count`, to be copied
+    matched: int = 0  # with several groups, the tokens that the full group has
 
 
 MISS = Hit(0, [], None)
@@ -81,7 +97,13 @@ class Watcher(Protocol):
         """A sequence has stopped using these."""
 
     def evicting(self, nodes: list[Node]) -> None:
-        """Their pages are about to be reused. Children come before their parents."""
+        """Their pages or blocks are about to be reused, in this order."""
+
+    def snapshot_cached(self, node: Node) -> None:
+        """The node has a new snapshot of the state at its end."""
+
+    def snapshots_evicting(self, nodes: list[Node]) -> None:
+        """The pages of those snapshots are about to be reused."""
 
     def cleared(self) -> None:
         """Every node is gone, and is not to be brought back."""
@@ -95,7 +117,7 @@ class PrefixCache:
         self._pool = pool
         self._roots: dict[str | None, _Root] = {}
         # Paths are released from the leaf up, so the first entry never has children.
-        self._unused: OrderedDict[Node, None] = OrderedDict()
+        self._unused: OrderedDict[Any, None] = OrderedDict()  # nodes, and in a subclass attachments
 
     @property
     def evictable_count(self) -> int:
@@ -103,7 +125,7 @@ class PrefixCache:
 
     def match(self, salt: str | None, tokens: list[int], limit: int) -> Hit:
         """Find the longest cached prefix of `tokens[:limit]`. Changes nothing."""
-        branch: _Branch | None = self._roots.get(salt)
+        branch: Branch | None = self._roots.get(salt)
         if branch is None:
             return MISS
         shared: list[Node] = []
@@ -136,16 +158,17 @@ class PrefixCache:
         if path and len(path[-1].key) < PAGE_TOKENS:
             self._unlink(path.pop())
         for start in range(len(path) * PAGE_TOKENS, computed, PAGE_TOKENS):
-            parent = path[-1] if path else self._roots.setdefault(salt, _Root(salt))
+            parent = path[-1] if path else self._root(salt)
             key = tuple(tokens[start : min(start + PAGE_TOKENS, computed)])
             index = len(path)
             closest, length = parent.closest_child(key)
-            if closest is not None and length == len(key):
-                if length == PAGE_TOKENS:
-                    self._use(closest)
-                    self._pool.give_back(pages[index])
-                    pages[index] = closest.page
-                    path.append(closest)
+            if closest is not None and length == PAGE_TOKENS:
+                self._use(closest)
+                self._pool.give_back(pages[index])
+                pages[index] = closest.page
+                path.append(closest)
+                continue
+            if length == len(key) and self._has_tail(parent, key):
                 continue
             node = parent.children[key] = Node(parent, key, pages[index])
             insort(parent.sorted_keys, key)
@@ -180,11 +203,18 @@ class PrefixCache:
             self.watcher.cleared()
 
     def nodes(self) -> Iterator[Node]:
-        branches: list[_Branch] = list(self._roots.values())
+        branches: list[Branch] = list(self._roots.values())
         while branches:
             children = branches.pop().children.values()
             branches.extend(children)
             yield from children
+
+    def _root(self, salt: str | None) -> _Root:
+        return self._roots.setdefault(salt, _Root(salt))
+
+    def _has_tail(self, parent: Branch, key: Key) -> bool:
+        """Whether the children that begin with `key` make a node for it needless. There is one."""
+        return True
 
     def _use(self, node: Node) -> None:
         if not node.users:
@@ -200,5 +230,8 @@ class PrefixCache:
         parent = node.parent
         del parent.children[node.key]
         del parent.sorted_keys[bisect_left(parent.sorted_keys, node.key)]
-        if isinstance(parent, _Root) and not parent.children:
-            del self._roots[parent.salt]
+        self._forget_if_empty(parent)
+
+    def _forget_if_empty(self, branch: Branch) -> None:
+        if isinstance(branch, _Root) and not branch.children and not branch.snapshots:
+            del self._roots[branch.salt]
