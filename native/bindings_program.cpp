@@ -16,6 +16,35 @@ void add_pages(Batch& batch, const Span& span, const nb::list& pages) {
     for (size_t index = 0; index < count; ++index) batch.pages.push_back(nb::cast<int>(pages[index]));
 }
 
+// Entries before the span's window are not even read.
+void add_window_pages(Batch& batch, Span& span, const GroupSizes& sizes, const nb::list& pages) {
+    const size_t first = size_t(sizes.first_seen_block(span)) * sizes.window_pages,
+                 end = ceil_div(span.start + span.rows, kPanel) * sizes.window_pages;
+    if (end > pages.size()) throw std::out_of_range("a span outruns its window's pages");
+    span.first_window_page = batch.window_pages.size();
+    batch.window_pages.resize(span.first_window_page + first, -1);
+    for (size_t index = first; index < end; ++index)
+        batch.window_pages.push_back(nb::cast<int>(pages[index]));
+}
+
+void add_groups(Batch& batch, Span& span, const GroupSizes& sizes, nb::handle groups) {
+    using Snapshots = std::vector<std::pair<int, std::vector<int>>>;
+    auto [window, state, snapshots, is_draft] =
+        nb::cast<std::tuple<nb::list, std::vector<int>, Snapshots, bool>>(groups);
+    if (sizes.window_pages) add_window_pages(batch, span, sizes, window);
+    if (!sizes.state_pages) return;
+    span.state = std::move(state);
+    for (auto& [position, pages] : snapshots) span.snapshots.push_back({position, std::move(pages)});
+    span.is_draft = is_draft;
+}
+
+CacheGroup group_named(const std::string& name) {
+    if (name == "full") return CacheGroup::full;
+    if (name == "window") return CacheGroup::window;
+    if (name == "state") return CacheGroup::state;
+    throw std::invalid_argument("there is no cache group named " + name);
+}
+
 void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
     Batch batch;
     batch.outputs = std::move(outputs);
@@ -37,7 +66,12 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
         if (given(4)) span.supplied = span_of(held.emplace_back(nb::cast<FloatMatrix>(fields[4])));
         if (given(5)) span.adapter = nb::cast<int64_t>(fields[5]);
         if (given(6)) span.second_segment = nb::cast<int>(fields[6]);
-        batch.spans.push_back(span);
+        if (const GroupSizes& sizes = program.group_sizes(); sizes.window_pages || sizes.state_pages) {
+            if (!given(7))
+                throw std::invalid_argument("a span needs its pages in the window and state groups");
+            add_groups(batch, span, sizes, nb::object(fields[7]));
+        }
+        batch.spans.push_back(std::move(span));
     }
     const nb::gil_scoped_release released;
     program.forward(batch);
@@ -73,21 +107,25 @@ NumpyFloats retained(Program& program, const std::vector<int>& pages, int start,
     return to_numpy(std::move(rows), {size_t(count), size_t(program.retained_width())});
 }
 
-auto read_pages(Program& program, const std::vector<int>& pages) {
+auto read_pages(Program& program, const std::vector<int>& pages, const std::string& name) {
+    const CacheGroup group = group_named(name);
+    const size_t count = program.row_count(pages, group), bytes = program.row_bytes(group);
     std::vector<uint8_t> rows;
     {
         const nb::gil_scoped_release released;
-        rows.resize(pages.size() * program.page_bytes());
-        program.read_pages(pages, rows.data());
+        rows.resize(count * bytes);
+        program.read_pages(pages, rows.data(), group);
     }
-    return to_numpy(std::move(rows), {pages.size(), program.page_bytes()});
+    return to_numpy(std::move(rows), {count, bytes});
 }
 
-void write_pages(Program& program, const std::vector<int>& pages, const RawRows& rows) {
-    if (rows.shape(0) != pages.size() || rows.shape(1) != program.page_bytes())
+void write_pages(Program& program, const std::vector<int>& pages, const RawRows& rows,
+                 const std::string& name) {
+    const CacheGroup group = group_named(name);
+    if (rows.shape(0) != program.row_count(pages, group) || rows.shape(1) != program.row_bytes(group))
         throw std::invalid_argument("the rows do not have the size of the pages");
     const nb::gil_scoped_release released;
-    program.write_pages(pages, rows.data());
+    program.write_pages(pages, rows.data(), group);
 }
 
 void add_adapter(Program& program, int64_t number, const std::vector<LowRankFields>& fields) {
@@ -120,11 +158,13 @@ void bind_ops(nb::module_& module) {
         .value("gelu", Activation::gelu)
         .value("gelu_tanh", Activation::gelu_tanh)
         .value("relu", Activation::relu)
-        .value("tanh", Activation::tanh);
+        .value("tanh", Activation::tanh)
+        .value("sigmoid", Activation::sigmoid);
     nb::enum_<LookupBy>(module, "LookupBy")
         .value("token", LookupBy::token)
         .value("position", LookupBy::position)
-        .value("segment", LookupBy::segment);
+        .value("segment", LookupBy::segment)
+        .value("id", LookupBy::id);
 
     nb::class_<RowNorm>(module, "RowNorm")
         .def(
@@ -143,27 +183,50 @@ void bind_ops(nb::module_& module) {
         .def(
             "__init__",
             [](Lookup* self, Lookup::Source source, const Vector& gains, LookupBy by,
-               std::optional<Split> split) {
-                new (self) Lookup(std::move(source), span_of(gains), by, std::move(split));
+               std::optional<Split> split, bool adds) {
+                new (self) Lookup(std::move(source), span_of(gains), by, std::move(split), adds);
             },
-            "source"_a, "gains"_a, "by"_a, "split"_a = nb::none());
+            "source"_a, "gains"_a, "by"_a, "split"_a = nb::none(), "adds"_a = true);
+    nb::class_<ClampedGate>(module, "ClampedGate").def(nb::init<float, float>());
     nb::class_<Linear>(module, "Linear")
         .def("__init__", [](Linear* self, std::shared_ptr<Matrix> matrix, const RowNorm& norm,
-                            const Vector& bias, bool adds, Activation activation) {
-            new (self) Linear(std::move(matrix), norm, span_of(bias), adds, activation);
+                            const Vector& bias, bool adds, std::variant<ClampedGate, Activation> activation) {
+            const auto* const clamped = std::get_if<ClampedGate>(&activation);
+            if (clamped)
+                new (self) Linear(std::move(matrix), norm, span_of(bias), adds, Activation::none, *clamped);
+            else
+                new (self)
+                    Linear(std::move(matrix), norm, span_of(bias), adds, std::get<Activation>(activation));
         });
+    nb::class_<Scoring>(module, "Scoring")
+        .def(nb::init<bool, std::vector<float>, float, std::vector<float>>());
     nb::class_<Mixture>(module, "Mixture")
         .def(nb::init<Linear, std::vector<Linear>, std::vector<Linear>, int, bool, std::optional<Split>,
-                      std::optional<Split>>(),
+                      std::optional<Split>, Scoring>(),
              "router"_a, "ups"_a, "downs"_a, "chosen"_a, "renormalize"_a, "up_split"_a = nb::none(),
-             "down_split"_a = nb::none());
+             "down_split"_a = nb::none(), "scoring"_a = Scoring{});
+    nb::class_<Convolution>(module, "Convolution")
+        .def("__init__",
+             [](Convolution* self, const FloatMatrix& taps, const Vector& bias, Activation activation) {
+                 new (self) Convolution(int(taps.shape(0)), span_of(taps), span_of(bias), activation);
+             })
+        .def_static("pieces", &Convolution::pieces);
+    nb::class_<DeltaRule>(module, "DeltaRule")
+        .def("__init__",
+             [](DeltaRule* self, int key_heads, int key_dim, int value_dim, std::vector<int> key_head_of,
+                const Vector& rates, const Vector& biases) {
+                 new (self) DeltaRule({key_heads, key_dim, value_dim, std::move(key_head_of)}, span_of(rates),
+                                      span_of(biases));
+             })
+        .def_static("pieces", &DeltaRule::pieces);
     nb::class_<LayerHeads>(module, "LayerHeads")
         .def(
             "__init__",
             [](LayerHeads* self, int queries, int keys, int dim, std::vector<float> frequencies,
                double rope_scale, std::optional<double> scale, std::optional<int> window,
                std::optional<RowNorm> query_norm, std::optional<RowNorm> key_norm,
-               std::vector<float> distance_bias, std::optional<int> reads_layer) {
+               std::vector<float> distance_bias, std::optional<int> reads_layer, std::vector<float> sinks,
+               const std::string& stored_in) {
                 new (self) LayerHeads{queries,
                                       keys,
                                       dim,
@@ -173,11 +236,13 @@ void bind_ops(nb::module_& module) {
                                       query_norm,
                                       key_norm,
                                       std::move(distance_bias),
-                                      reads_layer};
+                                      reads_layer,
+                                      std::move(sinks),
+                                      group_named(stored_in)};
             },
             "queries"_a, "keys"_a, "dim"_a, "frequencies"_a, "rope_scale"_a, "scale"_a.none(),
             "window"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "distance_bias"_a,
-            "reads_layer"_a.none());
+            "reads_layer"_a.none(), "sinks"_a = std::vector<float>(), "stored_in"_a = "full");
     nb::class_<Value>(module, "Value").def("columns", &Value::columns);
 }
 
@@ -193,6 +258,7 @@ void bind_program(nb::module_& module) {
     using namespace nb::literals;
     bind_group(module);
     bind_ops(module);
+    module.def("pages_holding", pages_holding);
     nb::class_<Program>(module, "Program")
         .def(nb::init<std::shared_ptr<Device>>())
         .def("add_slot", &Program::add_slot)
@@ -200,23 +266,36 @@ void bind_program(nb::module_& module) {
         .def("add_supplied", add<SuppliedOp, Value>)
         .def("add_copy", add<CopyOp, RowNorm, Value, Value, bool>)
         .def("add_linear", add<LinearOp, std::string, Linear, Value, Value>)
-        .def("add_mixture", add<MixtureOp, std::string, Mixture, Value, Value>)
+        .def("add_mixture", add<MixtureOp, std::string, Mixture, Value, Value, bool, std::optional<Value>>,
+             "name"_a, "mixture"_a, "input"_a, "output"_a, "adds"_a = true, "routed"_a = nb::none())
+        .def("add_activate", add<ActivateOp, Activation, float, Value, Value>)
+        .def("add_multiply", add<MultiplyOp, std::optional<RowNorm>, Value, Activation, Value, Value, bool>,
+             "norm"_a.none(), "input"_a, "activation"_a, "factors"_a, "output"_a, "adds"_a)
+        .def("add_scale_by_position", add<ScaleByPositionOp, int, double, Value, Value>)
+        .def("add_rotate", add<RotateOp, int, std::vector<float>, double, Value, Value>)
+        .def("add_convolution", add<ConvolutionOp, Convolution, Value, Value>)
+        .def("add_delta_rule", add<DeltaRuleOp, DeltaRule, Value, Value, Value, Value, Value, Value>)
         .def("add_attention", add<AttentionOp, int, Value, std::optional<Value>, std::optional<Value>, Value>,
              "layer"_a, "queries"_a, "keys"_a.none(), "values"_a.none(), "output"_a)
         .def("add_retain", add<RetainOp, Value>)
         .def("add_gather", add<GatherOp, Split, Value, Value, bool>)
+        .def("set_groups",
+             [](Program& program, size_t page_bytes, int window, int window_pages, int state_pages,
+                int pages) { program.set_groups({page_bytes, window, window_pages, state_pages}, pages); })
+        .def("bound_logits", &Program::bound_logits, "scale"_a, "cap"_a.none())
         .def("set_attention", &Program::set_attention)
         .def("set_head", &Program::set_head, "head"_a.none(), "input"_a, "norm"_a, "split"_a = nb::none())
         .def("add_adapter", add_adapter)
         .def("remove_adapter", &Program::remove_adapter)
         .def("forward", forward)
+        .def("accept", &Program::accept, Released())
         .def("logits", logits, nb::rv_policy::reference)
         .def("hidden_states", final_states<&Program::hidden_states>)
         .def("raw_states", final_states<&Program::raw_states>)
         .def("retained", retained)
         .def("copy_page", &Program::copy_page, Released())
-        .def("read_pages", read_pages)
-        .def("write_pages", write_pages)
+        .def("read_pages", read_pages, "pages"_a, "group"_a = "full")
+        .def("write_pages", write_pages, "pages"_a, "rows"_a, "group"_a = "full")
         .def("release", &Program::release, Released())
         .def("take_timings", [](Program& program) { return program.stopwatch().take(); })
         .def("stop_timings", [](Program& program) { program.stopwatch().stop(); });

@@ -11,6 +11,8 @@ INLINE Floats damped(Floats x, Floats exponent) {
 
 INLINE Floats silu(Floats x) { return damped(x, x * -kLog2E); }
 
+INLINE Floats sigmoid(Floats x) { return damped(splat(1.0f), x * -kLog2E); }
+
 INLINE Floats gelu_tanh(Floats x) {
     constexpr float kSlope = -2 * 0.797884560802865355f * kLog2E;
     return damped(x, x * fused(x * x, splat(0.044715f * kSlope), splat(kSlope)));
@@ -38,7 +40,35 @@ INLINE Floats activate(Floats x) {
     else if constexpr (F == Activation::gelu_tanh) return gelu_tanh(x);
     else if constexpr (F == Activation::relu) return maximum(Floats{}, x);
     else if constexpr (F == Activation::tanh) return hyperbolic_tangent(x);
+    else if constexpr (F == Activation::sigmoid) return sigmoid(x);
     else return x;
+}
+
+INLINE void with_activation(Activation activation, const auto& work) {
+    switch (activation) {
+        using enum Activation;
+        case none: return work.template operator()<none>();
+        case silu: return work.template operator()<silu>();
+        case gelu: return work.template operator()<gelu>();
+        case gelu_tanh: return work.template operator()<gelu_tanh>();
+        case relu: return work.template operator()<relu>();
+        case tanh: return work.template operator()<tanh>();
+        case sigmoid: return work.template operator()<sigmoid>();
+    }
+}
+
+NOINLINE void activate_run(Activation activation, const float* input, int count, float before, float after,
+                           float* output) {
+    with_activation(activation, [=]<Activation F>() {
+        for (int i = 0; i < count; i += kLanes)
+            store(output + i, activate<F>(load(input + i) * before) * after);
+    });
+}
+
+INLINE Floats clamped_product(ClampedGate how, Floats gate, Floats value) {
+    gate = minimum(splat(how.limit), gate);
+    value = maximum(splat(-how.limit), minimum(splat(how.limit), value));
+    return damped(gate, gate * (how.sharpness * -kLog2E)) * (value + 1.0f);
 }
 
 // `shares` has room for a multiple of 16.

@@ -164,10 +164,13 @@ void attend(const SegmentPass& pass, uint8_t* scratch) {
     });
 }
 
-void finish_head(const HeadShape& shape, float* states, int count, size_t stride, float* output) {
+void finish_head(const HeadShape& shape, float* states, int count, size_t stride, const float* sink,
+                 float* output) {
     for (int segment = 1; segment < count; ++segment)
         merge_state(states, states + segment * stride, shape.padded_dim);
-    const float reciprocal = 1 / states[shape.padded_dim + 1];
+    float mass = states[shape.padded_dim + 1];
+    if (sink) mass += power_of_two(minimum(splat(126.0f), splat(*sink - states[shape.padded_dim])))[0];
+    const float reciprocal = 1 / mass;
     for (int i = 0; i < shape.dim; ++i) output[i] = states[i] * reciprocal;
 }
 

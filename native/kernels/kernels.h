@@ -39,7 +39,13 @@ struct RowDelta {
 
 constexpr int kShrunkRows = 4;  // that read an adapter's `down` together
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
+
+// A gated layer gives g * sigmoid(sharpness * g) * (u + 1), with g at most `limit` and u within it either
+// way.
+struct ClampedGate {
+    float limit, sharpness;
+};
 
 enum class Epilogue {
     store,
@@ -62,6 +68,7 @@ struct Product {
     float* output;
     size_t output_stride;
     Ahead ahead;
+    const ClampedGate* clamped = nullptr;  // in place of the activation, which is then none
 };
 
 // kPanel rows of a checkpoint's matrix, to be packed.
@@ -136,6 +143,33 @@ struct SegmentPass {
     Ahead ahead;
 };
 
+// One token's sums over some columns. Rows are read and written up to a multiple of 16 columns.
+struct ConvolvedRow {
+    int taps, columns;
+    const float* const* inputs;  // for each tap
+    const float* weights;        // a row for each tap, and one for the bias
+    Activation activation;
+    float* output;
+};
+
+constexpr int kStateColumns =
+    32;  // in a tile of a delta rule's state, which has a row for each key dimension
+
+// Some tokens against one tile. Each token's inputs lie `stride` floats after the last one's.
+struct DeltaRun {
+    int key_dim, tokens;
+    const float* keys;  // the key, then the query
+    const float* values;
+    const float* gates;  // what the state is multiplied by, and how much is written
+    size_t stride;
+    const float* source;  // the tile before the first token; may be `state`
+    float* state;
+    float* output;  // or null
+    size_t output_stride;
+    int columns;           // of the output
+    const uint8_t* ahead;  // a tile to prefetch
+};
+
 struct Draw {
     double temperature;
     int64_t top_k;
@@ -168,6 +202,9 @@ struct Kernels {
     // What follows a product, for kPanel float sums a row. It may overwrite them.
     void (*finish)(const Product&, int first_row, int rows, float* sums);
     void (*softmax)(const float* scores, int count, float* shares);
+    // activation(x * before) * after. It reads and writes up to a multiple of 16 values.
+    void (*activate_run)(Activation, const float* input, int count, float before, float after, float* output);
+    double (*logarithm)(double);
 
     void (*pack)(Format, const PanelSource&, PackedPanel&, uint8_t* scratch);
     void (*unpack_row)(Format, const Panel&, int lane, int width, float* output, uint8_t* scratch);
@@ -186,8 +223,16 @@ struct Kernels {
 
     void (*store_token)(const HeadShape&, const HeadTransform&, const TokenStore&, uint8_t* scratch);
     void (*attend)(const SegmentPass&, uint8_t* scratch);
-    // Merges `count` states, `stride` floats apart, in order, and writes the normalised head.
-    void (*finish_head)(const HeadShape&, float* states, int count, size_t stride, float* output);
+    // Merges `count` states, `stride` floats apart, in order, and writes the normalised head. `sink` is null,
+    // or the score in base 2 of one more key, whose value is zero.
+    void (*finish_head)(const HeadShape&, float* states, int count, size_t stride, const float* sink,
+                        float* output);
+
+    void (*convolve)(const ConvolvedRow&);
+    // Writes each head's two `DeltaRun::gates`.
+    void (*delta_gates)(const float* decays, const float* writes, const float* rates, const float* biases,
+                        int heads, float* gates);
+    void (*advance_delta)(const DeltaRun&);
 
     int (*sample)(const float* logits, int count, const Draw&, uint8_t* scratch);
     float (*log_normalizer)(const float* logits, int count);

@@ -44,14 +44,13 @@ NOINLINE void activate_rows(const Product& product, int rows, const float* value
 
 NOINLINE void finish_values(const Product& product, int first_row, int rows, float* values, float* output) {
     if (product.deltas) expand(product.deltas + first_row, rows, product.panel_index, values);
-    switch (product.activation) {
-        using enum Activation;
-        case none: return activate_rows<none>(product, rows, values, output);
-        case silu: return activate_rows<silu>(product, rows, values, output);
-        case gelu: return activate_rows<gelu>(product, rows, values, output);
-        case gelu_tanh: return activate_rows<gelu_tanh>(product, rows, values, output);
-        case relu: return activate_rows<relu>(product, rows, values, output);
-        case tanh: return activate_rows<tanh>(product, rows, values, output);
+    if (!product.clamped)
+        return with_activation(product.activation,
+                               [&]<Activation F>() { activate_rows<F>(product, rows, values, output); });
+    for (int row = 0; row < rows; ++row, values += kPanel, output += product.output_stride) {
+        for (int column = 0; column < kPanel / 2; column += kLanes)
+            store(output + column, clamped_product(*product.clamped, load(values + column),
+                                                   load(values + column + kPanel / 2)));
     }
 }
 

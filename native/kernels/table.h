@@ -26,6 +26,7 @@
 #include "block_product.h"
 #include "block_pack.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "sample.h"
 #include "limits.h"
 // clang-format on
@@ -34,29 +35,13 @@ namespace tokenloom {
 namespace {
 
 constexpr Kernels kernel_table(const char* isa) {
-    return {isa,
-            input_chunk_bytes,
-            prepare,
-            shrink,
-            normalize,
-            multiply,
-            finish,
-            softmax,
-            pack,
-            unpack_row,
-            widen_row,
-            measure_row,
-            prepare_blocks,
-            multiply_blocks,
-            pack_coded,
-            unpack_block_row,
-            store_token,
-            attend,
-            finish_head,
-            sample,
-            log_normalizer,
-            read_memory,
-            multiply_only};
+    return {isa,          input_chunk_bytes, prepare,        shrink,
+            normalize,    multiply,          finish,         softmax,
+            activate_run, logarithm,         pack,           unpack_row,
+            widen_row,    measure_row,       prepare_blocks, multiply_blocks,
+            pack_coded,   unpack_block_row,  store_token,    attend,
+            finish_head,  convolve,          delta_gates,    advance_delta,
+            sample,       log_normalizer,    read_memory,    multiply_only};
 }
 
 }  // namespace

@@ -37,10 +37,9 @@ std::vector<float> widened_bias(const std::vector<float>& bias, int heads, int r
 
 }  // namespace
 
-Attention::Attention(Device& device, bool causal, std::vector<LayerHeads> layers, int pages)
-    : device_(device), causal_(causal) {
+Attention::Attention(Device& device, PagePool& pages, bool causal, std::vector<LayerHeads> layers)
+    : device_(device), pages_(pages), causal_(causal) {
     for (LayerHeads& layer : layers) add_layer(std::move(layer));
-    cache_ = KvCache(stored_shapes_, causal ? pages : 0);
 }
 
 void Attention::add_layer(LayerHeads heads) {
@@ -48,38 +47,56 @@ void Attention::add_layer(LayerHeads heads) {
     const auto fits = [&](const std::optional<RowNorm>& norm) { return !norm || norm->width() == shape.dim; };
     if (heads.rotary.row_floats() > size_t(shape.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
         throw std::invalid_argument("a rope or a norm does not fit its heads");
-    if (heads.window && (*heads.window < 1 || !causal_))
-        throw std::invalid_argument("a window needs causal attention and at least one key");
+    const int window = heads.window.value_or(INT_MAX);
+    if (window < 1) throw std::invalid_argument("a window needs at least one key");
+    const CacheGroup group = heads.stored_in;
+    if (group != CacheGroup::full && (group != CacheGroup::window || window > pages_.sizes().window))
+        throw std::invalid_argument("a window does not fit its cache group");
+    if (!heads.sinks.empty() && heads.sinks.size() != size_t(shape.heads))
+        throw std::invalid_argument("the sinks do not fit their heads");
+    for (float& sink : heads.sinks) sink = float(sink * std::numbers::log2e);
     const int reach = int(heads.distance_bias.size() / shape.heads / 2);
     if (!heads.distance_bias.empty() && heads.distance_bias.size() != size_t(shape.heads) * (2 * reach + 1))
         throw std::invalid_argument("a bias does not fit its heads");
 
-    const int window = heads.window.value_or(INT_MAX);
     const int item_rows = std::max(1, kAttentionRows / (shape.heads / shape.kv_heads));
-    const auto suits = [&](const AttentionPlan& plan) { return plan.suits(window, item_rows); };
+    const auto suits = [&](const AttentionPlan& plan) { return plan.suits(window, item_rows, group); };
     const size_t plan = std::ranges::find_if(plans_, suits) - plans_.begin();
-    if (plan == plans_.size()) plans_.emplace_back(causal_, window, item_rows);
+    if (plan == plans_.size())
+        plans_.emplace_back(causal_, window, item_rows, group, pages_.page_count(group));
     const size_t rotations =
         std::ranges::find(rotations_, heads.rotary, &Rotations::rotary) - rotations_.begin();
     if (rotations == rotations_.size()) rotations_.push_back({heads.rotary, {}});
-    const int stored_as = place_in_cache(heads, {shape.kv_heads, shape.padded_dim});
+    const int first_piece = place_in_cache(heads, shape);
     std::vector<float> bias = widened_bias(heads.distance_bias, shape.heads, reach);
-    layers_.push_back({std::move(heads), shape, stored_as, rotations, plan, reach, std::move(bias)});
+    layers_.push_back({std::move(heads), shape, first_piece, rotations, plan, reach, std::move(bias)});
     device_.reserve_scratch(attention_scratch_bytes(shape.padded_dim) +
                             kAttentionRows * state_floats(shape.padded_dim) * 4);
 }
 
-int Attention::place_in_cache(const LayerHeads& heads, KvShape shape) {
+int Attention::place_in_cache(const LayerHeads& heads, const HeadShape& shape) {
     if (heads.reads_layer) {
         const Layer& owner = layers_.at(*heads.reads_layer);
-        if (!causal_ || owner.heads.keys != heads.keys || owner.heads.dim != heads.dim)
+        if (!causal_ || owner.heads.keys != heads.keys || owner.heads.dim != heads.dim ||
+            owner.heads.stored_in != heads.stored_in)
             throw std::invalid_argument("the KV of another layer does not fit these heads");
-        return owner.stored_as;
+        return owner.first_piece;
     }
-    const auto alike = std::ranges::find(stored_shapes_, shape);
-    if (!causal_ && alike != stored_shapes_.end()) return int(alike - stored_shapes_.begin());
-    stored_shapes_.push_back(shape);
-    return int(stored_shapes_.size()) - 1;
+    for (const Layer& other : layers_) {
+        if (!causal_ && other.shape.kv_heads == shape.kv_heads && other.shape.padded_dim == shape.padded_dim)
+            return other.first_piece;
+    }
+    int last = 0;
+    for (int head = 0; head < shape.kv_heads; ++head)
+        last = pages_.add_piece(heads.stored_in, head_page_bytes(shape.padded_dim));
+    return last + 1 - shape.kv_heads;
+}
+
+uint8_t* Attention::stored_page(const Layer& layer, int row, int kv_head) const {
+    const CacheGroup group = layer.heads.stored_in;
+    const Token& token = tokens_[row];
+    return pages_.at(group, group == CacheGroup::window ? token.window_pages : token.page,
+                     layer.first_piece + kv_head);
 }
 
 const Batch& Attention::with_own_pages(const Batch& batch) {
@@ -91,22 +108,22 @@ const Batch& Attention::with_own_pages(const Batch& batch) {
     }
     own_pages_.pages.resize(pages);
     std::iota(own_pages_.pages.begin(), own_pages_.pages.end(), 0);
-    if (pages > cache_.pages()) cache_ = KvCache(stored_shapes_, 2 * pages);
+    if (pages > pages_.pages()) pages_.allocate(2 * pages);
+    pages_.plan(own_pages_, device_.pool);
     return own_pages_;
 }
 
 void Attention::plan(const Batch& given) {
     const Batch& batch = causal_ ? given : with_own_pages(given);
-    for (const int page : batch.pages) {
-        cache_.check(page);
-        cache_.touch(page, device_.pool);
-    }
     tokens_.clear();
     page_starts_.clear();
     for (const Span& span : batch.spans) {
         for (int position = span.start; position < span.start + span.rows; ++position) {
             if (position == span.start || position % kPanel == 0) page_starts_.push_back(int(tokens_.size()));
-            tokens_.push_back({position, batch.pages[span.first_page + position / kPanel]});
+            const size_t block = position / kPanel;
+            tokens_.push_back(
+                {position, &batch.pages[span.first_page + block],
+                 batch.window_pages.data() + span.first_window_page + block * pages_.sizes().window_pages});
         }
     }
     page_starts_.push_back(int(tokens_.size()));
@@ -126,7 +143,6 @@ void Attention::plan(const Batch& given) {
 }
 
 void Attention::release() {
-    cache_.release();
     queries_.release();
     states_.release();
     for (Rotations& rotations : rotations_) rotations.rows.release();
@@ -135,7 +151,7 @@ void Attention::release() {
 // A key is spread over a line for every two dimensions. Left to the stores, those misses would queue up.
 void Attention::prefetch_slot(const Layer& layer, int kv_head, int row) const {
     const HeadShape& shape = layer.shape;
-    const uint8_t* const page = cache_.at(tokens_[row].page, layer.stored_as, kv_head);
+    const uint8_t* const page = stored_page(layer, row, kv_head);
     const int slot = tokens_[row].position % kPanel;
     for (int unit = 0; unit < shape.padded_dim / 2; ++unit) fetch(page + unit * kPanelRow + slot * 4);
     const uint8_t* const values = page + key_bytes(shape.padded_dim) + slot % kChunkUnits * kPanelRow;
@@ -176,7 +192,7 @@ void Attention::store(int index, FloatRows queries, FloatRows keys, FloatRows va
                                    rotations.row(row),
                                    kv_head,
                                    queries_.data() + size_t(row) * shape.heads * shape.padded_dim * 2,
-                                   cache_.at(tokens_[row].page, layer.stored_as, kv_head),
+                                   stored_page(layer, row, kv_head),
                                    tokens_[row].position % kPanel};
             device_.kernels.store_token(shape, transform, token, device_.scratch(thread));
         }
@@ -204,8 +220,11 @@ Attention::SeenPages Attention::find_pages(const Layer& layer, int task, int seg
     SeenPages seen;
     seen.count = std::min((segment + 1) * kSegmentPages, int(ceil_div(visible, kPanel))) - first;
     seen.first_key = first * kPanel;
+    const CacheGroup group = layer.heads.stored_in;
+    const size_t block_pages = pages_.page_count(group);
     for (int page = 0; page < seen.count; ++page)
-        seen.pages[page] = cache_.at(item.pages[first + page], layer.stored_as, task / item_count);
+        seen.pages[page] = pages_.at(group, item.pages + (first + page) * block_pages,
+                                     layer.first_piece + task / item_count);
     return seen;
 }
 
@@ -258,7 +277,9 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
             device_.kernels.attend(pass, scratch);
         }
         for (int index = 0; !split && index < count; ++index)
-            device_.kernels.finish_head(shape, queries[index].state, 1, 0, outputs[index]);
+            device_.kernels.finish_head(shape, queries[index].state, 1, 0,
+                                        layer.sink(kv_head * group + (first + index) % group),
+                                        outputs[index]);
     }
 }
 
@@ -277,7 +298,7 @@ void Attention::attend(int index, FloatRows output, Upcoming upcoming) {
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
             device_.kernels.finish_head(shape, split_state(shape, sight, sight.first_segment(), head),
                                         sight.end_segment() - sight.first_segment(),
-                                        shape.heads * state_floats(shape.padded_dim),
+                                        shape.heads * state_floats(shape.padded_dim), layer.sink(head),
                                         output.row(row) + head * shape.dim);
         }
     };

@@ -1,7 +1,7 @@
 // Attention over paged KV: planned once a step, run once a layer.
 #pragma once
 
-#include "cache/kv_cache.h"
+#include "cache/page_pool.h"
 #include "ops/attention_plan.h"
 #include "ops/rotary.h"
 #include "ops/row_norm.h"
@@ -12,21 +12,23 @@ struct LayerHeads {
     int queries, keys, dim;
     Rotary rotary{};
     std::optional<double> scale{};  // of the scores; 1 / sqrt(dim) if not given
-    std::optional<int> window{};    // the most keys that a query sees
+    std::optional<int> window{};    // a query sees only the keys that are less than this far from it
     std::optional<RowNorm> query_norm{}, key_norm{};
     // For each query head, what a score gains by the key's distance from the query: an odd number of
     // entries, with distance 0 in the middle. The outermost serve all greater distances.
     std::vector<float> distance_bias{};
     std::optional<int> reads_layer{};  // an earlier layer, whose KV this one reads instead of storing any
+    std::vector<float> sinks{};        // for each query head, the score of one more key, whose value is zero
+    CacheGroup stored_in = CacheGroup::full;
 };
 
 // Attention that is not causal keeps nothing: layers of one shape take turns in pages of its own.
 class Attention {
   public:
-    Attention(Device& device, bool causal, std::vector<LayerHeads> layers, int pages);
+    // Adds the layers' pieces to `pages`.
+    Attention(Device& device, PagePool& pages, bool causal, std::vector<LayerHeads> layers);
 
     bool causal() const { return causal_; }
-    KvCache& cache() { return cache_; }
     const LayerHeads& heads(int layer) const { return layers_.at(layer).heads; }
 
     // `batch` must outlive the step.
@@ -40,19 +42,21 @@ class Attention {
     struct Layer {
         LayerHeads heads;
         HeadShape shape;
-        int stored_as;  // the cache's layer
+        int first_piece;  // in its cache group, which has one for each KV head
         size_t rotations, plan;
         int bias_reach;
         std::vector<float> bias;  // for each head, as `Query::bias` wants it
 
         int group() const { return shape.heads / shape.kv_heads; }
+        const float* sink(int head) const { return heads.sinks.empty() ? nullptr : &heads.sinks[head]; }
     };
     struct Rotations {
         Rotary rotary;
         Buffer rows;
     };
     struct Token {
-        int position, page;
+        int position;
+        const int *page, *window_pages;  // of its block
     };
     struct SeenPages {
         const uint8_t* pages[kSegmentPages];
@@ -60,7 +64,8 @@ class Attention {
     };
 
     void add_layer(LayerHeads heads);
-    int place_in_cache(const LayerHeads& heads, KvShape shape);
+    int place_in_cache(const LayerHeads& heads, const HeadShape& shape);
+    uint8_t* stored_page(const Layer& layer, int row, int kv_head) const;
     const Batch& with_own_pages(const Batch& batch);
     void prefetch_slot(const Layer& layer, int kv_head, int row) const;
     SeenPages find_pages(const Layer& layer, int task, int segment) const;
@@ -69,10 +74,9 @@ class Attention {
                        int head) const;
 
     Device& device_;
+    PagePool& pages_;
     bool causal_;
     std::vector<Layer> layers_;
-    std::vector<KvShape> stored_shapes_;
-    KvCache cache_{{}, 0};
     std::vector<Rotations> rotations_;
     std::vector<AttentionPlan> plans_;
 

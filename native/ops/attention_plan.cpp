@@ -12,7 +12,9 @@ void AttentionPlan::make(const Batch& batch) {
     split_rows.clear();
     segment_reads_.clear();
     state_count = 0;
-    for (const Span& span : batch.spans) add_span(span, &batch.pages[span.first_page]);
+    for (const Span& span : batch.spans)
+        add_span(span, group_ == CacheGroup::window ? &batch.window_pages[span.first_window_page]
+                                                    : &batch.pages[span.first_page]);
     share_segments();
 }
 
@@ -21,8 +23,9 @@ void AttentionPlan::make(const Batch& batch) {
 void AttentionPlan::add_span(const Span& span, const int* pages) {
     const bool split = span.rows < rows_per_item_ && span.start + span.rows > kSegment;
     for (int index = 0; index < span.rows; ++index) {
-        const int row = span.first_row + index, visible = span.start + (causal_ ? index + 1 : span.rows);
-        const Sight sight{std::max(0, visible - window_), visible, split ? state_count : -1};
+        const int row = span.first_row + index, position = span.start + index;
+        const int visible = position + (causal_ ? 1 : std::min(span.rows - index, window_));
+        const Sight sight{std::max(0, position + 1 - window_), visible, split ? state_count : -1};
         sights.push_back(sight);
         if (split) {
             split_rows.push_back(row);
@@ -40,17 +43,18 @@ void AttentionPlan::add_span(const Span& span, const int* pages) {
 }
 
 void AttentionPlan::share_segments() {
-    const auto first_page = [](const SegmentRead& read) { return read.pages + read.segment * kSegmentPages; };
+    const size_t entries = size_t(kSegmentPages) * block_pages_;
+    const auto first_page = [&](const SegmentRead& read) { return read.pages + read.segment * entries; };
     std::ranges::sort(segment_reads_, {}, [&](const SegmentRead& read) {
         return std::tuple(*first_page(read), !read.whole, read.row);
     });
     const SegmentRead* leader = nullptr;
     for (const SegmentRead& read : segment_reads_) {
-        const bool joins =
-            leader && leader->segment == read.segment && items.back().readers < rows_per_item_ &&
-            (leader->pages == read.pages ||
-             (leader->whole && read.whole &&
-              std::equal(first_page(read), first_page(read) + kSegmentPages, first_page(*leader))));
+        const bool joins = leader && leader->segment == read.segment &&
+                           items.back().readers < rows_per_item_ &&
+                           (leader->pages == read.pages ||
+                            (leader->whole && read.whole &&
+                             std::equal(first_page(read), first_page(read) + entries, first_page(*leader))));
         if (!joins) {
             leader = &read;
             items.push_back({read.pages, read.segment, read.segment + 1, int(readers.size()), 0});

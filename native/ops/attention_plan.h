@@ -1,7 +1,8 @@
-// How a step's attention is cut into tasks. The layers that have the same window and group size share a plan.
+// How a step's attention is cut into tasks. The layers that have the same window, group size and
+// cache group share a plan.
 #pragma once
 
-#include "runtime/batch.h"
+#include "cache/page_pool.h"
 
 namespace tokenloom {
 
@@ -22,11 +23,15 @@ class AttentionPlan {
         int first_reader, readers;  // in `readers`
     };
 
-    AttentionPlan(bool causal, int window, int rows_per_item)
-        : causal_(causal), window_(window), rows_per_item_(rows_per_item) {}
+    AttentionPlan(bool causal, int window, int rows_per_item, CacheGroup group, int block_pages)
+        : causal_(causal),
+          window_(window),
+          rows_per_item_(rows_per_item),
+          group_(group),
+          block_pages_(block_pages) {}
 
-    bool suits(int window, int rows_per_item) const {
-        return window == window_ && rows_per_item == rows_per_item_;
+    bool suits(int window, int rows_per_item, CacheGroup group) const {
+        return window == window_ && rows_per_item == rows_per_item_ && group == group_;
     }
     // `batch` must outlive the step.
     void make(const Batch& batch);
@@ -48,6 +53,8 @@ class AttentionPlan {
 
     bool causal_;
     int window_, rows_per_item_;
+    CacheGroup group_;
+    int block_pages_;  // entries of a page table for each block
     std::vector<SegmentRead> segment_reads_;
 };
 

@@ -35,6 +35,12 @@ std::vector<int> section_columns(const Matrix& matrix) {
     return by_lane;
 }
 
+bool sections_are_whole_panels(const Matrix& matrix) {
+    for (int index = 0; index + 1 < matrix.sections(); ++index)
+        if (matrix.section(index).outputs() % kPanel) return false;
+    return !matrix.gated();
+}
+
 }  // namespace
 
 void PreparedRows::reserve(size_t line_bytes, size_t row_count) {
@@ -54,19 +60,22 @@ void PreparedRows::release() {
 }
 
 Linear::Linear(std::shared_ptr<Matrix> matrix, RowNorm norm, std::span<const float> bias, bool adds,
-               Activation activation)
+               Activation activation, std::optional<ClampedGate> clamped)
     : matrix_(std::move(matrix)),
       norm_(std::move(norm)),
       epilogue_(matrix_->gated() ? Epilogue::gate
                 : adds           ? Epilogue::add
                                  : Epilogue::store),
-      activation_(activation) {
+      activation_(activation),
+      clamped_(clamped) {
+    if (clamped && (!matrix_->gated() || activation != Activation::none))
+        throw std::invalid_argument("only a gated layer with no activation can be clamped");
     if (norm_.width() != matrix_->width())
         throw std::invalid_argument("a norm does not have its matrix's width");
     if (adds && matrix_->gated()) throw std::invalid_argument("a gated layer cannot add onto its output");
     for (int index = 0; index < matrix_->sections(); ++index)
         stored_panels_ += matrix_->section(index).panels();
-    if (matrix_->joined()) columns_ = section_columns(*matrix_);
+    if (matrix_->joined() && !sections_are_whole_panels(*matrix_)) columns_ = section_columns(*matrix_);
     if (bias.empty()) return;
     if (bias.size() != size_t(matrix_->outputs()))
         throw std::invalid_argument("a bias does not have its matrix's length");
@@ -103,6 +112,29 @@ void Linear::prepare_row(Device& device, const float* row, const PreparedRows::V
                                           scratch);
         else device.kernels.prepare(how, row, lines, index, bf16_copy, scratch);
     }
+}
+
+bool Linear::prepares_like(const Linear& other) const {
+    if (norm_ != other.norm_ || matrix_->sections() != other.matrix_->sections()) return false;
+    for (int index = 0; index < matrix_->sections(); ++index) {
+        const Matrix &ours = matrix_->section(index), &theirs = other.matrix_->section(index);
+        if (ours.format() != theirs.format() || ours.order() || theirs.order()) return false;
+    }
+    return true;
+}
+
+void Linear::copy_row(const PreparedRows::View& from, int source, const PreparedRows::View& into,
+                      int target) const {
+    for (int section = 0; section < matrix_->sections(); ++section) {
+        const Matrix& matrix = matrix_->section(section);
+        const Activations row = section_input(section, from, source),
+                          copy = section_input(section, into, target);
+        for (int chunk = 0, chunks = matrix.chunks(); chunk < chunks; ++chunk)
+            std::memcpy(copy.lines + chunk * copy.stride, row.lines + chunk * row.stride,
+                        matrix.input_chunk_bytes());
+    }
+    into.scales[target] = from.scales[source];
+    into.sums[target] = from.sums[source];
 }
 
 void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared, Deltas deltas) const {
@@ -168,6 +200,7 @@ void Linear::set_epilogue(Product& product, int panel, FloatRows output) const {
     product.panel_index = panel;
     product.epilogue = epilogue_;
     product.activation = activation_;
+    product.clamped = clamped_ ? &*clamped_ : nullptr;
     product.output = output.data + panel * (matrix_->gated() ? kPanel / 2 : kPanel);
     product.output_stride = output.stride;
 }
@@ -189,7 +222,7 @@ Product Linear::product(int stored_panel, const PreparedRows::View& input, int f
                     nullptr,
                     output.stride,
                     {}};
-    if (matrix_->joined()) product.output = output.row(first) + stored_panel * kPanel;
+    if (needs_finishing()) product.output = output.row(first) + stored_panel * kPanel;
     else set_epilogue(product, stored_panel, output.from(first));
     return product;
 }
@@ -218,7 +251,7 @@ void Linear::finish(Device& device, int panel, FloatRows sums, int rows, FloatRo
 
 void Linear::multiply(Device& device, PreparedRows& prepared, FloatRows output, Upcoming upcoming,
                       Deltas deltas) const {
-    if (!matrix_->joined()) return multiply_stored(device, prepared.view, output, upcoming, deltas);
+    if (!needs_finishing()) return multiply_stored(device, prepared.view, output, upcoming, deltas);
     const int rows = prepared.view.rows;
     const FloatRows sums = prepared.reserve_section_outputs(rows, stored_panels_);
     multiply_stored(device, prepared.view, sums, upcoming, {});

@@ -33,17 +33,20 @@ struct Deltas {
 
 class Linear {
   public:
-    // `bias` may be empty.
+    // `bias` may be empty. A gate that is `clamped` has no activation.
     Linear(std::shared_ptr<Matrix> matrix, RowNorm norm, std::span<const float> bias, bool adds,
-           Activation activation);
+           Activation activation, std::optional<ClampedGate> clamped = {});
 
     const Matrix& matrix() const { return *matrix_; }
     bool adds() const { return epilogue_ == Epilogue::add; }
     int input_width() const { return matrix_->width(); }
     int output_width() const { return matrix_->gated() ? matrix_->outputs() / 2 : matrix_->outputs(); }
     Upcoming weights() const { return weights_of(matrix_->section(0)); }
+    // Whether it has sections whose panels are not the layer's own.
+    bool needs_finishing() const { return !columns_.empty(); }
+    bool prepares_like(const Linear& other) const;
 
-    // Each is one job for all threads. A joined matrix takes one more, to finish its sections' products.
+    // Each is one job for all threads. A layer that needs finishing takes one more.
     void prepare(Device& device, FloatRows input, int rows, PreparedRows& prepared, Deltas deltas = {}) const;
     void multiply(Device& device, PreparedRows& prepared, FloatRows output, Upcoming upcoming,
                   Deltas deltas = {}) const;
@@ -52,9 +55,11 @@ class Linear {
     size_t line_bytes(int rows) const;
     void prepare_row(Device& device, const float* row, const PreparedRows::View& into, int index,
                      uint8_t* bf16_copy, uint8_t* scratch) const;
+    void copy_row(const PreparedRows::View& from, int source, const PreparedRows::View& into,
+                  int target) const;
     int stored_panels() const { return stored_panels_; }
     std::span<const uint8_t> stored_panel(int panel) const;
-    // Of the view's rows from `first` to `end`. A joined matrix leaves bare sums, which `finish` takes.
+    // Of the view's rows from `first` to `end`. It leaves bare sums if the layer needs finishing.
     Product product(int stored_panel, const PreparedRows::View& input, int first, int end,
                     FloatRows output) const;
     void finish(Device& device, int panel, FloatRows sums, int rows, FloatRows output,
@@ -82,8 +87,9 @@ class Linear {
     std::vector<float> bias_;
     Epilogue epilogue_;
     Activation activation_;
+    std::optional<ClampedGate> clamped_;
     int stored_panels_ = 0;
-    std::vector<int> columns_;  // joined: where each panel's lanes lie among the sections' outputs
+    std::vector<int> columns_;  // where each panel's lanes lie among the sections' outputs
 };
 
 // Runs it on the calling thread.

@@ -10,26 +10,32 @@ Table::Table(std::shared_ptr<Device> device, const Rows& rows) : device_(std::mo
     rows_.data = static_cast<uint8_t*>(std::memcpy(device_->allocate_weights(bytes), rows.data, bytes));
 }
 
-Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split)
-    : source_(std::move(source)), gains_(gains.begin(), gains.end()), by_(by), split_(std::move(split)) {
+Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split,
+               bool adds)
+    : source_(std::move(source)),
+      gains_(gains.begin(), gains.end()),
+      by_(by),
+      split_(std::move(split)),
+      adds_(adds && !reads_tokens()) {
     const auto* const matrix = std::get_if<0>(&source_);
     if (matrix && ((*matrix)->gated() || (*matrix)->joined()))
         throw std::invalid_argument("a gated or joined matrix is no table");
     count_ = matrix ? (*matrix)->outputs() : std::get<1>(source_)->rows().count;
     if (width() != (matrix ? (*matrix)->width() : std::get<1>(source_)->rows().width))
         throw std::invalid_argument("the gains do not have their table's width");
-    if (split_ && (!embeds() || std::exchange(count_, split_->whole()) != split_->own()))
+    if (split_ && (!reads_tokens() || std::exchange(count_, split_->whole()) != split_->own()))
         throw std::invalid_argument("a split does not fit its embeddings");
 }
 
 std::vector<int> Lookup::indices(const Batch& batch) const {
     constexpr const char* kRefusals[] = {"a token is outside the vocabulary",
-                                         "a position is beyond its table", "a segment is beyond its table"};
+                                         "a position is beyond its table", "a segment is beyond its table",
+                                         "a token is beyond its table"};
     std::vector<int> indices(batch.tokens.size());
     for (const Span& span : batch.spans) {
         for (int row = 0; row < span.rows; ++row) {
             const int position = span.start + row;
-            const int index = by_ == LookupBy::token      ? batch.tokens[span.first_row + row]
+            const int index = reads_tokens()              ? batch.tokens[span.first_row + row]
                               : by_ == LookupBy::position ? position
                                                           : position >= span.second_segment;
             if (index < 0 || index >= count_) throw std::out_of_range(kRefusals[int(by_)]);
@@ -61,7 +67,7 @@ void Lookup::run(Device& device, const Batch& batch, FloatRows output) const {
         float* const values = reinterpret_cast<float*>(scratch + row_scratch_bytes(width()));
         float* const total = output.row(row);
         read(device, picked[row] - (split_ ? split_->first() : 0), values, scratch);
-        if (embeds())
+        if (!adds_)
             for (size_t i = 0; i < gains_.size(); ++i) total[i] = values[i] * gains_[i];
         else
             for (size_t i = 0; i < gains_.size(); ++i) total[i] += values[i] * gains_[i];

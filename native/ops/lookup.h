@@ -1,4 +1,4 @@
-// Rows picked from a table: by token for embeddings, or by position or segment.
+// Rows picked from a table: by token for embeddings, or by position, segment or token id.
 #pragma once
 
 #include <optional>
@@ -20,15 +20,17 @@ class Table {
     Rows rows_;
 };
 
-enum class LookupBy { token, position, segment };
+// `token` is for the embeddings, which a span's own may replace. `id` is for any other table of tokens.
+enum class LookupBy { token, position, segment, id };
 
 class Lookup {
   public:
     using Source = std::variant<std::shared_ptr<Matrix>, std::shared_ptr<Table>>;
 
-    // Each row is multiplied by `gains` as it is read. Tokens' rows replace the output's; others are added.
-    // With a `split`, the source is this shard's run of the embeddings.
-    Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split = {});
+    // Each row is multiplied by `gains` as it is read. Rows of positions and segments are added onto
+    // the output if `adds`. With a `split`, the source is this shard's run of a table of tokens.
+    Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split = {},
+           bool adds = true);
 
     int width() const { return int(gains_.size()); }
     bool embeds() const { return by_ == LookupBy::token; }
@@ -36,6 +38,7 @@ class Lookup {
     void run(Device& device, const Batch& batch, FloatRows output) const;
 
   private:
+    bool reads_tokens() const { return by_ == LookupBy::token || by_ == LookupBy::id; }
     std::vector<int> indices(const Batch& batch) const;
     void read(Device& device, int index, float* values, uint8_t* scratch) const;
     void place_embeds(const Span& span, FloatRows output) const;
@@ -45,6 +48,7 @@ class Lookup {
     std::vector<float> gains_;
     LookupBy by_;
     std::optional<Split> split_;
+    bool adds_;
 };
 
 }  // namespace tokenloom

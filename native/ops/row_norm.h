@@ -14,7 +14,7 @@ class RowNorm {
     explicit RowNorm(std::span<const float> gains, std::optional<float> epsilon = {}, bool centered = false,
                      std::span<const float> shifts = {})
         : width_(int(gains.size())),
-          gains_(padded_vector(gains, width_)),
+          gains_(std::make_shared<std::vector<float>>(padded_vector(gains, width_))),
           epsilon_(epsilon),
           centered_(centered) {
         if (gains.empty()) throw std::invalid_argument("a norm needs a width");
@@ -22,11 +22,12 @@ class RowNorm {
     }
 
     int width() const { return width_; }
+    bool operator==(const RowNorm&) const = default;  // true only of copies
 
     Preparation preparation(Arithmetic arithmetic = Arithmetic::f32) const {
         return {arithmetic,
                 width_,
-                gains_.data(),
+                gains_->data(),
                 epsilon_.has_value(),
                 epsilon_.value_or(0),
                 centered_,
@@ -46,7 +47,8 @@ class RowNorm {
 
   private:
     int width_;
-    std::vector<float> gains_, shifts_;
+    std::shared_ptr<const std::vector<float>> gains_;  // all the experts of a layer may have the same
+    std::vector<float> shifts_;
     std::optional<float> epsilon_;
     bool centered_;
 };

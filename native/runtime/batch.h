@@ -9,6 +9,12 @@
 
 namespace tokenloom {
 
+// The pages that get a sequence's state as it is before a position.
+struct Snapshot {
+    int position;
+    std::vector<int> pages;
+};
+
 // One sequence's share of a step.
 struct Span {
     int first_row, rows;
@@ -18,13 +24,25 @@ struct Span {
     std::span<const float> supplied{};  // one row for each token, for a program with a second input
     int64_t adapter = 0;                // 0 is none
     int second_segment = INT_MAX;       // the first position in segment 1
+    size_t first_window_page = 0;       // index into Batch::window_pages
+    std::vector<int> state{};           // its pages
+    std::vector<Snapshot> snapshots{};
+    bool is_draft = false;  // the state is left as it is, until some of the rows are accepted
 };
 
 struct Batch {
     std::vector<int> tokens;
     std::vector<Span> spans;
-    std::vector<int> pages;    // the spans' page tables, one after another
-    std::vector<int> outputs;  // rows whose results are wanted, ascending
+    std::vector<int> pages;         // the spans' page tables, one after another
+    std::vector<int> outputs;       // rows whose results are wanted, ascending
+    std::vector<int> window_pages;  // as `pages`, with several for each block, and -1 before a span's window
+
+    std::vector<int> positions() const {
+        std::vector<int> by_row;
+        for (const Span& span : spans)
+            for (int row = 0; row < span.rows; ++row) by_row.push_back(span.start + row);
+        return by_row;
+    }
 };
 
 // Float rows, `stride` floats apart.

@@ -1,6 +1,7 @@
 // What an op is to a program, and what the ops of one program share.
 #pragma once
 
+#include "cache/drafts.h"
 #include "cache/retained_rows.h"
 #include "ops/adapter.h"
 #include "ops/attention.h"
@@ -46,7 +47,13 @@ struct Workspace {
         check(value, slots[value.slot].width);
     }
 
+    size_t add_kept_rows() {
+        kept_rows.emplace_back();
+        return kept_rows.size() - 1;
+    }
+
     std::shared_ptr<Device> device;
+    PagePool pages;
     std::vector<Slot> slots;
     std::vector<const Linear*> linears;  // by the number that an adapter gives
     std::optional<Attention> attention;
@@ -54,6 +61,9 @@ struct Workspace {
     Adapters adapters;
     PreparedRows prepared;
     MixtureWorkspace mixture;
+    Drafts drafts;
+    std::vector<Buffer> kept_rows;  // by recurrent layer: its inputs for the drafts
+    Buffer delta_rows;
     Stopwatch stopwatch;
 };
 
@@ -70,6 +80,8 @@ class Op {
     // Called once, as the program is completed. It checks whatever `run` relies on, and reserves its scratch.
     virtual void join(Workspace& work) = 0;
     virtual void run(Workspace& work, const Step& step) const = 0;
+    // Advances the op's states, if it has any, over drafts of the last step.
+    virtual void accept(Workspace&, std::span<const Draft>) const {}
 
     // Whether it needs every row of the batch in its place, rather than only the rows that are outputs.
     virtual bool needs_all_rows() const { return false; }

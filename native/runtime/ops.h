@@ -2,7 +2,8 @@
 #pragma once
 
 #include "ops/lookup.h"
-#include "runtime/op.h"
+#include "runtime/elementwise_ops.h"
+#include "runtime/recurrent_ops.h"
 
 namespace tokenloom {
 
@@ -96,19 +97,26 @@ class LinearOp : public Op {
     int number_ = 0;
 };
 
+// The router reads `routed` if that is given, and otherwise what the experts read.
 class MixtureOp : public Op {
   public:
-    MixtureOp(std::string name, Mixture mixture, Value input, Value total)
-        : name_(std::move(name)), mixture_(std::move(mixture)), input_(input), total_(total) {}
+    MixtureOp(std::string name, Mixture mixture, Value input, Value output, bool adds = true,
+              std::optional<Value> routed = {})
+        : name_(std::move(name)),
+          mixture_(std::move(mixture)),
+          input_(input),
+          routed_(routed.value_or(input)),
+          output_(output),
+          adds_(adds) {}
 
     void join(Workspace& work) override {
-        work.check(input_, mixture_.width());
-        work.check(total_, mixture_.width());
+        work.check(routed_, mixture_.routed_width());
+        for (const Value value : {input_, output_}) work.check(value, mixture_.width());
         work.device->reserve_scratch(mixture_.scratch_bytes());
     }
     void run(Workspace& work, const Step& step) const override {
-        mixture_.run(*work.device, work[input_], work[total_], step.rows, work.prepared, work.mixture,
-                     step.upcoming);
+        mixture_.run(*work.device, work[routed_], work[input_], work[output_], adds_, step.rows,
+                     work.prepared, work.mixture, step.upcoming);
         work.stopwatch.lap(name_);
     }
     std::optional<Upcoming> weights() const override { return mixture_.weights(); }
@@ -116,7 +124,8 @@ class MixtureOp : public Op {
   private:
     std::string name_;
     Mixture mixture_;
-    Value input_, total_;
+    Value input_, routed_, output_;
+    bool adds_;
 };
 
 // `layer` counts the layers that `Program::set_attention` was given. One that reads another's KV has no
@@ -160,7 +169,7 @@ class RetainOp : public Op {
         work.check(input_, input_.width);
         if (work.retained || !(work.attention && work.attention->causal()))
             throw std::invalid_argument("a program retains one value at most, and only in KV pages");
-        work.retained.emplace(input_.width, work.attention->cache().pages());
+        work.retained.emplace(input_.width, work.pages.pages());
     }
     void run(Workspace& work, const Step& step) const override {
         for (const Span& span : step.batch.spans) {

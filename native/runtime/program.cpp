@@ -2,11 +2,27 @@
 
 namespace tokenloom {
 
+void Program::set_groups(GroupSizes sizes, int pages) {
+    if (work_.attention || head_) throw std::logic_error("the cache groups come first");
+    if (pages < 1) throw std::invalid_argument("the cache groups need a page");
+    work_.pages = PagePool(sizes);
+    work_.pages.allocate(pages);
+}
+
+void Program::bound_logits(float scale, std::optional<float> cap) {
+    if (cap && !(*cap > 0)) throw std::invalid_argument("a cap on the logits must be positive");
+    logit_scale_ = scale;
+    logit_cap_ = cap;
+}
+
 void Program::set_attention(bool causal, std::vector<LayerHeads> layers, int pages) {
     if (work_.attention || head_) throw std::logic_error("the attention's layers come once, before the head");
     if (layers.empty() || (causal && pages < 1))
         throw std::invalid_argument("attention needs a layer and a page");
-    work_.attention.emplace(device(), causal, std::move(layers), pages);
+    if (!causal && work_.pages.has_groups())
+        throw std::invalid_argument("cache groups need causal attention");
+    work_.attention.emplace(device(), work_.pages, causal, std::move(layers));
+    if (causal) work_.pages.allocate(pages);
 }
 
 Value Program::add_slot(int width) {
@@ -52,6 +68,7 @@ void Program::forward(const Batch& batch) {
     work_.stopwatch.lap("");
     const int rows = int(batch.tokens.size());
     result_count_ = 0;
+    work_.drafts.clear();
     for (size_t index = 0; index < batch.outputs.size(); ++index) {
         if (batch.outputs[index] <= (index ? batch.outputs[index - 1] : -1) || batch.outputs[index] >= rows) {
             throw std::out_of_range("output rows must ascend within the step");
@@ -59,12 +76,25 @@ void Program::forward(const Batch& batch) {
     }
     check_complete();
     if (keeps_pages()) {
-        run_ops(batch);
+        work_.pages.plan(batch, device().pool);
+        try {
+            run_ops(batch);
+        } catch (...) {
+            work_.drafts.clear();  // the layers have not all kept their rows
+            throw;
+        }
         results_ = work_[head_->input];
     } else {
         run_in_groups(batch);
     }
     result_count_ = int(batch.outputs.size());
+}
+
+void Program::accept(const std::vector<std::pair<int, int>>& counts) {
+    if (!group_sizes().state_pages) return;
+    work_.stopwatch.lap("");
+    const std::vector<Draft> drafts = work_.drafts.accept(counts);
+    for (const auto& op : ops_) op->accept(work_, drafts);
 }
 
 // An encoder's steps are long and its layers thin, so a whole step's rows would leave the caches between
@@ -99,6 +129,7 @@ void Program::run_in_groups(const Batch& batch) {
 int Program::run_ops(const Batch& batch) {
     int rows = int(batch.tokens.size());
     work_.adapters.plan(batch);
+    if (!work_.kept_rows.empty()) work_.drafts.plan(batch);
     if (work_.attention) work_.attention->plan(batch);
     for (Slot& slot : work_.slots) slot.memory.reserve(round_up(rows, 64) * row_stride(slot.width) * 4);
     work_.stopwatch.lap("plan");
@@ -149,12 +180,25 @@ FloatRows Program::logits(int first, int count) {
     if (split) own_logits_.reserve(round_up(count, 256) * row_stride(split->own()) * 4);
     const FloatRows own = split ? FloatRows{own_logits_.data<float>(), row_stride(split->own())} : output;
     head_->linear->multiply(device(), work_.prepared, own, weights_from(0));
+    if (logit_cap_ || logit_scale_ != 1) bound(own, count, head_->linear->output_width());
     work_.stopwatch.lap("head");
     if (split) {
         split->gather(device(), own, count, split->group().shard() ? FloatRows{} : output);
         work_.stopwatch.lap("gather");
     }
     return output;
+}
+
+void Program::bound(FloatRows logits, int rows, int width) {
+    constexpr int kRun = 8192;
+    const int runs = int(ceil_div(width, kRun));
+    const float cap = logit_cap_.value_or(1);
+    device().pool.run(rows * runs, [&](int task, int) {
+        const int first = task % runs * kRun;
+        float* const values = logits.row(task / runs) + first;
+        device().kernels.activate_run(logit_cap_ ? Activation::tanh : Activation::none, values,
+                                      std::min(kRun, width - first), logit_scale_ / cap, cap, values);
+    });
 }
 
 void Program::hidden_states(int first, int count, float* states) {
@@ -168,11 +212,11 @@ void Program::raw_states(int first, int count, float* states) {
     for (int row = 0; row < count; ++row) std::copy_n(input.row(row), width, states + row * width);
 }
 
-KvCache& Program::checked_cache(std::span<const int> pages) {
+PagePool& Program::checked_pool(std::span<const int> pages) {
     check_complete();
     if (!keeps_pages()) throw std::out_of_range("the model keeps no KV pages");
-    for (const int page : pages) work_.attention->cache().check(page);
-    return work_.attention->cache();
+    for (const int page : pages) work_.pages.check(page);
+    return work_.pages;
 }
 
 void Program::retained(std::span<const int> pages, int start, int count, float* rows) {
@@ -180,46 +224,58 @@ void Program::retained(std::span<const int> pages, int start, int count, float* 
         throw std::out_of_range("the positions outrun their pages");
     for (int row = 0; row < count; ++row) {
         const int position = start + row;
-        checked_cache(pages.subspan(position / kPanel, 1));
+        checked_pool(pages.subspan(position / kPanel, 1));
         work_.retained.value().read(pages[position / kPanel], position,
                                     rows + size_t(row) * retained_width());
     }
 }
 
 void Program::copy_page(int source, int target) {
-    checked_cache({}).copy(source, target, device().pool);
+    checked_pool({}).copy(source, target, device().pool);
     if (work_.retained) work_.retained->copy(source, target);
 }
 
-size_t Program::page_bytes() {
-    return checked_cache({}).page_bytes() + (work_.retained ? work_.retained->page_bytes() : 0);
+size_t Program::row_bytes(CacheGroup group) {
+    const bool retains = work_.retained && group == CacheGroup::full;
+    return checked_pool({}).row_bytes(group) + (retains ? work_.retained->page_bytes() : 0);
 }
 
-void Program::read_pages(std::span<const int> pages, uint8_t* rows) {
-    const KvCache& cache = checked_cache(pages);
-    const size_t bytes = page_bytes();
-    device().pool.run(int(pages.size()), [&](int index, int) {
+size_t Program::row_count(std::span<const int> pages, CacheGroup group) {
+    const size_t each = checked_pool(pages).page_count(group);
+    if (!each) throw std::invalid_argument("the model has no such cache group");
+    if (pages.size() % each) throw std::invalid_argument("the pages are not whole blocks or states");
+    return pages.size() / each;
+}
+
+void Program::read_pages(std::span<const int> pages, uint8_t* rows, CacheGroup group) {
+    const size_t bytes = row_bytes(group), own_bytes = work_.pages.row_bytes(group);
+    device().pool.run(int(row_count(pages, group)), [&](size_t index, int) {
         uint8_t* const row = rows + index * bytes;
-        cache.read(pages[index], row);
-        if (work_.retained) std::ranges::copy(work_.retained->bytes(pages[index]), row + cache.page_bytes());
+        work_.pages.read(group, &pages[index * work_.pages.page_count(group)], row);
+        if (bytes > own_bytes) std::ranges::copy(work_.retained->bytes(pages[index]), row + own_bytes);
     });
 }
 
-void Program::write_pages(std::span<const int> pages, const uint8_t* rows) {
-    KvCache& cache = checked_cache(pages);
-    const size_t bytes = page_bytes();
-    for (const int page : pages) cache.touch(page, device().pool);
-    device().pool.run(int(pages.size()), [&](int index, int) {
+void Program::write_pages(std::span<const int> pages, const uint8_t* rows, CacheGroup group) {
+    const size_t count = row_count(pages, group), each = work_.pages.page_count(group);
+    const size_t bytes = row_bytes(group), own_bytes = work_.pages.row_bytes(group);
+    for (size_t index = 0; index < count; ++index)
+        work_.pages.claim(group, &pages[index * each], device().pool);
+    device().pool.run(int(count), [&](size_t index, int) {
         const uint8_t* const row = rows + index * bytes;
-        cache.write(pages[index], row);
-        if (work_.retained)
-            std::copy(row + cache.page_bytes(), row + bytes, work_.retained->bytes(pages[index]).begin());
+        work_.pages.write(group, &pages[index * each], row);
+        if (bytes > own_bytes)
+            std::copy(row + own_bytes, row + bytes, work_.retained->bytes(pages[index]).begin());
     });
 }
 
 void Program::release() {
     result_count_ = 0;
     for (Slot& slot : work_.slots) slot.memory.release();
+    work_.pages.release();
+    work_.drafts.clear();
+    for (Buffer& rows : work_.kept_rows) rows.release();
+    work_.delta_rows.release();
     if (work_.attention) work_.attention->release();
     if (work_.retained) work_.retained->release();
     work_.adapters.release();

@@ -12,19 +12,25 @@ from tokenloom._graph.ops import (
     Activate,
     Add,
     Attend,
+    ClampedGate,
     Columns,
     Concatenate,
+    Convolve,
+    DeltaRule,
     Embed,
     Experts,
     Linear,
     Lookup,
     Multiply,
+    MultiplyRuns,
     Norm,
     Normalize,
     Projection,
     Retain,
     Rotate,
     Route,
+    Scale,
+    ScaleByPosition,
     StoreKv,
     Supplied,
 )
@@ -36,6 +42,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
 }
 
 
@@ -103,11 +110,41 @@ def rotated(x, rope):
     return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
 
-def routed(scores, chosen, renormalize):
+def routed(scores, chosen, renormalize, scoring="softmax", choice_bias=None, epsilon=0, gains=None):
     """Each expert's share of each row."""
     shares = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
-    np.put_along_axis(shares, np.argsort(-scores, kind="stable")[:, chosen:], 0, 1)
-    return shares / shares.sum(1, keepdims=True) if renormalize else shares
+    if scoring == "sigmoid":
+        shares = ACTIVATIONS["sigmoid"](scores)
+    ranked = scores if choice_bias is None else shares + choice_bias
+    np.put_along_axis(shares, np.argsort(-ranked, kind="stable")[:, chosen:], 0, 1)
+    shares = shares / (shares.sum(1, keepdims=True) + epsilon) if renormalize else shares
+    return shares if gains is None else shares * gains
+
+
+def convolved(op, x):
+    taps = op.taps.shape[1]
+    padded = np.concatenate([np.zeros((taps - 1, op.width)), x])
+    total = sum(padded[tap : tap + len(x)] * op.taps[:, tap] for tap in range(taps))
+    return total if op.bias is None else total + op.bias
+
+
+def delta_rule(op, values, queries, keys, decay, write):
+    heads = op.width // op.value_dim
+
+    def by_value_head(x):
+        x = x.reshape(len(x), -1, op.key_dim)
+        x, times = x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6), heads // x.shape[1]
+        return np.tile(x, (1, times, 1)) if op.cycles_keys else np.repeat(x, times, 1)
+
+    queries, keys = by_value_head(queries) * op.key_dim**-0.5, by_value_head(keys)
+    decay, write = np.exp(op.rates * np.logaddexp(0, decay + op.decay_bias)), ACTIVATIONS["sigmoid"](write)
+    state, results = np.zeros((heads, op.key_dim, op.value_dim)), []
+    for token, value in enumerate(values.reshape(len(values), heads, -1)):
+        state *= decay[token, :, None, None]
+        change = write[token, :, None] * (value - np.einsum("hkv,hk->hv", state, keys[token]))
+        state += np.einsum("hk,hv->hkv", keys[token], change)
+        results.append(np.einsum("hkv,hk->hv", state, queries[token]).ravel())
+    return np.array(results)
 
 
 class Oracle:
@@ -131,6 +168,8 @@ class Oracle:
                 return rows
             case Supplied():
                 return span.supplied.astype(float)
+            case Lookup(table, "token"):
+                return table.values[span.tokens].astype(float)
             case Lookup(table, by):
                 segments = np.arange(count) >= (count if span.second_segment is None else span.second_segment)
                 return table.values[np.arange(count) if by == "position" else segments.astype(int)]
@@ -142,6 +181,16 @@ class Oracle:
                 return x + others[0]
             case Multiply():
                 return x * others[0]
+            case MultiplyRuns():
+                return x * np.repeat(others[0], op.width // op.factors.width, 1)
+            case Scale():
+                return x * op.factor
+            case ScaleByPosition():
+                return x * (1 + op.gain * np.log1p(np.arange(count) // op.period))[:, None]
+            case Convolve():
+                return convolved(op, self._summed(x, op.taps.shape[1] + 1))
+            case DeltaRule():
+                return delta_rule(op, *(self._summed(each, op.key_dim) for each in (x, *others)))
             case Activate():
                 return ACTIVATIONS[op.activation](x)
             case Normalize():
@@ -156,9 +205,10 @@ class Oracle:
                 return self._attend(op, self._bfloat16(_as_heads(x, op.kv.dim)), *others[0])
             case Route():
                 bias = 0 if op.router.bias is None else op.router.bias
-                return routed(x @ op.router.weight.values.T + bias, op.chosen, op.renormalize)
+                options = op.chosen, op.renormalize, op.scoring, op.choice_bias, op.epsilon, op.gains
+                return routed(self._summed(x, x.shape[1]) @ op.router.weight.values.T + bias, *options)
             case Experts():
-                results = [self._expert(x, expert) for expert in op.experts]
+                results = [self._expert(x, expert, op.activation) for expert in op.experts]
                 return np.einsum("re,erw->rw", others[0], results)
             case Retain():
                 return x
@@ -171,14 +221,24 @@ class Oracle:
         if op.distance_bias is not None:
             reach = op.distance_bias.shape[1] // 2
             scores += op.distance_bias[:, np.clip(-age, -reach, reach) + reach]
-        if op.causal:
-            scores[:, (age < 0) | (age >= (op.window or len(age)))] = -np.inf
-        weights = self._bfloat16(np.exp(scores - scores.max(-1, keepdims=True)))
-        return _from_heads(weights / weights.sum(-1, keepdims=True) @ values)
+        scores[:, ((age < 0) & op.causal) | (abs(age) >= (op.window or len(age)))] = -np.inf
+        peaks = scores.max(-1, keepdims=True)
+        weights = self._bfloat16(np.exp(scores - peaks))
+        sunk = 0 if op.sinks is None else np.exp(op.sinks[:, None, None] - peaks)
+        return _from_heads(weights / (weights.sum(-1, keepdims=True) + sunk) @ values)
 
-    def _expert(self, x, expert):
-        inner = ACTIVATIONS["silu"](self._project(x, expert.gate)) * self._project(x, expert.up)
+    def _expert(self, x, expert, activation):
+        gate, up = self._project(x, expert.gate), self._project(x, expert.up)
+        if isinstance(activation, ClampedGate):
+            gate, up = np.minimum(gate, activation.limit), np.clip(up, -activation.limit, activation.limit)
+            inner = gate * ACTIVATIONS["sigmoid"](activation.sharpness * gate) * (up + 1)
+        else:
+            inner = ACTIVATIONS[activation](gate) * up
         return self._project(inner, expert.down)
+
+    def _summed(self, x, terms):
+        """As if a float32 sum of so many terms had been rounded."""
+        return self._rounding.float32(x, terms) if self._rounding else x
 
     def _project(self, x, projection):
         inputs = self._rounding.inputs(x) if self._rounding else x

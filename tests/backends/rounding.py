@@ -34,12 +34,15 @@ class Rounding:
     def bfloat16(self, values):
         return values * (1 + self._noise(values, BFLOAT16))
 
+    def float32(self, values, times):
+        return values * (1 + self._noise(values, FLOAT32 * times**0.5))
+
     def inputs(self, rows, precision=None):
         precision, width = precision or self.precision, rows.shape[-1]
         if precision == "bf16":
             return self.bfloat16(rows)
         if precision in ("f32", "f16"):  # the sum is rounded once for each input
-            return rows * (1 + self._noise(rows, FLOAT32 * width**0.5))
+            return self.float32(rows, width)
         if precision == "blocks":
             largest = np.maximum.reduceat(np.abs(rows), np.arange(0, width, 32), axis=-1)
             return rows + largest[..., np.arange(width) // 32] * self._noise(rows, _UNIFORM / 127)

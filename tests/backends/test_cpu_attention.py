@@ -15,7 +15,10 @@ from tokenloom._graph.ops import (
     Linear,
     Rope,
     Rotate,
+    ScaleByPosition,
+    StoreKv,
     Supplied,
+    split,
 )
 
 PLAIN = Heads(4, 2, 18)
@@ -27,6 +30,8 @@ CASES = {
     "norms": replace(PLAIN, rope=ROPE, query_norm=Parts(2).norm(18), key_norm=Parts(3).norm(18)),
     "many heads of odd size": Heads(50, 1, 5, window=40),
     "bias by distance": replace(PLAIN, distance_bias=Parts(4).floats(4, 41)),
+    "sinks": replace(PLAIN, window=300, sinks=np.float32([-3, 0, 2, 5])),
+    "heads of 512": Heads(2, 1, 512, Rope((1.0, 0.1, *[0.0] * 254))),
     **{f"window {size}": replace(PLAIN, window=size) for size in (1, 2, 32, 100, 256, 257, 300)},
 }
 ENCODER = replace(PLAIN, causal=False)
@@ -44,7 +49,7 @@ def sequence(heads, length, seed=0):
 
 @pytest.mark.parametrize("heads", CASES.values(), ids=CASES)
 def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads):
-    graph, span = attending(heads), sequence(heads, 300 if heads.queries > 4 else 800)
+    graph, span = attending(heads), sequence(heads, 300 if heads.queries * heads.dim > 72 else 800)
     found = states(load(graph), span)
     assert_matches(found, graph, span, "f32")
     for size, threads in [(1, 1), (7, 2), (61, 3)]:
@@ -120,6 +125,29 @@ def test_an_encoder_sees_its_whole_span_and_nothing_else():
     assert runner.hidden_states(0, 3).tobytes() == np.concatenate(alone)[[0, 40, 899]].tobytes()
 
 
+@pytest.mark.parametrize("window", [1, 8, 65, 300])
+def test_an_encoders_window_reaches_both_ways(window):
+    graph = attending(replace(ENCODER, window=window))
+    spans = [sequence(ENCODER, length, seed=length) for length in (40, 700)]
+    alone = [states(load(graph), span) for span in spans]
+    for found, span in zip(alone, spans, strict=True):
+        assert_matches(found, graph, span, "f32")
+    assert states(load(graph, threads=3), *spans).tobytes() == np.concatenate(alone).tobytes()
+
+
+@pytest.mark.parametrize("scales_first", [False, True])
+def test_queries_may_be_scaled_on_either_side_of_their_rope(scales_first):
+    queries, keys, values = split(Supplied(144), [72, 36, 36])
+    if scales_first:
+        queries = Rotate(ScaleByPosition(queries, 16, 0.3), 18, ROPE)
+    else:
+        queries = ScaleByPosition(Rotate(queries, 18, ROPE), 16, 0.3)
+    graph, span = Graph(Attend(queries, StoreKv(Rotate(keys, 18, ROPE), values, 18))), sequence(PLAIN, 100)
+    found = states(load(graph), span)
+    assert_matches(found, graph, span, "f32")
+    assert in_chunks(load(graph, threads=2), span, 7).tobytes() == found.tobytes()
+
+
 def test_an_encoder_keeps_no_pages_and_cannot_go_on():
     assert CpuBackend(open_device(1), attending(ENCODER), None).page_bytes() == 0
     with pytest.raises(IndexError, match="start at 0"):
@@ -131,7 +159,7 @@ def test_an_encoder_keeps_no_pages_and_cannot_go_on():
     [
         replace(PLAIN, rope=Rope((1.0,) * 10)),
         replace(PLAIN, window=0),
-        replace(ENCODER, window=8),
+        replace(PLAIN, sinks=Parts().floats(3)),
         replace(PLAIN, key_norm=Parts().norm(17)),
         replace(PLAIN, distance_bias=Parts().floats(4, 6)),
     ],

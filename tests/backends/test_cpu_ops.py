@@ -24,12 +24,15 @@ from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Activate,
     Add,
+    ClampedGate,
     Embed,
     Expert,
+    Experts,
     Linear,
     Lookup,
     Normalize,
     Projection,
+    Route,
     Supplied,
     gated,
 )
@@ -187,3 +190,37 @@ def test_a_mixture_gives_a_row_the_same_bits_among_any_others(quantization):
     assert np.isfinite(together).all()
     for size in (1, 50):
         assert in_chunks(load(graph, quantization), span, size)[sound].tobytes() == together.tobytes()
+
+
+@pytest.mark.parametrize("activation", ["gelu_tanh", ClampedGate(0.8, 1.702)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scoring": "sigmoid", "choice_bias": Parts(2).floats(19, scale=0.3), "epsilon": 0.2},
+        {"choice_bias": Parts(2).floats(19, scale=0.1), "gains": Parts(3).floats(19)},
+    ],
+    ids=["sigmoid", "gains"],
+)
+def test_a_router_with_options_and_an_input_of_its_own(activation, options):
+    (_, experts, *choice), norm = mixture_and_norm()
+    x, parts = Supplied(70), Parts(4)
+    routed_rows = Normalize(Linear("f", x, [parts.projection(33, 70)]), parts.norm(33))
+    route = Route(routed_rows, parts.projection(19, 33), *choice, **options)
+    graph = Graph(Experts("experts", Normalize(x, norm), route, experts, activation))
+    span = supplying(Parts(1).floats(60, 70))
+    found = states(load(graph, threads=2), span)
+    assert_matches(found, graph, span, "f32")
+    assert in_chunks(load(graph), span, 1).tobytes() == found.tobytes()
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.25, None), (1.0, 5.0), (3.0, 30.0)])
+def test_logits_are_scaled_and_then_capped(scale, cap):
+    def logits(**options):
+        runner = load(Graph(Supplied(16), None, Parts().weight(8203, 16), **options), threads=2)
+        runner.forward([supplying(Parts(1).floats(3, 16))], [0, 2])
+        return runner.logits(0, 2).astype(float)
+
+    scaled = logits() * scale
+    wanted = cap * np.tanh(scaled / cap) if cap else scaled
+    # The bounds of `test_an_activation_is_exact_to_a_millionth`.
+    np.testing.assert_allclose(logits(logit_scale=scale, logit_cap=cap), wanted, 5e-7, 5e-7 * (cap or 0))

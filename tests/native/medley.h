@@ -54,7 +54,7 @@ class Medley {
         // Windows that start before a segment's end and after it, both for long spans and for split ones.
         for (const auto& [start, rows] : {std::pair(0, 250), {250, 30}, {280, 2}, {282, 43}, {325, 2}})
             step({{0, rows, start, 0}});
-        std::vector<uint8_t> page(program_.page_bytes());
+        std::vector<uint8_t> page(program_.row_bytes());
         program_.read_pages(std::array{9}, page.data());
         for (const uint8_t byte : page) digest_.add(byte);
         program_.write_pages(std::array{15}, page.data());

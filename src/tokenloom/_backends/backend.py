@@ -45,6 +45,9 @@ class ShardBackend(Backend, Protocol):
     def head_bytes(self, dim: int) -> list[int]:
         """A row of `read_pages` has these blocks for each layer, each with so many bytes for every head."""
 
+    def take_groups_of(self, whole: Graph) -> list[int]:
+        """Take on the whole model's `cache_groups`. Returns the bytes of each recurrent op's state there."""
+
 
 def refusal(device: str, op: Op, detail: str = "") -> StartupError:
     return StartupError(f"--device {device} cannot run this model's {type(op).__name__} op{detail}.")

@@ -6,6 +6,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tokenloom._backends.backend import Backend, ShardBackend
 from tokenloom._backends.runner import Runner
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.sharding import Shard
+from tokenloom._protocol.cache_groups import CacheGroups, Group
 from tokenloom._protocol.config import EngineConfig, Quantization
 
 _GATHER_BYTES = 8 << 20  # half holds a row of a million logits; a larger step is gathered in pieces
@@ -75,22 +77,33 @@ def join_shards(config: EngineConfig, meeting: Meeting) -> Callable[[EngineConfi
 
 
 class PageLayout:
-    """Where each shard's KV heads lie in a row of the whole model's `read_pages`."""
+    """Where each shard's heads lie in a row of the whole model's `read_pages`."""
 
-    def __init__(self, blocks: Sequence[Sequence[int]]) -> None:
-        """A row is the blocks in turn, and each block is so many bytes from each shard in turn."""
-        self.shard_bytes = [sum(sizes) for sizes in zip(*blocks, strict=True)]
-        self.page_bytes = sum(self.shard_bytes)
-        self._blocks = np.array(blocks)
+    def __init__(self, blocks: Sequence[Sequence[int] | int], shards: int) -> None:
+        """A row is the blocks in turn. Each is so many bytes from each shard, or bytes that all have."""
+        self._columns: list[list[slice]] = [[] for _ in range(shards)]
+        end = 0
+        for block in blocks:
+            if isinstance(block, int):
+                runs = [slice(end, end := end + block)] * shards
+            else:
+                runs = [slice(*pair) for pair in pairwise(accumulate(block, initial=end))]
+                end += sum(block)
+            for columns, run in zip(self._columns, runs, strict=True):
+                columns.append(run)
+        self.row_bytes = end
 
     def join(self, shards: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-        ends = self._blocks.cumsum(axis=0)[:-1].T
-        pieces = [np.split(rows, cuts, axis=1) for rows, cuts in zip(shards, ends, strict=True)]
-        return np.concatenate([piece for block in zip(*pieces, strict=True) for piece in block], axis=1)
+        whole = np.empty((len(shards[0]), self.row_bytes), np.uint8)
+        for rows, columns in zip(shards, self._columns, strict=True):
+            end = 0
+            for run in columns:
+                first, end = end, end + run.stop - run.start
+                whole[:, run] = rows[:, first:end]
+        return whole
 
     def split(self, rows: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        pieces, count = np.split(rows, self._blocks.cumsum()[:-1], axis=1), len(self.shard_bytes)
-        return [np.concatenate(pieces[shard::count], axis=1) for shard in range(count)]
+        return [np.hstack([rows[:, :0], *(rows[:, run] for run in columns)]) for columns in self._columns]
 
 
 class ShardedBackend:
@@ -104,13 +117,15 @@ class ShardedBackend:
         self._weights, self.named = shard.weights, shard.named
         self.threads, self.isa, self.numerics = own.threads, own.isa, own.numerics
         self.saves_packed_weights = own.saves_packed_weights
-        self.pages = PageLayout(
-            [
-                [size * each for each in heads]
-                for heads, dim in shard.kv_layers
-                for size in own.head_bytes(dim)
-            ]
-        )
+        blocks: dict[Group, list[Sequence[int] | int]] = {"full": [], "window": [], "state": []}
+        for size, split in zip(own.take_groups_of(graph), shard.recurrent_layers, strict=True):
+            blocks["state"].append([size // sum(split) * each for each in split] if split else size)
+        layers = own.cache_groups().layers
+        for layer, (heads, dim) in enumerate(shard.kv_layers):
+            group = layers[layer][0] if layers else "full"
+            blocks[group] += [[size * each for each in heads] for size in own.head_bytes(dim)]
+        self.layouts = {group: PageLayout(each, count) for group, each in blocks.items()}
+        self._count = count
 
     def companion(self, graph: Graph, quantization: Quantization | None) -> Backend:
         """It stays whole, on the shard that loads it."""
@@ -122,14 +137,19 @@ class ShardedBackend:
         if not self._own.has_own_memory:
             return available
         spare = available - self._own.weight_bytes()  # the first shard is the largest, so it decides
-        return max(self.weight_bytes() + spare * self.pages.page_bytes // self.pages.shard_bytes[0], 0)
+        return max(self.weight_bytes() + spare * self.page_bytes() // self._own.page_bytes(), 0)
 
     def weight_bytes(self) -> int:
         whole = sum(math.prod(weight.whole.shape) for weight in self._weights)
         return self._own.weight_bytes() * whole // sum(math.prod(weight.shape) for weight in self._weights)
 
     def page_bytes(self) -> int:
-        return self.pages.page_bytes
+        if self.cache_groups() == CacheGroups():
+            return self.layouts["full"].row_bytes
+        return self._own.page_bytes() * self._count  # the first shard's are the largest
+
+    def cache_groups(self) -> CacheGroups:
+        return self._own.cache_groups()
 
     def fingerprint(self) -> str:
         """Equal on two shards if they are about to read the same matrices."""

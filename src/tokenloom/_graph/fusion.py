@@ -13,13 +13,17 @@ from tokenloom._graph.ops import (
     Activation,
     Add,
     Attend,
+    ClampedGate,
     Columns,
+    Convolve,
+    DeltaRule,
     Expert,
     Experts,
     Gather,
     Linear,
     Lookup,
     Multiply,
+    MultiplyRuns,
     Norm,
     Normalize,
     Op,
@@ -47,6 +51,20 @@ class Heads:
     query_norm: Norm | None = None  # of each head, before the rope; neither centered nor biased
     key_norm: Norm | None = None
     distance_bias: Floats | None = None
+    sinks: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The fields of a `Route`, without its input."""
+
+    router: Projection
+    chosen: int
+    renormalize: bool
+    scoring: Literal["softmax", "sigmoid"]
+    choice_bias: Floats | None
+    epsilon: float
+    gains: Floats | None
 
 
 class Accumulating(Op):
@@ -68,14 +86,30 @@ class Product(Accumulating):
 
 
 class Mixture(Accumulating):
-    onto: Op
     name: str
     x: Op
     norm: Norm | None
-    router: Projection
+    routed: Op | None  # what the router reads, if that is not what the experts read
+    routed_norm: Norm | None
+    routing: Routing
     experts: Sequence[Expert]
-    chosen: int
-    renormalize: bool
+    activation: Activation | ClampedGate
+
+
+class Multiplication(Accumulating):
+    """norm(x) * activation(factors), where each factor multiplies an equal run of columns."""
+
+    x: Op
+    norm: Norm | None
+    factors: Op
+    activation: Activation | None
+
+
+class Convolution(Op):
+    x: Op
+    taps: Floats
+    bias: Floats | None
+    activation: Activation | None = None
 
 
 class Copy(Accumulating):
@@ -105,7 +139,11 @@ class Attention(Op):
 
 
 def fuse(graph: Graph) -> Graph:
-    if len({op.causal for op in graph.ops if isinstance(op, Attend)}) > 1:
+    is_recurrent = any(isinstance(op, Convolve | DeltaRule) for op in graph.ops)
+    causalities = {op.causal for op in graph.ops if isinstance(op, Attend)}
+    if is_recurrent and False in causalities:
+        raise StartupError("A model with both recurrent layers and bidirectional attention is not supported.")
+    if len(causalities) > 1:
         raise StartupError("A model with both causal and bidirectional attention is not supported.")
     return _copy_before_overwriting(graph.rewrite(_Fuser(graph).fused))
 
@@ -127,10 +165,18 @@ class _Fuser:
             case Linear():
                 x, norm = self._before_norm(op.x)
                 return Product(None, op.name, new(x), norm, op.parts)
-            case Activate(Linear() as linear) if self._read_once(linear):
+            case Activate(Linear() as linear) if self._read_once(linear) and op.activation != "sigmoid":
                 return replace(cast(Product, new(linear)), activation=op.activation)
             case Multiply(Activate(Columns(linear), activation)) if self._is_gated(op, linear):
                 return replace(cast(Product, new(linear)), activation=activation, gated=True)
+            case Multiply(Activate() as factors, x) | Multiply(x, factors) | MultiplyRuns(x, factors):
+                return self._multiplication(x, factors, new)
+            case Convolve():
+                return Convolution(new(op.x), op.taps, op.bias)
+            case Activate(Convolve() as convolve) if self._read_once(convolve):
+                return replace(cast(Convolution, new(convolve)), activation=op.activation)
+            case Experts():
+                return self._mixture(op, new)
             case Normalize():
                 return Copy(None, new(op.x), op.norm)
             case Add():
@@ -143,26 +189,42 @@ class _Fuser:
         match (x, new(x)) if self._read_once(x) else None:
             case _, Product(onto=None, activation=None) | Copy(onto=None) as fused:
                 return replace(fused, onto=total)
-            case Lookup(table, by), _:
+            case _, Mixture(onto=None) | Multiplication(onto=None) as larger:
+                return replace(larger, onto=total)
+            case Lookup(table, "position" | "segment" as by), _:
                 return AddLookup(total, table, by)
             case Gather(own, widths), _:
                 return AddGather(total, new(own), widths)
-            case Experts(name, rows, Route() as route, experts), _ if route.x is rows:
-                rows, norm = self._before_norm(rows)
-                choice = route.chosen, route.renormalize
-                return Mixture(total, name, new(rows), norm, route.router, experts, *choice)
         return Copy(total, new(x))
+
+    def _multiplication(self, x: Op, factors: Op, new: Callable[[Op], Op]) -> Op:
+        fused = Multiplication(None, new(x), None, new(factors), None)
+        if isinstance(x, Normalize) and self._read_once(x):
+            fused = replace(fused, x=new(x.x), norm=x.norm)
+        if isinstance(activated := fused.factors, Activate) and self._read_once(factors):
+            fused = replace(fused, factors=activated.x, activation=activated.activation)
+        return fused
+
+    def _mixture(self, op: Experts, new: Callable[[Op], Op]) -> Op:
+        route = op.route
+        (x, norm), (routed, routed_norm) = self._before_norm(op.x), self._before_norm(route.x)
+        scoring = route.scoring, route.choice_bias, route.epsilon, route.gains
+        routing = Routing(route.router, route.chosen, route.renormalize, *scoring)
+        apart = None if route.x is op.x else new(routed)
+        return Mixture(None, op.name, new(x), norm, apart, routed_norm, routing, op.experts, op.activation)
 
     def _attention(self, op: Attend, new: Callable[[Op], Op]) -> Op:
         kv = op.kv
         queries, query_norm, rope = self._before_rope(op.queries, kv.dim)
-        counts = op.width // kv.dim, kv.heads, kv.dim
-        heads = Heads(*counts, rope, op.scale, op.window, op.causal, query_norm, None, op.distance_bias)
+        keys, key_norm, key_rope = self._before_rope(kv.keys, kv.dim)
+        if key_rope != rope and kv not in self._owners:  # the kernel turns both or neither
+            queries, query_norm = (op.queries, None) if rope else (queries, query_norm)
+            keys, key_norm = (kv.keys, None) if key_rope else (keys, key_norm)
+            rope = None
+        counts, scores = (op.width // kv.dim, kv.heads, kv.dim), (op.distance_bias, op.sinks)
+        heads = Heads(*counts, rope, op.scale, op.window, op.causal, query_norm, None, *scores)
         if kv in self._owners:
             return Attention(new(queries), None, self._owners[kv], heads)
-        keys, key_norm, key_rope = self._before_rope(kv.keys, kv.dim)
-        if key_rope != rope:
-            return op.with_inputs(new)
         stored = new(keys), new(kv.values)
         self._owners[kv] = Attention(new(queries), stored, None, replace(heads, key_norm=key_norm))
         return self._owners[kv]
@@ -187,6 +249,7 @@ class _Fuser:
         return (
             isinstance(linear, Linear)
             and isinstance(values, Columns)
+            and cast(Activate, op.x).activation != "sigmoid"
             and [part.weight.shape[0] for part in linear.parts] == [op.width, op.width]
             and self._readers[linear] == [gates, values]
             and (gates.first, values.first) == (0, op.width)

@@ -159,6 +159,11 @@ class Multiply(Elementwise):
     x: Op
     y: Op
 
+    def __post_init__(self) -> None:
+        if self.x.width != self.y.width:
+            raise ValueError("The factors of a product differ in width.")
+        self.width = self.x.width
+
 
 class MultiplyRuns(Op):
     """Each column of `factors` multiplies an equal run of `x`: a head, or with one column the whole row."""
@@ -276,6 +281,19 @@ class DeltaRule(Op):
     decay_bias: Floats
     # Value head i takes key head i % count, as in a GGUF file. Otherwise a key head serves consecutive ones.
     cycles_keys: bool = False
+    own_key_heads: Sequence[int] = ()  # in a shard's graph: the key head of each value head that it has
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.value_dim
+
+    @property
+    def key_heads(self) -> Sequence[int]:
+        """For each value head, the one whose key and query it takes."""
+        count, heads = self.keys.width // self.key_dim, self.heads
+        return self.own_key_heads or [
+            head % count if self.cycles_keys else head * count // heads for head in range(heads)
+        ]
 
 
 class Route(Op):

@@ -1,13 +1,13 @@
 """Tensor parallelism, as a pass that turns a model's graph into one shard's.
 
-Every matrix is split by outputs and attention by KV heads. A value stays split for as long as its readers
-can work on a part, and is gathered for the first that cannot. No sum is ever split, so the bits are those
-of the whole model.
+Every matrix is split by outputs, attention by KV heads, and a delta rule by value heads. A value stays
+split for as long as its readers can work on a part, and is gathered for the first that cannot. No sum is
+ever split, so the bits are those of the whole model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -17,11 +17,14 @@ from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Attend,
     Columns,
+    Convolve,
+    DeltaRule,
     Embed,
     Expert,
     Experts,
     Gather,
     Linear,
+    Lookup,
     Op,
     Projection,
     StoreKv,
@@ -89,6 +92,7 @@ class Shard:
         self.weights: list[ShardWeight] = []
         self.named: dict[str, ShardWeight] = {}  # by `Projection.name`
         self.kv_layers: list[tuple[Widths, int]] = []  # each one's heads, and their size
+        self.recurrent_layers: list[Widths | None] = []  # each one's heads; None if all shards run it whole
         self._index, self._count, self._readers = index, count, whole.readers
         self._wanted = self._wanted_widths(whole)
         self._wholes: dict[Op, Op] = {}
@@ -96,26 +100,29 @@ class Shard:
         self._tables: dict[int, ShardWeight] = {}
         for op in whole.ops:
             self._rewrite(op)
-        self.graph = Graph(self._whole(whole.final), whole.norm, self._table(whole.output))
+        self.graph = replace(whole, final=self._whole(whole.final), output=self._table(whole.output))
 
     def _wanted_widths(self, graph: Graph) -> dict[Op, Widths]:
-        """Attention decides how its inputs are split, and so do the ops that lead to them."""
+        """Ops with heads decide how their inputs are split, and so do the ops that lead to them."""
         wanted: dict[Op, Widths] = {}
         for op in reversed(graph.ops):
             if isinstance(op, Attend):
                 wanted.setdefault(op.queries, self._by_heads(op.queries, op.kv))
                 for x in op.kv.inputs():
                     wanted.setdefault(x, self._by_heads(x, op.kv))
+            elif isinstance(op, DeltaRule) and (heads := self._value_heads(op)):
+                for x in (op.decay, op.write):
+                    wanted.setdefault(x, heads)
             elif _can_split(op, wanted.get(op)):
                 for x in op.inputs():
                     wanted.setdefault(x, wanted[op])
         return wanted
 
     def _rewrite(self, op: Op) -> None:
-        if op in self._parts:  # the columns of a product that has been split for them
+        if op in self._parts or op in self._wholes:  # the columns of a product that has been split for them
             return
         match op:
-            case Embed():
+            case Embed() | Lookup(by="token"):
                 self._wholes[op] = replace(op, table=self._table(op.table))
             case Linear():
                 self._linear(op)
@@ -127,6 +134,12 @@ class Shard:
                 self._split(op, self._by_heads(op, op))
             case Attend():
                 self._attend(op)
+            case DeltaRule() if heads := self._value_heads(op):
+                self.recurrent_layers.append(heads)
+                self._delta_rule(op, heads)
+            case DeltaRule() | Convolve():
+                self.recurrent_layers.append(None)
+                self._wholes[op] = op.with_inputs(self._whole)
             case _:
                 splits = [self._parts[x][1] if x in self._parts else None for x in op.inputs()]
                 common = splits[0] if splits and all(each == splits[0] for each in splits) else None
@@ -139,17 +152,33 @@ class Shard:
         self._parts[op] = op.with_inputs(lambda x: self._part(x, widths)), widths
 
     def _attend(self, op: Attend) -> None:
-        widths, bias = self._by_heads(op, op.kv), op.distance_bias
-        if bias is not None:
-            bias = bias[sum(widths[: self._index]) // op.kv.dim :][: widths[self._index] // op.kv.dim]
-        kv = cast(StoreKv, self._parts[op.kv][0])
-        self._parts[op] = (
-            replace(op, queries=self._part(op.queries, widths), kv=kv, distance_bias=bias),
-            widths,
+        widths = self._by_heads(op, op.kv)
+        heads = self._own([width // op.kv.dim for width in widths])
+        bias, sinks = (None if each is None else each[heads] for each in (op.distance_bias, op.sinks))
+        queries, kv = self._part(op.queries, widths), cast(StoreKv, self._parts[op.kv][0])
+        self._parts[op] = replace(op, queries=queries, kv=kv, distance_bias=bias, sinks=sinks), widths
+
+    def _delta_rule(self, op: DeltaRule, heads: Widths) -> None:
+        """Queries and keys stay whole, as they are after a convolution."""
+        own, widths = self._own(heads), [count * op.value_dim for count in heads]
+        part = replace(
+            op,
+            values=self._part(op.values, widths),
+            queries=self._whole(op.queries),
+            keys=self._whole(op.keys),
+            decay=self._part(op.decay, heads),
+            write=self._part(op.write, heads),
+            rates=op.rates[own],
+            decay_bias=op.decay_bias[own],
+            own_key_heads=op.key_heads[own],
         )
+        self._parts[op] = part, widths
 
     def _linear(self, op: Linear) -> None:
-        """If its readers take it apart into columns, each of those sections is split by itself."""
+        """If its readers take it apart into columns, each of those sections is split by itself.
+
+        Every shard has the whole of a section that is too narrow to split.
+        """
         readers = self._readers[op]
         columns = sorted((one for one in readers if isinstance(one, Columns)), key=lambda one: one.first)
         bounds = [0, *accumulate(one.width for one in columns)]
@@ -158,16 +187,30 @@ class Shard:
             op.width,
         ]
         sections: Sequence[Op] = columns if is_taken_apart else [op]
-        splits = [self._wanted.get(section) or self._even_widths(section.width) for section in sections]
-        own = Linear(op.name, self._whole(op.x), self._cut(op.parts, splits))
-        if not is_taken_apart:
-            self._parts[op] = own, splits[0]
-            return
-        first = 0
-        for section, widths in zip(columns, splits, strict=True):
-            whole_columns = range(section.first, section.first + section.width)
-            self._parts[section] = Columns(own, first, widths[self._index], whole_columns), widths
-            first += widths[self._index]
+        splits = [self._section_widths(section) for section in sections]
+        runs = self._runs([section.width for section in sections], splits)
+        if not _leaves_each_shard_rows(op.parts, runs):
+            splits = [None] * len(sections)
+            runs = self._runs([section.width for section in sections], splits)
+        own, first = Linear(op.name, self._whole(op.x), self._cut(op.parts, runs)), 0
+        for section, widths in zip(sections, splits, strict=True):
+            part: Op = own
+            if isinstance(section, Columns):
+                whole_columns = range(section.first, section.first + section.width)
+                part = Columns(own, first, widths[self._index] if widths else section.width, whole_columns)
+            if widths:
+                self._parts[section] = part, widths
+            else:
+                self._wholes[section] = part
+            first += part.width
+
+    def _section_widths(self, section: Op) -> Widths | None:
+        if section.width < self._count:
+            return None
+        return self._wanted.get(section) or self._even_widths(section.width)
+
+    def _own(self, widths: Widths) -> slice:
+        return slice(sum(widths[: self._index]), sum(widths[: self._index + 1]))
 
     def _whole(self, x: Op) -> Op:
         if x not in self._wholes:
@@ -184,6 +227,9 @@ class Shard:
             raise StartupError(f"--tp-size {self._count} is more than the model's {kv.heads} KV heads.")
         return divide(kv.heads, self._count)
 
+    def _value_heads(self, op: DeltaRule) -> Widths | None:
+        return divide(op.heads, self._count) if op.heads >= self._count else None
+
     def _by_heads(self, x: Op, kv: StoreKv) -> Widths:
         return [x.width // kv.heads * heads for heads in self._kv_heads(kv)]
 
@@ -193,7 +239,8 @@ class Shard:
         return divide(outputs, self._count, _PANEL)
 
     def _evenly(self, projection: Projection) -> Projection:
-        return self._cut([projection], [self._even_widths(projection.weight.shape[0])])[0]
+        outputs = projection.weight.shape[0]
+        return self._cut([projection], self._runs([outputs], [self._even_widths(outputs)]))[0]
 
     def _table(self, weight: Weight) -> ShardWeight:
         """Tied embeddings and output weights stay one object."""
@@ -201,30 +248,39 @@ class Shard:
             self._tables[id(weight)] = cast(ShardWeight, self._evenly(Projection(weight)).weight)
         return self._tables[id(weight)]
 
-    def _cut(self, parts: Sequence[Projection], sections: Sequence[Widths]) -> list[Projection]:
-        """The parts' outputs, side by side, are the sections, of which each shard has so many in turn."""
+    def _runs(self, sections: Sequence[int], splits: Sequence[Widths | None]) -> list[list[range]]:
+        """Each shard's outputs, of sections that lie side by side. One with no split goes to all."""
         by_shard: list[list[range]] = [[] for _ in range(self._count)]
-        end = 0
-        for widths in sections:
-            for runs, width in zip(by_shard, widths, strict=True):
-                runs.append(range(end, end := end + width))
-        own, first = [], 0
-        for part in parts:
-            count = part.weight.shape[0]
-            within = [
-                [range(max(run.start - first, 0), min(run.stop - first, count)) for run in runs]
-                for runs in by_shard
-            ]
+        for first, size, widths in zip(accumulate(sections, initial=0), sections, splits, strict=False):
+            bounds = list(pairwise(accumulate(widths, initial=first))) if widths else None
+            for shard, runs in enumerate(by_shard):
+                runs.append(range(*bounds[shard]) if bounds else range(first, first + size))
+        return by_shard
+
+    def _cut(self, parts: Sequence[Projection], by_shard: list[list[range]]) -> list[Projection]:
+        own = []
+        for part, within in zip(parts, _runs_within(parts, by_shard), strict=True):
             widths = [sum(map(len, runs)) for runs in within]
-            if not all(widths):
-                raise StartupError("--tp-size does not work with this model's joined projections.")
-            weight = ShardWeight(part.weight, [run for run in within[self._index] if run], widths)
+            weight = ShardWeight(part.weight, within[self._index], widths)
             self.weights.append(weight)
             if part.name:
                 self.named[part.name] = weight
             own.append(Projection(weight, None if part.bias is None else weight.pick(part.bias), part.name))
-            first += count
         return own
+
+
+def _runs_within(parts: Sequence[Projection], by_shard: list[list[range]]) -> Iterator[list[list[range]]]:
+    """For each part and each shard, the runs of the part's own rows."""
+    for first, end in pairwise(accumulate((part.weight.shape[0] for part in parts), initial=0)):
+        clipped = (
+            (range(max(run.start, first) - first, min(run.stop, end) - first) for run in runs)
+            for runs in by_shard
+        )
+        yield [list(filter(None, runs)) for runs in clipped]
+
+
+def _leaves_each_shard_rows(parts: Sequence[Projection], by_shard: list[list[range]]) -> bool:
+    return all(map(all, _runs_within(parts, by_shard)))
 
 
 def _can_split(op: Op, widths: Widths | None) -> bool:

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Draw, Span
 from tokenloom._graph.weights import Floats
+from tokenloom._protocol import cache_groups
 
 PAGE_TOKENS: int
 
 def usable_isas() -> list[str]: ...
 def head_page_bytes(dim: int, /) -> int: ...
+def pages_holding(pieces: Sequence[int], page_bytes: int, /) -> int: ...
 
 class Dtype(enum.Enum):
     f32 = 0
@@ -98,11 +100,16 @@ class Activation(enum.Enum):
     gelu_tanh = 3
     relu = 4
     tanh = 5
+    sigmoid = 6
+
+class ClampedGate:
+    def __init__(self, limit: float, sharpness: float, /) -> None: ...
 
 class LookupBy(enum.Enum):
     token = 0
     position = 1
     segment = 2
+    id = 3
 
 class RowNorm:
     def __init__(
@@ -115,12 +122,22 @@ class RowNorm:
 
 class Lookup:
     def __init__(
-        self, source: Matrix | Table, gains: Floats, by: LookupBy, split: Split | None = None
+        self,
+        source: Matrix | Table,
+        gains: Floats,
+        by: LookupBy,
+        split: Split | None = None,
+        adds: bool = True,
     ) -> None: ...
 
 class Linear:
     def __init__(
-        self, matrix: Matrix, norm: RowNorm, bias: Floats, adds: bool, activation: Activation, /
+        self, matrix: Matrix, norm: RowNorm, bias: Floats, adds: bool, activation: Activation | ClampedGate, /
+    ) -> None: ...
+
+class Scoring:
+    def __init__(
+        self, is_sigmoid: bool, choice_bias: Sequence[float], epsilon: float, gains: Sequence[float], /
     ) -> None: ...
 
 class Mixture:
@@ -133,7 +150,27 @@ class Mixture:
         renormalize: bool,
         up_split: Split | None = None,
         down_split: Split | None = None,
+        scoring: Scoring = ...,
     ) -> None: ...
+
+class Convolution:
+    def __init__(self, taps: Floats, bias: Floats, activation: Activation, /) -> None: ...
+    @staticmethod
+    def pieces(width: int, taps: int, /) -> list[int]: ...
+
+class DeltaRule:
+    def __init__(
+        self,
+        key_heads: int,
+        key_dim: int,
+        value_dim: int,
+        key_head_of: Sequence[int],
+        rates: Floats,
+        biases: Floats,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def pieces(heads: int, key_dim: int, value_dim: int, /) -> list[int]: ...
 
 class LayerHeads:
     def __init__(
@@ -149,6 +186,8 @@ class LayerHeads:
         key_norm: RowNorm | None,
         distance_bias: Sequence[float],
         reads_layer: int | None,
+        sinks: Sequence[float] = ...,
+        stored_in: cache_groups.Group = "full",
     ) -> None: ...
 
 class Value:
@@ -156,13 +195,51 @@ class Value:
 
 class Program:
     def __init__(self, device: Device, /) -> None: ...
+    def set_groups(
+        self, page_bytes: int, window: int, window_pages: int, state_pages: int, pages: int, /
+    ) -> None: ...
+    def bound_logits(self, scale: float, cap: float | None) -> None: ...
     def set_attention(self, causal: bool, layers: list[LayerHeads], pages: int, /) -> None: ...
     def add_slot(self, width: int, /) -> Value: ...
     def add_lookup(self, lookup: Lookup, output: Value, /) -> None: ...
     def add_supplied(self, output: Value, /) -> None: ...
     def add_copy(self, norm: RowNorm, input: Value, output: Value, adds: bool, /) -> None: ...
     def add_linear(self, name: str, linear: Linear, input: Value, output: Value, /) -> None: ...
-    def add_mixture(self, name: str, mixture: Mixture, input: Value, total: Value, /) -> None: ...
+    def add_mixture(
+        self,
+        name: str,
+        mixture: Mixture,
+        input: Value,
+        output: Value,
+        adds: bool = True,
+        routed: Value | None = None,
+    ) -> None: ...
+    def add_activate(self, activation: Activation, factor: float, input: Value, output: Value, /) -> None: ...
+    def add_multiply(
+        self,
+        norm: RowNorm | None,
+        input: Value,
+        activation: Activation,
+        factors: Value,
+        output: Value,
+        adds: bool,
+    ) -> None: ...
+    def add_scale_by_position(self, period: int, gain: float, input: Value, output: Value, /) -> None: ...
+    def add_rotate(
+        self, dim: int, frequencies: Sequence[float], scale: float, input: Value, output: Value, /
+    ) -> None: ...
+    def add_convolution(self, convolution: Convolution, input: Value, output: Value, /) -> None: ...
+    def add_delta_rule(
+        self,
+        rule: DeltaRule,
+        values: Value,
+        queries: Value,
+        keys: Value,
+        decays: Value,
+        writes: Value,
+        output: Value,
+        /,
+    ) -> None: ...
     def add_attention(
         self, layer: int, queries: Value, keys: Value | None, values: Value | None, output: Value
     ) -> None: ...
@@ -174,13 +251,16 @@ class Program:
     def add_adapter(self, number: int, parts: Sequence[tuple[int, int, Floats, Floats]], /) -> None: ...
     def remove_adapter(self, number: int) -> None: ...
     def forward(self, spans: Sequence[Span], outputs: list[int]) -> None: ...
+    def accept(self, rows: Sequence[tuple[int, int]]) -> None: ...
     def logits(self, first: int, count: int) -> Floats: ...
     def hidden_states(self, first: int, count: int) -> Floats: ...
     def raw_states(self, first: int, count: int) -> Floats: ...
     def retained(self, pages: list[int], start: int, count: int) -> Floats: ...
     def copy_page(self, source: int, target: int) -> None: ...
-    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]: ...
-    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None: ...
+    def read_pages(self, pages: list[int], group: cache_groups.Group = "full") -> NDArray[np.uint8]: ...
+    def write_pages(
+        self, pages: list[int], rows: NDArray[np.uint8], group: cache_groups.Group = "full"
+    ) -> None: ...
     def release(self) -> None: ...
     def take_timings(self) -> dict[str, float]: ...
     def stop_timings(self) -> None: ...

@@ -9,12 +9,14 @@ from tokenloom._backends.backend import refusal
 from tokenloom._backends.cpu import _core, machine
 from tokenloom._backends.cpu.builder import ProgramBuilder, sizes_after, weight_sizes
 from tokenloom._backends.cpu.packing import NUMERICS, Packed, Packer, copied_bytes, packed_bytes
+from tokenloom._backends.cpu.page_plan import plan_pages, state_pieces
 from tokenloom._backends.cpu.runner import CpuRunner
 from tokenloom._backends.cpu.weight_cache import WeightCache
-from tokenloom._graph.fusion import Attention, fuse
+from tokenloom._graph.fusion import Convolution, fuse
 from tokenloom._graph.graph import Graph
-from tokenloom._graph.ops import Embed
+from tokenloom._graph.ops import DeltaRule, Embed
 from tokenloom._graph.weights import Floats, Weight
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import PAGE_TOKENS, Quantization
 from tokenloom._protocol.errors import StartupError
 
@@ -52,6 +54,7 @@ class CpuBackend:
         for op in self._graph.ops:
             if not ProgramBuilder.runs(op):
                 raise refusal("cpu", op)
+        self._pages = plan_pages(self._graph)
         self._embeddings = next((op.table for op in self._graph.ops if isinstance(op, Embed)), None)
         self._device = device
         self.threads, self.isa = device.threads, device.isa
@@ -75,11 +78,17 @@ class CpuBackend:
     def head_bytes(self, dim: int) -> list[int]:
         return [_core.head_page_bytes(dim)]
 
+    def take_groups_of(self, whole: Graph) -> list[int]:
+        whole = fuse(whole)
+        self._pages = plan_pages(self._graph, plan_pages(whole).groups)
+        return [sum(state_pieces(op)) for op in whole.ops if isinstance(op, Convolution | DeltaRule)]
+
     def page_bytes(self) -> int:
-        graph = self._graph
-        kept = [op.heads for op in graph.ops if isinstance(op, Attention) and op.stored and op.heads.causal]
-        retained = graph.retain.width * PAGE_TOKENS * 2 if graph.retain else 0
-        return retained + sum(heads.keys * _core.head_page_bytes(heads.dim) for heads in kept)
+        retain = self._graph.retain
+        return self._pages.page_bytes + (retain.width * PAGE_TOKENS * 2 if retain else 0)
+
+    def cache_groups(self) -> CacheGroups:
+        return self._pages.groups
 
     def load(self, page_count: int, on_progress: Callable[[int, int], None]) -> CpuRunner:
         cache = WeightCache.from_environment(writable=self.saves_packed_weights)
@@ -91,7 +100,7 @@ class CpuBackend:
         if self._embeddings is not None and self._packs_embeddings():
             sizes = np.ones(self._embeddings.shape[1], np.float32)
             table = self._pack_end(packer, self._embeddings, self._quantization, sizes)
-        runner = ProgramBuilder(graph, packer, self._quantization, self._group).build(
+        runner = ProgramBuilder(graph, self._pages, packer, self._quantization, self._group).build(
             table, head, page_count, lambda: on_progress(min(packer.bytes_taken, total), total)
         )
         on_progress(total, total)

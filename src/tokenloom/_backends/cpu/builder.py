@@ -1,26 +1,50 @@
 """Lowers a fused graph to a native program, packing each op's weights on the way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import singledispatchmethod
+from functools import reduce, singledispatchmethod
 
 import numpy as np
 
 from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.conversions import (
+    SharedNorms,
+    native_activation,
+    native_linear,
+    native_norm,
+    native_scoring,
+)
 from tokenloom._backends.cpu.packing import Packed, Packer, copied_bytes
+from tokenloom._backends.cpu.page_plan import PagePlan
 from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, ProfiledProduct
-from tokenloom._graph.fusion import AddGather, AddLookup, Attention, Copy, Mixture, Product, storage_of
+from tokenloom._graph.fusion import (
+    AddGather,
+    AddLookup,
+    Attention,
+    Convolution,
+    Copy,
+    Mixture,
+    Multiplication,
+    Product,
+    storage_of,
+)
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
+    Activate,
     Activation,
     Columns,
     Concatenate,
+    DeltaRule,
     Embed,
     Gather,
+    Lookup,
     Norm,
     Op,
     Projection,
     Retain,
     Rope,
+    Rotate,
+    Scale,
+    ScaleByPosition,
     Supplied,
 )
 from tokenloom._graph.sharding import ShardWeight
@@ -28,15 +52,22 @@ from tokenloom._graph.weights import Floats, Weight
 from tokenloom._protocol.config import Quantization
 
 _MOST_KEYS = 2**31 - 1
+_NEED_EVERY_ROW = Attention, AddLookup, Lookup, Retain, Rotate, ScaleByPosition, Convolution, DeltaRule
 
 
 class ProgramBuilder:
     """The methods that are registered with `_add` are the ops that the CPU runs."""
 
     def __init__(
-        self, graph: Graph, packer: Packer, quantization: Quantization | None, group: _core.Group | None
+        self,
+        graph: Graph,
+        pages: PagePlan,
+        packer: Packer,
+        quantization: Quantization | None,
+        group: _core.Group | None,
     ) -> None:
         self._graph, self._packer, self._quantization, self._group = graph, packer, quantization, group
+        self._pages = pages
         self._program = _core.Program(packer.device)
         self._layers = [op for op in graph.ops if isinstance(op, Attention)]
         self._values = self._assign_slots()
@@ -58,13 +89,15 @@ class ProgramBuilder:
     ) -> CpuRunner:
         """`table` and `head` come packed, as they may be shared. An embedding with no `table` is copied."""
         graph, program, self._table = self._graph, self._program, table
+        groups = self._pages.groups
+        if groups.window_pages or groups.state_pages:
+            counts = groups.window_pages, groups.state_pages
+            program.set_groups(self._pages.page_bytes, groups.window, *counts, page_count)
         if self._layers:
             causal = self._layers[0].heads.causal
             layers = [self._native_heads(layer) for layer in self._layers]
             program.set_attention(causal, layers, page_count if causal else 0)
-        per_token = [
-            index for index, op in enumerate(graph.ops) if isinstance(op, Attention | AddLookup | Retain)
-        ]
+        per_token = [index for index, op in enumerate(graph.ops) if isinstance(op, _NEED_EVERY_ROW)]
         for index, op in enumerate(graph.ops):
             self._on_all_rows = index < max(per_token, default=-1)
             sizes = _ADDERS[type(op)](self, op, self._values[op])
@@ -72,8 +105,9 @@ class ProgramBuilder:
                 sizes = sizes if isinstance(op, Columns) else self._sizes[storage]
             self._sizes[op] = np.ones(op.width, np.float32) if sizes is None else sizes
             on_op()
-        linear = _native_linear(head, graph.norm) if head else None
-        norm = _native_norm(graph.norm, graph.final.width)
+        linear = native_linear(head, graph.norm) if head else None
+        norm = native_norm(graph.norm, graph.final.width)
+        program.bound_logits(graph.logit_scale, graph.logit_cap)
         program.set_head(linear, self._values[graph.final], norm, self._split_of(graph.output))
         if head:
             self._products.append(ProfiledProduct("head", [head.matrix], on_all_rows=False))
@@ -97,10 +131,10 @@ class ProgramBuilder:
         self._program.add_supplied(output)
 
     @_add.register
-    def _add_lookup(self, op: AddLookup, output: _core.Value) -> None:
-        lookup = _core.Lookup(
-            self._packer.copy(op.table), np.ones(op.width, np.float32), _core.LookupBy[op.by]
-        )
+    def _add_lookup(self, op: Lookup | AddLookup, output: _core.Value) -> None:
+        source, gains = self._packer.copy(op.table), np.ones(op.width, np.float32)
+        by = _core.LookupBy.id if op.by == "token" else _core.LookupBy[op.by]
+        lookup = _core.Lookup(source, gains, by, self._split_of(op.table), isinstance(op, AddLookup))
         self._program.add_lookup(lookup, output)
 
     @_add.register
@@ -113,20 +147,67 @@ class ProgramBuilder:
         first = 0
         for part in op.parts:
             columns = output.columns(first, part.width)
-            self._program.add_copy(_native_norm(None, part.width), self._values[part], columns, False)
+            self._program.add_copy(native_norm(None, part.width), self._values[part], columns, False)
             first += part.width
 
     @_add.register
     def _add_copy(self, op: Copy, output: _core.Value) -> Floats:
         width = len(op.norm.weight) if op.norm else op.width
-        self._program.add_copy(_native_norm(op.norm, width), self._values[op.x], output, bool(op.onto))
-        sizes = self._sizes[op.x]
-        return np.resize(sizes_after(op.norm, op.width), len(sizes)) if op.norm else sizes
+        self._program.add_copy(native_norm(op.norm, width), self._values[op.x], output, bool(op.onto))
+        return self._normalized_sizes(op.x, op.norm)
+
+    @_add.register
+    def _add_activate(self, op: Activate, output: _core.Value) -> Floats:
+        self._program.add_activate(native_activation(op.activation), 1, self._values[op.x], output)
+        return self._activated_sizes(op.x, op.activation)
+
+    @_add.register
+    def _add_scale(self, op: Scale, output: _core.Value) -> Floats:
+        self._program.add_activate(_core.Activation.none, op.factor, self._values[op.x], output)
+        return self._sizes[op.x]
+
+    @_add.register
+    def _add_scale_by_position(self, op: ScaleByPosition, output: _core.Value) -> Floats:
+        self._program.add_scale_by_position(min(op.period, _MOST_KEYS), op.gain, self._values[op.x], output)
+        return self._sizes[op.x]
+
+    @_add.register
+    def _add_rotate(self, op: Rotate, output: _core.Value) -> Floats:
+        self._program.add_rotate(op.dim, op.rope.frequencies, op.rope.scale, self._values[op.x], output)
+        return np.ones_like(self._sizes[op.x])
+
+    @_add.register
+    def _add_multiplication(self, op: Multiplication, output: _core.Value) -> Floats:
+        norm = native_norm(op.norm, len(op.norm.weight)) if op.norm else None
+        x, factors = self._values[op.x], self._values[op.factors]
+        self._program.add_multiply(norm, x, native_activation(op.activation), factors, output, bool(op.onto))
+        sizes = self._normalized_sizes(op.x, op.norm)
+        return (
+            sizes * self._activated_sizes(op.factors, op.activation)
+            if op.factors.width == op.width
+            else sizes
+        )
+
+    @_add.register
+    def _add_convolution(self, op: Convolution, output: _core.Value) -> Floats:
+        taps, bias = np.ascontiguousarray(op.taps), np.zeros(0, np.float32) if op.bias is None else op.bias
+        convolution = _core.Convolution(taps, bias, native_activation(op.activation))
+        self._program.add_convolution(convolution, self._values[op.x], output)
+        sizes: Floats = self._sizes[op.x] * np.sqrt(reduce(np.add, np.square(taps.T)))
+        return sizes
+
+    @_add.register
+    def _add_delta_rule(self, op: DeltaRule, output: _core.Value) -> Floats:
+        shape = op.keys.width // op.key_dim, op.key_dim, op.value_dim, op.key_heads
+        values, queries, keys, decay, write = (self._values[x] for x in op.inputs())
+        rule = _core.DeltaRule(*shape, op.rates, op.decay_bias)
+        self._program.add_delta_rule(rule, values, queries, keys, decay, write, output)
+        return self._sizes[op.values]
 
     @_add.register
     def _add_product(self, op: Product, output: _core.Value) -> Floats:
         packed = self._pack(op.parts, self._input_sizes(op), op.gated)
-        linear = _native_linear(packed, op.norm, op.parts, op.activation, bool(op.onto))
+        linear = native_linear(packed, op.norm, op.parts, op.activation, bool(op.onto))
         self._program.add_linear(op.name, linear, self._values[op.x], output)
         self._products.append(ProfiledProduct(op.name, [packed.matrix], self._on_all_rows))
         first = 0
@@ -144,18 +225,23 @@ class ProgramBuilder:
     @_add.register
     def _add_mixture(self, op: Mixture, output: _core.Value) -> None:
         sizes, ups, downs, matrices = self._input_sizes(op), [], [], []
+        up_norms: SharedNorms = {}
+        down_norms: SharedNorms = {}
         for expert in op.experts:
             up = self._pack([expert.gate, expert.up], sizes, gated=True)
             down = self._pack([expert.down], _output_sizes(up, gated=True))
-            ups.append(_native_linear(up, op.norm, [expert.gate, expert.up], "silu"))
-            downs.append(_native_linear(down, None, [expert.down]))
+            ups.append(native_linear(up, op.norm, [expert.gate, expert.up], op.activation, shared=up_norms))
+            downs.append(native_linear(down, None, [expert.down], shared=down_norms))
             matrices += [up.matrix, down.matrix]
         # In float32, because a rounded input would flip close choices.
-        router = _native_linear(self._packer.widen(op.router.weight), op.norm, [op.router])
+        routing = op.routing
+        router = native_linear(self._packer.widen(routing.router.weight), op.routed_norm, [routing.router])
         splits = self._split_of(expert.up.weight), self._split_of(expert.down.weight)
-        mixture = _core.Mixture(router, ups, downs, op.chosen, op.renormalize, *splits)
-        self._program.add_mixture(op.name, mixture, self._values[op.x], output)
-        share = op.chosen / len(op.experts)
+        choice = routing.chosen, routing.renormalize
+        mixture = _core.Mixture(router, ups, downs, *choice, *splits, native_scoring(routing))
+        routed = self._values[op.routed] if op.routed else None
+        self._program.add_mixture(op.name, mixture, self._values[op.x], output, bool(op.onto), routed)
+        share = routing.chosen / len(op.experts)
         self._products.append(ProfiledProduct(op.name, matrices, self._on_all_rows, share))
 
     @_add.register
@@ -182,6 +268,13 @@ class ProgramBuilder:
     def _input_sizes(self, op: Product | Mixture) -> Floats:
         return sizes_after(op.norm, op.x.width) if op.norm else self._sizes[op.x]
 
+    def _normalized_sizes(self, x: Op, norm: Norm | None) -> Floats:
+        sizes = self._sizes[x]
+        return np.resize(sizes_after(norm, x.width), len(sizes)) if norm else sizes
+
+    def _activated_sizes(self, x: Op, activation: Activation | None) -> Floats:
+        return np.ones_like(self._sizes[x]) if activation == "sigmoid" else self._sizes[x]
+
     def _pack(self, parts: Sequence[Projection], sizes: Floats, gated: bool = False) -> Packed:
         return self._packer.pack([part.weight for part in parts], self._quantization, sizes, gated)
 
@@ -202,10 +295,12 @@ class ProgramBuilder:
             rope_scale=rope.scale,
             scale=heads.scale,
             window=None if heads.window is None else min(heads.window, _MOST_KEYS),
-            query_norm=_native_norm(heads.query_norm, heads.dim) if heads.query_norm else None,
-            key_norm=_native_norm(heads.key_norm, heads.dim) if heads.key_norm else None,
+            query_norm=native_norm(heads.query_norm, heads.dim) if heads.query_norm else None,
+            key_norm=native_norm(heads.key_norm, heads.dim) if heads.key_norm else None,
             distance_bias=[] if heads.distance_bias is None else heads.distance_bias.ravel().tolist(),
             reads_layer=self._layers.index(op.owner) if op.owner else None,
+            sinks=[] if heads.sinks is None else heads.sinks.tolist(),
+            stored_in=self._pages.group_of(op),
         )
 
     def _assign_slots(self) -> dict[Op, _core.Value]:
@@ -242,7 +337,7 @@ def weight_sizes(op: Op, packed_bytes: Callable[[Weight], int]) -> Iterator[int]
     match op:
         case Product():
             yield from (packed_bytes(part.weight) for part in op.parts)
-        case AddLookup():
+        case Lookup() | AddLookup():
             yield copied_bytes(op.table)
         case Mixture():
             yield len(op.experts) * op.width * 4
@@ -262,26 +357,3 @@ def sizes_after(norm: Norm | None, width: int) -> Floats:
 def _output_sizes(packed: Packed, gated: bool) -> Floats:
     sizes: Floats = packed.output_sizes.reshape(2 if gated else 1, -1).prod(axis=0)
     return sizes
-
-
-def _native_norm(norm: Norm | None, width: int, then_gains: Floats | None = None) -> _core.RowNorm:
-    gains = np.ones(width, np.float32) if then_gains is None else then_gains
-    if norm is None:
-        return _core.RowNorm(gains)
-    shifts = None if norm.bias is None else gains * norm.bias
-    return _core.RowNorm(gains * norm.weight, norm.epsilon, norm.centered, shifts)
-
-
-def _native_linear(
-    packed: Packed,
-    norm: Norm | None,
-    parts: Sequence[Projection] = (),
-    activation: Activation | None = None,
-    adds: bool = False,
-) -> _core.Linear:
-    bias = np.zeros(0, np.float32)
-    if any(part.bias is not None for part in parts):
-        biases = [np.zeros(part.weight.shape[0]) if part.bias is None else part.bias for part in parts]
-        bias = np.concatenate(biases, dtype=np.float32)
-    native_norm = _native_norm(norm, packed.matrix.width, packed.input_gains)
-    return _core.Linear(packed.matrix, native_norm, bias, adds, _core.Activation[activation or "none"])

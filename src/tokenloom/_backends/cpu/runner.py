@@ -43,6 +43,7 @@ class CpuRunner:
         self.device, self.products, self.layers = device, products, layers
         self._program, self._targets = program, targets
         self.forward = program.forward
+        self.accept = program.accept
         self.logits = program.logits
         self.hidden_states = program.hidden_states
         self.raw_states = program.raw_states

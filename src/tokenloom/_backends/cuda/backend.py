@@ -27,18 +27,24 @@ from tokenloom._graph.fusion import (
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Activation,
+    Attend,
     Columns,
     Concatenate,
+    Convolve,
+    DeltaRule,
     Embed,
+    Experts,
     Gather,
     Norm,
     Op,
     Projection,
     Retain,
+    Route,
     Supplied,
 )
 from tokenloom._graph.sharding import ShardWeight, unsharded
 from tokenloom._graph.weights import Weight
+from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.settings import DEFAULT_CUDA_GRAPH_ROWS, DEFAULT_MEM_FRACTION
@@ -71,6 +77,7 @@ class CudaBackend:
         self._constants: list[Constant] = []  # those that this graph loads
         self._tables: list[tuple[Weight, Matrix]] = list(lender._tables) if lender else []
         self._values: dict[Op, Value] = {}
+        _refuse_options(graph)
         graph = fuse(graph)
         for op in graph.ops:
             if not isinstance(op, Columns):
@@ -94,6 +101,12 @@ class CudaBackend:
 
     def head_bytes(self, dim: int) -> list[int]:
         return [dim * PAGE_TOKENS * 2] * 2  # keys, then values
+
+    def take_groups_of(self, whole: Graph) -> list[int]:
+        return []
+
+    def cache_groups(self) -> CacheGroups:
+        return CacheGroups()
 
     def page_bytes(self) -> int:
         program, heads = self._program, self._program.heads
@@ -150,8 +163,10 @@ class CudaBackend:
                 raise refusal("cuda", op)
 
     def _mixture(self, op: Mixture, total: Value) -> None:
+        if op.onto is None:
+            raise refusal("cuda", op, ", which is not added onto the residual stream")
         x, scores = self._normalized(op), Value(len(op.experts))
-        router = replace(op.router, name="")  # so that no adapter finds it
+        router = replace(op.routing.router, name="")  # so that no adapter finds it
         self._multiply(op.name, x, Matrix([[router]]), scores, None)
         self._record(
             op.name,
@@ -163,8 +178,8 @@ class CudaBackend:
             down=self._keep(Matrix([[expert.down] for expert in op.experts])),
             gated_split=self._split_of(op.experts[0].up.weight),
             down_split=self._split_of(op.experts[0].down.weight),
-            chosen=op.chosen,
-            renormalize=op.renormalize,
+            chosen=op.routing.chosen,
+            renormalize=op.routing.renormalize,
         )
 
     def _attention(self, op: Attention, out: Value) -> None:
@@ -249,6 +264,28 @@ class CudaBackend:
     def _keep(self, constant: _Constant) -> _Constant:
         self._constants.append(constant)
         return constant
+
+
+def _refuse_options(graph: Graph) -> None:
+    """Those that the kernels lack, and would otherwise pass over."""
+    if graph.logit_scale != 1 or graph.logit_cap is not None:
+        raise StartupError("--device cuda cannot run this model, which scales or caps its logits.")
+    for op in graph.ops:
+        match op:
+            case Convolve() | DeltaRule():
+                raise refusal("cuda", op)
+            case Attend() if op.sinks is not None:
+                raise refusal("cuda", op, ", which has sinks")
+            case Attend(causal=False) if op.window is not None:
+                raise refusal("cuda", op, ", which has a window on both sides")
+            case Route(scoring="sigmoid"):
+                raise refusal("cuda", op, ", which scores by a sigmoid")
+            case Route() if op.choice_bias is not None or op.epsilon or op.gains is not None:
+                raise refusal("cuda", op, ", which has a choice bias, an epsilon or gains")
+            case Experts() if op.activation != "silu":
+                raise refusal("cuda", op, ", whose activation is not silu")
+            case Experts() if op.route.x is not op.x:
+                raise refusal("cuda", op, ", whose router has an input of its own")
 
 
 def _wide(total: Value) -> Value:

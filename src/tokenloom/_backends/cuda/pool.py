@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.program import Program
 from tokenloom._graph.weights import Floats
+from tokenloom._protocol.cache_groups import Group
 from tokenloom._protocol.config import PAGE_TOKENS
 
 
@@ -37,12 +38,14 @@ class Pool:
             for part in self._by_page():
                 part[target] = part[source]
 
-    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
+    def read_pages(self, pages: list[int], group: Group = "full") -> NDArray[np.uint8]:
+        _check_full(group)
         indices = self._indices(pages)
         rows = torch.cat([part[indices].flatten(1) for part in self._by_page()], dim=1)
         return self._device.download(rows.view(torch.uint8))().copy()  # pinned memory is not for keeping
 
-    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
+    def write_pages(self, pages: list[int], rows: NDArray[np.uint8], group: Group = "full") -> None:
+        _check_full(group)
         parts = self._by_page()
         widths = [part[0].numel() for part in parts]
         if rows.shape != (len(pages), 2 * sum(widths)):
@@ -64,6 +67,11 @@ class Pool:
         indices = np.array(pages, np.int64)
         check_range(indices, self.page_count, "page")
         return self._device.upload(indices)
+
+
+def _check_full(group: Group) -> None:
+    if group != "full":
+        raise ValueError("the model has no such cache group")
 
 
 def check_range(values: NDArray[np.integer], end: int, what: str, start: int = 0) -> None:

@@ -94,6 +94,9 @@ class CudaRunner:
         result = self.device.download(picks)
         return lambda: result().tolist()
 
+    def accept(self, rows: Sequence[tuple[int, int]]) -> None:
+        """No model that runs here has a state."""
+
     def logits(self, first: int, count: int) -> Floats:
         return cast(Floats, DeviceLogits(self.device, self._logits(first, count)))
 

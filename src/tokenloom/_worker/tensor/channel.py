@@ -29,6 +29,7 @@ class Load(msgspec.Struct):
     page_count: int
     saves_packed_weights: bool
     fingerprint: str
+    frees_windows: bool
 
 
 def _encode_array(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 import socket
 import traceback
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -71,6 +72,7 @@ class _Follower:
             graph = describe_model(
                 read_json(model_folder(folder) / "config.json"), Revision(folder, overlays)
             ).generating()
+            graph = replace(graph, frees_windows=order.frees_windows)
             backend = ShardedBackend(self._open_backend, graph, self._meeting.shard, self._meeting.size)
             backend.saves_packed_weights = order.saves_packed_weights
             if backend.fingerprint() != order.fingerprint:

@@ -75,11 +75,13 @@ class _LeadingBackend(ShardedBackend):
     ) -> None:
         super().__init__(open_own, graph, 0, len(leader.threads))
         self.threads = sum(leader.threads)
-        self._leader, self._revision = leader, revision
+        self._leader, self._revision, self._frees_windows = leader, revision, graph.frees_windows
 
     def load(self, page_count: int, on_progress: _Progress) -> Runner:
         folder, *overlays = map(os.fsencode, (self._revision.folder, *self._revision.overlays))
-        order = Load(folder, overlays, page_count, self.saves_packed_weights, self.fingerprint())
+        order = Load(
+            folder, overlays, page_count, self.saves_packed_weights, self.fingerprint(), self._frees_windows
+        )
         return self._leader.load(self, order, lambda: ShardedBackend.load(self, page_count, on_progress))
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenloom._backends.runner import Draw, Floats, LowRank, QueueingRunner, Runner, Span
 from tokenloom._backends.shards import ShardedBackend
 from tokenloom._graph.sharding import ShardWeight
+from tokenloom._protocol.cache_groups import Group
 from tokenloom._worker.tensor.followers import Followers
 
 
@@ -17,7 +18,7 @@ class LeadingRunner:
 
     def __init__(self, own: Runner, backend: ShardedBackend, followers: Followers, number: int) -> None:
         self._own, self._followers, self._number = own, followers, number
-        self._named, self._pages = backend.named, backend.pages
+        self._named, self._layouts = backend.named, backend.layouts
         # Shard 0 has the final states and the logits whole.
         self.hidden_states, self.raw_states = own.hidden_states, own.raw_states
         self.sample, self.log_normalizers, self.retained = own.sample, own.log_normalizers, own.retained
@@ -26,6 +27,10 @@ class LeadingRunner:
     def forward(self, spans: Sequence[Span], outputs: list[int]) -> None:
         self._followers.tell(self._number, "forward", spans, outputs)
         self._own.forward(spans, outputs)
+
+    def accept(self, rows: Sequence[tuple[int, int]]) -> None:
+        self._own.accept(rows)
+        self._followers.tell(self._number, "accept", rows)
 
     def logits(self, first: int, count: int) -> Floats:
         self._followers.tell(self._number, "logits", first, count)
@@ -50,18 +55,18 @@ class LeadingRunner:
         self._followers.tell(self._number, "copy_page", source, target)
         self._own.copy_page(source, target)
 
-    def read_pages(self, pages: list[int]) -> NDArray[np.uint8]:
+    def read_pages(self, pages: list[int], group: Group = "full") -> NDArray[np.uint8]:
         """The very bytes that one shard would give."""
-        own = self._own.read_pages(pages)
-        self._followers.tell(self._number, "read_pages", pages, wants_answer=True)
-        return self._pages.join([own, *self._followers.answers()])
+        own = self._own.read_pages(pages, group)
+        self._followers.tell(self._number, "read_pages", pages, group, wants_answer=True)
+        return self._layouts[group].join([own, *self._followers.answers()])
 
-    def write_pages(self, pages: list[int], rows: NDArray[np.uint8]) -> None:
-        if rows.shape != (len(pages), self._pages.page_bytes):
+    def write_pages(self, pages: list[int], rows: NDArray[np.uint8], group: Group = "full") -> None:
+        if rows.shape[1:] != (self._layouts[group].row_bytes,):
             raise ValueError("the rows do not have the size of the pages")
-        own, *others = self._pages.split(rows)
-        self._own.write_pages(pages, own)
-        self._followers.tell_each(self._number, "write_pages", [(pages, share) for share in others])
+        own, *others = self._layouts[group].split(rows)
+        self._own.write_pages(pages, own, group)
+        self._followers.tell_each(self._number, "write_pages", [(pages, share, group) for share in others])
 
     def adapter_targets(self) -> Mapping[str, tuple[int, int]]:
         targets = self._own.adapter_targets()
