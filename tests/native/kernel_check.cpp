@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "coded.h"
+#include "hybrid.h"
 #include "medley.h"
 
 using namespace tokenloom;
@@ -116,6 +117,7 @@ int main(int count, char** arguments) {
                                      {Format::int4, true}})
                 print(kind.first, true,
                       [&] { return Medley(kernels->isa, threads, kind.first, kind.second).run(); });
+            print(Format::int8, true, [&] { return Hybrid(kernels->isa, threads).run(); });
             print(Format::int8, true, [&] { return CodedCheck(kernels->isa, threads).run_joined(); });
             for (int format = int(Format::fp8); format <= int(kLastFormat); ++format)
                 print(Format(format), false,
