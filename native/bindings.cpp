@@ -145,13 +145,16 @@ NB_MODULE(_core, module) {
                  const nb::gil_scoped_release released;
                  matrix.pack(rows, span_of(gains));
              })
-        .def("pack_coded", [](Matrix& matrix, const std::vector<RawRows>& parts) {
-            std::vector<CodedRows> rows;
-            for (const RawRows& part : parts)
-                rows.push_back({part.data(), int(part.shape(0)), part.shape(1)});
-            const nb::gil_scoped_release released;
-            return matrix.pack(rows);
-        });
+        .def(
+            "pack_coded",
+            [](Matrix& matrix, const std::vector<RawRows>& parts, const OnRows& on_rows) {
+                std::vector<CodedRows> rows;
+                for (const RawRows& part : parts)
+                    rows.push_back({part.data(), int(part.shape(0)), part.shape(1)});
+                const nb::gil_scoped_release released;
+                return matrix.pack(rows, on_rows);
+            },
+            "parts"_a, "on_rows"_a = nb::none());
 
     bind_program(module);
 }

@@ -176,9 +176,11 @@ void bind_ops(nb::module_& module) {
             },
             "gains"_a, "epsilon"_a = nb::none(), "centered"_a = false, "shifts"_a = nb::none());
     nb::class_<Table>(module, "Table")
-        .def("__init__", [](Table* self, std::shared_ptr<Device> device, const RawRows& raw, Dtype dtype) {
-            new (self) Table(std::move(device), rows_of(raw, dtype));
-        });
+        .def(
+            "__init__",
+            [](Table* self, std::shared_ptr<Device> device, const RawRows& raw, Dtype dtype,
+               const OnRows& on_rows) { new (self) Table(std::move(device), rows_of(raw, dtype), on_rows); },
+            "device"_a, "rows"_a, "dtype"_a, "on_rows"_a = nb::none());
     nb::class_<Lookup>(module, "Lookup")
         .def(
             "__init__",

@@ -1,13 +1,19 @@
 #include "ops/lookup.h"
 
-#include <cstring>
+#include <algorithm>
 
 namespace tokenloom {
 
-Table::Table(std::shared_ptr<Device> device, const Rows& rows) : device_(std::move(device)), rows_(rows) {
+Table::Table(std::shared_ptr<Device> device, const Rows& rows, const OnRows& on_rows)
+    : device_(std::move(device)), rows_(rows) {
     if (rows.count < 1 || rows.width < 1) throw std::invalid_argument("a table has an impossible shape");
-    const size_t bytes = size_t(rows.row(rows.count) - rows.data);
-    rows_.data = static_cast<uint8_t*>(std::memcpy(device_->allocate_weights(bytes), rows.data, bytes));
+    uint8_t* copy = device_->allocate_weights(size_t(rows.row(rows.count) - rows.data));
+    rows_.data = copy;
+    const int strip = int(ceil_div(kStripBytes, size_t(rows.row(1) - rows.data)));
+    for (int first = 0; first < rows.count; first += strip) {
+        if (first && on_rows) on_rows(first);
+        copy = std::copy(rows.row(first), rows.row(first + std::min(strip, rows.count - first)), copy);
+    }
 }
 
 Lookup::Lookup(Source source, std::span<const float> gains, LookupBy by, std::optional<Split> split,
@@ -33,6 +39,8 @@ std::vector<int> Lookup::indices(const Batch& batch) const {
                                          "a token is beyond its table"};
     std::vector<int> indices(batch.tokens.size());
     for (const Span& span : batch.spans) {
+        if (by_ == LookupBy::id && !span.embeds.empty())
+            throw std::invalid_argument("this model looks up its tokens, so embeddings cannot replace them");
         for (int row = 0; row < span.rows; ++row) {
             const int position = span.start + row;
             const int index = reads_tokens()              ? batch.tokens[span.first_row + row]

@@ -12,7 +12,7 @@ namespace tokenloom {
 // A checkpoint's rows as they are. Reading one from a Matrix, where it is a lane, takes far longer.
 class Table {
   public:
-    Table(std::shared_ptr<Device> device, const Rows& rows);
+    Table(std::shared_ptr<Device> device, const Rows& rows, const OnRows& on_rows = {});
     const Rows& rows() const { return rows_; }
 
   private:

@@ -151,7 +151,7 @@ size_t Matrix::coded_row_bytes() const {
     return codes + ceil_div(width_, grouping_.inputs) * (dtype_bytes(grouping_.scale) + 1);
 }
 
-bool Matrix::pack(const std::vector<CodedRows>& parts) {
+bool Matrix::pack(const std::vector<CodedRows>& parts, const OnRows& on_rows) {
     if (!is_coded(format_) || joined()) throw std::invalid_argument("a matrix of this format takes no codes");
     const size_t row_bytes = coded_row_bytes();
     int64_t rows = 0;
@@ -163,7 +163,7 @@ bool Matrix::pack(const std::vector<CodedRows>& parts) {
 
     const std::vector<uint8_t> padding(row_bytes);
     std::atomic<bool> finite = true;
-    device_->pool.run(panels(), [&](int index, int) {
+    const auto pack_panel = [&](int index) {
         CodedSource source{{}, width_, grouping_.inputs, row_bytes * (gated_ ? kPanel / 2 : kPanel)};
         for (int lane = 0; lane < kPanel; ++lane) {
             int row = output_at(index, lane);
@@ -173,7 +173,13 @@ bool Matrix::pack(const std::vector<CodedRows>& parts) {
         }
         if (!device_->kernels.pack_coded(format_, source, groups_, data_ + index * panel_bytes()))
             finite = false;
-    });
+    };
+    const int strip = on_rows && !gated_ ? int(ceil_div(kStripBytes, panel_bytes())) : panels();
+    for (int first = 0; first < panels(); first += strip) {
+        if (first) on_rows(first * kPanel);
+        device_->pool.run(std::min(strip, panels() - first),
+                          [&](int index, int) { pack_panel(first + index); });
+    }
     return finite;
 }
 

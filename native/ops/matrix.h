@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -36,6 +37,10 @@ struct CodedRows {
     size_t row_bytes;
 };
 
+// Told now and then how many of a large tensor's rows are no longer needed, so that it can free them.
+using OnRows = std::function<void(int)>;
+constexpr size_t kStripBytes = 8 << 20;  // between two calls
+
 // What fp8 and the grouped formats need besides their name.
 struct Grouping {
     int inputs = 0;  // that share a scale: a multiple of 16, or the whole row
@@ -58,8 +63,9 @@ class Matrix {
     // bf16 and bf12 round wider values.
     // bf12 gives way to bf16 where it would save nothing, as in a pruned matrix.
     void pack(const std::vector<Rows>& parts, std::span<const float> gains);
-    // For a format that comes quantized. Returns whether every weight is finite.
-    bool pack(const std::vector<CodedRows>& parts);
+    // For a format that comes quantized. Returns whether every weight is finite. Only a matrix that is not
+    // gated calls `on_rows`.
+    bool pack(const std::vector<CodedRows>& parts, const OnRows& on_rows = {});
 
     bool joined() const { return !sections_.empty(); }
     int sections() const { return joined() ? int(sections_.size()) : 1; }

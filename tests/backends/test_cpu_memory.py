@@ -3,23 +3,28 @@
 import functools
 import gc
 import os
+import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.backends.coded import coded_weight
 from tests.backends.oracle import Parts, load, states
 from tests.graph.parts import attention
 from tests.support import wait_until
 from tokenloom._backends.cpu.backend import CpuBackend, open_device
 from tokenloom._backends.runner import LowRank, Span
+from tokenloom._checkpoints.tensor import mapped
 from tokenloom._graph.fusion import Heads
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Add,
     Embed,
     Linear,
+    Lookup,
     Projection,
     Retain,
     Supplied,
@@ -108,6 +113,23 @@ def test_the_last_reference_takes_the_weights_and_the_threads_with_it():
         gc.enable()
     assert len(started) == 2
     wait_until(lambda: not started & set(os.listdir("/proc/self/task")), "the threads to end")
+
+
+@on_linux
+@pytest.mark.parametrize("dtype", ["q8_0", "f16"])
+def test_a_large_table_is_not_held_twice_while_it_loads(tmp_path, dtype):
+    small, count, path = coded_weight(np.random.default_rng(0), dtype, 97, 2048), 50_000, tmp_path / "table"
+    np.resize(small.rows, (count, small.rows.shape[1])).tofile(path)
+    size = path.stat().st_size
+    table = SimpleNamespace(
+        shape=(count, 2048), dtype=dtype, identity="", read=lambda: mapped(path, 0, size).reshape(count, -1)
+    )
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, runner = resident_mib(), load(Graph(Lookup(table, "token")))
+    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    assert peak_kib / 2**10 - before < 1.2 * size / 2**20
+    tokens = [*range(0, count, 1009), count - 1]
+    assert np.array_equal(states(runner, Span(tokens, 0, [])), small.values[np.array(tokens) % 97])
 
 
 def test_a_python_that_caches_dispatching_methods_keeps_no_builder(monkeypatch):

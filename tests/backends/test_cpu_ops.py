@@ -1,5 +1,7 @@
 """Norms, activations, lookups and mixtures, each against the oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,10 @@ from tests.backends.oracle import (
 )
 from tests.backends.rounding import FLOAT32, Rounding, assert_explained
 from tests.graph.parts import mixture_of
+from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.backend import open_device
+from tokenloom._backends.cpu.packing import Packer
+from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._backends.runner import Span
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
@@ -224,3 +230,21 @@ def test_logits_are_scaled_and_then_capped(scale, cap):
     wanted = cap * np.tanh(scaled / cap) if cap else scaled
     # The bounds of `test_an_activation_is_exact_to_a_millionth`.
     np.testing.assert_allclose(logits(logit_scale=scale, logit_cap=cap), wanted, 5e-7, 5e-7 * (cap or 0))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_router_of_16_bit_weights_gives_the_bits_of_float32(dtype, monkeypatch):
+    graph, span = mixer(dtype), supplying(Parts(1).floats(60, 70))
+    packer = Packer(open_device(1), WeightCache.from_environment(writable=False), bfloat16=False)
+    assert packer.widen(graph.final.x.route.router.weight).matrix.format == _core.Format.f16
+    found = states(load(graph), span)
+    monkeypatch.setattr(
+        Packer, "widen", lambda self, weight: packer.pack([replace(weight, dtype="f32")], None, None)
+    )
+    assert states(load(graph), span).tobytes() == found.tobytes()
+
+
+def test_a_table_of_tokens_refuses_embeddings_in_their_place():
+    graph = Graph(Add(Embed(Parts().weight(9, 8)), Lookup(Parts(1).weight(9, 8), "token")))
+    with pytest.raises(ValueError, match="looks up its tokens"):
+        load(graph).forward([Span([1], 0, [], np.zeros((1, 8), np.float32))], [0])

@@ -48,5 +48,6 @@ def native_linear(
 
 
 def native_scoring(routing: Routing) -> _core.Scoring:
-    bias, gains = ([] if each is None else each.tolist() for each in (routing.choice_bias, routing.gains))
+    bias: list[float] = [] if routing.choice_bias is None else routing.choice_bias.tolist()
+    gains: list[float] = [] if routing.gains is None else routing.gains.tolist()
     return _core.Scoring(routing.scoring == "sigmoid", bias, routing.epsilon, gains)

@@ -10,8 +10,9 @@ A matrix that comes quantized is never rounded again: `quantization` and `bfloat
 
 import itertools
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,11 +74,25 @@ class Packer:
         if not is_float(table.dtype):
             return self._pack_coded([table], gated=False)
         self.bytes_taken += copied_bytes(table)
-        return _core.Table(self.device, table.read(), _core.Dtype[table.dtype])
+        rows = table.read()
+        return _core.Table(self.device, rows, _core.Dtype[table.dtype], _unmapping(rows))
 
     def widen(self, weight: Weight) -> Packed:
-        """Pack as float32, whatever the checkpoint holds."""
-        return _unscaled(self._pack_floats([weight], _core.Format.f32, gated=False), [weight])
+        """Pack for float32 arithmetic, whatever the checkpoint holds.
+
+        Weights that once were 16 bits are usually float16 values over a power of two. Kept so, they give the
+        same bits for half the reading.
+        """
+        values = _read_as(weight, "f32").view(np.float32)
+        exponent = 15 - int(np.clip(np.frexp(np.abs(values).max())[1], -8, 15))
+        with np.errstate(over="ignore"):
+            scaled = np.ldexp(values, exponent)
+            halves = scaled.astype(np.float16)
+        if not np.array_equal(halves, scaled):
+            return _unscaled(self._pack_floats([weight], _core.Format.f32, gated=False), [weight])
+        packed = _unscaled(self._allocate([weight], _core.Format.f16, gated=False), [weight])
+        packed.matrix.pack([halves.view(np.uint8)], _core.Dtype.f16, packed.input_gains)
+        return replace(packed, input_gains=np.ldexp(packed.input_gains, -exponent))
 
     def pack(
         self,
@@ -154,7 +169,8 @@ class Packer:
             if self._cache.read(key, [matrix.bytes]):
                 return matrix
             matrix.bytes.fill(0)  # packing skips the padding, which a damaged entry may have filled
-        if not matrix.pack_coded([part.read() for part in parts]):
+        rows = [part.read() for part in parts]
+        if not matrix.pack_coded(rows, _unmapping(rows[0]) if len(rows) == 1 else None):
             raise StartupError(f"Tensor {names} is damaged: it has a scale or a value that is not finite.")
         if is_cached:
             self._cache.write(key, [matrix.bytes])
@@ -170,6 +186,21 @@ class Packer:
 def _unscaled(matrix: _core.Matrix, parts: Sequence[Weight]) -> Packed:
     all_outputs = sum(unsharded(part).shape[0] for part in parts)
     return Packed(matrix, np.ones(matrix.width, np.float32), np.ones(all_outputs, np.float32))
+
+
+def _unmapping(rows: NDArray[np.uint8]) -> Callable[[int], None] | None:
+    """If the rows map a file: drops so many of them from memory, so that a table is never held twice."""
+    owner: object = rows
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, memoryview) and owner.readonly and isinstance(mapping := owner.obj, mmap.mmap)):
+        return None
+
+    def drop(count: int) -> None:
+        end = rows[count:].ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        mapping.madvise(mmap.MADV_DONTNEED, 0, end - end % mmap.PAGESIZE)
+
+    return drop
 
 
 def _native_coding(dtype: Dtype) -> tuple[_core.Format, int, _core.Dtype, NDArray[np.int32]]:
