@@ -55,29 +55,32 @@ def _routing_of(logits, reference, tokens, precision):
     None if the rounding is so coarse that most tokens are near a tie. Then both sides reroute alike.
     """
     ids, count = torch.tensor([tokens]), reference.config.num_experts_per_tok
-    exact = torch.stack(reference(ids, output_router_logits=True).router_logits)
-    noisy = torch.stack(run_rounded(reference, tokens, precision, output_router_logits=True).router_logits)
-    best, noise = (
-        exact.topk(count + 1).values,
-        (noisy - exact).abs().flatten(1).median(1, keepdim=True).values,
-    )
-    ties = best[..., -2] - best[..., -1] < 12 * noise  # about six deviations of a difference
-    if ties.any(0).float().mean() > 0.9:
-        return None
 
     def run(swaps):
         with Routing(swaps) as routing:
             found = reference(ids).logits[0]
-        return _divergences(found, logits), routing.experts
+        return _divergences(found, logits), routing
 
-    swaps = torch.zeros_like(ties)
-    misfits, experts = run(swaps)
-    for layer in [*range(len(ties))] * 3:  # a swap changes the later tokens, so they are looked at again
+    def ties(routing):
+        best = torch.stack(routing.scores).topk(count + 1).values
+        return best[..., -2] - best[..., -1] < 12 * noise  # about six deviations of a difference
+
+    misfits, routing = run(None)
+    with Routing() as rounded:
+        run_rounded(reference, tokens, precision)
+    errors = torch.stack(rounded.scores) - torch.stack(routing.scores)
+    noise = errors.abs().flatten(1).median(1, keepdim=True).values
+    if ties(routing).any(0).float().mean() > 0.9:
+        return None
+
+    swaps = torch.zeros_like(ties(routing))
+    for layer in [*range(len(swaps))] * 3:  # a swap changes the later tokens, so they are looked at again
         trial = swaps.clone()
-        trial[layer] ^= ties[layer] & (misfits > 2 * misfits.median())
-        swaps = torch.where(run(trial)[0] < misfits / 2, trial, swaps)
-        misfits, experts = run(swaps)
-    return experts
+        trial[layer] ^= ties(routing)[layer] & (misfits > 2 * misfits.median())
+        better = torch.where(run(trial)[0] < misfits / 2, trial, swaps)
+        if not torch.equal(better, swaps):
+            swaps, (misfits, routing) = better, run(better)
+    return routing.experts
 
 
 def divergence(reference, folder, tokens=TOKENS, **settings):

@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from tests.backends.rounding import Rounding
 
-_ROUTER = re.compile(r"\.(gate|router)\.weight$")
+_ROUTER = re.compile(r"\.(gate|router|router\.proj)\.weight$")
+_PRODUCTS = (torch.matmul, torch.Tensor.matmul)
 
 
 def run_rounded(model, tokens, precision, seed=0, **options):
@@ -18,14 +19,14 @@ def run_rounded(model, tokens, precision, seed=0, **options):
 
 
 class Routing(TorchFunctionMode):
-    """Notes the experts that each mixture takes. They are `fixed`, or else chosen as usual, but for `swaps`.
+    """Notes each mixture's scores and the experts that it takes: `fixed`, or as usual but for `swaps`.
 
     Those mark, for each mixture, the tokens whose last expert gives way to the next best.
     """
 
     def __init__(self, swaps=None, fixed=None):
         super().__init__()
-        self._swaps, self._fixed, self.experts = swaps, fixed, []
+        self._swaps, self._fixed, self.experts, self.scores = swaps, fixed, [], []
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
@@ -34,11 +35,16 @@ class Routing(TorchFunctionMode):
         scores, layer, count = arguments[0], len(self.experts), result.indices.shape[-1]
         if self._fixed:
             experts = self._fixed[layer]
+        elif self._swaps is None:
+            experts = result.indices
         else:
             best = scores.topk(count + 1).indices
             experts = best[:, :count].clone()
             experts[:, -1] = torch.where(self._swaps[layer], best[:, -1], best[:, -2])
         self.experts.append(experts)
+        # Noise is even in a softmax's logits, and not in its probabilities.
+        is_softmax = scores.min() >= 0 and torch.allclose(scores.sum(-1), torch.ones(1))
+        self.scores.append(scores.log() if is_softmax else scores)
         return torch.return_types.topk((scores.gather(-1, experts), experts))
 
 
@@ -51,6 +57,7 @@ class _Rounded(TorchFunctionMode):
         self._names = {_storage(weight): name for name, weight in model.named_parameters()}
         self._head = _storage(model.get_output_embeddings().weight)
         self._tokens = _storage(model.get_input_embeddings().weight)
+        self._has_sinks = any(name.endswith(".sinks") for name in self._names.values())
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         arguments = list(arguments)
@@ -59,6 +66,11 @@ class _Rounded(TorchFunctionMode):
         elif function is torch.addmm:  # GPT-2's, whose weights have a row for each input
             inputs, weight = self._factors(arguments[1], arguments[2].T)
             arguments[1:] = inputs, weight.T
+        elif function in _PRODUCTS and self._has_sinks and arguments[0].dim() == 4:  # attention, spelled out
+            arguments[:2] = (_apply(self._rounding.bfloat16, each) for each in arguments[:2])
+        elif function in _PRODUCTS and _storage(arguments[1]) in self._names:  # gpt-oss's experts
+            inputs, weight = self._factors(arguments[0], arguments[1].T)
+            arguments[:2] = inputs, weight.T
         elif function is functional.embedding and _storage(arguments[1]) == self._tokens:
             rows = function(*arguments, **options or {})
             return _apply(self._rounding.weights, rows, self._precision(arguments[1]))

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from tokenloom._graph.ops import Projection
 from tokenloom._graph.weights import Dtype, Floats, Weight
 
+_PART = re.compile(r"\[(\d+):(\d+)(?::(\d+))?\]$")  # the first run of outputs, and how far apart runs are
+
 
 @dataclass(frozen=True)
 class _Derived:
@@ -49,7 +51,36 @@ def outputs_of(fused: Projection, first: int, count: int) -> Projection:
     return Projection(rows(fused.weight, first, count), bias, f"{fused.name}[{first}:{end}]")
 
 
-def whole_of(name: str) -> tuple[str, int]:
-    """The projection that a name from `outputs_of` is part of, and the part's first output."""
-    part = re.fullmatch(r"(.*)\[(\d+):\d+\]", name)
-    return (part[1], int(part[2])) if part else (name, 0)
+def alternating(fused: Projection, run: int) -> tuple[Projection, Projection]:
+    """Two projections whose outputs take turns in `fused`, `run` at a time."""
+    weight, count = fused.weight, fused.weight.shape[0] // 2
+
+    def part(first: int) -> Projection:
+        cut = f"[{first}:{first + run}:{2 * run}]"
+        outputs = places_in_whole(cut, count)
+        own = _Derived(
+            (count, *weight.shape[1:]),
+            weight.dtype,
+            f"{weight.identity} {cut}",
+            lambda: weight.read()[outputs],
+        )
+        return Projection(
+            own, None if fused.bias is None else fused.bias[outputs], fused.name and fused.name + cut
+        )
+
+    return part(0), part(run)
+
+
+def whole_of(name: str) -> str:
+    """The projection that a name from `outputs_of` or `alternating` is part of."""
+    return _PART.sub("", name)
+
+
+def places_in_whole(name: str, count: int) -> NDArray[np.intp]:
+    """Which of that projection's outputs the part's `count` are."""
+    if not (part := _PART.search(name)):
+        return np.arange(count)
+    first, end, period = (int(number or 0) for number in part.groups())
+    runs, within = np.divmod(np.arange(count), end - first)
+    places: NDArray[np.intp] = first + runs * period + within
+    return places

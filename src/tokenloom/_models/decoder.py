@@ -11,6 +11,7 @@ from tokenloom._graph.ops import (
     Activation,
     Add,
     Attend,
+    Convolve,
     Embed,
     Expert,
     Linear,
@@ -20,15 +21,18 @@ from tokenloom._graph.ops import (
     Projection,
     Rope,
     Rotate,
+    Route,
     StoreKv,
     gated,
     split,
 )
-from tokenloom._models.model import Count, Model, Settings, activation_named, refuse_bidirectional
+from tokenloom._models.model import Count, Model, Settings, activation_named, by_layer, refuse_bidirectional
 from tokenloom._models.rope import RopeSettings, read_rope
 from tokenloom._protocol.errors import StartupError
 
 _EMBEDDINGS = "embed_tokens.weight"
+_BODIES = ("model", "", "model.language_model", "language_model")  # where the layers may be
+_MLP = ("gate_proj", "up_proj", "down_proj")
 _DEFAULTS = {"hidden_act": "silu", "max_position_embeddings": 2048, "tie_word_embeddings": False}
 
 
@@ -59,28 +63,30 @@ class Decoder:
         settings: Settings,
         checkpoint: Checkpoint,
         *,
-        prefix: str | None = None,  # of the body's tensors, if they are neither under `model` nor bare
+        prefix: str | None = None,  # of the body's tensors, if they are in none of the usual places
         rope_of: Callable[[Settings], RopeSettings] = read_rope,
         partial_rope: bool = False,
         norm_offset: int = 0,  # what is added to the stored weights of every norm
         activation_option: str = "hidden_act",
+        is_causal: bool = True,
     ) -> None:
         self.settings = settings = _DEFAULTS | settings
-        refuse_bidirectional(settings)
+        if is_causal:
+            refuse_bidirectional(settings)
+        self.is_causal = is_causal
         self.config = config = msgspec.convert(settings, _Config)
         if prefix is None:
-            prefix = "" if _EMBEDDINGS in checkpoint and f"model.{_EMBEDDINGS}" not in checkpoint else "model"
+            if f"language_model.model.{_EMBEDDINGS}" in checkpoint:  # beside a tower, with its own lm_head
+                checkpoint = checkpoint.under("language_model")
+            prefix = next((body for body in _BODIES if _EMBEDDINGS in checkpoint.under(body)), "model")
         self.tensors = checkpoint.under(prefix)
         self._checkpoint, self._embeddings_name = checkpoint, f"{prefix}.{_EMBEDDINGS}".lstrip(".")
         self._norm_offset, self._activation_option = norm_offset, activation_option
 
         self.queries = queries = config.num_attention_heads
-        self.keys = keys = config.num_key_value_heads or queries
+        self.keys = config.num_key_value_heads or queries
         self.dim = dim = config.head_dim or config.hidden_size // queries
-        if queries % keys or dim % 2 or not 0 < dim <= 1024:
-            raise StartupError(
-                f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
-            )
+        _check_heads(queries, self.keys, dim)
         self._rope_settings = rope = rope_of(settings)
         if rope.partial_rotary_factor != 1 and not partial_rope:
             raise StartupError("partial_rotary_factor in config.json is not supported for this family.")
@@ -100,16 +106,18 @@ class Decoder:
         config, count = msgspec.convert(self.settings, _Windows), self.config.num_hidden_layers
         if config.layer_types is None:
             return [config.sliding_window if slides(index) else None for index in range(count)]
-        if len(config.layer_types) != count:
-            raise StartupError("layer_types in config.json must have an entry for each layer.")
-        return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+        kinds = by_layer(config.layer_types, count)
+        return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
-    def stack(self, apply: "Callable[[Layer, Op], Op]", embedding_scale: float = 1.0) -> Model:
+    def embed(self, scale: float = 1.0) -> Embed:
+        return Embed(self.tensors.tensor(_EMBEDDINGS, self.config.vocab_size, self.config.hidden_size), scale)
+
+    def stack(
+        self, apply: "Callable[[Layer, Op], Op]", embed: Embed | None = None, final_norm: str = "norm"
+    ) -> Model:
         """The embeddings, then each layer as `apply` describes it, then the final norm."""
         config, rope = self.config, self._rope_settings
-        embed = Embed(
-            self.tensors.tensor(_EMBEDDINGS, config.vocab_size, config.hidden_size), embedding_scale
-        )
+        embed = embed or self.embed()
         states: list[Op] = [embed]
         for index in range(config.num_hidden_layers):
             states.append(apply(Layer(self, f"layers.{index}", index), states[-1]))
@@ -118,10 +126,11 @@ class Decoder:
             self.settings,
             embed,
             states,
-            self.norm("norm"),
+            self.norm(final_norm),
             self._checkpoint,
             self._embeddings_name,
             longest_context_reason=reason if rope.rope_type == "longrope" else "",
+            is_causal=self.is_causal,
         )
 
 
@@ -132,6 +141,15 @@ class Layer:
         self.index = index
         self.tensors = decoder.tensors.under(name)
         self._decoder, self._config, self._name = decoder, decoder.config, name
+        self.keys, self.dim = decoder.keys, decoder.dim
+
+    def use_heads(self, keys: int, dim: int) -> None:
+        """For a layer whose KV heads are not those of the rest."""
+        _check_heads(self._decoder.queries, keys, dim)
+        self.keys, self.dim = keys, dim
+
+    def linear(self, label: str, name: str, x: Op, outputs: int, biased: bool = False) -> Op:
+        return Linear(label, x, [self.tensors.projection(name, outputs, x.width, biased)])
 
     def pre_norm(self, x: Op, attention: Callable[[Op], Op], mlp: Callable[[Op], Op]) -> Op:
         """The usual layer: each block reads the normalised stream, and is added onto it."""
@@ -152,14 +170,14 @@ class Layer:
     ) -> Op:
         queries, keys, values = self.qkv(x)
         if normalizes_heads:
-            queries = self.normalize("self_attn.q_norm", queries, self._decoder.dim)
-            keys = self.normalize("self_attn.k_norm", keys, self._decoder.dim)
+            queries = self.normalize("self_attn.q_norm", queries, self.dim)
+            keys = self.normalize("self_attn.k_norm", keys, self.dim)
         return self.out(self.attend(queries, keys, values, rope, window, scale))
 
     def qkv(self, x: Op, biased: bool | None = None, joined_as: str = "") -> list[Op]:
         """`biased` overrides attention_bias. `joined_as` names one matrix that holds all three."""
         decoder, biased = self._decoder, self._config.attention_bias if biased is None else biased
-        widths = [count * decoder.dim for count in (decoder.queries, decoder.keys, decoder.keys)]
+        widths = [count * self.dim for count in (decoder.queries, self.keys, self.keys)]
         named = (
             {joined_as: sum(widths)}
             if joined_as
@@ -179,41 +197,65 @@ class Layer:
         rope: Rope | None,
         window: int | None = None,
         scale: float | None = None,
-    ) -> Op:
-        dim = self._decoder.dim
+    ) -> Attend:
+        dim = self.dim
         if rope:
             queries, keys = Rotate(queries, dim, rope), Rotate(keys, dim, rope)
-        return Attend(queries, StoreKv(keys, values, dim), scale, window)
+        return Attend(queries, StoreKv(keys, values, dim), scale, window, self._decoder.is_causal)
 
     def out(self, x: Op, biased: bool | None = None) -> Op:
         biased = self._config.attention_bias if biased is None else biased
         projection = self.tensors.projection("self_attn.o_proj", self._config.hidden_size, x.width, biased)
         return Linear("out", x, [projection])
 
-    def mlp(self, x: Op, gate_and_up: Sequence[Projection] = ()) -> Op:
-        inner, biased = self._config.intermediate_size, self._config.mlp_bias
-        gate, up = gate_and_up or [
-            self.tensors.projection(f"mlp.{name}_proj", inner, x.width, biased) for name in ("gate", "up")
-        ]
-        down = self.tensors.projection("mlp.down_proj", x.width, inner, biased)
+    def convolve(self, name: str, x: Op, taps: int, biased: bool = False) -> Op:
+        weights = self.tensors.floats(f"{name}.weight", x.width, 1, taps).reshape(x.width, taps)
+        return Convolve(x, weights, self.tensors.vector(f"{name}.bias", x.width) if biased else None)
+
+    def mlp(
+        self,
+        x: Op,
+        gate_and_up: Sequence[Projection] = (),
+        *,
+        name: str = "mlp",
+        inner: int | None = None,
+        parts: Sequence[str] = _MLP,  # the names of the gate, up and down
+    ) -> Op:
+        inner, biased = inner or self._config.intermediate_size, self._config.mlp_bias
+        stored = self.tensors.under(name)
+        gate, up = gate_and_up or [stored.projection(part, inner, x.width, biased) for part in parts[:2]]
+        down = stored.projection(parts[-1], x.width, inner, biased)
         return Linear("down", gated("gate/up", x, gate, up, self._decoder.activation), [down])
 
-    def experts(self, name: str, count: int, inner: int) -> list[Expert]:
+    def route(
+        self, name: str, x: Op, count: int, chosen: int, renormalize: bool = True, biased: bool = False
+    ) -> Route:
+        if chosen > count:
+            raise StartupError(
+                f"num_experts_per_tok is {chosen} in config.json, but there are {count} experts."
+            )
+        return Route(x, self.tensors.projection(name, count, x.width, biased), chosen, renormalize)
+
+    def experts(self, name: str, count: int, inner: int, parts: Sequence[str] = _MLP) -> list[Expert]:
         """They are stored one by one, or stacked with each gate above its up."""
         stored, hidden = self.tensors.under(name), self._config.hidden_size
         if "gate_up_proj" in stored:
-            joined = stored.tensor("gate_up_proj", count, 2 * inner, hidden)
-            down = stored.tensor("down_proj", count, hidden, inner)
-            weights = [
-                (rows(joined[i], 0, inner), rows(joined[i], inner, inner), down[i]) for i in range(count)
-            ]
-        else:
-            weights = [
-                (
-                    stored.tensor(f"{i}.gate_proj.weight", inner, hidden),
-                    stored.tensor(f"{i}.up_proj.weight", inner, hidden),
-                    stored.tensor(f"{i}.down_proj.weight", hidden, inner),
-                )
-                for i in range(count)
-            ]
+            return self.stacked_experts(f"{name}.gate_up_proj", f"{name}.down_proj", count, inner)
+        shapes = dict(zip(parts, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
+        return [
+            Expert(*(Projection(stored.tensor(f"{i}.{part}.weight", *shapes[part])) for part in parts))
+            for i in range(count)
+        ]
+
+    def stacked_experts(self, gate_and_up: str, down: str, count: int, inner: int) -> list[Expert]:
+        joined = self.tensors.tensor(gate_and_up, count, 2 * inner, self._config.hidden_size)
+        downs = self.tensors.tensor(down, count, self._config.hidden_size, inner)
+        weights = [(rows(joined[i], 0, inner), rows(joined[i], inner, inner), downs[i]) for i in range(count)]
         return [Expert(*map(Projection, parts)) for parts in weights]
+
+
+def _check_heads(queries: int, keys: int, dim: int) -> None:
+    if queries % keys or dim % 2 or not 0 < dim <= 1024:
+        raise StartupError(
+            f"config.json has impossible heads: {queries} over {keys} KV heads, of size {dim}."
+        )

@@ -20,6 +20,8 @@ from tokenloom._graph.ops import (
     Normalize,
     Op,
     Projection,
+    Rope,
+    Rotate,
     StoreKv,
     split,
 )
@@ -73,12 +75,7 @@ class Encoder:
         self.tensors = checkpoint.holding("embeddings.word_embeddings.weight", prefix, "")
         self._settings, self._checkpoint = settings, checkpoint
         self._activation = activation_named(config.hidden_act, "The activation")
-        count = config.num_attention_heads
-        self._dim, rest = divmod(config.hidden_size, count)
-        if rest or self._dim % 2 or self._dim > 1024:
-            raise StartupError(
-                f"config.json has impossible heads: {count} in a width of {config.hidden_size}."
-            )
+        self._dim = head_dim(config.hidden_size, config.num_attention_heads)
 
     def stack(
         self,
@@ -116,6 +113,8 @@ class Encoder:
             self._checkpoint,
             has_segments=config.type_vocab_size > 1,
             classifier=lambda label_count: self._stages(classifier, label_count),
+            classifier_pooling="cls",
+            is_causal=False,
         )
 
     def _add_positions(self, x: Op, first: int) -> Op:
@@ -130,12 +129,27 @@ class Encoder:
         """From the first token's state to the logits."""
         (first, activation, last), hidden = classifier, self.config.hidden_size
         return [
-            (self._checkpoint.projection(first, hidden, hidden, True), activation),
-            (self._checkpoint.projection(last, label_count, hidden, True), None),
+            Stage(self._checkpoint.projection(first, hidden, hidden, True), activation),
+            Stage(self._checkpoint.projection(last, label_count, hidden, True)),
         ]
 
     def _norm(self, checkpoint: Checkpoint, name: str) -> Norm:
         return layer_norm(checkpoint, name, self.config.hidden_size, self.config.layer_norm_eps)
+
+
+def head_dim(width: int, count: int) -> int:
+    dim, rest = divmod(width, count)
+    if rest or dim % 2 or dim > 1024:
+        raise StartupError(f"config.json has impossible heads: {count} in a width of {width}.")
+    return dim
+
+
+def attend_with_rope(x: Op, qkv: Sequence[Projection], dim: int, rope: Rope, window: int | None = None) -> Op:
+    """`qkv` is the three projections, or one that holds them all."""
+    projected = Linear("qkv", x, qkv)
+    queries, keys, values = split(projected, [projected.width // 3] * 3)
+    kv = StoreKv(Rotate(keys, dim, rope), values, dim)
+    return Attend(Rotate(queries, dim, rope), kv, window=window, causal=False)
 
 
 def attend_to_all(x: Op, qkv: Sequence[Projection], dim: int, distance_bias: Floats | None = None) -> Op:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom._backends.runner import LowRank
 from tokenloom._checkpoints.checkpoint import floats_in
-from tokenloom._checkpoints.weights import whole_of
+from tokenloom._checkpoints.weights import places_in_whole, whole_of
 from tokenloom._graph.weights import Floats
 from tokenloom._models.lora_patterns import values_by_module
 from tokenloom._protocol.errors import RequestError, StartupError
@@ -38,7 +38,15 @@ _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # An adapter and a checkpoint may each have been saved from the bare model or from one around it.
 _WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model|text_model|bert|roberta|distilbert)\.)*")
 # Targets such as `dense` and `q_proj` also match in these, which training on text leaves at zero.
-_OFTEN_UNTRAINED = ("pooler.", "vision_model.", "vision_tower.", "connector.", "multi_modal_projector.")
+_OFTEN_UNTRAINED = (
+    "pooler.",
+    "vision_model.",
+    "vision_tower.",
+    "visual.",
+    "audio_tower.",
+    "connector.",
+    "multi_modal_projector.",
+)
 
 
 class _Config(msgspec.Struct):
@@ -59,10 +67,9 @@ def read_adapter(
 ) -> dict[str, LowRank]:
     """`targets` has the outputs and inputs of each projection. Raises `RequestError`."""
     config = _read_config(config_text)
-    parts: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    parts: dict[str, list[str]] = defaultdict(list)
     for name in targets:
-        whole, first = whole_of(name)
-        parts[_WRAPPERS.sub("", whole)].append((name, first))
+        parts[_WRAPPERS.sub("", whole_of(name))].append(name)
 
     factors = _read_factors(weights)
     ranks = values_by_module(factors, config.rank_pattern)
@@ -78,7 +85,7 @@ def read_adapter(
         rank = ranks.get(module, config.r)
         if max_rank is not None and rank > max_rank:
             raise RequestError(f"The adapter has rank {rank}, above --max-lora-rank {max_rank}.")
-        outputs, inputs = sum(targets[name][0] for name, _ in own_parts), targets[own_parts[0][0]][1]
+        outputs, inputs = sum(targets[name][0] for name in own_parts), targets[own_parts[0]][1]
         if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             raise RequestError(
                 f"The adapter's matrices for {module} have the shapes {down.shape} and {up.shape}, but at "
@@ -89,8 +96,8 @@ def read_adapter(
             up = up * np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank))
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
             raise RequestError(f"The adapter's matrices for {module} hold a NaN or an infinity.")
-        for name, first in own_parts:
-            deltas[name] = LowRank(down, up[first : first + targets[name][0]])
+        for name in own_parts:
+            deltas[name] = LowRank(down, up[places_in_whole(name, targets[name][0])])
     if not deltas:
         raise RequestError("The adapter changes none of the projections that this model can adapt.")
     return deltas

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,17 +18,17 @@ from numpy.typing import NDArray
 from tokenloom._backends.backend import Backend
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._graph.graph import Graph
-from tokenloom._graph.ops import Activation, Embed, Norm, Op, Projection
+from tokenloom._graph.ops import Activation, Embed, Linear, Norm, Normalize, Op, Projection
 from tokenloom._graph.weights import Floats, Weight, rows_to_float32
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import Tiling
 from tokenloom._protocol.model_types import FAMILIES
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 Settings = dict[str, Any]
 
-Stage = tuple[Projection, Activation | None]
-"""One layer of what follows pooling."""
+_T = TypeVar("_T")
 
 _OUTPUT = "lm_head.weight"
 _COMPARED_ROWS = 1024  # at a time, so that two large tables are never widened whole
@@ -41,6 +41,14 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+
+
+class Stage(NamedTuple):
+    """One layer of what follows pooling."""
+
+    projection: Projection
+    activation: Activation | None = None
+    norm: Norm | None = None  # comes last
 
 
 class TileEncoder(Protocol):
@@ -68,12 +76,26 @@ class Model:
     has_segments: bool = False
     classifier: Callable[[int], list[Stage]] | None = None  # an encoder's, for a number of labels
     vision: Callable[[Backend, Path], TileEncoder] | None = None  # opens companions of the decoder
+    classifier_pooling: Literal["cls", "mean", "lasttoken"] = "lasttoken"
+    is_causal: bool = True
+    takes_embeds: bool = True  # not if the layers read the tokens' ids as well
+    state_projection: Projection | None = None  # of each token's final state, before it is pooled
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     def generating(self, retain: Op | None = None) -> Graph:
-        return Graph(self.states[-1], self.final_norm, self.output, retain)
+        if not self.is_causal:
+            raise StartupError(
+                "A model with use_bidirectional_attention cannot generate; start it with --is-embedding."
+            )
+        return Graph(self.states[-1], self.final_norm, self.output, retain, self.logit_scale, self.logit_cap)
 
     def pooling(self) -> Graph:
         """It gives hidden states and no logits."""
+        if self.state_projection:
+            return Graph(
+                Linear("project", Normalize(self.states[-1], self.final_norm), [self.state_projection])
+            )
         return Graph(self.states[-1], self.final_norm)
 
     @cached_property
@@ -114,6 +136,30 @@ def describe_model(settings: Settings, checkpoint: Checkpoint) -> Model:
     module, _, function = FAMILIES[settings["model_type"]].describer.partition(":")
     model: Model = getattr(import_module(f"{__package__}.families.{module}"), function)(settings, checkpoint)
     return model
+
+
+def text_settings(settings: Settings) -> Settings:
+    """Those of the text model, if config.json also describes towers for images or sound."""
+    text = msgspec.convert(settings.get("text_config") or {}, Settings)
+    return text | {name: value for name, value in settings.items() if value is not None or not text}
+
+
+def with_defaults(settings: Settings, defaults: Settings) -> Settings:
+    """For the options in which null also stands for the default."""
+    return settings | {name: value for name, value in defaults.items() if settings.get(name) is None}
+
+
+def require_options(settings: Settings, **allowed: Sequence[object]) -> None:
+    """Each of these options must be left out, or have one of its allowed values."""
+    for name, values in allowed.items():
+        if settings.get(name) is not None and settings[name] not in values:
+            raise StartupError(f"{name} {settings[name]!r} in config.json is not supported.")
+
+
+def by_layer(entries: Sequence[_T], count: int) -> Sequence[_T]:
+    if len(entries) != count:
+        raise StartupError("layer_types in config.json must have an entry for each layer.")
+    return entries
 
 
 def refuse_options(settings: Settings, *names: str) -> None:

@@ -12,16 +12,17 @@ from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_optional_json
 from tokenloom._graph.graph import Graph
-from tokenloom._graph.ops import Activate, Linear, Op, Supplied
+from tokenloom._graph.ops import Activate, Linear, Normalize, Op, Supplied
 from tokenloom._models.model import Count, Stage, describe_model
 from tokenloom._models.sentence_modules import Mode, SentenceModules
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.model_types import CLASSIFIER, FAMILIES
+from tokenloom._protocol.model_types import CLASSIFIER
 from tokenloom._protocol.pooling import PoolerInfo
 
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")  # whose own head, if any, is left out
+_ADOPTED = [("nomic_bert", "NomicBertModel")]  # by transformers, though published with their own code
 _GENERATION_OPTIONS = (
     "chat_template",
     "tool_call_parser",
@@ -58,28 +59,26 @@ class PooledModel:
 
     def __init__(self, config: EngineConfig, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
         _refuse_generation_options(config)
-        self._is_encoder = is_encoder = FAMILIES[settings["model_type"]].architecture is None
         self.body = describe_model(settings, checkpoint)
         self.settings = self.body.settings
         self._checkpoint = checkpoint
-        self._modules = modules = SentenceModules(
-            model_folder(config.model_path), self.settings["hidden_size"], checkpoint
-        )
+        width = self.body.pooling().final.width
+        self._modules = modules = SentenceModules(model_folder(config.model_path), width, checkpoint)
         self.context_length = self._context_length(model_folder(config.tokenizer_path or config.model_path))
 
         self._modes: list[Mode]
         if pooling_architecture(settings).endswith(CLASSIFIER) and not modules.modes:
-            self._modes, self._normalizes = ["cls" if is_encoder else "lasttoken"], False
+            self._modes, self._normalizes = [self.body.classifier_pooling], False
             self._stages, about = self._classifier()
         elif modules.model.model_type == "CrossEncoder":
             raise StartupError(f"A CrossEncoder must be a ...{CLASSIFIER} with no further module.")
         else:
-            self._modes = modules.modes or ["mean" if is_encoder else "lasttoken"]
+            self._modes = modules.modes or ["lasttoken" if self.body.is_causal else "mean"]
             self._normalizes = modules.normalizes or not modules.modes
             self._stages, about = modules.stages, {"task": "embed"}
 
-        self._pooled_width = len(self._modes) * self.settings["hidden_size"]
-        size = self._stages[-1][0].weight.shape[0] if self._stages else self._pooled_width
+        self._pooled_width = len(self._modes) * width
+        size = self._stages[-1].projection.weight.shape[0] if self._stages else self._pooled_width
         prompts = {name: text or "" for name, text in modules.model.prompts.items()}
         self._info = PoolerInfo(
             size=size,
@@ -97,13 +96,13 @@ class PooledModel:
         layers = None
         if self._stages:
             x: Op = Supplied(self._pooled_width)
-            for projection, activation in self._stages:
+            for projection, activation, norm in self._stages:
                 x = Linear("pooled", x, [replace(projection, name="")])
                 x = Activate(x, activation) if activation else x
+                x = Normalize(x, norm) if norm else x
             layers = backend.companion(Graph(x), None).load(0, lambda done, total: None)
-        is_causal = not self._is_encoder
         return LoadedPooler(
-            self._info, self._modes, layers, self._normalizes, is_causal, self.body.has_segments
+            self._info, self._modes, layers, self._normalizes, self.body.is_causal, self.body.has_segments
         )
 
     def _context_length(self, tokenizer: Path) -> int:
@@ -138,7 +137,7 @@ class PooledModel:
             return self.body.classifier(len(labels)), about
         hidden, checkpoint = self.settings["hidden_size"], self._checkpoint
         score = checkpoint.projection("score", len(labels), hidden, "score.bias" in checkpoint)
-        return [(score, None)], about | {"skipped_last_token": config.pad_token_id}
+        return [Stage(score)], about | {"skipped_last_token": config.pad_token_id}
 
 
 def pooling_architecture(settings: dict[str, Any]) -> str:
@@ -149,6 +148,7 @@ def pooling_architecture(settings: dict[str, Any]) -> str:
     # A class of the checkpoint's own may have any name, and may attend or pool in any way.
     own_classes = msgspec.convert(settings.get("auto_map") or {}, dict[str, Any]).values()
     is_custom = any(str(path).endswith(f".{name}") for path in own_classes)
+    is_custom &= (kind, name) not in _ADOPTED
     if is_custom or not name.endswith((*_BODIES, CLASSIFIER)) or "Reward" in name:
         raise StartupError(
             f"The architecture {name!r} is not supported: a {kind} model must be one of transformers' own, "

@@ -54,7 +54,7 @@ class RopeSettings(msgspec.Struct):
         return int(self.max_position_embeddings)
 
     def rope(self, head_dim: int) -> Rope:
-        dim = int(head_dim * self.partial_rotary_factor)
+        dim = head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
         if dim % 2 or not dim:
             raise StartupError(f"partial_rotary_factor leaves {dim} dimensions, which do not form pairs.")
         if self.attn_factor != 1 and self.rope_type != "yarn":
@@ -67,6 +67,10 @@ class RopeSettings(msgspec.Struct):
                 return Rope(tuple(plain))
             case "linear":
                 return Rope(tuple(frequency / self.stretch for frequency in plain))
+            case "proportional":  # the whole head's frequencies, of which the slowest stand still
+                turning = int(self.partial_rotary_factor * dim // 2)
+                slowed = [frequency / (self.factor or 1) for frequency in plain[:turning]]
+                return Rope((*slowed, *[0.0] * (len(plain) - turning)))
             case "llama3":
                 return Rope(tuple(map(self._llama3, plain)))
             case "yarn":
@@ -75,7 +79,7 @@ class RopeSettings(msgspec.Struct):
                 return self._longrope(plain)
         raise StartupError(
             f"Rope scaling of type {self.rope_type!r} is not supported; "
-            "default, linear, llama3, yarn and longrope are."
+            "default, linear, proportional, llama3, yarn and longrope are."
         )
 
     def _blend(self, frequency: float, kept: float) -> float:
@@ -135,3 +139,16 @@ def read_rope(config: dict[str, Any]) -> RopeSettings:
     )
     merged = {name: value for layer in layers for name, value in layer.items() if value is not None}
     return msgspec.convert(merged, RopeSettings)
+
+
+def read_layer_rope(config: dict[str, Any], layer_type: str) -> RopeSettings:
+    """For a family whose rope_parameters have an entry for each type of layer."""
+    entries = msgspec.convert(config["rope_parameters"], dict[str, Any])
+    if config.get("rope_scaling") or not entries.get(layer_type):
+        raise StartupError(
+            f"config.json must give the rope of {layer_type} in rope_parameters, and have no rope_scaling."
+        )
+    rope = read_rope(config | {"rope_parameters": entries[layer_type]})
+    if rope.partial_rotary_factor != 1 and rope.rope_type != "proportional":
+        raise StartupError("partial_rotary_factor in config.json is supported only with a proportional rope.")
+    return rope

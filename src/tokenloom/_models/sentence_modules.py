@@ -31,8 +31,7 @@ _ACTIVATIONS: dict[str, Activation | None] = {
     "SiLU": "silu",
 }
 _PLAIN_TEXT = [
-    {"text": {"method": "forward", "method_output_name": output}}
-    for output in ("last_hidden_state", "logits")
+    {"method": "forward", "method_output_name": output} for output in ("last_hidden_state", "logits")
 ]
 
 
@@ -92,7 +91,9 @@ class SentenceModules:
         if not listing.exists():
             return
         self.transformer = _read(folder / "sentence_bert_config.json", _Transformer)
-        if self.transformer.modality_config not in (None, *_PLAIN_TEXT):
+        # Entries for images or sound leave text as it is. One for messages sends it through a template.
+        modalities = self.transformer.modality_config
+        if modalities is not None and (modalities.get("text") not in _PLAIN_TEXT or "message" in modalities):
             raise StartupError(
                 "The modality_config in sentence_bert_config.json is not supported: only plain text is."
             )
@@ -152,7 +153,7 @@ class SentenceModules:
         projection = self._checkpoint.projection(
             f"{path.parent.name}.linear", dense.out_features, self._width, dense.bias
         )
-        self.stages.append((projection, _ACTIVATIONS[name.rpartition(".")[2]]))
+        self.stages.append(Stage(projection, _ACTIVATIONS[name.rpartition(".")[2]]))
         self._width = dense.out_features
 
 

@@ -3,8 +3,7 @@
 import os
 import time
 from base64 import b64encode
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -84,8 +83,7 @@ class RerankRequest(PoolingOptions, kw_only=True):
     top_n: _Count | None = None
     top_k: _Count | None = None  # the routers' name for it
     return_documents: bool = True
-
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"instruct": ("",)}
+    instruct: str | None = None  # for a reranker that is asked in a prompt
 
 
 class RankedDocument(msgspec.Struct, omit_defaults=True):
@@ -140,7 +138,7 @@ async def rerank(service: Service, request: RerankRequest) -> list[RankedDocumen
     documents = request.documents
     check_batch_size(len(documents), "documents")
     scored = await relevance(
-        service.frontend, request.query, documents, request.to_call(documents, "classify")
+        service.frontend, request.query, documents, request.to_call(documents, "classify"), request.instruct
     )
     ranked = [
         RankedDocument(

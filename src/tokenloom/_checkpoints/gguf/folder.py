@@ -22,7 +22,7 @@ _SAMPLING = {
     "min_p": ("min_p", float),
     "repetition_penalty": ("penalty_repeat", float),
 }
-_STAGES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": ""}
+_DENSE_LAYERS = {"dense_2.weight": "2_Dense", "dense_3.weight": "3_Dense"}
 
 
 class GgufPath(PosixPath):
@@ -65,12 +65,24 @@ def _files(model: GgufModel, projector: GgufModel | None) -> dict[str, Callable[
     }
     if projector:
         files |= vision_files(files["config.json"], vocabulary.added_ids()["<image>"], projector)
-    if mode := pooling_mode(model):  # llama.cpp's server normalises every embedding
-        modules = [
-            {"type": f"sentence_transformers.models.{kind}", "path": at} for kind, at in _STAGES.items()
-        ]
-        files |= {"modules.json": modules, "1_Pooling/config.json": {"pooling_mode": mode}}
+    if mode := pooling_mode(model):
+        files |= _module_files(model, mode)
     readers: dict[str, Callable[[], bytes]] = {
         name: partial(msgspec.json.encode, content) for name, content in files.items()
     }
     return readers | {"tokenizer.json": lambda: msgspec.json.encode(Vocabulary(model).definition())}
+
+
+def _module_files(model: GgufModel, mode: str) -> dict[str, Any]:
+    """Those of sentence-transformers. llama.cpp's server normalises every embedding."""
+    files: dict[str, Any] = {"1_Pooling/config.json": {"pooling_mode": mode}}
+    stages = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    for name, path in _DENSE_LAYERS.items():
+        if name in model.tensors:
+            shape = model.shape(name)
+            sizes = {"in_features": shape[-1], "out_features": shape[0]}
+            files[f"{path}/config.json"] = sizes | {"bias": False, "activation_function": "torch.nn.Identity"}
+            stages.append(("Dense", path))
+    stages.append(("Normalize", ""))
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in stages]
+    return files | {"modules.json": modules}

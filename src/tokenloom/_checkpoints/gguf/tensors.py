@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,12 @@ from tokenloom._graph.weights import Dtype, is_float, rows_to_float32
 from tokenloom._protocol.errors import StartupError
 
 _MAX_EXPERT_MATRICES = 1 << 18
-_MAY_HAVE_ONE_ROW = ("token_types.weight", "cls.output.weight")  # and are then stored as vectors
+_MAY_HAVE_ONE_ROW = (
+    "token_types.weight",
+    "cls.output.weight",
+    "ffn_gate_inp_shexp.weight",
+)  # stored as vectors
+_CONVOLUTIONS = ("ssm_conv1d.weight", "shortconv.conv.weight")  # which have lost their middle axis
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,19 @@ class _GgufTensor(Tensor):
         # Exact, since the converter added the 1 in float32.
         return (rows.view("<f4") - np.float32(1)).view(np.uint8) if self.is_shifted else rows
 
-    def expert(self, index: int, factors: list[float]) -> Self:
-        return replace(self[index], factor=factors[index]) if factors else self[index]
+    def experts(self, name: str, factors: list[float]) -> dict[str, Tensor]:
+        """By name. `factors` has one for each, or none."""
+        found: dict[str, Tensor] = {}
+        for index in range(self.shape[0]):
+            own = replace(self[index], factor=factors[index]) if factors else self[index]
+            if "{half}" not in name:
+                found[name.format(expert=index)] = own
+                continue
+            halves = replace(own, shape=(2, own.shape[0] // 2, *own.shape[1:]))
+            found |= {
+                name.format(expert=index, half=half): halves[at] for at, half in enumerate(("gate", "up"))
+            }
+        return found
 
 
 def present_tensors(model: GgufModel) -> dict[str, Tensor]:
@@ -59,7 +75,9 @@ def _present(
     tensors: dict[str, Tensor] = {}
     for theirs, ours in names.items():
         entry, part = model.tensors[theirs], model.part_of[theirs]
-        shape = (1, *entry.shape) if theirs in _MAY_HAVE_ONE_ROW and len(entry.shape) == 1 else entry.shape
+        shape = (
+            (1, *entry.shape) if theirs.endswith(_MAY_HAVE_ONE_ROW) and len(entry.shape) == 1 else entry.shape
+        )
         tensor = _GgufTensor(
             part.path,
             entry.offset,
@@ -70,29 +88,32 @@ def _present(
             f"Tensor {theirs} in {part.path}",
             entry.type,
             paired_heads.get(theirs.split(".")[-2], 0),
-            shifts_norms and theirs.endswith("norm.weight"),
+            shifts_norms and theirs.endswith("norm.weight") and not theirs.endswith("ssm_norm.weight"),
         )
-        is_stacked = "{expert}" in ours
+        is_stacked, is_bias = "{expert}" in ours, ours.endswith(".bias")
         if (
-            (len(shape) == 3) != is_stacked
-            or (len(shape) in (1, 4) and not is_float(tensor.dtype))
+            (len(shape) != 3 - is_bias if is_stacked else len(shape) == 3)
+            or ((is_bias or len(shape) in (1, 4)) and not is_float(tensor.dtype))
+            or ("{half}" in ours and shape[1] % 2)
             or (tensor.is_shifted and tensor.dtype != "f32")
             or shape[0] % (2 * tensor.paired_heads or 1)
         ):
             model.damaged(f"tensor {theirs} cannot be {entry.type.name} of the shape {shape}")
-        factors = _factors(model, theirs, shape[0] if is_stacked else 1)
+        scale = f"{theirs.removesuffix('.weight')}.scale"
+        factors = [] if scale in names else _factors(model, scale, shape[0] if is_stacked else 1)
+        if theirs.endswith(_CONVOLUTIONS):
+            tensor = replace(tensor, shape=(shape[0], 1, *shape[1:]))
         if not is_stacked:
             tensors[ours] = replace(tensor, factor=math.prod(factors))
         elif len(tensors) + shape[0] > _MAX_EXPERT_MATRICES:
             model.damaged(f"its experts have more than {_MAX_EXPERT_MATRICES:,} matrices")
         else:
-            tensors |= {ours.format(expert=index): tensor.expert(index, factors) for index in range(shape[0])}
+            tensors |= tensor.experts(ours, factors)
     return tensors
 
 
-def _factors(model: GgufModel, name: str, count: int) -> list[float]:
+def _factors(model: GgufModel, scale: str, count: int) -> list[float]:
     """NVFP4 may have a scale for each matrix, beside those of its blocks."""
-    scale = f"{name.removesuffix('.weight')}.scale"
     factors = model.factors(scale) if scale in model.tensors else []
     if len(factors) not in (0, count):
         model.damaged(f"tensor {scale} does not have {count} values")

@@ -13,7 +13,8 @@ from tokenloom._protocol.errors import StartupError
 
 Json = dict[str, Any]
 
-_KINDS = ("gpt2", "llama", "bert", "t5")  # byte-level BPE, SentencePiece's BPE, WordPiece and Unigram
+# Byte-level BPE, SentencePiece's BPE by scores and by listed merges, WordPiece and Unigram.
+_KINDS = ("gpt2", "llama", "gemma4", "bert", "t5")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 _SPACE = "\u2581"
 _MAX_TOKENS = 1 << 20
@@ -26,12 +27,15 @@ _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknow
     "pad": "padding",
     "mask": "mask",
 }
+_MASKS = {"bert": "<mask>", "modern-bert": "[MASK]"}  # by architecture
 _USUAL_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "bert": {"unk": 100, "bos": 101, "sep": 102}}
 # A file names one end token where generation_config.json had several, so llama.cpp knows these by sight.
 _END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<eos>"}
     | {"<end_of_turn>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+    | {"<turn|>", "<|tool_response>"}
 )
+_HARMONY_END_TOKENS = frozenset({"<|return|>", "<|call|>"})  # there, <|end|> only ends one of a reply's parts
 
 _Byte = Annotated[int, msgspec.Meta(ge=-128, le=255)]
 _Score = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
@@ -56,7 +60,10 @@ class Vocabulary:
 
     def end_tokens(self) -> list[int]:
         named = [self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids]
-        return list(dict.fromkeys([*named, *(id for id in self._added if self._tokens[id] in _END_TOKENS)]))
+        ends = _END_TOKENS
+        if self.added_ids().keys() >= _HARMONY_END_TOKENS:
+            ends = ends - {"<|end|>"} | _HARMONY_END_TOKENS
+        return list(dict.fromkeys([*named, *(id for id in self._added if self._tokens[id] in ends)]))
 
     def added_ids(self) -> dict[str, int]:
         return {self._tokens[id]: id for id in self._added}
@@ -76,16 +83,13 @@ class Vocabulary:
     def definition(self) -> Json:
         """tokenizer.json."""
         self.check()
-        build = {"gpt2": self._byte_level, "llama": self._sentencepiece, "bert": self._word_piece}
-        parts = build.get(self._kind, self._unigram)()
+        build = {"gpt2": self._byte_level, "bert": self._word_piece, "t5": self._unigram}
+        parts = build.get(self._kind, self._sentencepiece)()
         return {"version": "1.0", "added_tokens": self._added_tokens(), **parts}
 
     def _byte_level(self) -> Json:
         rule = RULES[self._pre]
-        vocabulary, merges = self._numbered(self._tokens), self._get("merges", list[str], [])
-        for merge in merges:
-            if merge.replace(" ", "", 1) not in vocabulary:
-                self._model.damaged(f"the merge {merge[:80]!r} gives no token")
+        vocabulary = self._numbered(self._tokens)
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in rule.patterns
@@ -101,24 +105,36 @@ class Vocabulary:
                 "type": "BPE",
                 "ignore_merges": rule.whole_words,
                 "vocab": vocabulary,
-                "merges": merges,
+                "merges": self._listed_merges(vocabulary),
             },
         }
 
-    def _sentencepiece(self) -> Json:
+    def _listed_merges(self, vocabulary: dict[str, int]) -> list[str]:
+        merges: list[str] = self._get("merges", list[str], [])
+        for merge in merges:
+            if merge.replace(" ", "", 1) not in vocabulary:
+                self._model.damaged(f"the merge {merge[:80]!r} gives no token")
+        return merges
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
         """Neighbours merge if they spell a token, and the best score goes first."""
         tokens, scores, types = self._tokens, self._scores(), self._types
         plain = {token: id for id, token in enumerate(tokens) if types[id] == _NORMAL}
-        merges = [
+        return [
             (token[:cut], token[cut:])
             for token in sorted(plain, key=lambda token: -scores[plain[token]])
             if len(token) <= _MAX_MERGED
             for cut in range(len(token) - 1, 0, -1)
             if token[:cut] in plain and token[cut:] in plain
         ]
+
+    def _sentencepiece(self) -> Json:
+        tokens, is_scored = self._tokens, self._kind == "llama"
+        vocabulary = self._numbered(tokens)
+        merges = self._scored_merges() if is_scored else self._listed_merges(vocabulary)
         normalizers: list[Json] = [_replace(" ", _SPACE)]
         decoders: list[Json] = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._get("add_space_prefix", bool, True):
+        if self._get("add_space_prefix", bool, is_scored):
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = tokens[self._ids["unk"]] if "unk" in self._ids else None
@@ -127,7 +143,7 @@ class Vocabulary:
             "post_processor": self._frame(True, False, False),
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}
-            | {"vocab": self._numbered(tokens), "merges": merges},
+            | {"vocab": vocabulary, "merges": merges},
         }
 
     def _word_piece(self) -> Json:
@@ -174,6 +190,8 @@ class Vocabulary:
             [self._ids[role]] if self._get(f"add_{role}_token", bool, usual) and role in self._ids else []
             for role, usual in (("bos", adds_bos), ("eos", adds_eos), ("sep", adds_separator))
         )
+        if self._pre == "modern-bert":  # the file asks for a second separator, which the original lacks
+            between = []
 
         def pieces(*items: int | str) -> list[Json]:
             return [
@@ -192,12 +210,12 @@ class Vocabulary:
         }
 
     def _added_tokens(self) -> list[Json]:
-        # Phi-3's markers swallow the whitespace after them, and RoBERTa's mask that before it, unrecorded.
+        # Phi-3's markers swallow the whitespace after them, and some masks that before them, unrecorded.
         architecture = self._model.get("general.architecture", str, "")
         is_phi3 = self._kind == "llama" and architecture == "phi3"
         return [
             {"id": id, "content": self._tokens[id], "special": special, "normalized": False}
-            | {"single_word": False, "lstrip": architecture == "bert" and self._tokens[id] == "<mask>"}
+            | {"single_word": False, "lstrip": self._tokens[id] == _MASKS.get(architecture)}
             | {"rstrip": is_phi3 and self._tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")}
             for id, special in self._added.items()
         ]

@@ -3,6 +3,7 @@
 Results are worked out in doubles and rounded to float32, which hides the last bit of a machine's `exp`.
 """
 
+import asyncio
 import math
 from array import array
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from collections.abc import Iterable
 import msgspec
 
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.pooling.inputs import Input
+from tokenloom._frontend.pooling.judging import Judge, judge_of
 from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_finished, require_pooler
 from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
@@ -36,10 +39,22 @@ def probabilities(frontend: Frontend, result: Delta) -> list[float]:
 
 
 async def relevance(
-    frontend: Frontend, query: str, documents: list[str], options: PoolingCall
+    frontend: Frontend, query: str, documents: list[str], options: PoolingCall, instruct: str | None = None
 ) -> list[tuple[float, Delta]]:
-    """A cross-encoder's score for each document, in order. `options` lacks only its inputs."""
+    """A reranker's score for each document, in order. `options` lacks only its inputs."""
+    if judge := judge_of(frontend):
+        instruction = judge.instruction(instruct, options.prompt_name)
+        _check_repeats(query + (instruction or ""), len(documents))
+        prompts = await _judge_prompts(frontend, judge, instruction, query, documents, options.truncate)
+        return await _judged(frontend, judge, prompts, options)
+    if frontend.info.pooler is None:
+        raise RequestError(
+            "This model generates text; only a ...ForSequenceClassification model, one that ends in a "
+            "LogitScore module, or one named Qwen3-Reranker reranks."
+        )
     info = require_pooler(frontend, "classify")
+    if instruct:
+        raise RequestError("instruct is not supported by a cross-encoder.", param="instruct")
     if info.size != 1:
         raise RequestError(f"Reranking needs a cross-encoder with one label, and this model has {info.size}.")
     _check_repeats(query, len(documents))
@@ -66,13 +81,67 @@ async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list
     results = require_finished(await (await frontend.generate(requests)).results())
     scores = []
     for result in results:
-        assert result.logprobs
-        logprobs = [logprob for logprob, _ in result.logprobs[0].chosen]
+        logprobs = _label_logprobs(result)
         if given.apply_softmax:
             scores.append(_softmax(logprobs, given.temperature))
         else:
             scores.append(_rounded(map(math.exp, logprobs)))
     return list(zip(scores, results, strict=True))
+
+
+async def _judge_prompts(
+    frontend: Frontend,
+    judge: Judge,
+    instruction: str | None,
+    query: str,
+    documents: list[str],
+    truncate: bool,
+) -> list[list[int]]:
+    limit = frontend.info.max_sequence_tokens - (judge.answers is not None)  # the answer takes a position
+    ending = await frontend.encode(judge.ending(instruction, query), False)
+    prompts = []
+    for index, document in enumerate(documents):
+        ids = await frontend.encode(judge.write(instruction, query, document), False)
+        if len(ids) > limit and not (truncate and limit > len(ending)):
+            raise RequestError(
+                f"Input {index} has {len(ids)} tokens, but the limit is {limit}; set truncate to cut it.",
+                param="input",
+            )
+        prompts.append(ids if len(ids) <= limit else ids[: limit - len(ending)] + ending)
+        await asyncio.sleep(0)  # other requests get their turns
+    return prompts
+
+
+async def _judged(
+    frontend: Frontend, judge: Judge, prompts: list[list[int]], options: PoolingCall
+) -> list[tuple[float, Delta]]:
+    if judge.answers is None:
+        call = msgspec.structs.replace(options, inputs=list[Input](prompts))
+        return [(_softmax(floats(result))[0], result) for result in await pool(frontend, call)]
+    requests = [
+        GenerationRequest(
+            input_ids=ids,
+            sampling=_ONE_TOKEN,
+            logprobs=LogprobOptions(token_ids=judge.answers),
+            rid=options.rids[index] if options.rids else None,
+            priority=options.priority,
+            lora_path=options.lora_path,
+            routed_dp_rank=options.routed_dp_rank,
+        )
+        for index, ids in enumerate(prompts)
+    ]
+    scored = []
+    for first in range(0, len(requests), limits.MAX_REPLIES):
+        replies = await frontend.generate(requests[first : first + limits.MAX_REPLIES], accepted=first > 0)
+        for result in require_finished(await replies.results()):
+            yes, no = _label_logprobs(result)
+            scored.append((_rounded([yes - no])[0] if judge.gives_logit else _softmax([yes, no])[0], result))
+    return scored
+
+
+def _label_logprobs(result: Delta) -> list[float]:
+    assert result.logprobs
+    return [logprob for logprob, _ in result.logprobs[0].chosen]
 
 
 def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationRequest:

@@ -1,4 +1,7 @@
-"""Gemma 3's text model: a norm on both sides of each block, and windowed layers with a rope of their own."""
+"""Gemma 3's text model: a norm on both sides of each block, and windowed layers with a rope of their own.
+
+The first EmbeddingGemma is the same model with bidirectional attention.
+"""
 
 import math
 from typing import Annotated, Any
@@ -8,7 +11,7 @@ import msgspec
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._graph.ops import Add, Op
 from tokenloom._models.decoder import Decoder, Layer
-from tokenloom._models.model import Count, Model, Settings, refuse_options
+from tokenloom._models.model import Count, Model, Settings, refuse_options, text_settings
 from tokenloom._models.rope import RopeSettings, read_rope
 
 _DEFAULTS = {
@@ -26,6 +29,7 @@ _DEFAULTS = {
 class _Config(msgspec.Struct):
     query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] = 256
     sliding_window_pattern: Count = 6
+    use_bidirectional_attention: bool | None = None
     # transformers 4 writes the first three, and 5 the last.
     rope_theta: float = 1e6
     rope_local_base_freq: float = 1e4
@@ -38,20 +42,21 @@ class _Config(msgspec.Struct):
         return read_rope(settings | {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": own})
 
 
-def describe(settings: Settings, checkpoint: Checkpoint, prefix: str | None = None) -> Model:
-    refuse_options(
-        settings, "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
-    )
+def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
+    settings = text_settings(settings)
+    refuse_options(settings, "attn_logit_softcapping", "final_logit_softcapping")
     config = msgspec.convert(settings, _Config)
     decoder = Decoder(
         _DEFAULTS | settings,
         checkpoint,
-        prefix=prefix,
         rope_of=config.rope,
         norm_offset=1,
         activation_option="hidden_activation",
+        is_causal=not config.use_bidirectional_attention,
     )
     windows = decoder.windows(lambda index: (index + 1) % config.sliding_window_pattern != 0)
+    if not decoder.is_causal:  # half of the window lies on each side
+        windows = [window and window // 2 + 1 for window in windows]
     local_rope = config.rope(decoder.settings, slides=True).rope(decoder.dim) if any(windows) else None
     scale = 1 / math.sqrt(config.query_pre_attn_scalar)
 
@@ -65,13 +70,4 @@ def describe(settings: Settings, checkpoint: Checkpoint, prefix: str | None = No
         widened = layer.mlp(layer.normalize("pre_feedforward_layernorm", x))
         return Add(x, layer.normalize("post_feedforward_layernorm", widened))
 
-    return decoder.stack(apply, embedding_scale=math.sqrt(decoder.config.hidden_size))
-
-
-def describe_text_side(settings: Settings, checkpoint: Checkpoint) -> Model:
-    """For a checkpoint that also has a vision tower, which is not loaded."""
-    text = msgspec.convert(settings.get("text_config") or {}, Settings)
-    text |= {name: value for name, value in settings.items() if value is not None}
-    if "model.language_model.embed_tokens.weight" in checkpoint:
-        return describe(text, checkpoint, "model.language_model")
-    return describe(text, checkpoint.under("language_model"))
+    return decoder.stack(apply, decoder.embed(math.sqrt(decoder.config.hidden_size)))

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import Experts, Op, Route
+from tokenloom._graph.ops import Experts, Op
 from tokenloom._models.decoder import Decoder, Layer
 from tokenloom._models.model import Count, Model, Settings, refuse_options
 from tokenloom._protocol.errors import StartupError
@@ -60,15 +60,9 @@ def describe_qwen3_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
     count, chosen = config.num_local_experts or config.num_experts, config.num_experts_per_tok
 
     def mixture(layer: Layer, x: Op) -> Op:
-        if chosen > count:
-            raise StartupError(
-                f"num_experts_per_tok is {chosen} in config.json, but there are {count} experts."
-            )
         if decoder.activation != "silu":
             raise StartupError("A hidden_act other than silu is not supported in a mixture of experts.")
-        route = Route(
-            x, layer.tensors.projection("mlp.gate", count, x.width, False), chosen, config.norm_topk_prob
-        )
+        route = layer.route("mlp.gate", x, count, chosen, config.norm_topk_prob)
         return Experts("experts", x, route, layer.experts("mlp.experts", count, config.moe_intermediate_size))
 
     def apply(layer: Layer, x: Op) -> Op:

@@ -1,0 +1,181 @@
+"""Qwen3.5 and its successors: Gated DeltaNet in most layers, gated attention in the rest, maybe experts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.weights import alternating
+from tokenloom._graph.ops import (
+    Activate,
+    Add,
+    DeltaRule,
+    Experts,
+    Linear,
+    Multiply,
+    MultiplyRuns,
+    Norm,
+    Normalize,
+    Op,
+    Projection,
+    split,
+)
+from tokenloom._graph.weights import Floats
+from tokenloom._models.decoder import Decoder, Layer
+from tokenloom._models.model import (
+    Count,
+    Model,
+    Settings,
+    by_layer,
+    refuse_options,
+    require_options,
+    text_settings,
+)
+from tokenloom._models.rope import RopeSettings, read_rope
+from tokenloom._protocol.errors import StartupError
+
+_DEFAULTS = {
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+}
+
+
+class _Config(msgspec.Struct):
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Count = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    # A GGUF file reorders the value heads, and that cannot be undone in the columns of a quantized matrix.
+    linear_cycles_key_heads: bool = False
+    num_experts: Count = 256
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+
+
+def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
+    return Blocks(text_settings(settings), checkpoint, has_experts=False).stack()
+
+
+def describe_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
+    settings = {"num_key_value_heads": 2} | text_settings(settings)
+    return Blocks(settings, checkpoint, has_experts=True).stack()
+
+
+class Blocks:
+    """Each block reads the normalised stream."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, has_experts: bool) -> None:
+        # transformers passes over these, and the publisher's own servers do not.
+        refuse_options(settings, "mlp_only_layers")
+        require_options(
+            settings, attn_output_gate=[True], output_gate_type=["swish", "silu"], norm_topk_prob=[True]
+        )
+        self.decoder = Decoder(
+            _DEFAULTS | settings, checkpoint, rope_of=_text_rope, partial_rope=True, norm_offset=1
+        )
+        self._config = config = msgspec.convert(settings, _Config)
+        self._has_experts = has_experts
+        if config.linear_num_value_heads % config.linear_num_key_heads:
+            raise StartupError(
+                "linear_num_value_heads in config.json must be a multiple of linear_num_key_heads."
+            )
+
+    def stack(self) -> Model:
+        config, count = self._config, self.decoder.config.num_hidden_layers
+        if config.layer_types is None:
+            attends = [(index + 1) % config.full_attention_interval == 0 for index in range(count)]
+        else:
+            attends = [kind == "full_attention" for kind in by_layer(config.layer_types, count)]
+        return self.decoder.stack(
+            lambda layer, x: self.layer(layer, x, self.attention if attends[layer.index] else self.delta_net)
+        )
+
+    def layer(self, layer: Layer, x: Op, mixer: Callable[[Layer, Op], Op]) -> Op:
+        x = Add(x, mixer(layer, layer.normalize("input_layernorm", x)))
+        normalized = layer.normalize("post_attention_layernorm", x)
+        if self._has_experts:
+            return Add(x, Add(self.experts(layer, normalized), self.shared_expert(layer, normalized)))
+        return Add(x, layer.mlp(normalized))
+
+    def attention(self, layer: Layer, x: Op) -> Op:
+        def projection(name: str, heads: int) -> Projection:
+            biased = self.decoder.config.attention_bias
+            return layer.tensors.projection(f"self_attn.{name}_proj", heads * layer.dim, x.width, biased)
+
+        query, gate = alternating(projection("q", 2 * self.decoder.queries), layer.dim)
+        parts = [query, projection("k", layer.keys), projection("v", layer.keys), gate]
+        queries, keys, values, gates = _side_by_side("qkv", x, parts)
+        queries = layer.normalize("self_attn.q_norm", queries, layer.dim)
+        keys = layer.normalize("self_attn.k_norm", keys, layer.dim)
+        attended = layer.attend(queries, keys, values, self.decoder.rope)
+        return layer.out(Multiply(attended, Activate(gates, "sigmoid")))
+
+    def delta_net(self, layer: Layer, x: Op) -> Op:
+        config, stored = self._config, layer.tensors.under("linear_attn")
+        heads, key_dim, dim = (
+            config.linear_num_value_heads,
+            config.linear_key_head_dim,
+            config.linear_value_head_dim,
+        )
+        widths = [config.linear_num_key_heads * key_dim] * 2 + [heads * dim]
+        cycles = config.linear_cycles_key_heads and heads > config.linear_num_key_heads
+
+        def projection(name: str, outputs: int, inputs: int) -> Projection:
+            found = stored.projection(name, outputs, inputs, False)
+            return replace(found, name="") if cycles else found  # an adapter has the heads in the other order
+
+        sizes = {"qkv": sum(widths), "z": heads * dim, "b": heads, "a": heads}
+        parts = [projection(f"in_proj_{name}", size, x.width) for name, size in sizes.items()]
+        mixed, gates, write, decay = _side_by_side("qkv", x, parts)
+        mixed = layer.convolve("linear_attn.conv1d", mixed, config.linear_conv_kernel_dim)
+        queries, keys, values = split(Activate(mixed, self.decoder.activation), widths)
+        rates, decay_bias = _rates(stored, heads), stored.vector("dt_bias", heads)
+        read = DeltaRule(values, queries, keys, decay, write, key_dim, dim, rates, decay_bias, cycles)
+        norm = Norm(stored.vector("norm.weight", dim), self.decoder.config.rms_norm_eps)  # has no offset
+        gated = Multiply(Normalize(read, norm), Activate(gates, "silu"))
+        return Linear("out", gated, [projection("out_proj", x.width, gated.width)])
+
+    def experts(self, layer: Layer, x: Op) -> Op:
+        config = self._config
+        route = layer.route("mlp.gate", x, config.num_experts, config.num_experts_per_tok)
+        experts = layer.experts("mlp.experts", config.num_experts, config.moe_intermediate_size)
+        return Experts("experts", x, route, experts, self.decoder.activation)
+
+    def shared_expert(self, layer: Layer, x: Op) -> Op:
+        result = layer.mlp(x, name="mlp.shared_expert", inner=self._config.shared_expert_intermediate_size)
+        return MultiplyRuns(
+            result, Activate(layer.linear("share", "mlp.shared_expert_gate", x, 1), "sigmoid")
+        )
+
+
+def _side_by_side(name: str, x: Op, parts: list[Projection]) -> list[Op]:
+    return split(Linear(name, x, parts), [part.weight.shape[0] for part in parts])
+
+
+def _rates(stored: Checkpoint, heads: int) -> Floats:
+    if "rates" in stored:  # as a GGUF file has them; their logarithms would be rounded
+        return stored.vector("rates", heads)
+    # Rounding a double hides the last bit of a machine's `exp`.
+    return np.array([-math.exp(each) for each in stored.vector("A_log", heads).tolist()], np.float32)
+
+
+def _text_rope(settings: Settings) -> RopeSettings:
+    """A text token has the same position on all three of M-RoPE's axes, so their sections do not matter."""
+    plain = {}
+    for name in "rope_scaling", "rope_parameters":
+        given = msgspec.convert(settings.get(name) or {}, Settings)
+        plain[name] = {key: value for key, value in given.items() if key != "mrope_section"}
+    return read_rope(settings | plain)
