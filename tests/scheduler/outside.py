@@ -86,7 +86,8 @@ class Outside:
                 self._scheduler.fill(id, len(vacant), is_cached)
             stop = stop or not vacant
         if not pages and (state := self._coming_states.pop(id)):
-            self._sim.write_all(sequence.groups.state, state)
+            for vacant in self._scheduler.vacant_states(id):
+                self._sim.write_all(vacant, state)
             self._scheduler.fill_state(id, is_cached)
         if stop or not pages:
             del self.coming[id]

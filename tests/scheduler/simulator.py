@@ -149,8 +149,8 @@ class Simulator:
         for position in range(start, end):
             self._store(position, self._digests[id][position], pages, groups)
         if groups is not None:
-            positions = [start, *(position for position, _ in groups.snapshots)]
-            assert positions == sorted(set(positions)) and positions[-1] <= end
+            positions = [position for position, _ in groups.snapshots]
+            assert positions == sorted(set(positions) & set(range(start, end + 1)))
             for position, state in (*groups.snapshots, (end, groups.state)):
                 self.write_all(state, self.right_state(id, position))
         if end < len(self.tokens[id]):

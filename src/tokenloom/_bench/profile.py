@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.runner import CpuRunner
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Span
 from tokenloom._models.loader import load_model
+from tokenloom._protocol.cache_groups import CacheGroups, GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 
@@ -51,7 +53,7 @@ class _Limits:
 def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_tokens: int = 512) -> None:
     pages_each = -(-max(context + 1, prompt_tokens) // PAGE_TOKENS)
     config = msgspec.structs.replace(config, max_total_tokens=streams * pages_each * PAGE_TOKENS)
-    model = load_model(config, lambda done, total: None)
+    model = load_model(config, lambda done, total: None, states=streams)
     if model.pooler:
         raise StartupError(
             "profile measures generation, which an embedding model or a classifier does not do."
@@ -64,18 +66,18 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
     assert isinstance(runner, CpuRunner)
 
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=max(context, prompt_tokens)).tolist()
-    tables = [list(range(index * pages_each, (index + 1) * pages_each)) for index in range(streams)]
+    size = pages_each * (1 + model.groups.window_pages) + model.groups.state_pages
+    span = partial(_span, model.groups, pages_each, size)
     for start in range(0, context, 512):
-        runner.forward([Span(tokens[start : min(start + 512, context)], start, tables[0])], [])
-    for table in tables[1:]:
-        for source, target in zip(tables[0], table, strict=True):
-            runner.copy_page(source, target)
+        runner.forward([span(0, tokens[start : min(start + 512, context)], start)], [])
+    for page in range(size, streams * size):
+        runner.copy_page(page % size, page)
 
-    decodes = [Span([tokens[index % len(tokens)]], context, table) for index, table in enumerate(tables)]
+    decodes = [span(index, [tokens[index % len(tokens)]], context) for index in range(streams)]
     cases = {
         f"1 stream at {context} tokens": decodes[:1],
         f"{streams} streams at {context} tokens": decodes,
-        f"a prompt of {prompt_tokens} tokens": [Span(tokens[:prompt_tokens], 0, tables[0])],
+        f"a prompt of {prompt_tokens} tokens": [span(0, tokens[:prompt_tokens], 0)],
     }
     print(f"{config.precision}, {model.threads} threads, {model.isa}")
     memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
@@ -90,6 +92,13 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
                 steps.append(_time_step(runner, spans))
         seconds = {name: statistics.median(step[name] for step in steps) for name in steps[0]}
         _report(title, sum(len(span.tokens) for span in spans), seconds, work, limits)
+
+
+def _span(groups: CacheGroups, blocks: int, size: int, stream: int, tokens: list[int], start: int) -> Span:
+    """Each stream has `size` pages in a row: those of the full group, the window's, and a state."""
+    pages, state = list(range(stream * size, (stream + 1) * size)), size - groups.state_pages
+    others = GroupPages(pages[blocks:state], pages[state:]) if size > blocks else None
+    return Span(tokens, start, pages[:blocks], groups=others)
 
 
 def _time_step(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, float]:

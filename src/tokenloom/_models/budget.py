@@ -25,9 +25,12 @@ class PoolSize(NamedTuple):
 class Budget:
     """The first back end has the pool. Each of the others has a page for each of its blocks."""
 
-    def __init__(self, backends: list[Backend], groups: CacheGroups, memory_share: float = 1.0) -> None:
-        """Refuses if the memory beside the weights would not hold one block."""
+    def __init__(
+        self, backends: list[Backend], groups: CacheGroups, memory_share: float = 1.0, states: int = 1
+    ) -> None:
+        """Refuses if the memory beside the weights would not hold one block and the `states`."""
         self._groups = groups
+        self._states = states
         self._page_bytes, *others = (backend.page_bytes() for backend in backends)
         self._other_bytes = sum(others)
         available = int(backends[0].available_bytes() * memory_share)
@@ -67,7 +70,7 @@ class Budget:
         return PoolSize(pages, blocks)
 
     def _pages(self, blocks: int) -> int:
-        return blocks * (1 + self._groups.window_pages) + self._groups.state_pages
+        return blocks * (1 + self._groups.window_pages) + self._states * self._groups.state_pages
 
     def _bytes(self, blocks: int) -> int:
         return self._pages(blocks) * self._page_bytes + blocks * self._other_bytes

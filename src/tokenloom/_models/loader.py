@@ -62,6 +62,7 @@ class LoadedModel:
     threads: int
     isa: str
     numerics: str
+    takes_embeds: bool
     eagle_head: LoadedHead | None = None
     pooler: "LoadedPooler | None" = None
     vision: TileEncoder | None = None
@@ -83,11 +84,13 @@ def load_model(
     memory_share: float = 1.0,
     opener: Callable[[EngineConfig, Graph], Backend] | None = None,
     is_draft: bool = False,
+    states: int = 1,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
     A `pool` is that of a model which this one replaces, and whose memory it inherits.
     A draft model has only the full group, so that its pages can follow the target's.
+    The pool has room for at least that many `states`.
     """
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
@@ -109,11 +112,11 @@ def load_model(
         pooled.context_length if pooled else common.max_position_embeddings
     )
     model.check_context(context_length)
-    groups = getattr(backend, "cache_groups", CacheGroups)()
+    groups = backend.cache_groups()
     if is_draft and groups.state_pages:
         raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
     if pool is None:
-        pool = Budget(backends, groups, memory_share).choose(config, context_length)
+        pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
     else:
         Budget(backends, groups)
         for each in backends:
@@ -142,6 +145,7 @@ def load_model(
         threads=backend.threads,
         isa=backend.isa,
         numerics=backend.numerics,
+        takes_embeds=model.takes_embeds,
         pooler=pooler,
         vision=vision,
         eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,

@@ -168,6 +168,7 @@ class Ready(_Message, kw_only=True):
     device: str = "cpu"
     weights_identity: str = ""  # changes with any file that the weights are read from
     logit_processors: list[str] = []
+    takes_embeds: bool = True
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text
     image_tiling: Tiling | None = None  # if the model takes images
     bootstrap_port: int | None = None  # where a prefill worker listens

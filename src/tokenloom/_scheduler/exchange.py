@@ -52,10 +52,6 @@ class Exchange:
         self.fill_count += 1
         return self._kv.fill(self.receiving[sequence_id], count)
 
-    def fill_state(self, sequence_id: int) -> int:
-        """The state after those pages has been written. Returns the number of tokens gained."""
-        return self._kv.fill_state(self.receiving[sequence_id])
-
     def offered_state(self, sequence: Sequence, position: int) -> list[int]:
         return self._kv.offered_state(sequence, position)
 

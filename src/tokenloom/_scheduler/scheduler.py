@@ -114,9 +114,13 @@ class Scheduler:
         """That many of `exchange.vacant_pages` have been written, from the second tier or else by a peer."""
         self._count_fetched(sequence_id, self.exchange.fill(sequence_id, page_count), is_cached)
 
+    def vacant_states(self, sequence_id: int) -> list[list[int]]:
+        """Each is to get the state after the filled pages, and `fill_state` must follow at once."""
+        return self._kv.vacant_states(self.exchange.receiving[sequence_id], self._open.kept_back())
+
     def fill_state(self, sequence_id: int, is_cached: bool) -> None:
-        """The state after the filled pages has been written to the sequence's own. Nothing more may come."""
-        self._count_fetched(sequence_id, self.exchange.fill_state(sequence_id), is_cached)
+        """Nothing more may come after this."""
+        self._count_fetched(sequence_id, self._kv.fill_state(self.sequences[sequence_id]), is_cached)
 
     def stop_receiving(self, sequence_id: int) -> None:
         """No more pages will come, so the rest is computed."""
@@ -171,7 +175,7 @@ class Scheduler:
             only_waits = not self._reading and (self._has_backlog or self.exchange.receiving)
             self._stalled_at = self._admission_state() if only_waits else None
             if self._kv.has_groups:
-                self._plan_groups(copies)
+                self._plan_groups()
 
         chunks = []
         for sequence in self._decoding:
@@ -226,14 +230,14 @@ class Scheduler:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
         self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
 
-    def _plan_groups(self, copies: list[PageCopy]) -> None:
+    def _plan_groups(self) -> None:
         """Find blocks for the chunks of prompts, and then pages for their snapshots."""
         for sequence, token_count in self._read_in_step:
             self._open.grow(sequence, sequence.computed + token_count)
         self._read_in_step = [read for read in self._read_in_step if read[0].has_pages]
         waiting, reserve = self._queue.sequences[:PREFIX_RANKED], self._open.kept_back()
         for sequence, token_count in self._read_in_step:
-            copies += self._kv.plan_snapshots(sequence, sequence.computed + token_count, waiting, reserve)
+            self._kv.plan_snapshots(sequence, sequence.computed + token_count, waiting, reserve)
 
     def _count_fetched(self, sequence_id: int, gained: int, is_cached: bool) -> None:
         sequence = self.sequences[sequence_id]

@@ -134,6 +134,7 @@ def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, proc
         numerics=model.numerics,
         weights_identity=revision.identity(),
         logit_processors=processors,
+        takes_embeds=model.takes_embeds,
         pooler=model.pooler.info if model.pooler else None,
         image_tiling=model.image_tiling,
     )

@@ -46,6 +46,7 @@ class Weights:
         self.is_loaded = True
         self.size = model.weight_bytes
         self.page_bytes = model.page_bytes
+        self.groups = model.groups
         fraction = max(config.mem_fraction_static or 0, _GPU_SHARE_WHILE_REPLACING)
         self._config = replace(config, context_length=model.context_length, mem_fraction_static=fraction)
         self.pool = model.pool

@@ -1,6 +1,7 @@
 """Requests whose grammar takes long to compile."""
 
 import threading
+import time
 
 import pytest
 
@@ -41,6 +42,19 @@ def test_a_compilation_past_its_time_is_refused_and_spares_the_others(compiler, 
             "The grammar took longer than 0.01 seconds to compile.",
         )
     assert len(plain.tokens) == 10
+
+
+def test_loading_the_tokenizer_does_not_count_as_compiling(compiler, monkeypatch):
+    load = compiler._load_tokenizer
+
+    def load_slowly():
+        time.sleep(1.5)
+        return load()
+
+    monkeypatch.setattr(grammar_queue, "MAX_COMPILE_SECONDS", 1.0)
+    monkeypatch.setattr(compiler, "_load_tokenizer", load_slowly)
+    compiler.gate.set()
+    assert fake_harness(vocab_size=301, compiler=compiler).run([1], 5, grammar=SLOW).finish.type == "stop"
 
 
 def test_the_queues_limits_hold_while_a_grammar_compiles(compiler):

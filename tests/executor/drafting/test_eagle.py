@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tests.executor.drafting.eagle_heads import DRAFT_VOCAB, LAYOUTS, TARGET_LAYERS, VOCAB, TorchHead
 from tests.executor.harness import Harness
+from tests.models import recent
 from tests.models.tiny import PAGES, TOKENS, save_llama
 from tokenloom import Engine, StartupError
 from tokenloom._backends.runner import Span
@@ -62,6 +63,7 @@ class Session:
             VOCAB,
             model.page_count,
             speculator=speculator,
+            groups=model.groups,
             chunked_prefill_size=config.chunked_prefill_size,
         )
 
@@ -177,6 +179,22 @@ def test_replies_equal_those_without_speculation(target, layout, shape, quantiza
             guesses = [token for path, token in paths(draft) if not path]
             later_guesses_accepted += reply.tokens[length - len(prompt)] in guesses[1:]
     assert bool(later_guesses_accepted) == (shape is TREE)
+
+
+def test_a_tree_changes_nothing_for_a_target_with_a_window_and_a_state(target, tmp_path):
+    def run(**settings):
+        session = Session(hybrid, **settings)
+        replies = [
+            session.harness.submit(TOKENS[:length], 70, temperature=12.0, logprobs=LogprobOptions(top=2))
+            for length in (1, 31, 64)
+        ]
+        session.harness.drain()
+        return replies
+
+    hybrid = Target(str(tmp_path / "target"), recent.save(tmp_path / "target", "lfm3"))
+    replies = run(**target.head("EAGLE").save(tmp_path), **TREE)
+    assert replies == run()
+    assert 15 < sum(each.drafts.accepted for each in replies) < sum(each.drafts.drafted for each in replies)
 
 
 def test_requests_that_share_a_prompt_may_outgrow_the_heads_pool(target, tmp_path):

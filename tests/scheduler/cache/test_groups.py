@@ -135,6 +135,14 @@ def test_passed_blocks_give_hits_to_the_token_while_memory_lasts():
         assert sim.cached[sim.run(text(1, 77) + text(4, 5))] == 77
 
 
+@pytest.mark.parametrize(("groups", "pages", "hit"), [(WINDOWED, 4 * 3 + 1, 96), (HYBRID, 4 + 4 * 6 + 2, 99)])
+def test_eviction_shortens_a_hit_before_it_ends_it(groups, pages, hit):
+    sim = Simulator(pages, groups=groups)
+    first = sim.run(text(1, 100), 9)
+    sim.run(text(2, 5))
+    assert sim.cached[sim.run(sim.tokens[first])] == hit
+
+
 def test_pages_that_come_without_their_state_are_computed_again():
     sim = Simulator(groups=BOTH)
     outside = Outside(sim)

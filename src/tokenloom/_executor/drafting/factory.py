@@ -1,5 +1,6 @@
 """Checks the speculation settings, and makes the drafter that they name."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +81,15 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
         context_length=None,  # past its own context a draft model guesses badly, and is then left out
         max_total_tokens=target.pool.blocks * PAGE_TOKENS,
     )
+    log = logging.getLogger("tokenloom")
+    if config.speculative_draft_model_quantization is None:
+        log.addFilter(_is_not_about_quantization)
     try:
         draft = load_model(draft_config, lambda done, total: None, is_draft=True)
     except StartupError as error:
         raise StartupError(f"The draft model {draft_config.model_path} cannot be loaded: {error}") from error
+    finally:
+        log.removeFilter(_is_not_about_quantization)
     # Each pool has been checked alone, and neither takes memory until it is used.
     needed = target.page_count * target.page_bytes + draft.page_count * draft.page_bytes
     available = available_bytes(config)
@@ -93,6 +99,11 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
             f"and {available / 2**30:.2f} GiB is available; lower --max-total-tokens."
         )
     return draft
+
+
+def _is_not_about_quantization(record: logging.LogRecord) -> bool:
+    """A draft model that is stored quantized stays so, which is news only to somebody who gave the flag."""
+    return not record.getMessage().startswith("--quantization")
 
 
 def _check_vocabulary(config: EngineConfig, draft: Path) -> None:

@@ -59,6 +59,10 @@ class GrammarCompiler:
                 self._compiled.popitem(last=False)
         return own, self._tokenizer
 
+    def load(self) -> "LLTokenizer":
+        """Parses the tokenizer unless that is done. It takes seconds for a large vocabulary."""
+        return self._tokenizer
+
     def cached_matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer] | None":
         """As `matcher`, for a grammar that is compiled already. Quick, and safe beside a compilation."""
         with self._lock:

@@ -251,6 +251,9 @@ def _logprob_options(request: GenerationRequest, prompt_tokens: int, info: Ready
 
 
 def _pack_embeds(rows: list[list[float]], info: Ready) -> bytes:
+    if not info.takes_embeds:
+        message = "input_embeds does not work with this model, whose layers read the ids of the tokens too."
+        raise RequestError(message, param="input_embeds")
     values = array("f")
     for row in rows:
         _require(len(row) == info.hidden_size, "input_embeds", f"{info.hidden_size} numbers wide", len(row))

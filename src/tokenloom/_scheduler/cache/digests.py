@@ -13,6 +13,11 @@ def next_digest(before: bytes, keys: Iterable[int]) -> bytes:
     return _hash(before + ",".join(map(str, keys)).encode(), 32, b"page")
 
 
+def state_digest(page: bytes) -> bytes:
+    """Stands for the state after the page of that digest."""
+    return _hash(page, 32, b"state")
+
+
 def embedding_key(row: memoryview) -> int:
     """Negative, so that it is no token's id."""
     return ~int.from_bytes(_hash(row, 16))

@@ -136,21 +136,15 @@ class GroupedKVManager(KVManager):
             self._give_back(window[kept:])
             del window[kept:]
 
-    def plan_snapshots(
-        self, sequence: Sequence, end: int, waiting: Iterable[Sequence], reserve: int
-    ) -> list[PageCopy]:
+    def plan_snapshots(self, sequence: Sequence, end: int, waiting: Iterable[Sequence], reserve: int) -> None:
         if not self._state_pages:
-            return []
+            return
         holding, start, size = self._holdings[sequence], sequence.computed, self._state_pages
         taken: dict[int, list[int]] = {}
-        copies = []
         offer = self._offer_position(sequence)
         if offer and start <= offer <= end and not holding.offered and self.available - reserve >= size:
             holding.offered_at, holding.offered = offer, self._take(size)
-            if offer == start:
-                copies = list(map(PageCopy, holding.state, holding.offered))
-            else:
-                taken[offer] = holding.offered
+            taken[offer] = holding.offered
         forks = self._forks(sequence, end, waiting)
         for position in (*forks, *reversed(holding.guesses)):
             # A guess leaves room for the snapshot that was used last.
@@ -158,7 +152,6 @@ class GroupedKVManager(KVManager):
             if start < position <= end and position not in taken and self.available - reserve >= room:
                 taken[position] = self._take(size)
         sequence.groups = GroupPages(holding.window, holding.state, tuple(sorted(taken.items())))
-        return copies
 
     def offered_state(self, sequence: Sequence, position: int) -> list[int]:
         holding = self._holdings.get(sequence)
@@ -178,7 +171,16 @@ class GroupedKVManager(KVManager):
         self._holdings[sequence].lacks_state = bool(self._state_pages)
         return 0 if self._state_pages else gained
 
+    def vacant_states(self, sequence: Sequence, reserve: int) -> list[list[int]]:
+        holding = self._holdings[sequence]
+        if not self.caches_prefixes or self.available - reserve < self._state_pages:
+            return [holding.state]
+        pages = self._take(self._state_pages)
+        sequence.groups = GroupPages(holding.window, holding.state, ((sequence.computed, pages),))
+        return [holding.state, pages]
+
     def fill_state(self, sequence: Sequence) -> int:
+        self.publish(sequence)
         holding = self._holdings[sequence]
         gained = sequence.computed - holding.resumed_at
         holding.resumed_at, holding.lacks_state = sequence.computed, False
@@ -212,17 +214,18 @@ class GroupedKVManager(KVManager):
         holding = self._holdings[sequence]
         has_advanced = sequence.computed > holding.resumed_at and not holding.lacks_state
         states = [(holding.offered_at, holding.offered), (sequence.computed * has_advanced, holding.state)]
-        self._cache.touch(holding.latest[-_RENEWED_SNAPSHOTS:])
         for position, pages in states:
             if pages and position and self.caches_prefixes:
                 self._add_snapshot(sequence, position, pages)
             else:
                 self._give_back(pages)
+        # What lies further on is evicted sooner, so that a hit shortens before it vanishes.
+        self._cache.touch(reversed(holding.latest[-_RENEWED_SNAPSHOTS:]))
         if self._width:
+            self._pass_blocks(sequence, len(holding.window) // self._width)
             limit = sequence.prompt_reuse_limit
             at_prompt_end = slice(first_block(limit - 2 * PAGE_TOKENS, self._window), pages_for(limit))
-            self._cache.touch(node.block for node in sequence.path[at_prompt_end])
-            self._pass_blocks(sequence, len(holding.window) // self._width)
+            self._cache.touch(node.block for node in reversed(sequence.path[at_prompt_end]))
         del self._holdings[sequence]
         sequence.groups = None
         self._release_pages(sequence)
@@ -282,7 +285,7 @@ class GroupedKVManager(KVManager):
     def _pass_blocks(self, sequence: Sequence, count: int) -> None:
         """Let go of the first `count` blocks. Those of the sequence's path stay cached."""
         holding, path, width = self._holdings[sequence], sequence.path, self._width
-        for index in range(holding.passed, count):
+        for index in reversed(range(holding.passed, count)):
             pages = slice(index * width, (index + 1) * width)
             if index < len(path) and (block := path[index].block):
                 self._cache.stop_using(block)

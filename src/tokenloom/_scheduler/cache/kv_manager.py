@@ -129,11 +129,8 @@ class KVManager:
             del sequence.pages[kept:]
         self._borrowed, self._extended, self.has_loans = [], [], False
 
-    def plan_snapshots(
-        self, sequence: Sequence, end: int, waiting: Iterable[Sequence], reserve: int
-    ) -> list[PageCopy]:
+    def plan_snapshots(self, sequence: Sequence, end: int, waiting: Iterable[Sequence], reserve: int) -> None:
         """Have the chunk up to `end` keep its state where that pays, as far as it leaves `reserve` pages."""
-        return []
 
     def offered_state(self, sequence: Sequence, position: int) -> list[int]:
         """The pages of the state at `position`, if the sequence has kept it for a decode worker."""
@@ -151,8 +148,12 @@ class KVManager:
         self.publish(sequence)
         return sequence.computed - before
 
+    def vacant_states(self, sequence: Sequence, reserve: int) -> list[list[int]]:
+        """Where the state after the filled pages goes: the sequence's own, and perhaps a snapshot."""
+        return []
+
     def fill_state(self, sequence: Sequence) -> int:
-        """The state after the filled pages has been written. Returns the number of tokens gained."""
+        """The vacant states have been written. Returns the number of tokens gained."""
         return 0
 
     def lacks_state(self, sequence: Sequence) -> bool:

@@ -26,6 +26,7 @@ class IncomingPages:
         self.is_cached = is_cached
         self.deadline = monotonic() + timeout  # for the next page
         self.is_closed = self.is_cancelled = False
+        self.state: Page | None = None  # after the last page; set once all of those have been put
         self.refusal: Finish | None = None  # the request must fail with this
         self.shortfall: str | None = None  # why pages are missing
         self.interrupt: Callable[[], None] | None = None  # unblocks the source

@@ -54,8 +54,9 @@ class PageTransfers:
         self._prefill = PrefillSide(config, replica, pool, stepper, wake) if mode == "prefill" else None
         self._decode = DecodeSide(config, pool, buffer) if mode == "decode" else None
         self._side = self._prefill or self._decode
+        pool_pages = model.page_count // (1 + model.groups.window_pages)
         self._tier = (
-            Tier(config, pool, model.page_count, buffer, wake) if config.enable_hierarchical_cache else None
+            Tier(config, pool, pool_pages, buffer, wake) if config.enable_hierarchical_cache else None
         )
         self._storage = self._tier.storage if self._tier else None
 
@@ -127,10 +128,17 @@ class PageTransfers:
         for sequence_id, incoming in list(self._incoming.items()):
             is_closed = incoming.is_closed  # read first: its pages came before it
             if spare and len(incoming):
-                spare -= self._write(sequence_id, incoming, spare)
+                if not (written := self._write(sequence_id, incoming, spare)):
+                    self._conclude(sequence_id, incoming, "this worker has no memory for its pages")
+                    continue
+                spare -= written
             if len(incoming):
                 self._wake()
             elif is_closed or incoming.deadline <= now:
+                if is_closed and incoming.state is not None:
+                    for pages in self._scheduler.vacant_states(sequence_id):
+                        self._pool.write_state(pages, incoming.state)
+                    self._scheduler.fill_state(sequence_id, incoming.is_cached)
                 self._conclude(
                     sequence_id, incoming, incoming.shortfall if is_closed else "it did not answer in time"
                 )
@@ -138,8 +146,13 @@ class PageTransfers:
             self._timer.wake_by(min(incoming.deadline for incoming in self._incoming.values()))
 
     def _write(self, sequence_id: int, incoming: IncomingPages, limit: int) -> int:
-        contents, started = incoming.take(limit), monotonic()
-        self._pool.write(self._scheduler.exchange.vacant_pages(sequence_id, len(contents)), contents)
+        exchange = self._scheduler.exchange
+        if not (pages := exchange.vacant_pages(sequence_id, min(limit, len(incoming)))):
+            return 0
+        sequence = exchange.receiving[sequence_id]
+        contents, started = incoming.take(len(pages)), monotonic()
+        window = self._pool.window_of(sequence, sequence.computed // PAGE_TOKENS, len(pages))
+        self._pool.write(pages, window, contents)
         if self._tier:
             self._tier.costs.write.add(monotonic() - started, len(contents))
         if self._decode and not incoming.is_cached:

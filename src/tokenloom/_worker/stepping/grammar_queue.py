@@ -126,8 +126,9 @@ class GrammarQueue:
 
     def _compile(self, compilation: _Compilation) -> None:
         if self._waiting_for(compilation):
-            compilation.started_at = monotonic()
             try:
+                self._compiler.load()  # which is no fault of this grammar's
+                compilation.started_at = monotonic()
                 compilation.result = self._compiler.matcher(compilation.grammar)
             except RequestError as error:
                 compilation.result = RequestError(str(error))  # a traceback would keep the requests alive

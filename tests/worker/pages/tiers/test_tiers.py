@@ -206,7 +206,12 @@ def test_the_costs_that_a_worker_measures_favour_loading(model, plain, tmp_path,
 def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
     config = EngineConfig(model_path="", hicache_ratio=1, hicache_storage_dir=str(tmp_path))
     pool = SimpleNamespace(
-        page_bytes=8, batch_pages=4, identity=lambda: b"", read=lambda pages: [b""] * len(pages)
+        page_bytes=8,
+        state_bytes=0,
+        state_weight=0,
+        batch_pages=4,
+        identity=bytes,
+        read_nodes=lambda nodes: (b"" for _ in nodes),
     )
     tier = Tier(config, pool, 4, Buffer(4, lambda: None), lambda: None)
     in_memory, elsewhere, probe = (

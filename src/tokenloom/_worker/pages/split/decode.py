@@ -117,10 +117,14 @@ class DecodeSide:
     def _receive(self, channel: Channel, want: Want, incoming: IncomingPages) -> None:
         channel.timeout = self._timeout
         channel.send(want)
-        missing = want.end_page - want.first_page
-        while isinstance(item := channel.receive(self._pool.page_bytes if missing else None), memoryview):
-            missing -= 1
-            if not incoming.put(item):
+        missing = [self._pool.page_bytes] * (want.end_page - want.first_page)  # their sizes, the last first
+        has_state = bool(missing and self._pool.state_bytes)
+        missing[:0] = [self._pool.state_bytes] if has_state else []
+        while isinstance(item := channel.receive(missing[-1] if missing else None), memoryview):
+            missing.pop()
+            if has_state and not missing:
+                incoming.state = item
+            elif not incoming.put(item):
                 return
         if not isinstance(item, End):
             raise FrameError("it sent a message out of turn")

@@ -40,7 +40,10 @@ class Greeting(_Message, frozen=True):
 
 
 class Want(_Message, frozen=True):
-    """Answered with pages from `first_page` on, at most up to `end_page`, and then an `End`."""
+    """Answered with pages from `first_page` on, at most up to `end_page`, and then an `End`.
+
+    If the model has a state and a page was wanted, the state after the last comes as one more page.
+    """
 
     room: int
     identity: bytes  # of the weights, precision and numerics

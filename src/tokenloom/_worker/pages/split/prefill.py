@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from tokenloom._protocol.cache_groups import NO_PAGE
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.disaggregation import pairing_of
@@ -135,11 +136,25 @@ class PrefillSide:
         sequence.is_claimed = True
         count = min(spare, self._pool.batch_pages - reader.outbox.qsize())
         end_page = min(want.end_page, sequence.computed // PAGE_TOKENS, reader.next_page + max(count, 0))
-        for page in self._pool.read(sequence.pages[reader.next_page : end_page]):
+        pages = sequence.pages[reader.next_page : end_page]
+        window = self._pool.window_of(sequence, reader.next_page, len(pages))
+        if NO_PAGE in window:  # an earlier reader has ended the offer
+            return End("expired")
+        for page in self._pool.read(pages, window):
             reader.outbox.put(page)
             reader.next_page += 1
             self._page_count += 1
-        return End() if reader.next_page >= want.end_page else None
+        if reader.next_page < want.end_page:
+            return None
+        return self._queue_state(reader, sequence) if want.first_page < want.end_page else End()
+
+    def _queue_state(self, reader: Reader, sequence: Sequence) -> End | None:
+        if self._pool.state_bytes:
+            position = reader.want.end_page * PAGE_TOKENS
+            if not (state := self._scheduler.exchange.offered_state(sequence, position)):
+                return End("expired") if sequence.computed > position else None  # its next chunk keeps it
+            reader.outbox.put(self._pool.read_state(state))
+        return End()
 
     def _sequence(self, room: _Room) -> Sequence | None:
         if not room.ids:

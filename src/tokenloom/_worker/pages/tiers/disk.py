@@ -1,4 +1,4 @@
-"""Pages in a folder that any number of workers share. Every call here may block.
+"""Pages and states in a folder that any number of workers share. Every call here may block.
 
 docs/scheduling.md describes the format. An entry is only ever a shortcut: whatever goes wrong is a miss.
 """
@@ -15,21 +15,22 @@ import xxhash
 
 from tokenloom._protocol.errors import StartupError
 
-_MAGIC = b"tokenloom kv page 1\n"
-_HEADER_BYTES = len(_MAGIC) + 32 + 32 + 16
+_PAGE_MAGIC = b"tokenloom kv page 1\n"
+_STATE_MAGIC = b"tokenloom kv state 1\n"
+_FIELD_BYTES = 32 + 32 + 16  # of a header, after its magic line
 _NAME = re.compile(r"[0-9a-f]{64}")
 _KEPT_SHARE = 0.9  # of the limit, after an eviction, so that the folder is not listed for every entry
 _USAGE_DIGITS = 20
 
 
 class Disk:
-    def __init__(self, folder: Path, limit_bytes: int, page_bytes: int) -> None:
+    def __init__(self, folder: Path, limit_bytes: int, page_bytes: int, state_bytes: int = 0) -> None:
         self._folder = folder.absolute()
         self._limit = limit_bytes
-        self._page_bytes = page_bytes
-        self._entry_bytes = _HEADER_BYTES + page_bytes
-        if limit_bytes < self._entry_bytes:
-            raise StartupError(f"hicache_storage_size is below one page's entry, {self._entry_bytes} bytes.")
+        self._kinds = (_PAGE_MAGIC, page_bytes), (_STATE_MAGIC, state_bytes)  # by `is_state`
+        for name, (magic, size) in zip(("page", "state"), self._kinds, strict=True):
+            if size and limit_bytes < (entry_bytes := len(magic) + _FIELD_BYTES + size):
+                raise StartupError(f"hicache_storage_size is below one {name}'s entry, {entry_bytes} bytes.")
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             os.close(_open_private(self._folder / "kv-usage", os.O_RDWR | os.O_CREAT))
@@ -37,32 +38,37 @@ class Disk:
             raise StartupError(f"hicache_storage_dir {str(folder)!r} cannot be used: {error}.") from None
         self._has_counted = False
 
-    def read(self, identity: bytes, digest: bytes) -> memoryview | None:
-        path = self._path(identity, digest)
+    def has(self, identity: bytes, digest: bytes) -> bool:
+        return os.path.exists(self._path(identity, digest))
+
+    def read(self, identity: bytes, digest: bytes, is_state: bool = False) -> memoryview | None:
+        path, (magic, size) = self._path(identity, digest), self._kinds[is_state]
+        header_bytes = len(magic) + _FIELD_BYTES
         try:
             with open(path, "rb", opener=_open_private) as file:
-                entry = memoryview(file.read(self._entry_bytes + 1) or b"")
+                entry = memoryview(file.read(header_bytes + size + 1) or b"")
         except OSError:
             return None
-        page = entry[_HEADER_BYTES:]
-        if len(page) == self._page_bytes and entry[:_HEADER_BYTES] == _header(identity, digest, page):
+        page = entry[header_bytes:]
+        if len(page) == size and entry[:header_bytes] == _header(magic, identity, digest, page):
             return page
         with contextlib.suppress(OSError):
             path.unlink()  # so that it is written again
         return None
 
-    def write(self, identity: bytes, digest: bytes, page: bytes) -> bool:
+    def write(self, identity: bytes, digest: bytes, page: bytes, is_state: bool = False) -> bool:
         """Whether the entry is there afterwards."""
         path, partial = self._path(identity, digest), self._folder / "kv-partial"
         try:
             with self._locked() as usage:
                 if path.exists():
                     return True
-                self._reserve(usage)
+                header = _header(self._kinds[is_state][0], identity, digest, page)
+                self._reserve(usage, len(header) + len(page))
                 try:
                     partial.unlink(missing_ok=True)
                     with open(partial, "xb", opener=_open_private) as file:
-                        file.writelines([_header(identity, digest, page), page])
+                        file.writelines([header, page])
                     path.parent.mkdir(0o700, exist_ok=True)
                     partial.replace(path)
                 except OSError:
@@ -97,19 +103,19 @@ class Disk:
         finally:
             os.close(usage)
 
-    def _reserve(self, usage: int) -> None:
+    def _reserve(self, usage: int, entry_bytes: int) -> None:
         text = os.pread(usage, _USAGE_DIGITS, 0)
         used = int(text) if text.isdigit() and self._has_counted else None
-        if used is None or used + self._entry_bytes > self._limit:
-            used, self._has_counted = self._evict(), True
-        os.pwrite(usage, b"%0*d" % (_USAGE_DIGITS, used + self._entry_bytes), 0)
+        if used is None or used + entry_bytes > self._limit:
+            used, self._has_counted = self._evict(entry_bytes), True
+        os.pwrite(usage, b"%0*d" % (_USAGE_DIGITS, used + entry_bytes), 0)
 
-    def _evict(self) -> int:
+    def _evict(self, entry_bytes: int) -> int:
         """Frees space for an entry, and returns the size of the others."""
         entries = sorted(self._entries(), reverse=True)
         used = sum(size for _, size, _ in entries)
-        if used + self._entry_bytes > self._limit:
-            while entries and used + self._entry_bytes > _KEPT_SHARE * self._limit:
+        if used + entry_bytes > self._limit:
+            while entries and used + entry_bytes > _KEPT_SHARE * self._limit:
                 _, size, path = entries.pop()
                 path.unlink(missing_ok=True)
                 used -= size
@@ -129,10 +135,10 @@ class Disk:
         return self._folder / identity.hex() / f"{digest.hex()}.kv"
 
 
-def _header(identity: bytes, digest: bytes, page: bytes | memoryview) -> bytes:
-    checksum = xxhash.xxh3_128(_MAGIC + identity + digest)
+def _header(magic: bytes, identity: bytes, digest: bytes, page: bytes | memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(magic + identity + digest)
     checksum.update(page)
-    return _MAGIC + identity + digest + checksum.digest()
+    return magic + identity + digest + checksum.digest()
 
 
 def _open_private(path: str | Path, flags: int) -> int:
