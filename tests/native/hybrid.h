@@ -26,7 +26,8 @@ class Hybrid {
         windowed.stored_in = CacheGroup::window;
         program_.set_attention(true, {windowed, full, windowed}, kPages);
         program_.bound_logits(1.5f, 3);
-        program_.set_head(linear(kVocab, kHidden), x, norm(kHidden));
+        const Linear head = linear(kVocab, kHidden);  // compilers differ in the order of arguments
+        program_.set_head(head, x, norm(kHidden));
     }
 
     uint64_t run() {
