@@ -3,18 +3,22 @@
 import json
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.models import recent
 from tests.models.test_families import FAMILIES
-from tests.models.tiny import PAGES, TOKENS, load, logits_of, save_model
+from tests.models.tiny import PAGES, TOKENS, logits_of, save_model, tables_of
 from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._backends.shards import ShardedBackend
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._graph.sharding import divide
+from tokenloom._models.loader import load_model
 from tokenloom._models.model import describe_model
+from tokenloom._protocol.config import EngineConfig
 from tokenloom._worker.tensor.runner import own_deltas
 
 UNEVEN = {"hidden_size": 160, "num_attention_heads": 10, "num_key_value_heads": 5}
@@ -28,6 +32,8 @@ NAMES = [
     "gpt2",
     "olmo2",
 ]
+RECENT_NAMES = ["qwen3_5_moe", "gemma4 E", "lfm3", "gpt_oss"]
+PAGE_COUNT = 128
 SHARED_BYTES = 1 << 16  # so little that most gathers take several turns
 
 
@@ -46,11 +52,11 @@ def folder(request, tmp_path_factory):
 def open_shard(folder, shard, size, memory, quantization=None, seconds=60.0):
     group = open_group(shard, size, memoryview(memory), seconds)
     graph = describe_model(json.loads((folder / "config.json").read_text()), Checkpoint(folder)).generating()
-    device = open_device(1 + shard % 2)
+    graph, device = replace(graph, frees_windows=True), open_device(1 + shard % 2)
     backend = ShardedBackend(
         lambda own: CpuBackend(device, own, quantization, group=group), graph, shard, size
     )
-    return backend, backend.load(len(PAGES), lambda done, total: None)
+    return backend, backend.load(PAGE_COUNT, lambda done, total: None)
 
 
 def random_adapter(targets):
@@ -65,12 +71,26 @@ def random_adapter(targets):
 
 @pytest.mark.parametrize(("quantization", "size"), [(None, 2), ("int8", 3), ("int4", 2)])
 def test_shards_give_the_logits_of_one(folder, quantization, size):
+    check_shards(folder, quantization, size)
+
+
+@pytest.mark.parametrize("name", RECENT_NAMES)
+def test_shards_of_a_recent_family_give_the_logits_of_one(tmp_path, name):
+    recent.save(tmp_path / "model", name)
+    for quantization in (None, "int8"):
+        check_shards(tmp_path / "model", quantization, 2)
+
+
+def check_shards(folder, quantization, size):
     def run(runner, deltas):
         runner.add_adapter(1, deltas)
-        runner.forward([Span(TOKENS[:5], 0, PAGES)], [])
-        return [logits_of(runner, TOKENS[:71], chunk=70, adapter=number).tobytes() for number in (0, 1)]
+        pages, others = tables_of(groups, 5)
+        runner.forward([Span(TOKENS[:5], 0, pages, groups=others)], [])
+        return [logits_of(runner, TOKENS[:71], 70, number, groups).tobytes() for number in (0, 1)]
 
-    whole = load(folder, threads=1, quantization=quantization)
+    config = EngineConfig(model_path=str(folder), threads=1, quantization=quantization, max_total_tokens=4096)
+    model = load_model(config, lambda done, total: None)
+    whole, groups = model.runner, model.groups
     deltas = random_adapter(whole.adapter_targets())
     expected = run(whole, deltas)
     assert expected[0] != expected[1]
@@ -85,7 +105,7 @@ def test_shards_give_the_logits_of_one(folder, quantization, size):
     assert sum(runner.read_pages([0]).size for _, runner in shards) == whole.read_pages([0]).size
     for name, matrices in whole.matrices.items():
         shares = [sum(matrix.outputs for matrix in runner.matrices[name]) for _, runner in shards]
-        assert sum(shares) == sum(matrix.outputs for matrix in matrices)
+        assert sum(shares) == sum(matrix.outputs if matrix.outputs > 1 else size for matrix in matrices)
 
 
 def test_a_gather_gives_up_on_a_shard_that_never_comes(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from tests.frontend.control.helpers import (
     workers,
 )
 from tests.frontend.images import pictures
+from tests.models import recent
 from tests.models.adapters import save_adapter
 from tests.support import download_model, wait_until
 from tokenloom import Engine, RequestError, StartupError
@@ -116,6 +118,22 @@ def test_pages_on_disk_suit_any_number_of_shards(tmp_path):
             replies += engine.generate(LONG, max_new_tokens=8, seed=1, return_logprob=True)
     assert [reply.cached_tokens >= 160 for reply in replies] == [False, True, True]
     assert bits(replies[0]) == bits(replies[1]) == bits(replies[2])
+
+
+def test_the_shards_of_a_hybrid_take_snapshots_and_accept_drafts(old, tmp_path):
+    recent.save(tmp_path, "qwen3_5")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(old / name, tmp_path)
+    results = []
+    for size in (1, 2):
+        with open_engine(tmp_path, tp_size=size) as engine:
+            # Tokens that repeat get drafts, of which some are wrong.
+            options = {"max_new_tokens": 40, "seed": 1, "return_logprob": True, "regex": "(aab|abb)+"}
+            replies = [engine.generate("aababb" * 30, **options)[0] for _ in range(2)]
+            assert replies[1].cached_tokens > 0
+            assert 0 < replies[0].drafts.accepted < replies[0].drafts.drafted
+            results += map(bits, replies)
+    assert results == results[:1] * 4
 
 
 def test_a_draft_model_and_a_vision_tower_stay_on_shard_0(old, new, on_old, tmp_path):
