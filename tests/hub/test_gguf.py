@@ -99,3 +99,16 @@ def test_another_machine_finds_the_same_file_in_its_own_cache(hub, tmp_path, mon
     shutil.move(tmp_path / "home/hub", tmp_path / "ours")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "ours"))
     assert str(resolve_copy(theirs)) == theirs.replace("/home/hub/", "/ours/")
+
+
+def test_a_type_is_found_inside_a_name_and_never_in_a_drafters(hub, files):
+    files["Model-Q5_K_M-imat.gguf"] = files["eagle3-Q5_K_M.gguf"] = files["Model-BF16.gguf"]
+    assert Path(hub.resolve("owner/model:Q5_K_M")).name == "Model-Q5_K_M-imat.gguf"
+
+
+def test_a_download_from_a_later_commit_does_not_hide_an_earlier_one(hub, monkeypatch):
+    first = hub.resolve("owner/model:Q4_K_M")
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    assert Path(hub.resolve("owner/model:BF16")).parent != Path(first).parent
+    hub.requests.clear()
+    assert (hub.resolve("owner/model:Q4_K_M"), hub.requests) == (first, [])

@@ -147,7 +147,7 @@ def _download_model(repository: Repository, check: Callable[[dict[str, Any]], No
     for number, name in enumerate(names, 1):
         if not (folder / name).exists():  # the library draws its own bar only on a terminal
             print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
-            repository.fetch_required(name)
+            repository.fetch_required(name, hint)  # a repository of GGUF files may have a config too
     return folder
 
 

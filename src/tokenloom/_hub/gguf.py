@@ -16,6 +16,8 @@ from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
 
 _MAX_NAMES_SHOWN = 40
+_TYPE = re.compile(r"(UD-)?([IT]?Q|B?F|MXFP|NVFP)\d", re.IGNORECASE)
+_NO_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?i:^(mtp|eagle3|dflash|dspark)-)")
 
 
 def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
@@ -28,10 +30,12 @@ def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
 def download_gguf(hub_id: str, label: str, revision: str | None, needs_tokenizer: bool) -> Path:
     """`label` is how the file's name ends, such as Q4_K_M, or else its whole path in the repository."""
     repository = Repository(hub_id, revision, "model")
-    folder = repository.cached_folder()
+    folder = repository.cached_folder(label)
     cached = folder and _choose((str(path.relative_to(folder)) for path in folder.rglob("*.gguf")), label)
     if not (folder and cached):
-        return _download(repository, hub_id, _find(repository, hub_id, label), needs_tokenizer)
+        path = _download(repository, hub_id, _find(repository, hub_id, label), needs_tokenizer)
+        repository.note_commit(label)
+        return path
     repository.pin(folder)
     name = cached
     if _stem(cached).upper().endswith(f"UD-{label.upper()}"):  # the hub may have the plain recipe too
@@ -51,7 +55,6 @@ def _download(repository: Repository, hub_id: str, name: str, needs_tokenizer: b
     for number, each in enumerate(names, 1):
         print(f"Downloading {each} ({number} of {len(names)})", file=sys.stderr, flush=True)
         paths[each] = repository.fetch_required(each)
-    repository.note_commit()
     return paths[parts[0]]
 
 
@@ -117,12 +120,15 @@ def _choose(names: Iterable[str], label: str) -> str | None:
     if label.endswith(".gguf"):
         return label if label in names else None
     ending = re.compile(rf"(^|[-._]){re.escape(label)}$", re.IGNORECASE)
-    fitting = [name for name in names if _is_model(name) and ending.search(_stem(name))]
+    inside = re.compile(rf"(^|[-.]){re.escape(label)}[-.]", re.IGNORECASE)  # as in NAME-Q4_K_M-imat
+    models = list(filter(_is_model, names))
+    fitting = [name for name in models if ending.search(_stem(name))]
+    fitting = fitting or [name for name in models if _TYPE.match(label) and inside.search(_stem(name))]
     return min(fitting, key=lambda name: (len(_stem(name)), len(name), name), default=None)
 
 
 def _is_model(name: str) -> bool:
-    return name.endswith(".gguf") and not re.search(r"mmproj|imatrix|^mtp-", _stem(name), re.IGNORECASE)
+    return name.endswith(".gguf") and not _NO_MODEL.search(_stem(name))
 
 
 def _stem(name: str) -> str:

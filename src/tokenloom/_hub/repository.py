@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from tokenloom._protocol.errors import StartupError
 
@@ -25,9 +25,11 @@ class Repository:
         self._commit: str | None = None
         self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
 
-    def cached_folder(self) -> Path | None:
+    def cached_folder(self, label: str | None = None) -> Path | None:
+        """With a `label`, the folder that `note_commit` noted for it, if there is one."""
         commit = self._revision or "main"
-        if os.path.isfile(reference := self._root / "refs" / commit):
+        references = [*([self._note(label)] if label else []), self._root / "refs" / commit]
+        if reference := next(filter(os.path.isfile, references), None):
             commit = reference.read_text().strip()
         folder = self._root / "snapshots" / commit
         return folder if commit.isalnum() and os.path.isdir(folder) else None
@@ -36,13 +38,17 @@ class Repository:
         """Later files come from this cached folder's commit."""
         self._commit = folder.name
 
-    def note_commit(self) -> None:
-        """huggingface_hub notes where a branch stands only if a file is fetched by the branch's name."""
-        reference = self._root / "refs" / (self._revision or "main")
+    def note_commit(self, label: str) -> None:
+        """Each GGUF file keeps its own commit, so that fetching a second does not hide the first."""
+        branch = self._root / "refs" / (self._revision or "main")
         if self._commit and self._commit != self._revision:
-            with contextlib.suppress(OSError):
-                reference.parent.mkdir(parents=True, exist_ok=True)
-                reference.write_text(self._commit)
+            for reference in (self._note(label), *([] if branch.exists() else [branch])):
+                with contextlib.suppress(OSError):
+                    reference.parent.mkdir(parents=True, exist_ok=True)
+                    reference.write_text(self._commit)
+
+    def _note(self, label: str) -> Path:
+        return self._root / ".tokenloom_refs" / quote(f"{self._revision or 'main'}:{label.upper()}", safe="")
 
     def list_files(self, subfolder: str | None = None) -> list[str]:
         """Empty if the hub cannot list them. Fetching a file then tells what else may be wrong."""
