@@ -106,9 +106,9 @@ def test_a_type_is_found_inside_a_name_and_never_in_a_drafters(hub, files):
     assert Path(hub.resolve("owner/model:Q5_K_M")).name == "Model-Q5_K_M-imat.gguf"
 
 
-def test_a_download_from_a_later_commit_does_not_hide_an_earlier_one(hub, monkeypatch):
+def test_a_download_from_a_later_commit_does_not_hide_an_earlier_one(hub, files):
     first = hub.resolve("owner/model:Q4_K_M")
-    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    hub.push(files)
     assert Path(hub.resolve("owner/model:BF16")).parent != Path(first).parent
     hub.requests.clear()
     assert (hub.resolve("owner/model:Q4_K_M"), hub.requests) == (first, [])

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import tokenizers
+import transformers
 from tokenizers import models, normalizers, trainers
 
 from tests.checkpoints.gguf.files import LLAMA_CPP, needs_llama_cpp, vocabulary, write
@@ -11,6 +12,7 @@ from tests.support import PROJECT
 from tokenloom._checkpoints.gguf.model import open_gguf
 from tokenloom._checkpoints.gguf.splitting import RULES
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+from tokenloom._checkpoints.gguf.tokenizer_cache import tokenizer_json
 from tokenloom._hub import resolve_tokenizer
 from tokenloom._protocol.errors import StartupError
 
@@ -51,18 +53,22 @@ def original(model_id):
 @pytest.mark.parametrize(
     "name",
     [
-        *("llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gpt-2", "bert-bge"),
+        *("llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4", "gpt-2", "bert-bge"),
         *("starcoder", "refact", "command-r", "mpt", "falcon", "deepseek-coder"),
     ],
 )
 def test_llama_cpps_own_cases(name):
     path = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    between = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(between).split(between)
     expected = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]
     assert len(texts) > 40
-    assert [each.ids for each in rebuilt(path).encode_batch(texts, add_special_tokens=False)] == expected
+    tokenizer = rebuilt(path)
+    if name == "qwen35":  # llama.cpp has added cases with marks that the original tokenizer composes
+        tokenizer.normalizer = normalizers.Sequence([])
+    assert [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)] == expected
 
 
 @pytest.mark.parametrize(
@@ -152,4 +158,56 @@ def test_every_rule_compiles():
 def test_a_reply_ends_at_the_markers_that_the_file_does_not_name(tmp_path):
     tokens = ["<eos>", "<end_of_turn>", "<start_of_turn>", "<|end|>", "</s>"]
     path = written(tmp_path, model="llama", tokens=tokens, token_type=[3, 4, 3, 1, 3], eos_token_id=4)
-    assert Vocabulary(open_gguf(path)).end_tokens() == [4, 0, 1]
+    assert Vocabulary(open_gguf(path)).end_tokens() == [4, 0, 1, 3]
+
+
+def test_a_harmony_reply_goes_on_past_the_end_of_its_thought(tmp_path):
+    tokens = ["<|end|>", "<|return|>", "<|call|>", "<|endoftext|>"]
+    path = written(tmp_path, model="gpt2", tokens=tokens, token_type=[3] * 4, eos_token_id=1)
+    assert Vocabulary(open_gguf(path)).end_tokens() == [1, 2, 3]
+
+
+def test_qwen35_composes_marks_as_its_original_does(tmp_path):
+    tokens = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    theirs = transformers.Qwen3_5Tokenizer({token: id for id, token in enumerate(tokens)}, [])
+    ours = rebuilt(written(tmp_path, model="gpt2", pre="qwen35", tokens=tokens))
+    assert_agree(ours, theirs.backend_tokenizer, TEXTS[2:4])
+
+
+def test_gemma4s_listed_merges_agree_with_their_original(tmp_path):
+    fixed = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trained = tokenizers.Tokenizer(models.BPE())
+    trained.train_from_iterator(
+        [PROSE[:3000].replace(" ", "\u2581")], trainers.BpeTrainer(vocab_size=500, special_tokens=fixed)
+    )
+    parts = json.loads(trained.to_str())["model"]
+    theirs = transformers.GemmaTokenizer(
+        parts["vocab"], list(map(tuple, parts["merges"])), add_bos_token=True
+    )
+    keys = {
+        "tokens": sorted(parts["vocab"], key=parts["vocab"].get),
+        "merges": list(map(" ".join, parts["merges"])),
+    }
+    keys |= {"token_type": [3] * 5 + [6] * 256 + [1] * 239, "bos_token_id": 2, "unknown_token_id": 3}
+    assert_agree(rebuilt(written(tmp_path, model="gemma4", **keys)), theirs.backend_tokenizer)
+
+
+def test_a_vocabulary_may_have_several_empty_tokens(tmp_path):
+    ours = rebuilt(written(tmp_path, model="gpt2", pre="gpt-2", tokens=["", "a", "", "b"]))
+    assert ours.encode("ab").ids == [1, 3]
+
+
+def test_derived_merges_are_kept_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TOKENLOOM_CACHE_GIB", raising=False)
+    model = open_gguf(written(tmp_path, model="llama", tokens=["a", "b", "c", "ab"]))
+    text = tokenizer_json(model)
+    assert json.loads(text)["model"]["merges"] == [["a", "b"]]
+    with monkeypatch.context() as patch:
+        patch.delattr(Vocabulary, "definition")
+        assert tokenizer_json(model) == text
+    [entry] = (tmp_path / "tokenizers").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-5])
+    assert tokenizer_json(model) == text
+    other = open_gguf(written(tmp_path, model="llama", tokens=["a", "b", "c", "bc", "d"]))
+    assert json.loads(tokenizer_json(other))["model"]["merges"] == [["b", "c"]]

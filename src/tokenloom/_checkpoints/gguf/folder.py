@@ -14,6 +14,7 @@ from tokenloom._checkpoints.gguf.architectures import config_of, pooling_mode
 from tokenloom._checkpoints.gguf.model import GgufModel, open_gguf
 from tokenloom._checkpoints.gguf.projector import open_projector, vision_files
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+from tokenloom._checkpoints.gguf.tokenizer_cache import tokenizer_json
 
 _SAMPLING = {
     "temperature": ("temp", float),
@@ -70,7 +71,7 @@ def _files(model: GgufModel, projector: GgufModel | None) -> dict[str, Callable[
     readers: dict[str, Callable[[], bytes]] = {
         name: partial(msgspec.json.encode, content) for name, content in files.items()
     }
-    return readers | {"tokenizer.json": lambda: msgspec.json.encode(Vocabulary(model).definition())}
+    return readers | {"tokenizer.json": partial(tokenizer_json, model)}
 
 
 def _module_files(model: GgufModel, mode: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class GgufModel:
         for index, part in enumerate(parts):
             metadata, tensors = part.header
             if not index:
-                self.path, self._metadata = part.path, metadata
+                self.path, self.stamp, self._metadata = part.path, part.stamp, metadata
                 self._check_name()
             if metadata.get("split.no", 0) != index or not self.tensors.keys().isdisjoint(tensors):
                 raise StartupError(

@@ -36,7 +36,7 @@ _NAMES = {
     "smaug-bpe glm4": Rule((_gpt4(_DIGITS),), whole_words=True),
     "dbrx chatglm-bpe": Rule((_gpt4(_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Rule((_gpt4(_DIGIT),), composes=True),
-    "qwen35": Rule((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
+    "qwen35": Rule((_gpt4(_DIGIT, r"\p{L}\p{M}"),), composes=True),
     "stablelm2 megrez": Rule((_gpt4(_DIGIT),)),
     "minicpm5": Rule((_DIGITS, _gpt4(r"\p{N}+")), whole_words=True),
     "gpt-4o llama4": Rule((_gpt4o(_DIGITS, f"{_SUFFIX}?"),)),

@@ -44,7 +44,7 @@ _Score = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
 class Vocabulary:
     def __init__(self, model: GgufModel) -> None:
         self._model = model
-        self._kind = self._get("model", str, "none")
+        self._kind: str = self._get("model", str, "none")
 
     def check(self) -> None:
         """Refuses a tokenizer that cannot be rebuilt, without reading its tokens."""
@@ -86,6 +86,10 @@ class Vocabulary:
         build = {"gpt2": self._byte_level, "bert": self._word_piece, "t5": self._unigram}
         parts = build.get(self._kind, self._sentencepiece)()
         return {"version": "1.0", "added_tokens": self._added_tokens(), **parts}
+
+    @property
+    def derives_merges(self) -> bool:
+        return self._kind == "llama"
 
     def _byte_level(self) -> Json:
         rule = RULES[self._pre]
@@ -129,7 +133,7 @@ class Vocabulary:
         ]
 
     def _sentencepiece(self) -> Json:
-        tokens, is_scored = self._tokens, self._kind == "llama"
+        tokens, is_scored = self._tokens, self.derives_merges
         vocabulary = self._numbered(tokens)
         merges = self._scored_merges() if is_scored else self._listed_merges(vocabulary)
         normalizers: list[Json] = [_replace(" ", _SPACE)]
@@ -225,8 +229,9 @@ class Vocabulary:
         """The tokens that are matched whole in a text, and whether each is special."""
         kinds = {_UNKNOWN: True, _CONTROL: True, _USER_DEFINED: False}
         found = {id: kinds[kind] for id, kind in enumerate(self._types) if kind in kinds}
-        found |= {id: True for id in found if self._tokens[id] in _END_TOKENS}
-        return {id: special for id, special in found.items() if self._tokens[id]}
+        # Some files call an end marker a normal token, and llama.cpp overrides that too.
+        found |= {id: True for id, token in enumerate(self._tokens) if token in _END_TOKENS}
+        return {id: special for id, special in sorted(found.items()) if self._tokens[id]}
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -248,7 +253,10 @@ class Vocabulary:
         count = len(tokens)
         while count > max(self._ids.values(), default=0) + 1 and self._types[count - 1] == _UNUSED:
             count -= 1
-        numbered = {token: id for id, token in enumerate(tokens[:count])}
+        tokens = tokens[:count]
+        if tokens.count("") > 1:  # they are named as llama.cpp names them
+            tokens = [token or f"[EMPTY_{id}]" for id, token in enumerate(tokens)]
+        numbered = {token: id for id, token in enumerate(tokens)}
         if len(numbered) < count:
             repeated = next(token for id, token in enumerate(tokens) if numbered[token] != id)
             self._model.damaged(f"its vocabulary has {repeated[:80]!r} twice")
