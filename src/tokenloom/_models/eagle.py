@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import is_gguf
 from tokenloom._files import read_json
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import Add, Concatenate, Embed, Linear, Normalize, Op, Retain, Supplied
@@ -41,6 +42,8 @@ class Head:
         self.token_ids: NDArray[np.int64] | None = None
         self._title = f"The {'EAGLE3' if is_eagle3 else 'EAGLE'} head in {folder}"
         self._is_eagle3 = is_eagle3
+        if is_gguf(folder):
+            raise StartupError(f"{self._title} is a GGUF file, which is not supported; give its safetensors.")
         self._checkpoint = checkpoint = Checkpoint(folder)
         settings = read_json(folder / "config.json")
         try:

@@ -50,6 +50,8 @@ def tensor_names(model: GgufModel) -> dict[str, str]:
         stem, index = stem if layer is None else f"blk.{stem}", int(layer or 0)
         whole = architecture.names.get(f"{stem}.{kind}")
         ours = whole or architecture.names.get(stem)
+        if kind == "bias" and not (whole or architecture.takes_bias(stem.removeprefix("blk."))):
+            ours = None
         if ours and index < blocks and (layer is not None or "{layer}" not in ours):
             if whole or kind not in ("scale", "input_scale"):  # the second is for GPUs that round the inputs
                 if index >= layers:

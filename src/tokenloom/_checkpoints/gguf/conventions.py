@@ -15,6 +15,11 @@ Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
+_Factor = Annotated[float, msgspec.Meta(ge=0, lt=1e30)]
+
+QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+ATTENTION = (*QKV, "attn_output")
+MLP = ("ffn_gate", "ffn_up", "ffn_down")
 POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -31,6 +36,10 @@ class Keys:
 
     def has_tensor(self, name: str) -> bool:
         return name in self.model.tensors
+
+    def has_bias(self, *stems: str) -> bool:
+        endings = tuple(f".{stem}.bias" for stem in stems)
+        return any(name.endswith(endings) for name in self.model.tensors)
 
     @property
     def layer_count(self) -> int:
@@ -62,7 +71,7 @@ class Architecture:
     """`names` has transformers' name for each of GGUF's, which begin `blk.` in a layer.
 
     An ending such as `.weight` is carried over, unless GGUF's name is listed with it. `{expert}` unstacks a
-    tensor, and `{half}` splits each expert's into its gate and its up.
+    tensor, and `{half}` splits each expert's into its gate and its up. `{qkv}` splits one in three.
     """
 
     model_type: str
@@ -70,6 +79,10 @@ class Architecture:
     settings: Callable[[Keys], Settings]
     pairs_rope: bool = False  # the rows of Q and K are reordered, so that the rope turns neighbours
     shifts_norms: bool = False  # 1 is added to each norm's weights, but for a DeltaNet's
+    biased: tuple[str, ...] | None = (*ATTENTION, *MLP, "cls.output")  # None: all but the output weights
+
+    def takes_bias(self, stem: str) -> bool:
+        return stem != "output" if self.biased is None else stem in self.biased
 
 
 def layer_names(prefix: str, **names: str) -> dict[str, str]:
@@ -89,6 +102,7 @@ LLAMA = {
     attn_q="self_attn.q_proj",
     attn_k="self_attn.k_proj",
     attn_v="self_attn.v_proj",
+    attn_qkv="self_attn.{qkv}_proj",
     attn_output="self_attn.o_proj",
     ffn_norm="post_attention_layernorm",
     ffn_gate="mlp.gate_proj",
@@ -116,8 +130,8 @@ def llama_settings(keys: Keys) -> Settings:
         "num_key_value_heads": keys.kv_heads(),
         "head_dim": dim,
         "rms_norm_eps": keys("attention.layer_norm_rms_epsilon", Positive),
-        "attention_bias": keys.has_tensor("blk.0.attn_q.bias"),
-        "mlp_bias": keys.has_tensor("blk.0.ffn_down.bias"),
+        "attention_bias": keys.has_bias(*ATTENTION),
+        "mlp_bias": keys.has_bias(*MLP),
         "is_causal": keys("attention.causal", bool, True),
         "partial_rotary_factor": keys("rope.dimension_count", Count, dim) / dim,
         "rope_theta": keys("rope.freq_base", Positive, 10000.0),
@@ -126,7 +140,7 @@ def llama_settings(keys: Keys) -> Settings:
 
 
 def _rope_scaling(keys: Keys) -> Settings | None:
-    factor = keys("rope.scaling.factor", float, keys("rope.scale_linear", float, 0.0))
+    factor = keys("rope.scaling.factor", _Factor, keys("rope.scale_linear", _Factor, 0.0))
     kind = keys("rope.scaling.type", str, "linear") if factor else "none"
     original = keys("rope.scaling.original_context_length", Count, keys("context_length"))
     # Llama 3's scaling is stored as a divisor for each frequency, which is what longrope has too.
@@ -141,10 +155,14 @@ def _rope_scaling(keys: Keys) -> Settings | None:
             "attention_factor": keys("rope.scaling.attn_factor", Positive, 1.0),
             "original_max_position_embeddings": keys("context_length") if "freqs" in name else original,
         }
+    if keys("rope.scaling.attn_factor", float, 1.0) != 1:
+        keys.refuse("has a rope.scaling.attn_factor without a tensor of rope factors")
     if kind == "none":
         return None
     scaling = {"rope_type": kind, "factor": factor}
     if kind == "yarn":
+        if 0 <= keys("rope.scaling.yarn_ext_factor", float, 1.0) != 1:  # a negative one stands for none
+            keys.refuse("has a rope.scaling.yarn_ext_factor other than 1")
         scaling["original_max_position_embeddings"] = original
         scaling["beta_fast"] = keys("rope.scaling.yarn_beta_fast", Positive, 32.0)
         scaling["beta_slow"] = keys("rope.scaling.yarn_beta_slow", Positive, 1.0)

@@ -3,10 +3,13 @@
 import math
 
 from tokenloom._checkpoints.gguf.conventions import (
+    ATTENTION,
     EXPERTS,
     HEAD_NORMS,
     LATER_NORMS,
     LLAMA,
+    MLP,
+    QKV,
     Architecture,
     Count,
     Keys,
@@ -133,6 +136,9 @@ _GRANITE_EXPERTS = llama_layer(
     },
     **{f"ffn_{name}_shexp": f"shared_mlp.{name}_proj" for name in ("gate", "up", "down")},
 )
+_GATED_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+_SHORT_CONVOLUTION = ("shortconv.conv", "shortconv.in_proj", "shortconv.out_proj")
+_GPT_OSS_BIASED = (*ATTENTION, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 _SENTENCE_LAYERS = {"dense_2": "2_Dense.linear", "dense_3": "3_Dense.linear"}
 _STILL = 1e29  # a frequency whose divisor is above this does not turn
 
@@ -159,9 +165,10 @@ def _qwen3_moe(keys: Keys) -> Settings:
 def _qwen35(keys: Keys) -> Settings:
     value_heads = keys("ssm.time_step_rank")
     recurs = [keys.has_tensor(f"blk.{index}.ssm_a") for index in range(keys.layer_count)]
+    if any(keys.has_tensor(f"blk.{index}.attn_qkv.weight") and not each for index, each in enumerate(recurs)):
+        keys.refuse("has a fused attn_qkv in a layer of full attention")
     return llama_settings(keys) | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurs],
-        "attention_bias": any(name.endswith("attn_q.bias") for name in keys.model.tensors),
         "linear_conv_kernel_dim": keys("ssm.conv_kernel"),
         "linear_key_head_dim": keys("ssm.state_size"),
         "linear_value_head_dim": keys("ssm.inner_size") // value_heads,
@@ -222,7 +229,7 @@ def _gemma4(keys: Keys) -> Settings:
         "use_double_wide_mlp": inner[-1] != inner[0],
         "num_key_value_heads": heads[0],
         "rms_norm_eps": keys("attention.layer_norm_rms_epsilon", Positive),
-        "attention_bias": keys.has_tensor("blk.0.attn_q.bias"),
+        "attention_bias": keys.has_bias(*ATTENTION),
         "is_causal": keys("attention.causal", bool, True),
         "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
         "sliding_window": keys("attention.sliding_window"),
@@ -230,7 +237,9 @@ def _gemma4(keys: Keys) -> Settings:
             str(index): {"head_dim": dims[each], "num_key_value_heads": heads[index]}
             for index, each in enumerate(slides)
         },
-        "attention_k_eq_v": not keys.has_tensor(f"blk.{first_global}.attn_v.weight"),
+        "attention_k_eq_v": not any(
+            keys.has_tensor(f"blk.{first_global}.attn_{name}.weight") for name in ("v", "qkv")
+        ),
         "num_kv_shared_layers": keys("attention.shared_kv_layers", Size, 0),
         "hidden_size_per_layer_input": keys("embedding_length_per_layer_input", Size, 0),
         "vocab_size_per_layer_input": row_count(keys.model, "token_embd.weight"),
@@ -254,7 +263,7 @@ def _lfm2(keys: Keys) -> Settings:
     return llama_settings(keys) | {
         "layer_types": ["full_attention" if count else "conv" for count in heads],
         "conv_L_cache": keys("shortconv.l_cache"),
-        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in keys.model.tensors),
+        "conv_bias": keys.has_bias(*_SHORT_CONVOLUTION),
         "block_auto_adjust_ff_dim": False,  # the converter has done it
     }
 
@@ -265,7 +274,7 @@ def _lfm2_moe(keys: Keys) -> Settings:
         | _experts(keys)
         | {
             "num_dense_layers": keys("leading_dense_block_count", Size),
-            "use_expert_bias": any(name.endswith("exp_probs_b.bias") for name in keys.model.tensors),
+            "use_expert_bias": keys.has_bias("exp_probs_b"),
             "routed_scaling_factor": keys("expert_weights_scale", float, 0.0) or 1.0,
         }
     )
@@ -337,22 +346,24 @@ DECODERS = {
     "llama": Architecture("llama", LLAMA, llama_settings, pairs_rope=True),  # Mistral and SmolVLM's text too
     "mistral3": Architecture("ministral3", LLAMA, _mistral3, pairs_rope=True),
     "smollm3": Architecture("smollm3", LLAMA, _smollm3, pairs_rope=True),
-    "qwen2": Architecture("qwen2", LLAMA, llama_settings),
+    "qwen2": Architecture("qwen2", LLAMA, llama_settings, biased=(*QKV, *MLP)),
     "qwen3": Architecture("qwen3", LLAMA | HEAD_NORMS | {"cls.output": "score"}, llama_settings),
     "qwen3moe": Architecture("qwen3_moe", LLAMA | HEAD_NORMS | EXPERTS, _qwen3_moe),
-    "qwen35": Architecture("qwen3_5_text", _QWEN35, _qwen35, shifts_norms=True),
-    "qwen35moe": Architecture("qwen3_5_moe_text", _QWEN35 | _QWEN35_EXPERTS, _qwen35_moe, shifts_norms=True),
+    "qwen35": Architecture("qwen3_5_text", _QWEN35, _qwen35, shifts_norms=True, biased=_GATED_ATTENTION),
+    "qwen35moe": Architecture(
+        "qwen3_5_moe_text", _QWEN35 | _QWEN35_EXPERTS, _qwen35_moe, shifts_norms=True, biased=_GATED_ATTENTION
+    ),
     "gemma3": Architecture("gemma3_text", _GEMMA3, _gemma3, shifts_norms=True),
     "gemma-embedding": Architecture(
         "gemma3_text", _GEMMA3 | _SENTENCE_LAYERS, _embedding_gemma, shifts_norms=True
     ),
-    "gemma4": Architecture("gemma4_text", _GEMMA4, _gemma4),
-    "lfm2": Architecture("lfm2", _LFM2, _lfm2),
-    "lfm2moe": Architecture("lfm2_moe", _LFM2 | _LFM2_EXPERTS, _lfm2_moe),
-    "gpt-oss": Architecture("gpt_oss", _GPT_OSS, _gpt_oss),
+    "gemma4": Architecture("gemma4_text", _GEMMA4, _gemma4, biased=ATTENTION),
+    "lfm2": Architecture("lfm2", _LFM2, _lfm2, biased=_SHORT_CONVOLUTION),
+    "lfm2moe": Architecture("lfm2_moe", _LFM2 | _LFM2_EXPERTS, _lfm2_moe, biased=_SHORT_CONVOLUTION),
+    "gpt-oss": Architecture("gpt_oss", _GPT_OSS, _gpt_oss, biased=_GPT_OSS_BIASED),
     "granite": Architecture("granite", LLAMA, _granite, pairs_rope=True),
     "granitemoe": Architecture("granitemoeshared", LLAMA | _GRANITE_EXPERTS, _granite_moe, pairs_rope=True),
     "olmo2": Architecture("olmo2", LLAMA | HEAD_NORMS | LATER_NORMS, _olmo2),
     "phi3": Architecture("phi3", LLAMA | _FUSED, _phi3),
-    "gpt2": Architecture("gpt2", _GPT2, _gpt2),
+    "gpt2": Architecture("gpt2", _GPT2, _gpt2, biased=None),
 }

@@ -114,8 +114,13 @@ def _nomic_bert(keys: Keys) -> Settings:
 
 
 ENCODERS = {
-    "bert": Architecture("bert", _ENCODER | _BERT, _bert),
-    "modern-bert": Architecture("modernbert", _MODERNBERT, _modernbert),
-    "nomic-bert": Architecture("nomic_bert", _ENCODER | _NOMIC_BERT, _nomic_bert),
+    "bert": Architecture("bert", _ENCODER | _BERT, _bert, biased=None),
+    "modern-bert": Architecture("modernbert", _MODERNBERT, _modernbert, biased=None),
+    "nomic-bert": Architecture(
+        "nomic_bert",
+        _ENCODER | _NOMIC_BERT,
+        _nomic_bert,
+        biased=("token_embd_norm", "attn_output_norm", "layer_output_norm"),
+    ),
 }
-DISTILBERT = Architecture("distilbert", _ENCODER | _DISTILBERT, _bert)
+DISTILBERT = Architecture("distilbert", _ENCODER | _DISTILBERT, _bert, biased=None)

@@ -22,7 +22,11 @@ _SAMPLING = {
     "top_k": ("top_k", int),
     "min_p": ("min_p", float),
     "repetition_penalty": ("penalty_repeat", float),
+    "repetition_penalty_window": ("penalty_last_n", int),
+    "mirostat": ("mirostat", int),
+    "xtc_probability": ("xtc_probability", float),
 }
+_OFF_FROM_ZERO_DOWN = ("temperature", "top_k", "repetition_penalty_window")
 _DENSE_LAYERS = {"dense_2.weight": "2_Dense", "dense_3.weight": "3_Dense"}
 
 
@@ -54,14 +58,10 @@ class GgufPath(PosixPath):
 @lru_cache(maxsize=2)
 def _files(model: GgufModel, projector: GgufModel | None) -> dict[str, Callable[[], bytes]]:
     vocabulary = Vocabulary(model)
-    sampling = {
-        name: model.get(f"general.sampling.{key}", kind, None) for name, (key, kind) in _SAMPLING.items()
-    }
     ends = {"eos_token_id": vocabulary.end_tokens()}
     files: dict[str, Any] = {
         "config.json": config_of(model) | ends,
-        "generation_config.json": {name: value for name, value in sampling.items() if value is not None}
-        | ends,
+        "generation_config.json": _sampling(model) | ends,
         "tokenizer_config.json": vocabulary.config(),
     }
     if projector:
@@ -72,6 +72,15 @@ def _files(model: GgufModel, projector: GgufModel | None) -> dict[str, Callable[
         name: partial(msgspec.json.encode, content) for name, content in files.items()
     }
     return readers | {"tokenizer.json": partial(tokenizer_json, model)}
+
+
+def _sampling(model: GgufModel) -> dict[str, Any]:
+    found = {
+        name: model.get(f"general.sampling.{key}", kind, None) for name, (key, kind) in _SAMPLING.items()
+    }
+    found["suppress_tokens"] = model.get("tokenizer.ggml.suppress_tokens", list[int], None)
+    given = {name: value for name, value in found.items() if value is not None}
+    return given | {name: 0 for name in _OFF_FROM_ZERO_DOWN if given.get(name, 0) < 0}
 
 
 def _module_files(model: GgufModel, mode: str) -> dict[str, Any]:

@@ -103,13 +103,38 @@ def _present(
         factors = [] if scale in names else _factors(model, scale, shape[0] if is_stacked else 1)
         if theirs.endswith(_CONVOLUTIONS):
             tensor = replace(tensor, shape=(shape[0], 1, *shape[1:]))
-        if not is_stacked:
+        if "{qkv}" in ours:
+            tensors |= _unfused(model, theirs, replace(tensor, factor=math.prod(factors)), ours, paired_heads)
+        elif not is_stacked:
             tensors[ours] = replace(tensor, factor=math.prod(factors))
         elif len(tensors) + shape[0] > _MAX_EXPERT_MATRICES:
             model.damaged(f"its experts have more than {_MAX_EXPERT_MATRICES:,} matrices")
         else:
             tensors |= tensor.experts(ours, factors)
     return tensors
+
+
+def _unfused(
+    model: GgufModel, theirs: str, fused: _GgufTensor, ours: str, paired_heads: dict[str, int]
+) -> dict[str, Tensor]:
+    """The queries, keys and values that the converter's --fuse-qkv has joined."""
+    total = fused.shape[0]
+    queries = model.shape(f"{theirs.partition('.attn_qkv')[0]}.attn_output.weight")[-1]
+    keys, row_bytes = (total - queries) // 2, fused.size // total
+    parts: dict[str, Tensor] = {}
+    for name, first, count in ("q", 0, queries), ("k", queries, keys), ("v", queries + keys, keys):
+        heads = paired_heads.get(f"attn_{name}", 0)
+        if keys < 1 or queries + 2 * keys != total or count % (2 * heads or 1):
+            model.damaged(f"the {total} rows of tensor {theirs} are not queries, keys and values")
+        parts[ours.format(qkv=name)] = replace(
+            fused,
+            offset=fused.offset + first * row_bytes,
+            size=count * row_bytes,
+            shape=(count, *fused.shape[1:]),
+            identity=f"{fused.identity} {name}",
+            paired_heads=heads,
+        )
+    return parts
 
 
 def _factors(model: GgufModel, scale: str, count: int) -> list[float]:
