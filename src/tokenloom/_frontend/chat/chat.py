@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from tokenloom._frontend.chat.conversation import Conversation, Function, NamedToolChoice
-from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format
+from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format, unread_tool_format
 from tokenloom._frontend.chat.grammar import GrammarWriter
 from tokenloom._frontend.chat.prompt import write_prompt
 from tokenloom._frontend.chat.reply_parser import MarkerRemover, Markers, ReasoningParser, ReplyParser
@@ -45,6 +45,7 @@ class Chat:
             self._check_templates(config.chat_template)
         all_text = "".join(texts.values())
         self._tool_format = choose_tool_format(config.tool_call_parser, all_text)
+        self._unread_tool_format = unread_tool_format(config.tool_call_parser, all_text)
         self._reasoning_format = choose_reasoning_format(config.reasoning_parser, all_text)
 
     @property
@@ -79,6 +80,12 @@ class Chat:
         """`settings` is the request without a prompt. Raises RequestError."""
         self._require_generation()
         functions = conversation.callable_functions()
+        if functions and self._unread_tool_format and not conversation.must_call:
+            raise RequestError(
+                f"This model writes tool calls in {self._unread_tool_format} format, which is not supported. "
+                "Force a call with tool_choice, or leave the tools out.",
+                param="tools",
+            )
         prompt = self.render(conversation)
         is_reasoning = self._reasoning_format is not None and self._reasoning_format.is_open_after(prompt)
         sampling = settings.sampling
@@ -155,7 +162,10 @@ class Chat:
     def _other_special_tokens(self) -> Markers | None:
         """The special tokens that no parser reads, or None if no parser reads any."""
         markers = set(self._tool_format.markers)
-        if self._reasoning_format:
-            markers |= {self._reasoning_format.opener, self._reasoning_format.closer}
         special = {token.content for token in self._tokenizer.added_tokens.values() if token.special}
-        return Markers(special - markers) if special & markers else None
+        framing: tuple[str, ...] = ()
+        if reasoning := self._reasoning_format:  # whose markers may be several tokens long
+            framing = reasoning.framing
+            texts = (reasoning.opener, reasoning.closer, *framing)
+            markers |= {token for token in special if any(token in text for text in texts)}
+        return Markers(special - markers | set(framing)) if special & markers else None

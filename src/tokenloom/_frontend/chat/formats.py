@@ -70,12 +70,23 @@ MISTRAL_NAME_FIRST = replace(MISTRAL, lead="", separator=None, trail="", argumen
 
 TOOL_FORMATS = {"hermes": HERMES, "qwen": HERMES, "qwen25": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}
 
+# Formats that have no parser, each with the texts by which a template shows it.
+_UNREAD_TOOL_FORMATS = {
+    "Qwen's XML": ("<function=", "<parameter="),
+    "Gemma 4's": ("<|tool_call>",),
+    "Harmony": ("<|channel|>", "<|call|>"),
+    "LFM's": ("List of tools",),
+    "Pythonic": ("<|tool_call_start|>",),
+    "Granite 3's": ("<|tool_call|>",),
+}
+
 
 @dataclass(frozen=True)
 class ReasoningFormat:
     opener: str = "<think>"
     closer: str = "</think>"
     always_thinks: bool = False  # the model may leave the opener out
+    framing: tuple[str, ...] = ()  # what stands around the answer, and is dropped
 
     def is_open_after(self, prompt: str) -> bool:
         """Whether the reply to this prompt starts in the middle of reasoning."""
@@ -92,6 +103,12 @@ REASONING_FORMATS = {
     "deepseek-r1": ReasoningFormat(always_thinks=True),
     "deepseek-v3": ReasoningFormat(),
     "glm45": ReasoningFormat(),
+    "gemma4": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "gpt-oss": ReasoningFormat(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        framing=("<|start|>assistant", "<|channel|>final<|message|>"),
+    ),
     "kimi": ReasoningFormat("◁think▷", "◁/think▷"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "qwen3": ReasoningFormat(),
@@ -112,11 +129,18 @@ def choose_tool_format(name: str | None, template_text: str) -> ToolFormat:
     return MISTRAL_NAME_FIRST if name_first else chosen
 
 
+def unread_tool_format(name: str | None, template_text: str) -> str | None:
+    """The format that the template asks for, if no parser reads it and the user has named none."""
+    formats = _UNREAD_TOOL_FORMATS if name in (None, "auto") else {}
+    return next((title for title, signs in formats.items() if all(s in template_text for s in signs)), None)
+
+
 def choose_reasoning_format(name: str | None, template_text: str) -> ReasoningFormat | None:
     if name not in (None, "auto"):
         return _named(REASONING_FORMATS, name, "--reasoning-parser")
     for known in REASONING_FORMATS.values():
-        if not known.always_thinks and (known.opener in template_text or known.closer in template_text):
+        signs = [known.opener] if known.framing else [known.opener, known.closer]  # <|end|> is common
+        if not known.always_thinks and any(sign in template_text for sign in signs):
             return known
     return None
 
