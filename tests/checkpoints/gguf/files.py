@@ -27,7 +27,7 @@ for job in jobs:
     sys.argv[1:] = job
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 """
-_KEYS = {
+KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -82,7 +82,7 @@ def write(path, metadata, tensors, **options):
 def contents(folder, architecture="llama"):
     """The metadata and tensors that the converter would give, but for scaled ropes. The names are its own."""
     config = json.loads((folder / "config.json").read_text())
-    metadata = {key: config[name] for name, key in _KEYS.items() if config.get(name)}
+    metadata = {key: config[name] for name, key in KEYS.items() if config.get(name)}
     if rope := config.get("rope_parameters"):
         metadata["rope.freq_base"] = float(rope.get("full_attention", rope)["rope_theta"])
     metadata = {f"{architecture}.{key}": value for key, value in metadata.items()}
