@@ -1,17 +1,19 @@
 """Every feature that moves or reuses KV keeps its bits on models with a window, a state, or both."""
 
 import logging
+import random
 import shutil
+from functools import partial
 from hashlib import blake2b
 
 import pytest
 
 from tests.checkpoints.gguf.files import Type, contents, random_blocks, write
 from tests.cluster import helpers as cluster
+from tests.executor.harness import Harness
 from tests.frontend.control.helpers import answer, bits, load, open_engine, save_trained
 from tests.models import recent
 from tests.models.adapters import save_adapter
-from tests.models.checker import check_same_bits
 from tests.models.tiny import TOKENS, save_model, tables_of
 from tests.support import PROJECT
 from tests.worker.pages.split import helpers as split
@@ -23,8 +25,10 @@ from tokenloom._backends.runner import Span
 from tokenloom._bench import profile
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._executor.drafting.factory import load_drafter
+from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.worker import LogprobOptions
 from tokenloom._scheduler.cache.digests import next_digest, root_digest
 
 WINDOWED, BOTH, DELTA = "gemma3", "lfm3", "qwen3_5"
@@ -73,6 +77,34 @@ def evict(engine):
     wait_until_written(engine)
     for _ in range(4):
         answer(engine, new_prompt())
+
+
+@pytest.mark.parametrize("family", [WINDOWED, BOTH, DELTA, "gemma4 E"])
+def test_random_traffic_keeps_its_bits_while_pages_pass_between_groups(models, family):
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(models[WINDOWED])}
+    model, rng = loaded(models[family], max_total_tokens=384), random.Random(0)
+    drafter = load_drafter(EngineConfig(model_path="", threads=1, speculative_num_steps=3, **drafting), model)
+    drafter.weighs_own_drafts = True  # so that depths do not depend on the clock
+    harness = partial(Harness, model.runner, model.vocab_size, model.page_count, groups=model.groups)
+    options = {"temperature": 8.0, "logprobs": LogprobOptions(top=1)}  # so hot that drafts often agree
+    busy = harness(speculator=Speculator(drafter, lambda: 0.0), chunked_prefill_size=29)
+    requests = [([], None)]
+    for _ in range(24):
+        earlier, reply = rng.choice(requests)
+        earlier = earlier + (reply.tokens if reply else [])
+        prompt = earlier[: rng.choice([200, rng.randrange(200)])] + rng.choices(
+            TOKENS, k=rng.choice([1, 9, 60])
+        )
+        requests.append((prompt, busy.submit(prompt, 40, **options)))
+        for _ in range(rng.choice([0, 0, 3, 30])):
+            if busy.stepper.has_work:
+                busy.step()
+    busy.drain()
+    plain = harness(disable_radix_cache=True, chunked_prefill_size=-1)
+    prompts, replies = zip(*requests[1:], strict=True)
+    assert list(replies) == [plain.run(prompt, 40, **options) for prompt in prompts]
+    assert any(reply.cached_tokens for reply in replies) and any(reply.retractions for reply in replies)
+    assert 0 < sum(each.drafts.accepted for each in replies) < sum(each.drafts.drafted for each in replies)
 
 
 @pytest.mark.parametrize("family", [BOTH, DELTA])
@@ -147,7 +179,8 @@ def test_states_come_back_from_the_disk_and_a_damaged_page_is_a_miss(models, pla
     second = next_digest(next_digest(root_digest(None), prompts[1][:32]), prompts[1][32:64])
     [page] = tmp_path.glob(f"*/{second.hex()}.kv")
     page.write_bytes(page.read_bytes()[:-1])
-    with on_disk(models[family], tmp_path, max_total_tokens=1024) as engine:
+    shards = {"tp_size": 2, "threads": 2} if family == DELTA else {}
+    with on_disk(models[family], tmp_path, max_total_tokens=1024, **shards) as engine:
         assert [cached(engine, plain, prompt) for prompt in prompts] == [192, 0]
 
 
@@ -188,11 +221,10 @@ def test_blocks_and_a_state_travel_from_a_prefill_worker(models, plains):
         prefill.wait_until_drained()
 
 
-def test_a_windowed_model_drafts_for_a_hybrid_and_a_recurrent_one_is_refused(models):
-    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(models[WINDOWED])}
-    check_same_bits(models[WINDOWED], **drafting)
+def test_a_recurrent_draft_model_is_refused(models):
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(models[DELTA])}
     target = loaded(models[BOTH], max_total_tokens=256)
-    config = EngineConfig(model_path="", **drafting | {"speculative_draft_model_path": str(models[DELTA])})
+    config = EngineConfig(model_path="", **drafting)
     with pytest.raises(StartupError, match=r"qwen3_5\w* has recurrent layers"):
         load_drafter(config, target)
 
