@@ -7,6 +7,8 @@ namespace tokenloom {
 namespace {
 
 using FloatMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using RopePositions =
+    nb::ndarray<const int, nb::shape<-1, RopePosition::kAxes>, nb::c_contig, nb::device::cpu>;
 using LowRankFields = std::tuple<int, int, FloatMatrix, FloatMatrix>;  // layer, first output, down, up
 using Released = nb::call_guard<nb::gil_scoped_release>;
 
@@ -49,6 +51,7 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
     Batch batch;
     batch.outputs = std::move(outputs);
     std::vector<FloatMatrix> held;
+    std::vector<RopePositions> held_positions;
     for (const nb::handle item : spans) {
         const auto fields = nb::cast<nb::tuple>(item);
         if (fields.size() < 3) throw std::invalid_argument("a span needs tokens, a start and pages");
@@ -71,6 +74,15 @@ void forward(Program& program, nb::sequence spans, std::vector<int> outputs) {
                 throw std::invalid_argument("a span needs its pages in the window and state groups");
             add_groups(batch, span, sizes, nb::object(fields[7]));
         }
+        if (given(8)) {
+            const RopePositions& positions = held_positions.emplace_back(nb::cast<RopePositions>(fields[8]));
+            span.rope_positions = {positions.data(), positions.size()};
+        }
+        if (given(9)) span.rope_shift = nb::cast<int>(fields[9]);
+        if (given(10)) span.mutual_rows = nb::cast<int>(fields[10]);
+        if (span.rope_positions.size() > size_t(span.rows) * RopePosition::kAxes || span.mutual_rows < 0 ||
+            span.mutual_rows > span.rows)
+            throw std::invalid_argument("rope positions or mutual rows do not fit their span");
         batch.spans.push_back(std::move(span));
     }
     const nb::gil_scoped_release released;
@@ -221,18 +233,18 @@ void bind_ops(nb::module_& module) {
                                       span_of(biases));
              })
         .def_static("pieces", &DeltaRule::pieces);
+    nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, double, std::vector<int>>());
     nb::class_<LayerHeads>(module, "LayerHeads")
         .def(
             "__init__",
-            [](LayerHeads* self, int queries, int keys, int dim, std::vector<float> frequencies,
-               double rope_scale, std::optional<double> scale, std::optional<int> window,
-               std::optional<RowNorm> query_norm, std::optional<RowNorm> key_norm,
+            [](LayerHeads* self, int queries, int keys, int dim, Rotary rotary, std::optional<double> scale,
+               std::optional<int> window, std::optional<RowNorm> query_norm, std::optional<RowNorm> key_norm,
                std::vector<float> distance_bias, std::optional<int> reads_layer, std::vector<float> sinks,
-               const std::string& stored_in) {
+               const std::string& stored_in, bool mutual) {
                 new (self) LayerHeads{queries,
                                       keys,
                                       dim,
-                                      {std::move(frequencies), rope_scale},
+                                      std::move(rotary),
                                       scale,
                                       window,
                                       query_norm,
@@ -240,11 +252,12 @@ void bind_ops(nb::module_& module) {
                                       std::move(distance_bias),
                                       reads_layer,
                                       std::move(sinks),
-                                      group_named(stored_in)};
+                                      group_named(stored_in),
+                                      mutual};
             },
-            "queries"_a, "keys"_a, "dim"_a, "frequencies"_a, "rope_scale"_a, "scale"_a.none(),
-            "window"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "distance_bias"_a,
-            "reads_layer"_a.none(), "sinks"_a = std::vector<float>(), "stored_in"_a = "full");
+            "queries"_a, "keys"_a, "dim"_a, "rotary"_a, "scale"_a.none(), "window"_a.none(),
+            "query_norm"_a.none(), "key_norm"_a.none(), "distance_bias"_a, "reads_layer"_a.none(),
+            "sinks"_a = std::vector<float>(), "stored_in"_a = "full", "mutual"_a = false);
     nb::class_<Value>(module, "Value").def("columns", &Value::columns);
 }
 
@@ -265,7 +278,7 @@ void bind_program(nb::module_& module) {
         .def(nb::init<std::shared_ptr<Device>>())
         .def("add_slot", &Program::add_slot)
         .def("add_lookup", add<LookupOp, Lookup, Value>)
-        .def("add_supplied", add<SuppliedOp, Value>)
+        .def("add_supplied", add<SuppliedOp, Value, bool>, "output"_a, "optional"_a = false)
         .def("add_copy", add<CopyOp, RowNorm, Value, Value, bool>)
         .def("add_linear", add<LinearOp, std::string, Linear, Value, Value>)
         .def("add_mixture", add<MixtureOp, std::string, Mixture, Value, Value, bool, std::optional<Value>>,
@@ -274,7 +287,8 @@ void bind_program(nb::module_& module) {
         .def("add_multiply", add<MultiplyOp, std::optional<RowNorm>, Value, Activation, Value, Value, bool>,
              "norm"_a.none(), "input"_a, "activation"_a, "factors"_a, "output"_a, "adds"_a)
         .def("add_scale_by_position", add<ScaleByPositionOp, int, double, Value, Value>)
-        .def("add_rotate", add<RotateOp, int, std::vector<float>, double, Value, Value>)
+        .def("add_clamp", add<ClampOp, float, float, Value, Value>)
+        .def("add_rotate", add<RotateOp, int, Rotary, Value, Value>)
         .def("add_convolution", add<ConvolutionOp, Convolution, Value, Value>)
         .def("add_delta_rule", add<DeltaRuleOp, DeltaRule, Value, Value, Value, Value, Value, Value>)
         .def("add_attention", add<AttentionOp, int, Value, std::optional<Value>, std::optional<Value>, Value>,

@@ -45,7 +45,7 @@ Attention::Attention(Device& device, PagePool& pages, bool causal, std::vector<L
 void Attention::add_layer(LayerHeads heads) {
     const HeadShape shape = checked_shape(heads.queries, heads.keys, heads.dim);
     const auto fits = [&](const std::optional<RowNorm>& norm) { return !norm || norm->width() == shape.dim; };
-    if (heads.rotary.row_floats() > size_t(shape.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
+    if (!heads.rotary.fits(shape.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
         throw std::invalid_argument("a rope or a norm does not fit its heads");
     const int window = heads.window.value_or(INT_MAX);
     if (window < 1) throw std::invalid_argument("a window needs at least one key");
@@ -60,10 +60,12 @@ void Attention::add_layer(LayerHeads heads) {
         throw std::invalid_argument("a bias does not fit its heads");
 
     const int item_rows = std::max(1, kAttentionRows / (shape.heads / shape.kv_heads));
-    const auto suits = [&](const AttentionPlan& plan) { return plan.suits(window, item_rows, group); };
+    const auto suits = [&](const AttentionPlan& plan) {
+        return plan.suits(heads.mutual, window, item_rows, group);
+    };
     const size_t plan = std::ranges::find_if(plans_, suits) - plans_.begin();
     if (plan == plans_.size())
-        plans_.emplace_back(causal_, window, item_rows, group, pages_.page_count(group));
+        plans_.emplace_back(causal_, heads.mutual, window, item_rows, group, pages_.page_count(group));
     const size_t rotations =
         std::ranges::find(rotations_, heads.rotary, &Rotations::rotary) - rotations_.begin();
     if (rotations == rotations_.size()) rotations_.push_back({heads.rotary, {}});
@@ -135,10 +137,11 @@ void Attention::plan(const Batch& given) {
         states_.reserve(round_up(plans_[layer.plan].state_count, 256) * shape.heads *
                         state_floats(shape.padded_dim) * 4);
     }
+    const std::vector<RopePosition> positions = rope_positions(batch.spans);
     for (auto& [rotary, rows] : rotations_) {
         rows.reserve(tokens_.size() * rotary.row_floats() * 4);
         for (size_t row = 0; row < tokens_.size(); ++row)
-            rotary.write(tokens_[row].position, rows.data<float>() + row * rotary.row_floats());
+            rotary.write(positions[row], rows.data<float>() + row * rotary.row_floats());
     }
 }
 

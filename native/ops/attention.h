@@ -20,6 +20,7 @@ struct LayerHeads {
     std::optional<int> reads_layer{};  // an earlier layer, whose KV this one reads instead of storing any
     std::vector<float> sinks{};        // for each query head, the score of one more key, whose value is zero
     CacheGroup stored_in = CacheGroup::full;
+    bool mutual = false;  // a span's mutual rows also see the later ones among them
 };
 
 // Attention that is not causal keeps nothing: layers of one shape take turns in pages of its own.

@@ -24,7 +24,8 @@ void AttentionPlan::add_span(const Span& span, const int* pages) {
     const bool split = span.rows < rows_per_item_ && span.start + span.rows > kSegment;
     for (int index = 0; index < span.rows; ++index) {
         const int row = span.first_row + index, position = span.start + index;
-        const int visible = position + (causal_ ? 1 : std::min(span.rows - index, window_));
+        const int ahead = mutual_ ? std::max(1, span.mutual_rows - index) : 1;
+        const int visible = position + (causal_ ? ahead : std::min(span.rows - index, window_));
         const Sight sight{std::max(0, position + 1 - window_), visible, split ? state_count : -1};
         sights.push_back(sight);
         if (split) {

@@ -23,15 +23,16 @@ class AttentionPlan {
         int first_reader, readers;  // in `readers`
     };
 
-    AttentionPlan(bool causal, int window, int rows_per_item, CacheGroup group, int block_pages)
+    AttentionPlan(bool causal, bool mutual, int window, int rows_per_item, CacheGroup group, int block_pages)
         : causal_(causal),
+          mutual_(mutual),
           window_(window),
           rows_per_item_(rows_per_item),
           group_(group),
           block_pages_(block_pages) {}
 
-    bool suits(int window, int rows_per_item, CacheGroup group) const {
-        return window == window_ && rows_per_item == rows_per_item_ && group == group_;
+    bool suits(bool mutual, int window, int rows_per_item, CacheGroup group) const {
+        return mutual == mutual_ && window == window_ && rows_per_item == rows_per_item_ && group == group_;
     }
     // `batch` must outlive the step.
     void make(const Batch& batch);
@@ -51,7 +52,7 @@ class AttentionPlan {
     void add_span(const Span& span, const int* pages);
     void share_segments();
 
-    bool causal_;
+    bool causal_, mutual_;
     int window_, rows_per_item_;
     CacheGroup group_;
     int block_pages_;  // entries of a page table for each block

@@ -39,8 +39,6 @@ std::vector<int> Lookup::indices(const Batch& batch) const {
                                          "a token is beyond its table"};
     std::vector<int> indices(batch.tokens.size());
     for (const Span& span : batch.spans) {
-        if (by_ == LookupBy::id && !span.embeds.empty())
-            throw std::invalid_argument("this model looks up its tokens, so embeddings cannot replace them");
         for (int row = 0; row < span.rows; ++row) {
             const int position = span.start + row;
             const int index = reads_tokens()              ? batch.tokens[span.first_row + row]

@@ -1,6 +1,8 @@
 // The tokens of one step, and their rows.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <climits>
 #include <span>
 #include <vector>
@@ -15,6 +17,14 @@ struct Snapshot {
     std::vector<int> pages;
 };
 
+// A token's place for a rope: in its sequence, and on each axis of an image.
+struct RopePosition {
+    static constexpr int kAxes = 3;
+
+    int in_sequence;
+    std::array<int64_t, kAxes> on_axis;
+};
+
 // One sequence's share of a step.
 struct Span {
     int first_row, rows;
@@ -27,8 +37,27 @@ struct Span {
     size_t first_window_page = 0;       // index into Batch::window_pages
     std::vector<int> state{};           // its pages
     std::vector<Snapshot> snapshots{};
-    bool is_draft = false;  // the state is left as it is, until some of the rows are accepted
+    bool is_draft = false;                  // the state is left as it is, until some of the rows are accepted
+    std::span<const int> rope_positions{};  // of its first rows, on each axis
+    int rope_shift = 0;                     // added to the other rows' positions, on every axis
+    int mutual_rows = 0;                    // its first rows, which see each other in some layers
 };
+
+inline RopePosition rope_position(const Span& span, int row) {
+    RopePosition position{span.start + row, {}};
+    const size_t first = size_t(row) * RopePosition::kAxes;
+    if (first < span.rope_positions.size())
+        std::copy_n(&span.rope_positions[first], RopePosition::kAxes, position.on_axis.begin());
+    else position.on_axis.fill(int64_t{position.in_sequence} + span.rope_shift);
+    return position;
+}
+
+inline std::vector<RopePosition> rope_positions(const std::vector<Span>& spans) {
+    std::vector<RopePosition> by_row;
+    for (const Span& span : spans)
+        for (int row = 0; row < span.rows; ++row) by_row.push_back(rope_position(span, row));
+    return by_row;
+}
 
 struct Batch {
     std::vector<int> tokens;

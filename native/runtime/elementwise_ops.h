@@ -30,6 +30,29 @@ class ActivateOp : public Op {
     Value input_, output_;
 };
 
+class ClampOp : public Op {
+  public:
+    ClampOp(float low, float high, Value input, Value output)
+        : low_(low), high_(high), input_(input), output_(output) {}
+
+    void join(Workspace& work) override {
+        for (const Value value : {input_, output_}) work.check(value, input_.width);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        const auto clamp = [&](int row, int) {
+            const float* const values = work[input_].row(row);
+            std::transform(values, values + input_.width, work[output_].row(row),
+                           [low = low_, high = high_](float x) { return std::min(std::max(x, low), high); });
+        };
+        work.device->pool.run(step.rows, clamp, step.upcoming);
+        work.stopwatch.lap("elementwise");
+    }
+
+  private:
+    float low_, high_;
+    Value input_, output_;
+};
+
 // norm(x) * activation(factors). Each factor multiplies an equal run of columns, and so does the norm.
 class MultiplyOp : public Op {
   public:
@@ -117,16 +140,16 @@ class ScaleByPositionOp : public Op {
 // For heads that attention does not rotate itself.
 class RotateOp : public Op {
   public:
-    RotateOp(int dim, std::vector<float> frequencies, double scale, Value input, Value output)
-        : dim_(dim), rotary_{std::move(frequencies), scale}, input_(input), output_(output) {}
+    RotateOp(int dim, Rotary rotary, Value input, Value output)
+        : dim_(dim), rotary_(std::move(rotary)), input_(input), output_(output) {}
 
     void join(Workspace& work) override {
-        if (dim_ < 1 || input_.width % dim_ || rotary_.row_floats() > size_t(dim_))
+        if (dim_ < 1 || input_.width % dim_ || !rotary_.fits(dim_))
             throw std::invalid_argument("a rope does not fit its heads");
         for (const Value value : {input_, output_}) work.check(value, input_.width);
     }
     void run(Workspace& work, const Step& step) const override {
-        const std::vector<int> positions = step.batch.positions();
+        const std::vector<RopePosition> positions = rope_positions(step.batch.spans);
         const int half = int(rotary_.frequencies.size());
         work.device->pool.run(step.rows, [&](int row, int thread) {
             float *const cosines = reinterpret_cast<float*>(work.device->scratch(thread)), *const sines =

@@ -28,16 +28,20 @@ class LookupOp : public Op {
 
 class SuppliedOp : public Op {
   public:
-    explicit SuppliedOp(Value output) : output_(output) {}
+    // If `optional`, a span may bring fewer rows than it has tokens, and the rest are zeros.
+    explicit SuppliedOp(Value output, bool optional = false) : output_(output), optional_(optional) {}
 
     void join(Workspace& work) override { work.check(output_, output_.width); }
     void run(Workspace& work, const Step& step) const override {
         const size_t width = output_.width;
         for (const Span& span : step.batch.spans) {
-            if (span.supplied.size() != span.rows * width)
+            const size_t given = span.supplied.size() / width, rows = span.rows;
+            if (span.supplied.size() % width || given > rows || (given < rows && !optional_))
                 throw std::invalid_argument("supplied rows do not fit their span");
-            for (int row = 0; row < span.rows; ++row)
-                std::copy_n(&span.supplied[row * width], width, work[output_].row(span.first_row + row));
+            const FloatRows output = work[output_].from(span.first_row);
+            for (size_t row = 0; row < given; ++row)
+                std::copy_n(&span.supplied[row * width], width, output.row(row));
+            for (size_t row = given; row < rows; ++row) std::fill_n(output.row(row), width, 0.0f);
         }
         work.stopwatch.lap("copy");
     }
@@ -45,6 +49,7 @@ class SuppliedOp : public Op {
 
   private:
     Value output_;
+    bool optional_;
 };
 
 // A norm that is narrower than the value is applied to each run of its width, such as each head.

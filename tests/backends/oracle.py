@@ -12,6 +12,7 @@ from tokenloom._graph.ops import (
     Activate,
     Add,
     Attend,
+    Clamp,
     ClampedGate,
     Columns,
     Concatenate,
@@ -103,9 +104,21 @@ def _from_heads(x):
     return x.swapaxes(0, 1).reshape(x.shape[1], -1)
 
 
-def rotated(x, rope):
+def rope_positions(span, rope):
+    """For each token and each frequency."""
+    plain = np.arange(len(span.tokens))[:, None]
+    if not rope.axes:
+        return plain
+    by_axis = np.repeat(plain + span.rope_shift, 3, 1)
+    if span.rope_positions is not None:
+        by_axis[: len(span.rope_positions)] = span.rope_positions
+    return by_axis[:, rope.axes]
+
+
+def rotated(x, rope, positions=None):
     half = len(rope.frequencies)
-    angles = np.arange(x.shape[1])[:, None] * np.float32(rope.frequencies).astype(float)
+    positions = np.arange(x.shape[1])[:, None] if positions is None else positions
+    angles = positions * np.float32(rope.frequencies).astype(float)
     turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * rope.scale
     return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
@@ -148,8 +161,9 @@ def delta_rule(op, values, queries, keys, decay, write):
 
 
 class Oracle:
-    def __init__(self, span, adapter=None, rounding=None):
-        """With a `Rounding`, it errs where and as much as the back end may."""
+    def __init__(self, span, adapter=None, rounding=None, mutual=None):
+        """With a `Rounding`, it errs where and as much as the back end may. `mutual` are positions."""
+        self._mutual = range(span.mutual_rows) if mutual is None else mutual
         self._span, self._adapter, self._rounding = span, adapter or {}, rounding
 
     def run(self, graph):
@@ -167,7 +181,8 @@ class Oracle:
                     rows[: len(span.embeds)] = span.embeds
                 return rows
             case Supplied():
-                return span.supplied.astype(float)
+                given = np.zeros((0, op.width)) if span.supplied is None else span.supplied.astype(float)
+                return np.pad(given, ((0, count - len(given)), (0, 0)))
             case Lookup(table, "token"):
                 return table.values[span.tokens].astype(float)
             case Lookup(table, by):
@@ -183,6 +198,8 @@ class Oracle:
                 return x * others[0]
             case MultiplyRuns():
                 return x * np.repeat(others[0], op.width // op.factors.width, 1)
+            case Clamp():
+                return np.clip(x, op.low, op.high)
             case Scale():
                 return x * op.factor
             case ScaleByPosition():
@@ -198,7 +215,7 @@ class Oracle:
             case Linear():
                 return np.concatenate([self._project(x, part) for part in op.parts], -1)
             case Rotate():
-                return _from_heads(rotated(_as_heads(x, op.dim), op.rope))
+                return _from_heads(rotated(_as_heads(x, op.dim), op.rope, rope_positions(span, op.rope)))
             case StoreKv():
                 return [self._bfloat16(_as_heads(each, op.dim)) for each in (x, others[0])]
             case Attend():
@@ -221,7 +238,9 @@ class Oracle:
         if op.distance_bias is not None:
             reach = op.distance_bias.shape[1] // 2
             scores += op.distance_bias[:, np.clip(-age, -reach, reach) + reach]
-        scores[:, ((age < 0) & op.causal) | (abs(age) >= (op.window or len(age)))] = -np.inf
+        is_mutual = np.isin(np.arange(len(age)), self._mutual) & op.mutual
+        is_hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or len(age)))
+        scores[:, is_hidden & ~((age < 0) & np.outer(is_mutual, is_mutual))] = -np.inf
         peaks = scores.max(-1, keepdims=True)
         weights = self._bfloat16(np.exp(scores - peaks))
         sunk = 0 if op.sinks is None else np.exp(op.sinks[:, None, None] - peaks)
@@ -262,9 +281,9 @@ def expected(graph, span, adapter=None, rounding=None):
     return Oracle(span, adapter, rounding).run(graph)
 
 
-def assert_matches(found, graph, span, precision, adapter=None):
-    noisy = expected(graph, span, adapter, Rounding(precision))
-    assert_explained(found, expected(graph, span, adapter), noisy)
+def assert_matches(found, graph, span, precision, adapter=None, mutual=None):
+    exact, noisy = (Oracle(span, adapter, each, mutual).run(graph) for each in (None, Rounding(precision)))
+    assert_explained(found, exact, noisy)
 
 
 def load(graph, quantization=None, threads=1, pages=64, **options):

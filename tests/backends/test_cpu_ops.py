@@ -242,9 +242,3 @@ def test_a_router_of_16_bit_weights_gives_the_bits_of_float32(dtype, monkeypatch
         Packer, "widen", lambda self, weight: packer.pack([replace(weight, dtype="f32")], None, None)
     )
     assert states(load(graph), span).tobytes() == found.tobytes()
-
-
-def test_a_table_of_tokens_refuses_embeddings_in_their_place():
-    graph = Graph(Add(Embed(Parts().weight(9, 8)), Lookup(Parts(1).weight(9, 8), "token")))
-    with pytest.raises(ValueError, match="looks up its tokens"):
-        load(graph).forward([Span([1], 0, [], np.zeros((1, 8), np.float32))], [0])

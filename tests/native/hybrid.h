@@ -82,7 +82,7 @@ class Hybrid {
         const Value attended = program_.add_slot(2 * kDim), activated = program_.add_slot(2 * kDim);
         for (int layer = 0; layer < 3; ++layer) {
             program_.add(LinearOp("qkv", linear(4 * kDim, kHidden), x, qkv));
-            program_.add(RotateOp(kDim, random_.around(0.3f, 4), 1.1, qkv, turned));
+            program_.add(RotateOp(kDim, {random_.around(0.3f, 4), 1.1}, qkv, turned));
             program_.add(ScaleByPositionOp(30, 0.1, turned, qkv));
             program_.add(attention_op(layer, qkv, attended));
             program_.add(

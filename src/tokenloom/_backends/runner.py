@@ -24,6 +24,10 @@ class Span(NamedTuple):
     adapter: int = 0  # a number given to `add_adapter`; 0 is none
     second_segment: int | None = None  # the first position in segment 1, for `Lookup`
     groups: GroupPages | None = None  # needed if the back end's `cache_groups` has a window or a state
+    # These two are for a `Rope` with axes. The first tokens have their positions in rows of three columns.
+    rope_positions: NDArray[np.int32] | None = None
+    rope_shift: int = 0  # added to the position of each other token, on every axis
+    mutual_rows: int = 0  # so many first tokens see each other, in layers whose `Attend` is `mutual`
 
 
 class LowRank(NamedTuple):

@@ -52,6 +52,7 @@ class Heads:
     key_norm: Norm | None = None
     distance_bias: Floats | None = None
     sinks: Floats | None = None
+    mutual: bool = False
 
 
 @dataclass(frozen=True)
@@ -221,7 +222,7 @@ class _Fuser:
             queries, query_norm = (op.queries, None) if rope else (queries, query_norm)
             keys, key_norm = (kv.keys, None) if key_rope else (keys, key_norm)
             rope = None
-        counts, scores = (op.width // kv.dim, kv.heads, kv.dim), (op.distance_bias, op.sinks)
+        counts, scores = (op.width // kv.dim, kv.heads, kv.dim), (op.distance_bias, op.sinks, op.mutual)
         heads = Heads(*counts, rope, op.scale, op.window, op.causal, query_norm, None, *scores)
         if kv in self._owners:
             return Attention(new(queries), None, self._owners[kv], heads)

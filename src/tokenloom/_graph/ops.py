@@ -36,6 +36,9 @@ class Rope:
 
     frequencies: tuple[float, ...]  # in radians a position
     scale: float = 1.0  # multiplies the cosines and sines
+    # For each frequency, the column of `Span.rope_positions` that turns it. With none, the rope takes each
+    # token's position in its sequence, whatever its span says.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ class Supplied(Op):
     """The rows that each span brings as `supplied`."""
 
     width: int
+    optional: bool = False  # a span may bring rows for only its first tokens, or none; the rest are zeros
 
     def __post_init__(self) -> None:
         pass
@@ -185,6 +189,12 @@ class ScaleByPosition(Elementwise):
     gain: float
 
 
+class Clamp(Elementwise):
+    x: Op
+    low: float
+    high: float
+
+
 class Activate(Elementwise):
     x: Op
     activation: Activation
@@ -252,6 +262,7 @@ class Attend(Op):
     # the middle, and the outermost entries serve all greater distances.
     distance_bias: Floats | None = None
     sinks: Floats | None = None  # for each query head, the score of one more key, whose value is zero
+    mutual: bool = False  # a span's `mutual_rows` also see the later ones among them
 
 
 class Convolve(Op):

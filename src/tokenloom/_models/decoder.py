@@ -167,12 +167,13 @@ class Layer:
         window: int | None = None,
         scale: float | None = None,
         normalizes_heads: bool = False,
+        mutual: bool = False,
     ) -> Op:
         queries, keys, values = self.qkv(x)
         if normalizes_heads:
             queries = self.normalize("self_attn.q_norm", queries, self.dim)
             keys = self.normalize("self_attn.k_norm", keys, self.dim)
-        return self.out(self.attend(queries, keys, values, rope, window, scale))
+        return self.out(self.attend(queries, keys, values, rope, window, scale, mutual))
 
     def qkv(self, x: Op, biased: bool | None = None, joined_as: str = "") -> list[Op]:
         """`biased` overrides attention_bias. `joined_as` names one matrix that holds all three."""
@@ -197,11 +198,14 @@ class Layer:
         rope: Rope | None,
         window: int | None = None,
         scale: float | None = None,
+        mutual: bool = False,
     ) -> Attend:
         dim = self.dim
         if rope:
             queries, keys = Rotate(queries, dim, rope), Rotate(keys, dim, rope)
-        return Attend(queries, StoreKv(keys, values, dim), scale, window, self._decoder.is_causal)
+        return Attend(
+            queries, StoreKv(keys, values, dim), scale, window, self._decoder.is_causal, mutual=mutual
+        )
 
     def out(self, x: Op, biased: bool | None = None) -> Op:
         biased = self._config.attention_bias if biased is None else biased

@@ -31,6 +31,7 @@ from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
     Activate,
     Activation,
+    Clamp,
     Columns,
     Concatenate,
     DeltaRule,
@@ -128,7 +129,7 @@ class ProgramBuilder:
 
     @_add.register
     def _add_supplied(self, op: Supplied, output: _core.Value) -> None:
-        self._program.add_supplied(output)
+        self._program.add_supplied(output, op.optional)
 
     @_add.register
     def _add_lookup(self, op: Lookup | AddLookup, output: _core.Value) -> None:
@@ -167,13 +168,18 @@ class ProgramBuilder:
         return self._sizes[op.x]
 
     @_add.register
+    def _add_clamp(self, op: Clamp, output: _core.Value) -> Floats:
+        self._program.add_clamp(op.low, op.high, self._values[op.x], output)
+        return self._sizes[op.x]
+
+    @_add.register
     def _add_scale_by_position(self, op: ScaleByPosition, output: _core.Value) -> Floats:
         self._program.add_scale_by_position(min(op.period, _MOST_KEYS), op.gain, self._values[op.x], output)
         return self._sizes[op.x]
 
     @_add.register
     def _add_rotate(self, op: Rotate, output: _core.Value) -> Floats:
-        self._program.add_rotate(op.dim, op.rope.frequencies, op.rope.scale, self._values[op.x], output)
+        self._program.add_rotate(op.dim, _native_rope(op.rope), self._values[op.x], output)
         return np.ones_like(self._sizes[op.x])
 
     @_add.register
@@ -286,13 +292,12 @@ class ProgramBuilder:
         return self._split(weight.widths) if isinstance(weight, ShardWeight) else None
 
     def _native_heads(self, op: Attention) -> _core.LayerHeads:
-        heads, rope = op.heads, op.heads.rope or Rope(())
+        heads = op.heads
         return _core.LayerHeads(
             queries=heads.queries,
             keys=heads.keys,
             dim=heads.dim,
-            frequencies=rope.frequencies,
-            rope_scale=rope.scale,
+            rotary=_native_rope(heads.rope or Rope(())),
             scale=heads.scale,
             window=None if heads.window is None else min(heads.window, _MOST_KEYS),
             query_norm=native_norm(heads.query_norm, heads.dim) if heads.query_norm else None,
@@ -301,6 +306,7 @@ class ProgramBuilder:
             reads_layer=self._layers.index(op.owner) if op.owner else None,
             sinks=[] if heads.sinks is None else heads.sinks.tolist(),
             stored_in=self._pages.group_of(op),
+            mutual=heads.mutual,
         )
 
     def _assign_slots(self) -> dict[Op, _core.Value]:
@@ -352,6 +358,10 @@ def sizes_after(norm: Norm | None, width: int) -> Floats:
         return np.abs(norm.weight)
     sizes: Floats = np.sqrt(np.square(norm.weight) + np.square(norm.bias))
     return sizes
+
+
+def _native_rope(rope: Rope) -> _core.Rotary:
+    return _core.Rotary(rope.frequencies, rope.scale, rope.axes)
 
 
 def _output_sizes(packed: Packed, gated: bool) -> Floats:
