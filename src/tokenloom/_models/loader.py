@@ -27,6 +27,7 @@ from tokenloom._protocol.model_types import CLASSIFIER, FAMILIES, check_servable
 
 if TYPE_CHECKING:
     from tokenloom._models.eagle import Head
+    from tokenloom._models.multi_token import MultiTokenHead
     from tokenloom._models.pooled import LoadedPooler, PooledModel
 
 
@@ -40,7 +41,7 @@ class _CommonConfig(msgspec.Struct):
 
 @dataclass(frozen=True)
 class LoadedHead:
-    """An EAGLE head. Its supplied rows are what the target retains, and then its own `raw_states`."""
+    """An EAGLE or multi-token head. It is supplied what the target retains, then its own `raw_states`."""
 
     runner: Runner  # with a page for each of the target's blocks
     token_ids: NDArray[np.int64] | None  # the target's id for each of its logits, where they differ
@@ -94,17 +95,18 @@ def load_model(
     """
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
-    head = _eagle_head(config)
+    head = _open_head(config, settings)
     try:
         architecture, model, pooled = _open_model(config, settings, checkpoint)
         common = msgspec.convert(model.settings, _CommonConfig)
         graph = model.pooling() if pooled else model.generating(head.retained(model) if head else None)
+        head_graph = head.graph(model) if head else None
     except (msgspec.ValidationError, ArithmeticError) as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
     backend = (opener or open_backend)(config, replace(graph, frees_windows=not is_draft))
     backends = [backend]
-    if head:
-        backends.append(backend.companion(head.graph(model), _draft_quantization(config)))
+    if head_graph:
+        backends.append(backend.companion(head_graph, _draft_quantization(config)))
     vision = model.vision(backend, folder) if model.vision and not pooled else None
     backends += vision.backends if vision else ()
 
@@ -188,12 +190,16 @@ def _gives_vectors(folder: Path, architecture: str) -> bool:
     return listing.exists() and '.LogitScore"' not in read_text(listing)
 
 
-def _eagle_head(config: EngineConfig) -> "Head | None":
+def _open_head(config: EngineConfig, settings: Settings) -> "Head | MultiTokenHead | None":
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
-    if not (retained_states := drafter_needs(config).retained_states):
+    if not (needs := drafter_needs(config)).retained_states:
         return None
+    if needs.is_built_in:
+        from tokenloom._models.multi_token import MultiTokenHead
+
+        return MultiTokenHead(algorithm, settings, path)
     if path is None:
         raise StartupError(f"{algorithm} needs --speculative-draft-model-path.")
     from tokenloom._models.eagle import Head
 
-    return Head(Path(path), retained_states == 3)
+    return Head(Path(path), needs.retained_states == 3)

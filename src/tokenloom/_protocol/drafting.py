@@ -15,6 +15,7 @@ class DrafterNeeds(NamedTuple):
     options: tuple[str, ...] = ()  # those of `DRAFTER_OPTIONS` that apply
     has_pages: bool = False  # KV of its own, in a pool with a page for each of the target's blocks
     retained_states: int = 0  # of the target's hidden states for each token, for a head loaded with it
+    is_built_in: bool = False  # that head is the target's own, so its path may be left out
     loads_after_target: bool = False  # a whole model, for which the target's pool must leave memory
     may_overlap: bool = True  # it need not see a step's results before the next step is queued
 
@@ -24,6 +25,7 @@ class DrafterNeeds(NamedTuple):
 
 
 _EAGLE = DrafterNeeds(options=DRAFTER_OPTIONS, has_pages=True, retained_states=1, may_overlap=False)
+_MULTI_TOKEN = _EAGLE._replace(is_built_in=True)
 _NEEDS = {
     "NONE": DrafterNeeds(drafts=False),
     "NGRAM": DrafterNeeds(options=_LENGTHS),
@@ -32,10 +34,14 @@ _NEEDS = {
     ),
     "EAGLE": _EAGLE,
     "EAGLE3": _EAGLE._replace(retained_states=3),
+    "NEXTN": _MULTI_TOKEN,
+    "MTP": _MULTI_TOKEN,
 }
 
 
 def drafter_needs(config: EngineConfig) -> DrafterNeeds:
+    if config.speculative_algorithm == "EAGLE" and config.speculative_draft_model_path is None:
+        return _MULTI_TOKEN  # as in SGLang
     return _NEEDS[config.speculative_algorithm]
 
 

@@ -133,10 +133,10 @@ class Settings(_Base, frozen=True, kw_only=True):
         None, "fail a request that waits this long for its first step", "SECONDS", replayed=False
     )
 
-    speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3"] = _speculation(
-        "NGRAM", "what drafts tokens", parse="upper_case"
+    speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN", "MTP"] = (
+        _speculation("NGRAM", "what drafts tokens; NEXTN or MTP is the model's own head", parse="upper_case")
     )
-    speculative_draft_model_path: str | None = _speculation(None, "the draft model or EAGLE head", "MODEL")
+    speculative_draft_model_path: str | None = _speculation(None, "the draft model or head", "MODEL")
     speculative_draft_model_quantization: Literal["int8", "int4", "unquant"] | None = _speculation(
         None, "its precision", unset="by algorithm"
     )

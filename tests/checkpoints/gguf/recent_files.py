@@ -38,6 +38,10 @@ _ROPE_KEYS = {
 }
 _RENAMED = {  # before the gguf package is asked for a tensor's name
     r"language_model\.": "",
+    r"^mtp\.layers\.0": "model.layers.3",  # which follows the model's three
+    r"^mtp\.fc": "blk.3.nextn.eh_proj",
+    r"^mtp\.pre_fc_norm_(.)[a-z]+": r"blk.3.nextn.\1norm",
+    r"^mtp\.norm": "blk.3.nextn.shared_head_norm",
     r"\.dt_bias$": ".dt_proj.bias",
     r"\.expert_bias$": ".expert_bias.bias",
     r"(layer_scalar|sinks|experts\.\w+_proj)$": r"\1.weight",
@@ -89,6 +93,8 @@ def _qwen35(config, metadata, tensors):
     _shift_norms(config, metadata, tensors)
     heads, dim = config["linear_num_value_heads"], config["linear_value_head_dim"]
     metadata |= {"ssm.inner_size": heads * dim, "rope.dimension_count": config["head_dim"] // 4}
+    if "blk.3.nextn.eh_proj.weight" in tensors:
+        metadata |= {"block_count": 4, "nextn_predict_layers": 1}
     order = np.arange(heads).reshape(config["linear_num_key_heads"], -1).T.ravel()
     columns = (order[:, None] * dim + np.arange(dim)).ravel()
     for name, values in tensors.items():

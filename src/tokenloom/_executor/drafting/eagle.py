@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE or EAGLE3 head.
+"""Drafts with an EAGLE or EAGLE3 head, or with the model's own multi-token head.
 
 The target retains each token's feature with its KV page, so features outlive chunking, come with a
 prefix-cache hit and return after a retraction. The head reads them only when a draft is wanted.

@@ -43,7 +43,7 @@ def check_speculation(config: EngineConfig) -> None:
     if config.speculative_draft_model_path is not None:
         if needs.loads_after_target:
             _check_vocabulary(config, model_folder(config.speculative_draft_model_path))
-    elif needs.has_model:
+    elif needs.has_model and not needs.is_built_in:
         raise StartupError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path.")
 
 
@@ -59,7 +59,7 @@ def load_drafter(config: EngineConfig, target: LoadedModel) -> Drafter | None:
         case "STANDALONE":
             draft, depth = _load_draft_model(config, target), _chain_depth(config, _STANDALONE_DEPTH)
             return StandaloneDrafter(draft.runner, target.page_count, depth, draft.page_count)
-        case "EAGLE" | "EAGLE3":
+        case "EAGLE" | "EAGLE3" | "NEXTN" | "MTP":
             from tokenloom._executor.drafting.eagle import load_eagle
 
             return load_eagle(config, target)
