@@ -69,7 +69,7 @@ class Model:
     settings: Settings
     embed: Embed
     states: Sequence[Op]  # each layer's input, then the last one's output
-    final_norm: Norm
+    final_norm: Norm | None
     checkpoint: Checkpoint  # the view that holds lm_head.weight, if any does
     embeddings_name: str = ""  # in that view
     longest_context_reason: str = ""  # why the context cannot grow, if it is not for lack of positions
@@ -92,7 +92,7 @@ class Model:
 
     def pooling(self) -> Graph:
         """It gives hidden states and no logits."""
-        if self.state_projection:
+        if self.state_projection and self.final_norm:
             return Graph(
                 Linear("project", Normalize(self.states[-1], self.final_norm), [self.state_projection])
             )

@@ -12,6 +12,7 @@ from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.weights import alternating
 from tokenloom._graph.ops import (
     Activate,
+    Activation,
     Add,
     DeltaRule,
     Experts,
@@ -76,6 +77,8 @@ def describe_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
 
 class Blocks:
     """Each block reads the normalised stream."""
+
+    delta_gate: Activation = "silu"
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, has_experts: bool) -> None:
         # transformers passes over these, and the publisher's own servers do not.
@@ -145,7 +148,7 @@ class Blocks:
         rates, decay_bias = _rates(stored, heads), stored.vector("dt_bias", heads)
         read = DeltaRule(values, queries, keys, decay, write, key_dim, dim, rates, decay_bias, cycles)
         norm = Norm(stored.vector("norm.weight", dim), self.decoder.config.rms_norm_eps)  # has no offset
-        gated = Multiply(Normalize(read, norm), Activate(gates, "silu"))
+        gated = Multiply(Normalize(read, norm), Activate(gates, self.delta_gate))
         return Linear("out", gated, [projection("out_proj", x.width, gated.width)])
 
     def experts(self, layer: Layer, x: Op) -> Op:
