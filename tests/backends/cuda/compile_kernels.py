@@ -29,8 +29,10 @@ from tokenloom._graph.ops import (
     Normalize,
     Retain,
     Rope,
+    Supplied,
     gated,
 )
+from tokenloom._protocol.cache_groups import GroupPages
 from tokenloom._protocol.config import EngineConfig
 
 SIZES = {"INPUTS", "WIDTH", "PADDED_INPUTS", "PADDED_OUTPUTS"}
@@ -114,18 +116,29 @@ def every_option():
     return Graph(Add(x, mixed), retain=Retain(first))
 
 
+def qwen_layers():
+    parts = Parts()
+    x = Add(Embed(parts.weight(8, 2048)), Supplied(2048, optional=True))
+    return Graph(graphs.qwen_layers(parts, x, (16, 32, 128, 128), Heads(16, 2, 256), 512))
+
+
 def load(describe):
     backend = CudaBackend(CompilingDevice(describe.__name__), describe(), EngineConfig(model_path=""))
-    return backend.load(1, lambda done, total: None)
+    return backend.load(128, lambda done, total: None)
 
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     load(llama_8b_layer)
     with mock.patch.object(CudaRunner, "compile"):  # one tile will do
-        runner = load(every_option)
+        runner, hybrid = load(every_option), load(qwen_layers)
     runner.add_adapter(1, {"qkv": LowRank(np.zeros((8, 1024), np.float32), np.zeros((2048, 8), np.float32))})
     runner.forward([Span([0], 0, [0], adapter=1)], [])
+    # Recorded, too long for that, and accepted.
+    state = list(range(hybrid._program.state_pages))
+    for rows, is_draft in (1, False), (257, False), (17, True):
+        hybrid.forward([Span([0] * rows, 0, [0] * 9, groups=GroupPages([], state, (), is_draft))], [])
+    hybrid.accept([(0, 1)])
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tests.graph.parts import attention, mixture_of
+from tests.graph.parts import attention, delta_net, mixture_of
 from tokenloom._backends.runner import LowRank
 from tokenloom._graph.fusion import Heads
 from tokenloom._graph.graph import Graph
@@ -17,6 +17,8 @@ from tokenloom._graph.ops import (
     Expert,
     Linear,
     Lookup,
+    Multiply,
+    MultiplyRuns,
     Norm,
     Normalize,
     Projection,
@@ -57,6 +59,9 @@ class Parts:
 
     def vector(self, size, mean=0.0):
         return self._random.normal(mean, 0.2, size).astype(np.float32)
+
+    def floats(self, *shape):
+        return self._random.standard_normal(shape, np.float32)
 
     def projection(self, outputs, inputs, name="", biased=False):
         return Projection(self.weight(outputs, inputs), self.vector(outputs) if biased else None, name)
@@ -142,6 +147,27 @@ def mixture():
         x = Add(x, mixture_of(Normalize(x, parts.norm()), router, experts, 2, renormalize))
     output = parts.weight(VOCAB, WIDTH)
     return Graph(x, parts.norm(), output)
+
+
+def qwen_layers(parts, x, delta, heads, inner):
+    """As in Qwen3.5: a delta rule, gated attention, and experts beside a gated shared one."""
+    width, queries = x.width, heads.queries * heads.dim
+
+    def added(x, result):
+        return Add(x, Linear("out", result, [parts.projection(width, result.width)]))
+
+    x = added(x, delta_net(Normalize(x, parts.norm(width)), parts, *delta))
+    sizes = [queries, heads.keys * heads.dim, heads.keys * heads.dim, queries]
+    qkv = Linear("qkv", Normalize(x, parts.norm(width)), [parts.projection(size, width) for size in sizes])
+    gates = Activate(split(qkv, sizes)[-1], "sigmoid")
+    x = added(x, Multiply(attention(qkv, heads), gates))
+    shapes = (inner, width), (inner, width), (width, inner)
+    shared, *experts = (Expert(*(parts.projection(*shape) for shape in shapes)) for _ in range(3))
+    normalized = Normalize(x, parts.norm(width))
+    mixed = mixture_of(normalized, parts.projection(2, width), experts, 2, True)
+    result = Linear("down", gated("gate/up", normalized, shared.gate, shared.up, "silu"), [shared.down])
+    share = Activate(Linear("share", normalized, [parts.projection(1, width)]), "sigmoid")
+    return Add(x, Add(mixed, MultiplyRuns(result, share)))
 
 
 def encoder():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.executor.fake_runner import VOCAB_SIZE, FakeRunner, fake_harness
+from tests.executor.fake_runner import GROUPS, VOCAB_SIZE, FakeRunner, fake_harness
 from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
@@ -20,8 +20,8 @@ from tokenloom._worker.stepping.overlap import OverlappingStepper
 class QueueingRunner(FakeRunner):
     """Notes the order of launches and waits."""
 
-    def __init__(self, page_count, vocab_size=VOCAB_SIZE):
-        super().__init__(page_count, vocab_size)
+    def __init__(self, page_count, vocab_size=VOCAB_SIZE, groups=None):
+        super().__init__(page_count, vocab_size, groups)
         self.events = []
         self._picks = []
 
@@ -89,21 +89,23 @@ requests = st.builds(
 events = requests | requests | st.integers(1, 30) | st.sampled_from(["abort", "pause", "retract", "swap"])
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=210, deadline=None, derandomize=True)
 @given(
     events=st.lists(events, min_size=4, max_size=20),
     page_count=st.sampled_from([4, 6, 64]),
     chunk=st.sampled_from([7, 512]),
     policy=st.sampled_from(["fcfs", "priority"]),
     drafts=st.booleans(),
-    supplied=st.booleans(),
+    kind=st.sampled_from(["plain", "supplied", "state"]),
 )
-def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, policy, drafts, supplied):
+def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, policy, drafts, kind):
     speculator = Speculator(NgramDrafter(4)) if drafts else None
     options = {"chunked_prefill_size": chunk, "schedule_policy": policy, "speculator": speculator}
-    harness = overlapped(QueueingRunner(page_count), page_count, **options)
+    groups = GROUPS.get(kind)
+    page_count += page_count // 3 * groups.state_pages if groups else 0
+    harness = overlapped(QueueingRunner(page_count, groups=groups), page_count, groups=groups, **options)
     stepper, submitted = harness.stepper, []
-    if supplied:
+    if kind == "supplied":
         Supplier(stepper, stepper.executor.runner)
     for event in events:
         if isinstance(event, tuple):

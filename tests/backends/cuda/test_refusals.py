@@ -7,22 +7,23 @@ import pytest
 
 from tests.backends.oracle import Parts
 from tests.graph.parts import attention, delta_net, mixture_of
+from tests.models import recent
 from tokenloom._backends.cuda.backend import CudaBackend
 from tokenloom._graph.fusion import Heads
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
-    Activate,
     Add,
+    Clamp,
     ClampedGate,
     Expert,
     Linear,
     Lookup,
-    Multiply,
+    Rope,
     Scale,
     ScaleByPosition,
     Supplied,
-    gated,
 )
+from tokenloom._models.loader import load_model
 from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
@@ -45,7 +46,7 @@ def open_cuda(graph):
     [
         (Graph(X, logit_scale=0.5), "scales or caps"),
         (Graph(X, logit_cap=30), "scales or caps"),
-        (Graph(delta_net(X, PARTS)), "Convolve"),
+        (Graph(delta_net(X, PARTS)), "Convolution op, whose state needs"),
         (Graph(attention(X, replace(HEADS, sinks=PARTS.floats(1)))), "sinks"),
         (Graph(attention(X, replace(HEADS, causal=False, window=8))), "both sides"),
         (routed(scoring="sigmoid"), "sigmoid"),
@@ -54,11 +55,9 @@ def open_cuda(graph):
         (routed(gains=PARTS.floats(2)), "gains"),
         (routed(x=Linear("f", X, [SQUARE])), "input of its own"),
         (Graph(Add(X, replace(EXPERTS, activation=ClampedGate(7, 1.702)))), "not silu"),
-        (Graph(EXPERTS), "not added"),
-        (Graph(Activate(Linear("f", X, [SQUARE]), "sigmoid")), "Activate"),
-        (Graph(gated("f", X, SQUARE, SQUARE, "sigmoid")), "Multiplication"),
-        (Graph(Add(X, Multiply(X, X))), "Multiplication"),
         (Graph(Add(X, Lookup(SQUARE.weight, "token"))), "Lookup"),
+        (Graph(attention(X, replace(HEADS, causal=False, rope=Rope((1, 1), axes=(0, 1))))), "in an image"),
+        (Graph(Clamp(X, 0, 1)), "Clamp"),
         (Graph(Scale(X, 2)), "Scale"),
         (Graph(ScaleByPosition(X, 2, 0.1)), "ScaleByPosition"),
     ],
@@ -66,6 +65,23 @@ def open_cuda(graph):
 def test_what_has_no_kernel_is_refused(graph, cause):
     with pytest.raises(StartupError, match=f"--device cuda cannot run .*{cause}"):
         open_cuda(graph)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma4 E", {}, "caps its logits"),
+        ("gemma4_unified", {"final_logit_softcapping": None}, "Scale op"),
+        ("lfm2_moe", {}, "Route op"),
+        ("gpt_oss", {}, "sinks"),
+        ("granite", {"logits_scaling": 1.0}, "Scale op"),
+        ("ministral3", {}, "ScaleByPosition op"),
+    ],
+)
+def test_a_family_that_needs_such_an_op_is_refused(tmp_path, family, changes, cause):
+    recent.save(tmp_path, family, **changes)
+    with pytest.raises(StartupError, match=f"--device cuda cannot run .*{cause}"):
+        load_model(EngineConfig(model_path=str(tmp_path)), print, opener=lambda _, graph: open_cuda(graph))
 
 
 def test_windowed_layers_stay_in_the_full_group():

@@ -11,26 +11,36 @@ from tokenloom._backends.collective import TorchGroup
 from tokenloom._backends.cuda import ops
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.gathering import Split
-from tokenloom._backends.cuda.program import Launch, Program, Value
+from tokenloom._backends.cuda.program import Launch, Part, Program, Value
 from tokenloom._backends.cuda.runner import CudaRunner
-from tokenloom._backends.cuda.weights import AttentionLayer, Constant, Gains, Matrix
+from tokenloom._backends.cuda.states import groups_of, lines_of, recurrent_ops, state_floats
+from tokenloom._backends.cuda.weights import (
+    AttentionLayer,
+    Constant,
+    ConvolutionLayer,
+    DeltaLayer,
+    Gains,
+    Matrix,
+)
 from tokenloom._graph.fusion import (
     AddGather,
     AddLookup,
     Attention,
+    Convolution,
     Copy,
     Mixture,
+    Multiplication,
     Product,
     fuse,
     storage_of,
 )
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import (
+    Activate,
     Activation,
     Attend,
     Columns,
     Concatenate,
-    Convolve,
     DeltaRule,
     Embed,
     Experts,
@@ -39,6 +49,7 @@ from tokenloom._graph.ops import (
     Op,
     Projection,
     Retain,
+    Rotate,
     Route,
     Supplied,
 )
@@ -84,6 +95,11 @@ class CudaBackend:
                 onto = storage_of(op)
                 self._values[op] = _wide(self._value(onto)) if onto else Value(op.width)
                 self._lower(op, self._values[op])
+        if program.recurrent and not program.keeps_kv:
+            raise refusal(
+                "cuda", recurrent_ops(graph)[0], ", whose state needs the pages of an attention layer"
+            )
+        self._groups = groups_of(graph)
         program.final, program.final_norm = _wide(self._value(graph.final)), self._gains(graph.norm)
         program.output = None if graph.output is None else self._table(graph.output)
         program.output_split = self._split_of(graph.output)
@@ -103,10 +119,13 @@ class CudaBackend:
         return [dim * PAGE_TOKENS * 2] * 2  # keys, then values
 
     def take_groups_of(self, whole: Graph) -> list[int]:
-        return []
+        assert self._group is not None
+        whole = fuse(whole)
+        self._groups = groups_of(whole, self._group.size)
+        return [4 * state_floats(op) for op in recurrent_ops(whole)]
 
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups()
+        return self._groups
 
     def page_bytes(self) -> int:
         program, heads = self._program, self._program.heads
@@ -117,6 +136,7 @@ class CudaBackend:
         config, done, total = self._config, 0, self.weight_bytes()
         is_eager = config.disable_cuda_graph or self._group is not None
         graph_rows = 0 if is_eager else config.cuda_graph_max_bs_decode or DEFAULT_CUDA_GRAPH_ROWS
+        self._program.state_pages = self._groups.state_pages
         try:
             for constant in self._constants:
                 constant.load(self._device)
@@ -136,7 +156,7 @@ class CudaBackend:
                 split = self._split_of(table)
                 self._record("embed", ops.embed, out, table=self._table(table), scale=scale, split=split)
             case Supplied():
-                self._program.supplied_width = op.width
+                self._program.supplied = op
                 self._record("copy", ops.supply, out)
             case AddLookup():
                 self._record("embed", ops.add_lookup, out, table=self._table(op.table), by=op.by)
@@ -155,6 +175,12 @@ class CudaBackend:
                 self._mixture(op, out)
             case Attention():
                 self._attention(op, out)
+            case Multiplication():
+                self._multiplication(op, out)
+            case Activate(x, activation):
+                self._record("gate", ops.multiply, self._part(x), out, activation=activation, adds=False)
+            case Convolution() | DeltaRule():
+                self._recurrent(op, out)
             case Gather() | AddGather():
                 own, adds = self._value(op.x), isinstance(op, AddGather)
                 out.is_narrow = own.is_narrow and not adds
@@ -163,8 +189,6 @@ class CudaBackend:
                 raise refusal("cuda", op)
 
     def _mixture(self, op: Mixture, total: Value) -> None:
-        if op.onto is None:
-            raise refusal("cuda", op, ", which is not added onto the residual stream")
         x, scores = self._normalized(op), Value(len(op.experts))
         router = replace(op.routing.router, name="")  # so that no adapter finds it
         self._multiply(op.name, x, Matrix([[router]]), scores, None)
@@ -180,7 +204,27 @@ class CudaBackend:
             down_split=self._split_of(op.experts[0].down.weight),
             chosen=op.routing.chosen,
             renormalize=op.routing.renormalize,
+            adds=bool(op.onto),
         )
+
+    def _multiplication(self, op: Multiplication, out: Value) -> None:
+        x = self._value(op.x)
+        if op.norm:  # apart, so that the bits are the same where a gather comes between the two
+            x, raw = Value(op.width), x
+            self._record("gate", ops.copy, raw, x, norm=self._gains(op.norm))
+        # Factors that are columns of the sum are copied, or one program would change what another reads.
+        factors = Part(self._value(op.factors), slice(None)) if op.onto else self._part(op.factors)
+        self._record("gate", ops.multiply, factors, out, x, activation=op.activation, adds=bool(op.onto))
+
+    def _recurrent(self, op: Convolution | DeltaRule, out: Value) -> None:
+        layers, inputs = self._program.recurrent, map(self._part, op.inputs())
+        first_line = sum(lines_of(layer.state_floats) for layer in layers)
+        if isinstance(op, Convolution):
+            layers.append(ConvolutionLayer(op, first_line))
+            self._record("convolution", ops.convolution, *inputs, out, layer=self._keep(layers[-1]))
+        else:
+            layers.append(DeltaLayer(op, first_line))
+            self._record("delta rule", ops.delta_rule, out, *inputs, layer=self._keep(layers[-1]))
 
     def _attention(self, op: Attention, out: Value) -> None:
         program, heads = self._program, op.heads
@@ -199,19 +243,26 @@ class CudaBackend:
         program.layer_count += 1
 
     def _value(self, op: Op) -> Value:
-        """Kernels take whole values, so columns are copied out when they are first read."""
+        """Most kernels take whole values, so columns are copied out when they are first read."""
         if op not in self._values and isinstance(op, Columns):
             self._values[op] = Value(op.width)
             self._record("copy", ops.take_columns, self._value(op.x), self._values[op], first=op.first)
         return self._values[op]
 
+    def _part(self, op: Op) -> Part:
+        if isinstance(op, Columns):
+            return Part(self._value(op.x), slice(op.first, op.first + op.width))
+        return Part(self._value(op), slice(None))
+
     def _joined(self, parts: Sequence[Op]) -> Value:
         """The parts side by side, as they usually lie already."""
         joined, source = Value(sum(part.width for part in parts)), storage_of(parts[0])
-        if source and source.width == joined.width:
+        if source:
             found = [(part.x, part.first) for part in parts if isinstance(part, Columns)]
             if found == [(source, sum(part.width for part in parts[:index])) for index in range(len(parts))]:
-                return self._value(source)
+                return self._value(
+                    source if source.width == joined.width else Columns(source, 0, joined.width)
+                )
         self._concatenate(parts, joined)
         return joined
 
@@ -221,8 +272,11 @@ class CudaBackend:
             self._record("copy", ops.copy, self._value(part), out, norm=None, column=column)
             column += part.width
 
-    def _record(self, name: str, launch: Callable[..., None], *values: Value, **constants: Any) -> None:
-        self._program.launches.append(Launch(name, lambda step: launch(step, *values, **constants), values))
+    def _record(
+        self, name: str, launch: Callable[..., None], *values: Value | Part, **constants: Any
+    ) -> None:
+        used = tuple(each.value if isinstance(each, Part) else each for each in values)
+        self._program.launches.append(Launch(name, lambda step: launch(step, *values, **constants), used))
 
     def _multiply(
         self,
@@ -270,14 +324,17 @@ def _refuse_options(graph: Graph) -> None:
     """Those that the kernels lack, and would otherwise pass over."""
     if graph.logit_scale != 1 or graph.logit_cap is not None:
         raise StartupError("--device cuda cannot run this model, which scales or caps its logits.")
+    is_causal = all(op.causal for op in graph.ops if isinstance(op, Attend))
     for op in graph.ops:
         match op:
-            case Convolve() | DeltaRule():
-                raise refusal("cuda", op)
             case Attend() if op.sinks is not None:
                 raise refusal("cuda", op, ", which has sinks")
             case Attend(causal=False) if op.window is not None:
                 raise refusal("cuda", op, ", which has a window on both sides")
+            case Rotate() if (
+                op.rope.axes and not is_causal
+            ):  # a decoder's text is at one position on all axes
+                raise refusal("cuda", op, ", which turns by positions in an image")
             case Route(scoring="sigmoid"):
                 raise refusal("cuda", op, ", which scores by a sigmoid")
             case Route() if op.choice_bias is not None or op.epsilon or op.gains is not None:

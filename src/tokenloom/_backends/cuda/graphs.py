@@ -28,10 +28,14 @@ class StepGraphs:
     def stage(self, layout: StepLayout) -> StepTable:
         size = len(layout.array)
         if self._buffer is None or size > len(self._buffer):
-            self._graphs.clear()
+            self.clear()
             self._buffer = self._device.integers(max(4 * size, _FIRST_CAPACITY))
         self._device.upload(layout.array, self._buffer[:size])
         return StepTable(self._buffer, layout, is_recorded=True)
+
+    def clear(self) -> None:
+        """For when a tensor that the graphs use is replaced."""
+        self._graphs.clear()
 
     def run(self, rows: int, launches: Callable[[], Tensor]) -> Tensor:
         """Run the step that was staged last."""

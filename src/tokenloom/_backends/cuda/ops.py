@@ -2,13 +2,14 @@
 
 from tokenloom._backends.cuda.adapters import deltas_of
 from tokenloom._backends.cuda.gathering import Split
+from tokenloom._backends.cuda.kernels import recurrent
 from tokenloom._backends.cuda.kernels.attention import attend
 from tokenloom._backends.cuda.kernels.mixture import add_choices, route
 from tokenloom._backends.cuda.kernels.product import product
 from tokenloom._backends.cuda.kernels.rope import rotate_and_store
-from tokenloom._backends.cuda.kernels.rows import copy_rows, look_up
-from tokenloom._backends.cuda.program import Step, Value
-from tokenloom._backends.cuda.weights import AttentionLayer, Gains, Matrix
+from tokenloom._backends.cuda.kernels.rows import clear_rows, copy_rows, look_up, multiply_rows
+from tokenloom._backends.cuda.program import Part, Step, Value
+from tokenloom._backends.cuda.weights import AttentionLayer, ConvolutionLayer, DeltaLayer, Gains, Matrix
 from tokenloom._graph.ops import Activation
 
 
@@ -23,7 +24,9 @@ def embed(step: Step, out: Value, *, table: Matrix, scale: float, split: Split |
 
 
 def supply(step: Step, out: Value) -> None:
-    if step.supplied is not None:
+    if step.supplied is None:
+        clear_rows(step.device, step[out])
+    else:
         step.values[out] = step.supplied
 
 
@@ -43,6 +46,18 @@ def copy(
 
 def take_columns(step: Step, x: Value, out: Value, *, first: int) -> None:
     copy_rows(step.device, step[x][:, first : first + out.width], step[out])
+
+
+def multiply(
+    step: Step,
+    factors: Part,
+    out: Value,
+    x: Value | None = None,
+    *,
+    activation: Activation | None,
+    adds: bool,
+) -> None:
+    multiply_rows(step.device, step[x] if x else None, step[factors], step[out], activation, adds)
 
 
 def gather(step: Step, x: Value, out: Value, *, split: Split, adds: bool) -> None:
@@ -80,6 +95,7 @@ def add_experts(
     down_split: Split | None,
     chosen: int,
     renormalize: bool,
+    adds: bool,
 ) -> None:
     device, count = step.device, step.table.row_count * chosen
     groups, shares = route(device, step[scores], chosen, renormalize)
@@ -87,10 +103,22 @@ def add_experts(
     product(device, step[x], gated, inner, "silu", groups=groups)
     inner = gated_split.gather(inner) if gated_split else inner
     product(device, inner, down, results, groups=groups._replace(fan=1))
-    add_choices(device, step[total], down_split.gather(results) if down_split else results, shares)
+    add_choices(device, step[total], down_split.gather(results) if down_split else results, shares, adds)
 
 
 def attention(step: Step, qkv: Value, out: Value, *, layer: AttentionLayer, index: int) -> None:
     queries = step.device.bfloats(step.table.row_count, out.width)
     rotate_and_store(step.device, step.table, layer, step[qkv], queries, step.kv[index])
     attend(step.device, step.table, layer.heads, queries, step.kv[index], step[out])
+
+
+def convolution(step: Step, x: Part, out: Value, *, layer: ConvolutionLayer) -> None:
+    recurrent.convolve(step.device, step.states, step.table.owners, layer, step[x], step[out])
+    recurrent.save_inputs(step.device, step.states, layer, step[x])
+    copy_rows(step.device, step[x], step.kept[layer], targets=step.table.kept_rows)
+
+
+def delta_rule(step: Step, out: Value, *inputs: Part, layer: DeltaLayer) -> None:
+    prepared = recurrent.prepare_delta(step.device, layer, *(step[x] for x in inputs))
+    recurrent.advance_delta(step.device, step.states, layer, prepared, step[out])
+    copy_rows(step.device, prepared, step.kept[layer], targets=step.table.kept_rows)

@@ -1,23 +1,33 @@
 """A model as a flat list of kernel launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from tokenloom._backends.cuda.adapters import AdaptedRows
 from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.gathering import Split
+from tokenloom._backends.cuda.states import States
 from tokenloom._backends.cuda.step import StepTable
-from tokenloom._backends.cuda.weights import Gains, Matrix
+from tokenloom._backends.cuda.weights import Gains, Matrix, RecurrentLayer
 from tokenloom._graph.fusion import Heads
+from tokenloom._graph.ops import Supplied
 
 
 @dataclass(eq=False)
 class Value:
     width: int
     is_narrow: bool = False  # bfloat16, which suits what is only ever multiplied
+
+
+class Part(NamedTuple):
+    """Some of a value's columns, for a kernel that reads them where they lie."""
+
+    value: Value
+    columns: slice
 
 
 @dataclass
@@ -28,12 +38,16 @@ class Step:
     table: StepTable
     kv: Sequence[Tensor]  # by layer
     retained: Tensor
+    states: States
+    kept: Mapping[RecurrentLayer, Tensor]  # each layer's inputs for the drafted rows
     adapted: Sequence[AdaptedRows] = ()
     embeds: tuple[Tensor, Tensor] | None = None  # rows, and which of the step's they replace
     supplied: Tensor | None = None
     values: dict[Value, Tensor] = field(default_factory=dict)
 
-    def __getitem__(self, value: Value) -> Tensor:
+    def __getitem__(self, value: Value | Part) -> Tensor:
+        if isinstance(value, Part):
+            return self[value.value][:, value.columns]
         if value not in self.values:
             allocate = self.device.bfloats if value.is_narrow else self.device.floats
             self.values[value] = allocate(self.table.row_count, value.width)
@@ -57,8 +71,10 @@ class Program:
     adaptable: list[Matrix] = field(default_factory=list)
     heads: Heads | None = None  # the first layer's
     layer_count: int = 0
+    recurrent: list[RecurrentLayer] = field(default_factory=list)
+    state_pages: int = 0
     token_count: int | None = None  # of the embeddings
-    supplied_width: int = 0
+    supplied: Supplied | None = None
     retained_width: int = 0
     final: Value = field(init=False)
     final_norm: Gains | None = None

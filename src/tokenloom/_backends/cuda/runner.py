@@ -12,15 +12,20 @@ from tokenloom._backends.cuda.device import Device
 from tokenloom._backends.cuda.graphs import StepGraphs
 from tokenloom._backends.cuda.kernels import sampling
 from tokenloom._backends.cuda.kernels.product import product
+from tokenloom._backends.cuda.kernels.recurrent import replay
 from tokenloom._backends.cuda.kernels.rows import copy_rows, feed
 from tokenloom._backends.cuda.logits import DeviceLogits
 from tokenloom._backends.cuda.pool import Pool, check_range
 from tokenloom._backends.cuda.program import Program, Step
+from tokenloom._backends.cuda.states import Drafts, Pass, States, lay_out, passes_of
 from tokenloom._backends.cuda.step import StepLayout, StepTable
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, LowRank, Span
+from tokenloom._graph.ops import Supplied
 from tokenloom._graph.weights import Floats
+from tokenloom._protocol.cache_groups import GroupPages
 
 _COMPILED_ROWS = (1, 64, 128, 256, 512, 1024, 4096)  # these reach every tile that a large model uses
+_LEAST_KEPT_ROWS = 16
 
 
 class CudaRunner:
@@ -36,11 +41,14 @@ class CudaRunner:
     def compile(self) -> None:
         """Compile what plain steps launch, so that no request waits for the compiler."""
         device, program = self.device, self._program
+        pool = Pool(device, program, 1, program.layer_count)
+        self._keep_rows(_LEAST_KEPT_ROWS)
         with device.compiling():
+            self._replay([Pass(0, 1, 0, GroupPages([], [0]))], pool)
             for rows in _COMPILED_ROWS:
                 layout = StepLayout([Span([0], 0, [0])], rows, program.heads)
                 table = StepTable(device.upload(layout.array), layout, is_recorded=True)
-                self._final = program.run(self._step(table, Pool(device, program, 1, program.layer_count)))
+                self._final = program.run(self._step(table, pool))
                 self._outputs = device.integers(rows)
                 if program.output is not None and rows <= MAX_LOGIT_ROWS:
                     logits = self._logits(0, rows)
@@ -52,19 +60,25 @@ class CudaRunner:
     def forward(self, spans: Sequence[Span], outputs: list[int]) -> None:
         device, program = self.device, self._program
         spans = [Span(*span) for span in spans]
+        if any(span.rope_positions is not None or span.rope_shift or span.mutual_rows for span in spans):
+            raise ValueError("--device cuda cannot run a span with rope_positions, rope_shift or mutual_rows")
         rows = sum(len(span.tokens) for span in spans)
         wanted = np.array(outputs, np.int32)
         check_range(wanted, rows, "wanted row")
-        self._outputs = device.upload(wanted)
+        self._outputs, self._drafts = device.upload(wanted), Drafts()
         if not rows:
             return
         is_plain = all(span.embeds is None and span.supplied is None and not span.adapter for span in spans)
         bucket = self._graphs.bucket(rows) if is_plain and self._timings is None else None
-        layout = StepLayout(spans, bucket or rows, program.heads)
+        passes = passes_of(spans, program.state_pages, self._page_count) if program.recurrent else []
+        layout = StepLayout(spans, bucket or rows, program.heads, passes)
         if program.keeps_kv:
             check_range(layout.pages, self._page_count, "page")
         if program.token_count is not None:
             check_range(layout.tokens, program.token_count, "token", start=-len(self._picks))
+        self._drafts = layout.drafts
+        if (drafted := max(len(self._drafts.rows), _LEAST_KEPT_ROWS)) > self._kept_rows:
+            self._keep_rows(1 << (drafted - 1).bit_length())
 
         if bucket:
             table = self._graphs.stage(layout)
@@ -95,7 +109,8 @@ class CudaRunner:
         return lambda: result().tolist()
 
     def accept(self, rows: Sequence[tuple[int, int]]) -> None:
-        """No model that runs here has a state."""
+        if passes := self._drafts.accept(rows):
+            self._replay(passes, self._pool)
 
     def logits(self, first: int, count: int) -> Floats:
         return cast(Floats, DeviceLogits(self.device, self._logits(first, count)))
@@ -130,6 +145,8 @@ class CudaRunner:
         self.copy_page, self.retained = pool.copy_page, pool.read_retained
         self.read_pages, self.write_pages = pool.read_pages, pool.write_pages
         self._graphs = StepGraphs(device, self._graph_rows)
+        self._drafts = Drafts()
+        self._keep_rows(0)
         self._final = device.floats(0, program.final.width)
         self._outputs = self._picks = device.integers(0)
         device.trim()
@@ -159,7 +176,21 @@ class CudaRunner:
     def _step(self, table: StepTable, pool: Pool) -> Step:
         layers = list(pool.kv)
         kv = layers if self._program.keeps_kv else layers[:1] * self._program.layer_count
-        return Step(self.device, table, kv, pool.retained)
+        states = States(pool.states, table.passes, table.most_passes)
+        return Step(self.device, table, kv, pool.retained, states, self._kept)
+
+    def _keep_rows(self, count: int) -> None:
+        """Make room for so many drafted rows. All graphs share it, so they are recorded anew."""
+        self._graphs.clear()
+        self._kept_rows = count
+        self._kept = {layer: self.device.floats(count, layer.kept_width) for layer in self._program.recurrent}
+
+    def _replay(self, passes: Sequence[Pass], pool: Pool) -> None:
+        states = States(
+            pool.states, self.device.upload(np.array([1, *lay_out(passes)], np.int32)), len(passes)
+        )
+        for layer, kept in self._kept.items():
+            replay(self.device, states, layer, kept)
 
     def _add_extras(self, step: Step, spans: Sequence[Span]) -> None:
         device, lengths = self.device, [len(span.tokens) for span in spans]
@@ -170,9 +201,8 @@ class CudaRunner:
         if given:
             targets = np.concatenate([first + np.arange(len(rows)) for first, rows in given], dtype=np.int32)
             step.embeds = device.upload(np.concatenate([rows for _, rows in given])), device.upload(targets)
-        if self._program.supplied_width:
-            supplied = np.concatenate([span.supplied for span in spans if span.supplied is not None])
-            step.supplied = device.upload(supplied.reshape(sum(lengths), self._program.supplied_width))
+        if op := self._program.supplied:
+            step.supplied = device.upload(np.concatenate([_supplied_rows(op, span) for span in spans]))
         numbers = np.repeat([span.adapter for span in spans], lengths)
         step.adapted = [
             adapted_rows(device, self._adapters[number], np.flatnonzero(numbers == number))
@@ -221,3 +251,13 @@ class CudaRunner:
             for name, seconds in self._watches:
                 self._timings[name] += seconds()
         self._watches = []
+
+
+def _supplied_rows(op: Supplied, span: Span) -> Floats:
+    given = (
+        np.zeros((0, op.width), np.float32) if span.supplied is None else span.supplied.reshape(-1, op.width)
+    )
+    missing = len(span.tokens) - len(given)
+    if missing < 0 or (missing and not op.optional):
+        raise ValueError("the supplied rows do not fit their span")
+    return np.pad(given, ((0, missing), (0, 0))) if missing else given

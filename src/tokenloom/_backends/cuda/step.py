@@ -1,7 +1,8 @@
 """Lays a step's spans out as one array of integers, which goes to the device in one copy.
 
-The array is a header, the per-row columns, the attention tasks and the spans' pages. Only the row count
-decides where a kernel's arguments point, so a recorded step can be replayed on another of as many rows.
+The array is a header, the per-row columns, the attention tasks, the spans' pages and the passes of recurrent
+layers. Only the row count decides where a kernel's arguments point, so a recorded step can be replayed on
+another of as many rows.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenloom._backends.cuda.states import Drafts, Pass, lay_out
 from tokenloom._backends.runner import Span
 from tokenloom._graph.fusion import Heads
 from tokenloom._protocol.config import PAGE_TOKENS
@@ -25,7 +27,7 @@ MOST_PARTIALS = 2048
 """Bounds the memory for pieces that run apart. Spans past it fold their own, to the same bits."""
 
 _HEADER = 4  # keeps every column on 16 bytes
-_COLUMNS = 6
+_COLUMNS = 8
 _MOST_PROGRAMS = 65535  # CUDA's limit on a grid's second dimension
 _SPARE_PROGRAMS = 64  # of a recorded step, for its pieces; each program takes every n-th task
 
@@ -38,23 +40,29 @@ def tile_rows(heads: Heads) -> int:
 
 
 class StepLayout:
-    """On the host. Rows past the spans' are padding, which reads token 0 and writes no KV."""
+    """On the host. Rows past the spans' are padding, which reads token 0 and writes no KV or state."""
 
-    def __init__(self, spans: Sequence[Span], row_count: int, heads: Heads | None) -> None:
+    def __init__(
+        self, spans: Sequence[Span], row_count: int, heads: Heads | None, passes: Sequence[Pass] = ()
+    ) -> None:
         lengths = np.array([len(span.tokens) for span in spans], np.int64)
         starts = np.array([span.start for span in spans], np.int64)
         owners, offsets = _spread(lengths)
         self.row_count = row_count
         columns = np.zeros((_COLUMNS, _aligned(row_count)), np.int32)
         self.tokens, self.positions, slots, self.segments, first_partials, partial_counts = columns[
-            :, : len(owners)
+            :6, : len(owners)
         ]
         self.tokens[:] = list(chain.from_iterable(span.tokens for span in spans))
         self.positions[:] = starts[owners] + offsets
         if any(span.second_segment is not None for span in spans):
             bounds = [np.inf if span.second_segment is None else span.second_segment for span in spans]
             self.segments[:] = self.positions >= np.array(bounds)[owners]
-        columns[2] = -1
+        columns[2] = columns[6:] = -1
+        self.pass_count, self.drafts = len(passes), Drafts(passes)
+        if passes:
+            columns[6, : len(owners)] = np.repeat(np.arange(len(passes)), [each.count for each in passes])
+            columns[7, self.drafts.rows] = np.arange(len(self.drafts.rows))
 
         tasks = np.zeros((0, TASK_FIELDS), np.int64)
         self.pages = np.zeros(0, np.int64)
@@ -75,8 +83,10 @@ class StepLayout:
             self.partial_count = int(pieces @ lengths)
             tasks = _tasks(starts, lengths, first_pages, pieces, partials, tile_tokens, heads.causal)
         self.task_count = len(tasks)
-        header = [self.task_count] + [0] * (_HEADER - 1)
-        self.array = np.concatenate([header, columns.ravel(), tasks.ravel(), self.pages], dtype=np.int32)
+        to_passes = _HEADER - 1 + columns.size + tasks.size + len(self.pages)
+        header = [self.task_count, to_passes] + [0] * (_HEADER - 2)
+        parts = [header, columns.ravel(), tasks.ravel(), self.pages, lay_out(passes)]
+        self.array = np.concatenate(parts, dtype=np.int32)
 
 
 class StepTable:
@@ -87,7 +97,9 @@ class StepTable:
         end = _HEADER + _COLUMNS * _aligned(rows)
         columns = buffer[_HEADER:end].view(_COLUMNS, -1)[:, :rows]
         self.tokens, self.positions, self.slots, self.segments = columns[:4]
-        self.first_partials, self.partial_counts = columns[4:]
+        self.first_partials, self.partial_counts = columns[4:6]
+        self.owners, self.kept_rows = columns[6:]  # each row's pass, and its place among the drafted; or -1
+        self.passes, self.most_passes = buffer[1:], rows if is_recorded else layout.pass_count
         self.task_count, self.tasks = buffer, buffer[end:]
         self.program_count = min(rows + _SPARE_PROGRAMS if is_recorded else layout.task_count, _MOST_PROGRAMS)
         self.partial_count = MOST_PARTIALS if is_recorded else layout.partial_count

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
-from tokenloom._graph.fusion import Heads
-from tokenloom._graph.ops import Norm, Projection
+from tokenloom._backends.cuda.states import LINE, depth_of, lines_of, state_floats
+from tokenloom._graph.fusion import Convolution, Heads
+from tokenloom._graph.ops import DeltaRule, Norm, Projection
 from tokenloom._graph.weights import Weight, is_float
 from tokenloom._protocol.errors import StartupError
 
@@ -103,7 +104,39 @@ class AttentionLayer:
         self.key_gains = _vector(device, heads.key_norm and heads.key_norm.weight)
 
 
-Constant = Matrix | Gains | AttentionLayer
+class ConvolutionLayer:
+    """Its state is its latest inputs, the oldest first."""
+
+    bytes = 0
+
+    def __init__(self, op: Convolution, first_line: int) -> None:
+        self.first_line, self.state_floats = first_line, state_floats(op)
+        self.width, self.depth, self.activation = op.width, depth_of(op), op.activation
+        self.kept_width = op.width  # of a drafted row
+        self._taps, self._bias = op.taps, op.bias
+
+    def load(self, device: Device) -> None:
+        self.taps = device.upload(np.asarray(self._taps.T, np.float32))
+        self.bias = _vector(device, self._bias)
+
+
+class DeltaLayer:
+    bytes = 0
+
+    def __init__(self, op: DeltaRule, first_line: int) -> None:
+        self.first_line, self.state_floats = first_line, state_floats(op)
+        self.width, self.heads, self.key_dim, self.value_dim = op.width, op.heads, op.key_dim, op.value_dim
+        self.key_block = 1 << (op.key_dim - 1).bit_length()
+        self.kept_width = op.heads * LINE * lines_of(2 * self.key_block + op.value_dim + 2)
+        self._key_heads, self._rates, self._decay_bias = op.key_heads, op.rates, op.decay_bias
+
+    def load(self, device: Device) -> None:
+        self.key_heads = device.upload(np.array(self._key_heads, np.int32))
+        self.rates, self.decay_bias = _vector(device, self._rates), _vector(device, self._decay_bias)
+
+
+RecurrentLayer = ConvolutionLayer | DeltaLayer
+Constant = Matrix | Gains | AttentionLayer | RecurrentLayer
 
 
 def _vector(device: Device, values: Any) -> Tensor | None:

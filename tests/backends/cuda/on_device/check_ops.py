@@ -129,6 +129,21 @@ def test_a_stray_token_or_page_never_reaches_the_device(runner, span):
         runner.forward([span], [0])
 
 
+@pytest.mark.parametrize(
+    "option", [{"rope_positions": np.zeros((1, 3), np.int32)}, {"rope_shift": -1}, {"mutual_rows": 1}]
+)
+def test_a_span_of_an_image_is_refused_by_name(runner, option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        runner.forward([Span([0], 0, [0], **option)], [0])
+
+
+def test_optional_rows_that_no_span_supplies_are_zeros(on_cuda):
+    runner, rows = on_cuda(lambda: Graph(Supplied(5, optional=True))), np.ones((1, 5), np.float32)
+    assert not states(runner, [Span([0, 0], 0, [])]).any()
+    found = states(runner, [Span([0], 0, []), Span([0, 0], 0, [], supplied=rows)])
+    assert found.tolist() == [[0] * 5, [1] * 5, [0] * 5]
+
+
 def test_a_pool_takes_memory_only_when_it_is_needed(on_cuda):
     runner = on_cuda(graphs.decoder)
     assert "kv" not in vars(runner._pool)

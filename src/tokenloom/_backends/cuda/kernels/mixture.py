@@ -51,11 +51,11 @@ def _gather_choices(choices, members, counts, row_count, CHOSEN: tl.constexpr):
 
 
 @triton.jit
-def _add_choices(total, results, shares, WIDTH: tl.constexpr, CHOSEN: tl.constexpr):
+def _add_choices(total, results, shares, WIDTH: tl.constexpr, CHOSEN: tl.constexpr, ADDS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     live = columns < WIDTH
-    x = tl.load(total + row * WIDTH + columns, live)
+    x = tl.load(total + row * WIDTH + columns, live) if ADDS else tl.full((_BLOCK,), 0, tl.float32)
     for rank in tl.static_range(CHOSEN):
         choice = row * CHOSEN + rank
         x += tl.load(shares + choice) * tl.load(results + choice * WIDTH + columns, live)
@@ -73,7 +73,7 @@ def route(device: Device, scores: Tensor, chosen: int, renormalize: bool) -> tup
     return Groups(members, counts, -(-rows * chosen // experts), chosen), shares
 
 
-def add_choices(device: Device, total: Tensor, results: Tensor, shares: Tensor) -> None:
+def add_choices(device: Device, total: Tensor, results: Tensor, shares: Tensor, adds: bool) -> None:
     rows, width = total.shape
     grid = (rows, -(-width // _BLOCK.value))
-    device.launch(_add_choices, grid, total, results, shares, width, shares.shape[1])
+    device.launch(_add_choices, grid, total, results, shares, width, shares.shape[1], adds)

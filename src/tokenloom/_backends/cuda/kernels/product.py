@@ -43,7 +43,7 @@ class Groups(NamedTuple):
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "gelu":
@@ -54,6 +54,10 @@ def _activate(x, ACTIVATION: tl.constexpr):
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "tanh":
         x = 2 / (1 + tl.exp(-2 * x)) - 1
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(ACTIVATION == "none", "this activation has no kernel")
     return x
 
 
@@ -120,10 +124,10 @@ def _product(
     if GATED:
         runs = tl.reshape(total, (OUTPUTS // 2 // _GATE_RUN, 2, _GATE_RUN, ROWS))
         gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
-        result = tl.reshape(_activate(gate, ACTIVATION) * up, (OUTPUTS // 2, ROWS))
+        result = tl.reshape(activate(gate, ACTIVATION) * up, (OUTPUTS // 2, ROWS))
         columns = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
     else:
-        result = _activate(total, ACTIVATION)
+        result = activate(total, ACTIVATION)
         columns = outputs
     targets = out + rows[None, :] * WIDTH + columns[:, None]
     stored = live[None, :] & (columns < WIDTH)[:, None]

@@ -1,14 +1,17 @@
-"""Work on one row at a time: lookups, norms and copies."""
+"""Work on one row at a time: lookups, norms, copies and gates."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloom._backends.cuda.device import Device
+from tokenloom._backends.cuda.kernels.product import activate
 from tokenloom._backends.cuda.weights import PANEL, Gains, Matrix
+from tokenloom._graph.ops import Activation
 
 _PANEL = tl.constexpr(PANEL)
 _FEED_BLOCK = tl.constexpr(256)
+_MULTIPLY_BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
@@ -72,6 +75,35 @@ def _copy_rows(
     tl.store(places, row.to(out.dtype.element_ty), live)
 
 
+@triton.jit
+def _multiply(
+    x,
+    factors,
+    out,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+    FACTOR_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ADDS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _MULTIPLY_BLOCK + tl.arange(0, _MULTIPLY_BLOCK)
+    live = columns < WIDTH
+    result = tl.load(factors + row * FACTOR_STRIDE + columns // RUN, live, 0.0).to(tl.float32)
+    result = activate(result, ACTIVATION)
+    if x is not None:
+        result *= tl.load(x + row * WIDTH + columns, live, 0.0).to(tl.float32)
+    if ADDS:
+        result += tl.load(out + row * WIDTH + columns, live, 0.0)
+    tl.store(out + row * WIDTH + columns, result, live)
+
+
+@triton.jit
+def _clear(out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + columns, 0.0, columns < WIDTH)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _feed(tokens, picks, count):
     rows = tl.program_id(0) * _FEED_BLOCK + tl.arange(0, _FEED_BLOCK)
@@ -115,6 +147,20 @@ def copy_rows(
         ADDS=adds,
         **_row_block(x.shape[1]),
     )
+
+
+def multiply_rows(
+    device: Device, x: Tensor | None, factors: Tensor, out: Tensor, activation: Activation | None, adds: bool
+) -> None:
+    """Each activated factor multiplies an equal run of `x`, or of ones."""
+    rows, width = out.shape
+    constants = (width, width // factors.shape[1], factors.stride(0), activation or "none", adds)
+    device.launch(_multiply, (rows, -(-width // _MULTIPLY_BLOCK.value)), x, factors, out, *constants)
+
+
+def clear_rows(device: Device, out: Tensor) -> None:
+    rows, width = out.shape
+    device.launch(_clear, (rows,), out, width, **_row_block(width))
 
 
 def feed(device: Device, tokens: Tensor, picks: Tensor) -> None:
