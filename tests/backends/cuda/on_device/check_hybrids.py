@@ -3,9 +3,10 @@
 import pytest
 
 from tests.backends.cuda.on_device.check_ops import ON_GPU
+from tests.executor.drafting.multi_token_heads import TorchHead, head_logits
 from tests.executor.harness import Harness
 from tests.models import recent
-from tests.models.checker import check_logits, check_same_bits
+from tests.models.checker import assert_logits_explained, check_logits, check_same_bits
 from tests.models.tiny import TOKENS
 from tokenloom._executor.drafting.interface import Draft
 from tokenloom._executor.drafting.ngram import NgramDrafter
@@ -27,12 +28,25 @@ SMALL = {
 }
 
 
+def load(folder, **settings):
+    config = EngineConfig(model_path=str(folder), device="cuda", max_total_tokens=256, **settings)
+    return load_model(config, lambda done, total: None)
+
+
 @pytest.mark.parametrize("family", [*SMALL, *["lfm3"] * ON_GPU])
 def test_logits_are_those_of_transformers(tmp_path, family):
     reference = recent.save(tmp_path, family, **{} if ON_GPU else SMALL[family])
     check_logits(reference, tmp_path, TOKENS if ON_GPU else TOKENS[:32], device="cuda")
     if ON_GPU:
         check_same_bits(tmp_path, device="cuda")
+
+
+def test_a_multi_token_head_matches_its_reference(tmp_path):
+    head = TorchHead(recent.save(tmp_path, "qwen3_5", **QWEN)).add_to(tmp_path)
+    tokens = TOKENS[: 200 if ON_GPU else 24]
+    assert_logits_explained(
+        head_logits(load(tmp_path, speculative_algorithm="NEXTN"), tokens), head, tokens, "bf16"
+    )
 
 
 class HalfRight(NgramDrafter):
@@ -48,9 +62,7 @@ class HalfRight(NgramDrafter):
 
 def test_overlap_snapshots_and_drafts_change_no_token(tmp_path):
     recent.save(tmp_path, "qwen3_5", **QWEN)
-    model = load_model(
-        EngineConfig(model_path=str(tmp_path), device="cuda", max_total_tokens=256), lambda *_: None
-    )
+    model = load(tmp_path)
 
     def harness(**options):
         return Harness(model.runner, model.vocab_size, model.page_count, groups=model.groups, **options)
