@@ -37,7 +37,7 @@ class FakeRunner:
         assert outputs == sorted(set(outputs))
         states, self._drafts = [], {}
         for span in spans:
-            tokens, start, pages, embeds, *_, groups = Span(*span)
+            tokens, start, pages, embeds, _, _, _, groups, *_ = Span(*span)
             state, history = 0, []
             for position in range(start + len(tokens)):
                 page, slot = self._pages[pages[position // PAGE_TOKENS]], position % PAGE_TOKENS
