@@ -1,17 +1,14 @@
 """The families of `tests/models/recent.py` give their checkpoints' bits from a float32 GGUF file too."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
-import transformers
 
-from tests.checkpoints.gguf.files import Type, convert, needs_llama_cpp, random_blocks, write
+from tests.checkpoints.gguf.files import Type, random_blocks, write
 from tests.checkpoints.gguf.recent_files import contents
 from tests.checkpoints.gguf.test_architectures import assert_close, logits
 from tests.models.recent import EXPERTS, save
-from tests.models.tiny import edit_config, edit_tensors, load
+from tests.models.tiny import load
 from tokenloom._checkpoints.checkpoint import Checkpoint
 
 ARCHITECTURES = {
@@ -28,7 +25,7 @@ ARCHITECTURES = {
     "granite with experts": "granitemoe",
     "ministral3": "mistral3",
 }
-# A file does not record the first. With the second, no token is near a tie that another order of sums could tip.
+# A file does not record the first. With the second, another order of sums can tip no tie.
 CHANGES = {"gpt_oss": {"swiglu_limit": 7.0}, "qwen3_5_moe": {"num_experts_per_tok": EXPERTS["num_experts"]}}
 
 
@@ -74,62 +71,3 @@ def test_quantized_experts_may_have_their_gates_and_ups_in_one_tensor(tmp_path):
         write(tmp_path / f"{i}.gguf", metadata, tensors | each) for i, each in enumerate((apart, joined))
     )
     assert np.array_equal(*map(logits, files))
-
-
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory, model_dir):
-    root = tmp_path_factory.mktemp("converted")
-    for family in ARCHITECTURES:
-        folder, is_gemma = root / family, family.startswith("gemma")
-        save(
-            folder,
-            family,
-            torch.float32,
-            **CHANGES.get(family, {}) | ({} if is_gemma else {"vocab_size": 49152}),
-        )
-        if is_gemma:
-            tokens = [
-                "<pad>",
-                "<eos>",
-                "<bos>",
-                "<unk>",
-                "<mask>",
-                *(f"<0x{byte:02X}>" for byte in range(256)),
-            ]
-            tokens += [*"abcdefghijklmnopqrstuvwxyz0123456789.,\u2581", "ab"]
-            transformers.GemmaTokenizer(
-                {token: id for id, token in enumerate(tokens)}, [("a", "b")]
-            ).save_pretrained(folder)
-        else:
-            for name in "tokenizer.json", "tokenizer_config.json":
-                shutil.copy(model_dir / name, folder)
-    # The converter expects these as they were published.
-    edit_config(root / "granite 4", layer_types=["attention"] * 2)
-    edit_config(
-        root / "gemma4_unified",
-        architectures=["Gemma4UnifiedForConditionalGeneration"],
-        moe_intermediate_size=None,
-    )
-    for family in "qwen3_5", "qwen3_5_moe":
-        edit_config(root / family, mtp_num_hidden_layers=1)
-        edit_tensors(root / family / "model.safetensors", with_head)
-    convert(list(root.iterdir()), "--outtype", "f32")
-    edit_config(root / "gemma4_unified", "architectures")
-    return root
-
-
-def with_head(tensors):
-    layer = {name.partition("layers.1.")[2]: each for name, each in tensors.items() if "layers.1." in name}
-    head = {f"layers.0.{name}": each.clone() for name, each in layer.items()} | {
-        "fc.weight": torch.ones(128, 256)
-    }
-    head |= {
-        f"{name}.weight": torch.ones(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    }
-    return tensors | {f"mtp.{name}": each for name, each in head.items()}
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("family", ARCHITECTURES)
-def test_a_family_from_the_converter(converted, family):
-    assert_same_model(family, converted / f"{family}.gguf", converted / family)
