@@ -117,10 +117,10 @@ def make_checkpoint(
     return copy_model(source, folder, {name: json.dumps(value).encode() for name, value in files.items()})
 
 
-def open_chat(folder: Path, image_tiling: object = None, **settings: Any) -> Chat:
+def open_chat(folder: Path, image_tiling: object = None, model_type: str = "llama", **settings: Any) -> Chat:
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(folder), **settings),
-        info=SimpleNamespace(context_length=512, image_tiling=image_tiling),
+        info=SimpleNamespace(context_length=512, image_tiling=image_tiling, model_type=model_type),
         tokenizer=Tokenizer(folder),
         require_generation=lambda: None,
     )

@@ -48,7 +48,7 @@ def test_tools_in_a_format_without_a_parser_are_refused_unless_a_grammar_or_a_fl
     model_dir, tmp_path
 ):
     folder = with_signs(model_dir, tmp_path, "<tool_call><function=f><parameter=k> <|end|>")
-    chat, offered = open_chat(folder), conversation(tools=[WEATHER])
+    chat, offered = open_chat(folder, model_type="qwen3_5"), conversation(tools=[WEATHER])
     assert chat.reasoning_closer is None
     with pytest.raises(RequestError, match="in Qwen's XML format, which is not supported"):
         chat.prepare(offered, GenerationRequest())
@@ -59,7 +59,5 @@ def test_tools_in_a_format_without_a_parser_are_refused_unless_a_grammar_or_a_fl
         chat.prepare(conversation(tools=[WEATHER], tool_choice="none"), GenerationRequest()).request.text
         == "Hi"
     )
-    assert (
-        "weather"
-        in open_chat(folder, tool_call_parser="hermes").prepare(offered, GenerationRequest()).request.text
-    )
+    for settings in {"model_type": "qwen3_5", "tool_call_parser": "hermes"}, {"model_type": "qwen3_moe"}:
+        assert "weather" in open_chat(folder, **settings).prepare(offered, GenerationRequest()).request.text

@@ -79,6 +79,10 @@ _UNREAD_TOOL_FORMATS = {
     "Pythonic": ("<|tool_call_start|>",),
     "Granite 3's": ("<|tool_call|>",),
 }
+# A release has answered tools for these families whatever their template, so they are never refused.
+_ALWAYS_TAKE_TOOLS = (
+    "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "gemma3", "phi3", "gpt2", "idefics3",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -129,9 +133,9 @@ def choose_tool_format(name: str | None, template_text: str) -> ToolFormat:
     return MISTRAL_NAME_FIRST if name_first else chosen
 
 
-def unread_tool_format(name: str | None, template_text: str) -> str | None:
+def unread_tool_format(name: str | None, template_text: str, model_type: str) -> str | None:
     """The format that the template asks for, if no parser reads it and the user has named none."""
-    formats = _UNREAD_TOOL_FORMATS if name in (None, "auto") else {}
+    formats = _UNREAD_TOOL_FORMATS if name in (None, "auto") and model_type not in _ALWAYS_TAKE_TOOLS else {}
     return next((title for title, signs in formats.items() if all(s in template_text for s in signs)), None)
 
 
