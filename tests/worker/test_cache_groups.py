@@ -1,8 +1,10 @@
 """Every feature that moves or reuses KV keeps its bits on models with a window, a state, or both."""
 
 import logging
+import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import blake2b
 
@@ -14,7 +16,7 @@ from tests.executor.harness import Harness
 from tests.frontend.control.helpers import answer, bits, load, open_engine, save_trained
 from tests.models import recent
 from tests.models.adapters import save_adapter
-from tests.models.tiny import TOKENS, save_model, tables_of
+from tests.models.tiny import TOKENS, edit_config, save_model, tables_of
 from tests.support import PROJECT
 from tests.worker.pages.split import helpers as split
 from tests.worker.pages.split.helpers import new_prompt
@@ -33,6 +35,11 @@ from tokenloom._scheduler.cache.digests import next_digest, root_digest
 
 WINDOWED, BOTH, DELTA = "gemma3", "lfm3", "qwen3_5"
 SLIDING, FULL = recent.SLIDING, recent.FULL
+FAMILIES = [WINDOWED, *recent.FAMILIES]
+DROPS_THOUGHTS = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}</s>\n{% endfor %}"
+    "<s>assistant\n<think>\n"
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,7 +51,7 @@ def importable_hooks():
 
 @pytest.fixture(scope="module")
 def models(tiny_model, tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp("groups") for name in (WINDOWED, BOTH, DELTA, "gemma4 E")}
+    folders = {name: tmp_path_factory.mktemp("groups") for name in FAMILIES}
     for name, folder in folders.items():
         if name == WINDOWED:
             layers = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING]}
@@ -79,7 +86,7 @@ def evict(engine):
         answer(engine, new_prompt())
 
 
-@pytest.mark.parametrize("family", [WINDOWED, BOTH, DELTA, "gemma4 E"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_random_traffic_keeps_its_bits_while_pages_pass_between_groups(models, family):
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(models[WINDOWED])}
     model, rng = loaded(models[family], max_total_tokens=384), random.Random(0)
@@ -117,6 +124,70 @@ def test_a_crowd_in_a_small_pool_outlives_its_worker(models, plains, family, tmp
         info = load(engine)
         assert (info["num_used_tokens"], info["max_total_num_tokens"]) == (0, 192)
         assert len(answer(engine, new_prompt(150), max_new_tokens=42)) == 42
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in (BOTH, DELTA)])
+def test_so_does_a_reply_of_every_other_family(models, family, tmp_path):
+    log = tmp_path / "log"
+    prompt = cluster.trapped(log, at=30, input_ids=cluster.PROMPT, return_logprob=True)
+    with cluster.open_engine(models[family], max_total_tokens=192, chunked_prefill_size=23) as engine:
+        moved = engine.generate([prompt])
+        engine.flush_cache()
+        assert cluster.bits(moved) == cluster.bits(engine.generate([prompt]))
+    assert cluster.strikes(log) == 1
+
+
+@pytest.fixture(scope="module")
+def thinker(models, tmp_path_factory):
+    folder = shutil.copytree(models[DELTA], tmp_path_factory.mktemp("thinker") / "model")
+    edit_config(folder, file="tokenizer_config.json", chat_template=DROPS_THOUGHTS)
+    edit_config(folder, max_position_embeddings=4096)
+    return folder
+
+
+@pytest.mark.parametrize(("ignore_eos", "most"), [(False, len("\n_assistant\n")), (True, 47)])
+def test_a_turn_whose_template_drops_thoughts_recomputes_little(thinker, ignore_eos, most):
+    messages, last, recomputed = [{"role": "system", "content": "Be brief. " * 20}], [], []
+    with open_engine(thinker, max_total_tokens=2048) as engine:
+        for turn in range(10):
+            messages.append({"role": "user", "content": f"Question {turn}? " * (turn + 1)})
+            [reply] = engine.chat(messages, max_new_tokens=40, seed=turn, ignore_eos=ignore_eos)
+            prompt = reply.prompt_ids
+            recomputed.append(len(os.path.commonprefix([last, prompt])) - reply.cached_tokens)
+            messages.append({"role": "assistant", "content": f"Hm.</think>Answer {turn}."})
+            last = prompt
+    print("FIG", recomputed, len(last))
+    assert len(last) > 1000
+    assert 0 <= min(recomputed) <= max(recomputed) <= most
+
+
+@pytest.mark.parametrize("clients", [16, 1])
+def test_sixteen_chats_compute_their_system_prompt_once(thinker, clients):
+    system = {"role": "system", "content": "Be brief. " * 200}
+
+    def ask(letter):
+        messages = [system, {"role": "user", "content": letter * 40}]
+        return engine.chat(messages, max_new_tokens=4)[0].cached_tokens
+
+    with open_engine(thinker, max_total_tokens=4096) as engine, ThreadPoolExecutor(clients) as pool:
+        hits = sorted(pool.map(ask, "abcdefghijklmnop"))
+    print("FIG", hits)
+    assert hits[0] == 0 and hits[1] > len(system["content"])
+
+
+def test_a_long_sequence_of_a_windowed_model_holds_under_a_quarter_of_its_kv(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    layers = {"num_hidden_layers": 6, "sliding_window": 1024, "max_position_embeddings": 16_384}
+    save_model(tmp_path, "gemma3_text", head_dim=32, **sizes | layers)
+    every_layer = 16_000 // 32 * loaded(tmp_path, is_draft=True, max_total_tokens=32).page_bytes
+    model = loaded(tmp_path, max_total_tokens=16_384)
+    harness = Harness(model.runner, model.vocab_size, model.page_count, groups=model.groups)
+    reply = harness.submit(random.Random(0).choices(TOKENS, k=16_000), 5)
+    while not reply.tokens:
+        harness.step()
+    held = harness.stepper.scheduler.usage().used_pages * model.page_bytes
+    print("FIG", held / every_layer)
+    assert every_layer / 6 < held < every_layer / 4
 
 
 def test_sessions_adapters_scores_sleep_and_new_weights(models, plains, tmp_path):
@@ -179,9 +250,8 @@ def test_states_come_back_from_the_disk_and_a_damaged_page_is_a_miss(models, pla
     second = next_digest(next_digest(root_digest(None), prompts[1][:32]), prompts[1][32:64])
     [page] = tmp_path.glob(f"*/{second.hex()}.kv")
     page.write_bytes(page.read_bytes()[:-1])
-    shards = {"tp_size": 2, "threads": 2} if family == DELTA else {}
-    with on_disk(models[family], tmp_path, max_total_tokens=1024, **shards) as engine:
-        assert [cached(engine, plain, prompt) for prompt in prompts] == [192, 0]
+    with on_disk(models[family], tmp_path, max_total_tokens=1024, tp_size=2, threads=2) as engine:
+        assert [cached(engine, plain, prompt) for prompt in (*prompts, prompts[1])] == [192, 0, 199]
 
 
 def test_a_windowed_models_pages_are_stored_as_if_it_had_one_group(models, plains, tmp_path):
@@ -205,18 +275,19 @@ def test_a_windowed_models_pages_are_stored_as_if_it_had_one_group(models, plain
         assert cached(engine, plains[WINDOWED], prompt) == 192
 
 
-def test_blocks_and_a_state_travel_from_a_prefill_worker(models, plains):
+@pytest.mark.parametrize("family", [BOTH, DELTA])
+def test_blocks_and_a_state_travel_from_a_prefill_worker(models, plains, family):
     flags = "--chunked-prefill-size", 48
     with (
-        split.start_worker(models[BOTH], "prefill", *flags) as prefill,
-        split.start_worker(models[BOTH], "decode", *flags) as decode,
+        split.start_worker(models[family], "prefill", *flags) as prefill,
+        split.start_worker(models[family], "decode", *flags) as decode,
     ):
         known = new_prompt(300)
         prefill.ask(split.body(known[:289]))  # which leaves a snapshot just where the last page ends
         for prompt in (*map(new_prompt, (32, 33, 64, 700)), known):
             reply = split.split(prefill, decode, split.body(prompt))
             found = [(token, logprob) for logprob, token, *_ in reply["meta_info"]["output_token_logprobs"]]
-            assert found == answer(plains[BOTH], prompt, seed=3, temperature=1.0)
+            assert found == answer(plains[family], prompt, seed=3, temperature=1.0)
             assert split.moved(reply) == (len(prompt) - 1) // 32 * 32
         prefill.wait_until_drained()
 

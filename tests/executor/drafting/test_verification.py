@@ -124,6 +124,16 @@ def test_the_cache_holds_the_reply_and_no_rejected_draft(plain, trees, groups):
     assert warm.cached_tokens == len(texts[0]) - 1
 
 
+def test_a_step_that_takes_a_snapshot_is_not_drafted_over(plain):
+    """Two like requests come from a dead worker. The second leaves the first after its last, lone token."""
+    text, reply = plain[0][0], plain[1][0].tokens
+    config = {"groups": GROUPS["state"], "chunked_prefill_size": 16, "max_running_requests": 1}
+    harness = fake_harness(speculator=Speculator(Oracle([text, text], trees=False)), **config)
+    moved = [harness.submit(text[:20], 60, reply=reply[:count]) for count in (13, 30)]
+    harness.drain()
+    assert [each.tokens for each in moved] == [reply[13:], reply[30:]]
+
+
 @pytest.mark.parametrize(
     "config",
     [
