@@ -148,8 +148,10 @@ class Speculator:
         requests = []
         self._levels = 0
         for state, depth in zip(states, depths, strict=True):
-            sequence, pages = state.sequence, state.chunk.pages
+            sequence, pages, groups = state.sequence, state.chunk.pages, state.chunk.groups
             length = sequence.length
+            if groups is not None and groups.snapshots:  # its reply is read again, and a draft writes none
+                depth = 0
             if length + depth >= sequence.max_length:
                 depth = sequence.max_length - length - 1
             if length + depth > len(pages) * PAGE_TOKENS and not lender.extend(sequence.id, length + depth):
