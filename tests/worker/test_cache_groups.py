@@ -96,7 +96,11 @@ def test_random_traffic_keeps_its_bits_while_pages_pass_between_groups(models, f
     options = {"temperature": 8.0, "logprobs": LogprobOptions(top=1)}  # so hot that drafts often agree
     busy = harness(speculator=Speculator(drafter, lambda: 0.0), chunked_prefill_size=29)
     requests = [([], None)]
-    for _ in range(24):
+    for index in range(24):
+        if index % 4 == 3:
+            busy.stepper.scheduler.retract_all()
+        if index % 8 == 7:  # so that the retracted read their replies again
+            assert busy.stepper.scheduler.flush(despite_waiting=True)
         earlier, reply = rng.choice(requests)
         earlier = earlier + (reply.tokens if reply else [])
         prompt = earlier[: rng.choice([200, rng.randrange(200)])] + rng.choices(
@@ -156,7 +160,6 @@ def test_a_turn_whose_template_drops_thoughts_recomputes_little(thinker, ignore_
             recomputed.append(len(os.path.commonprefix([last, prompt])) - reply.cached_tokens)
             messages.append({"role": "assistant", "content": f"Hm.</think>Answer {turn}."})
             last = prompt
-    print("FIG", recomputed, len(last))
     assert len(last) > 1000
     assert 0 <= min(recomputed) <= max(recomputed) <= most
 
@@ -171,7 +174,6 @@ def test_sixteen_chats_compute_their_system_prompt_once(thinker, clients):
 
     with open_engine(thinker, max_total_tokens=4096) as engine, ThreadPoolExecutor(clients) as pool:
         hits = sorted(pool.map(ask, "abcdefghijklmnop"))
-    print("FIG", hits)
     assert hits[0] == 0 and hits[1] > len(system["content"])
 
 
@@ -186,7 +188,6 @@ def test_a_long_sequence_of_a_windowed_model_holds_under_a_quarter_of_its_kv(tmp
     while not reply.tokens:
         harness.step()
     held = harness.stepper.scheduler.usage().used_pages * model.page_bytes
-    print("FIG", held / every_layer)
     assert every_layer / 6 < held < every_layer / 4
 
 

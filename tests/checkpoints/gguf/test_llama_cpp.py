@@ -4,7 +4,6 @@ LLAMA_CPP_BIN names the folder of llama-perplexity, llama-quantize and llama-ser
 """
 
 import contextlib
-import json
 import os
 import shutil
 import socket
@@ -90,7 +89,7 @@ def encoders(tmp_path_factory, model_dir):
     root = tmp_path_factory.mktemp("encoders")
     for kind, settings in ENCODERS.items():
         poolers.save_encoder(root / kind, transformers.AutoModel, kind, **settings)
-    (root / "nomic_bert/config.json").write_text(json.dumps(poolers.NOMIC_PUBLISHED))
+    edit_config(root / "nomic_bert", **poolers.NOMIC_PUBLISHED)  # the converter reads both spellings
     classifier = transformers.AutoModelForSequenceClassification
     poolers.save_encoder(root / "ranker", classifier, "modernbert", num_labels=1, **ENCODERS["modernbert"])
     save_model(root / "Qwen3-Reranker", "qwen3", torch.float32, head_dim=32, **BYTE_LEVEL)
