@@ -1,7 +1,6 @@
 """Every feature that moves or reuses KV keeps its bits on models with a window, a state, or both."""
 
 import logging
-import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -157,7 +156,8 @@ def test_a_turn_whose_template_drops_thoughts_recomputes_little(thinker, ignore_
             messages.append({"role": "user", "content": f"Question {turn}? " * (turn + 1)})
             [reply] = engine.chat(messages, max_new_tokens=40, seed=turn, ignore_eos=ignore_eos)
             prompt = reply.prompt_ids
-            recomputed.append(len(os.path.commonprefix([last, prompt])) - reply.cached_tokens)
+            shared = next((at for at, token in enumerate(last) if token != prompt[at]), 0)
+            recomputed.append(shared - reply.cached_tokens)
             messages.append({"role": "assistant", "content": f"Hm.</think>Answer {turn}."})
             last = prompt
     assert len(last) > 1000

@@ -64,6 +64,8 @@ class Head:
     def retained(self, target: Model) -> Retain:
         """The target's feature. Refuses a target that the head was not made for."""
         settings = target.settings
+        if target.final_norm is None:  # its states are several streams
+            raise StartupError(f"{self._title} cannot draft for model_type {settings['model_type']!r}.")
         sizes = (
             ("vocab_size", self._decoder.config.vocab_size, settings["vocab_size"]),
             ("hidden_size", self._hidden, settings["hidden_size"]),

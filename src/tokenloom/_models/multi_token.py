@@ -27,6 +27,8 @@ class MultiTokenHead:
         self._algorithm, self._settings, self._path = algorithm, settings, path
 
     def retained(self, target: Model) -> Retain:
+        if (kind := self._settings["model_type"]) not in _HAS_EXPERTS or target.final_norm is None:
+            self._refuse(f"none is supported for model_type {kind!r}")
         return Retain(Normalize(target.states[-1], target.final_norm))
 
     def graph(self, target: Model) -> Graph:
@@ -41,8 +43,7 @@ class MultiTokenHead:
         return Graph(Normalize(x, decoder.norm("norm")), None, target.output)
 
     def _blocks(self, target: Model) -> Blocks:
-        if (kind := self._settings["model_type"]) not in _HAS_EXPERTS:
-            self._refuse(f"none is supported for model_type {kind!r}")
+        kind = self._settings["model_type"]
         source = target.checkpoint if self._path is None else Checkpoint(Path(self._path))
         tensors = source.holding(_FC, "mtp", "model.mtp")
         if _FC not in tensors:

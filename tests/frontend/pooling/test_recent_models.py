@@ -152,8 +152,8 @@ def test_modernbert_reranks_as_sentence_transformers_does(tmp_path, settings):
 
 INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 OPENING = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
 )
 ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 QUERY = "Is {document} a film?"
@@ -215,7 +215,8 @@ def test_its_gguf_file_reranks_by_its_own_template(reranker, tmp_path):
 
 @pytest.mark.parametrize("activation", [torch.nn.Sigmoid(), torch.nn.Identity()])
 def test_a_reranker_that_ends_in_logit_score_matches_sentence_transformers(reranker, tmp_path, activation):
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{% if add_generation_prompt %}Well?{% endif %}"
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    template += "{% if add_generation_prompt %}Well?{% endif %}"
     reference = CrossEncoder(
         str(reranker[0]),
         device="cpu",

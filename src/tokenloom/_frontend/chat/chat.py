@@ -45,7 +45,9 @@ class Chat:
             self._check_templates(config.chat_template)
         all_text = "".join(texts.values())
         self._tool_format = choose_tool_format(config.tool_call_parser, all_text)
-        self._unread_tool_format = unread_tool_format(config.tool_call_parser, all_text, frontend.info.model_type)
+        self._unread_tool_format = unread_tool_format(
+            config.tool_call_parser, all_text, frontend.info.model_type
+        )
         self._reasoning_format = choose_reasoning_format(config.reasoning_parser, all_text)
 
     @property
