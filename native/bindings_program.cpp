@@ -149,6 +149,20 @@ void add_adapter(Program& program, int64_t number, const std::vector<LowRankFiel
     program.add_adapter(number, parts);
 }
 
+// The arrays are views, which last only as long as the call.
+void add_call(Program& program, std::string name, std::function<void(NumpyFloats, NumpyFloats)> function,
+              Value input, Value output) {
+    const auto call = [=](int rows, FloatRows from, FloatRows into) {
+        const nb::gil_scoped_acquire acquired;
+        const auto view = [&](FloatRows floats, Value value) {
+            return NumpyFloats(floats.data, {size_t(rows), size_t(value.width)}, nb::capsule(floats.data),
+                               {int64_t(floats.stride), 1});
+        };
+        function(view(from, input), view(into, output));
+    };
+    program.add(CallOp(std::move(name), call, input, output));
+}
+
 void bind_group(nb::module_& module) {
     using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
     const auto open = []<class Meeting>() {
@@ -234,6 +248,9 @@ void bind_ops(nb::module_& module) {
              })
         .def_static("pieces", &DeltaRule::pieces);
     nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, double, std::vector<int>>());
+    nb::class_<Indexer>(module, "Indexer")
+        .def(nb::init<int, int, int, int, Rotary>())
+        .def_static("page_bytes", &Indexer::page_bytes);
     nb::class_<LayerHeads>(module, "LayerHeads")
         .def(
             "__init__",
@@ -279,6 +296,8 @@ void bind_program(nb::module_& module) {
         .def("add_slot", &Program::add_slot)
         .def("add_lookup", add<LookupOp, Lookup, Value>)
         .def("add_supplied", add<SuppliedOp, Value, bool>, "output"_a, "optional"_a = false)
+        .def("add_token_ids", add<TokenIdsOp, int, Value>)
+        .def("add_call", add_call)
         .def("add_copy", add<CopyOp, RowNorm, Value, Value, bool>)
         .def("add_linear", add<LinearOp, std::string, Linear, Value, Value>)
         .def("add_mixture", add<MixtureOp, std::string, Mixture, Value, Value, bool, std::optional<Value>>,
@@ -288,6 +307,8 @@ void bind_program(nb::module_& module) {
              "norm"_a.none(), "input"_a, "activation"_a, "factors"_a, "output"_a, "adds"_a)
         .def("add_scale_by_position", add<ScaleByPositionOp, int, double, Value, Value>)
         .def("add_clamp", add<ClampOp, float, float, Value, Value>)
+        .def("add_similarity", add<SimilarityOp, Value, Value, Value>)
+        .def("add_select", add<SelectOp, Indexer, Value, Value>)
         .def("add_rotate", add<RotateOp, int, Rotary, Value, Value>)
         .def("add_convolution", add<ConvolutionOp, Convolution, Value, Value>)
         .def("add_delta_rule", add<DeltaRuleOp, DeltaRule, Value, Value, Value, Value, Value, Value>)

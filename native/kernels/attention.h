@@ -70,15 +70,43 @@ NOINLINE void add_bias(const Query& query, int reach, int first_key, int pages, 
     for (int i = 0; i < pages * kPanel; i += kLanes) store(scores + i, load(scores + i) + load(bias + i));
 }
 
-// Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass.
-INLINE void soften(float* scores, int hidden, int visible, int pages, uint8_t* lines, size_t line_stride,
-                   float* summary) {
+// The pages of a segment in which some query's mask has a key.
+struct MaskedPages {
+    const uint8_t* pages[kSegmentPages];
+    int places[kSegmentPages];  // in the sequence
+    int count;
+
+    NOINLINE void find(const Query* queries, int rows, const uint8_t* const* all, int first, int end) {
+        count = 0;
+        for (int place = first; place < end; ++place) {
+            uint32_t seen = 0;
+            for (int row = 0; row < rows; ++row) seen |= queries[row].mask[place];
+            pages[count] = all[place - first];
+            places[count] = place;
+            count += seen != 0;
+        }
+    }
+
+    NOINLINE void hide_keys(const uint32_t* mask, float* scores) const {
+        for (int page = 0; page < count; ++page, scores += kPanel) {
+            UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+                const Words bits = splat_unit(mask + places[page]) >> Words(lane_numbers() + i) & 1;
+                store(scores + i, bits != 0 ? load(scores + i) : splat(-kInfinity));
+            }
+        }
+    }
+};
+
+// Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass. With a
+// finite `least_peak`, a row that sees no key gets a state that adds exactly nothing to another.
+INLINE void soften(float* scores, int hidden, int visible, int pages, float least_peak, uint8_t* lines,
+                   size_t line_stride, float* summary) {
     for (int i = 0; i < hidden; i += kLanes)
         store(scores + i, lane_numbers() + i < hidden ? splat(-kInfinity) : load(scores + i));
     for (int i = visible / kLanes * kLanes; i < pages * kPanel; i += kLanes) {
         store(scores + i, lane_numbers() + i < visible ? load(scores + i) : splat(-kInfinity));
     }
-    Floats peaks = splat(-kInfinity);
+    Floats peaks = splat(least_peak);
     for (int i = 0; i < pages * kPanel; i += 2 * kLanes)
         peaks = maximum(maximum(load(scores + i), load(scores + i + kLanes)), peaks);
     const float peak = largest_lane(peaks);
@@ -128,8 +156,13 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
     // A masked key adds exactly zero, so leaving out the pages that no row sees changes no bit.
     const int skipped = from > pass.first_key ? (from - pass.first_key) / kPanel : 0;
     const int first_key = pass.first_key + skipped * kPanel;
-    const int pages = smaller(pass.page_count - skipped, int(ceil_div(to - first_key, kPanel)));
-    const uint8_t* const* const seen = pass.pages + skipped;
+    const int in_sight = smaller(pass.page_count - skipped, int(ceil_div(to - first_key, kPanel)));
+    const bool has_masks = queries[0].mask;
+    MaskedPages masked;
+    if (has_masks)
+        masked.find(queries, Rows, pass.pages + skipped, first_key / kPanel, first_key / kPanel + in_sight);
+    const int pages = has_masks ? masked.count : in_sight;
+    const uint8_t* const* const seen = has_masks ? masked.pages : pass.pages + skipped;
 
     for (int page = 0; page < pages; ++page) {
         const Tile tile{query_lines, kLineStride, dim_chunks, scores + page * kPanel, kSegment * 4};
@@ -138,8 +171,10 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
     for (int row = 0; row < Rows; ++row) {
         if (queries[row].bias)
             add_bias(queries[row], pass.bias_reach, first_key, pages, scores + row * kSegment);
-        soften(scores + row * kSegment, queries[row].hidden - first_key, queries[row].visible - first_key,
-               pages, weight_lines + row * kInputChunk<Bf16Dot>, kLineStride,
+        if (has_masks) masked.hide_keys(queries[row].mask, scores + row * kSegment);
+        const int visible = has_masks ? pages * kPanel : queries[row].visible - first_key;
+        soften(scores + row * kSegment, queries[row].hidden - first_key, visible, pages,
+               has_masks ? -1e38f : -kInfinity, weight_lines + row * kInputChunk<Bf16Dot>, kLineStride,
                states + row * state_stride + dim);
     }
     for (int c = 0; c < dim_chunks; ++c) {
@@ -155,7 +190,7 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
     }
 }
 
-// Every query sees at least one key of the segment.
+// Every query has at least one key of the segment in sight.
 void attend(const SegmentPass& pass, uint8_t* scratch) {
     const Tiling<Bf16Dot> tiling(pass.rows);
     Prefetcher prefetcher(pass.ahead, tiling.prefetch_calls(2 * pass.page_count * pass.padded_dim / kPanel));

@@ -127,6 +127,9 @@ struct Query {
     // `bias_reach` it is constant, and it can be read for kSegment further entries each way.
     const float* bias;
     int position;
+    // Null, or a word for each page of the sequence, with a bit for each key in sight that the query sees.
+    // A pass's queries all have one or none does. They have no bias, and may see no key of a segment.
+    const uint32_t* mask;
 };
 constexpr size_t state_floats(int padded_dim) { return size_t(padded_dim) + kLine / 4; }
 

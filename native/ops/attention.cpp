@@ -231,7 +231,8 @@ Attention::SeenPages Attention::find_pages(const Layer& layer, int task, int seg
     return seen;
 }
 
-void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t* scratch) const {
+void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, FloatRows output,
+                         uint8_t* scratch) const {
     const HeadShape& shape = layer.shape;
     const int group = layer.group(), bias_span = layer.bias_reach + kSegment;
     const AttentionPlan& plan = plans_[layer.plan];
@@ -256,7 +257,8 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
                 split ? split_state(shape, sight, item.first_segment, head)
                       : own_states + index * state_floats(dim),
                 layer.bias.empty() ? nullptr : &layer.bias[head * (2 * bias_span + 1) + bias_span],
-                tokens_[row].position};
+                tokens_[row].position,
+                masks ? masks->row(row) : nullptr};
             outputs[index] = output.row(row) + head * shape.dim;
         }
         int begin = 0, end = 0;  // the queries that see some of the segment
@@ -268,6 +270,7 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
             if (segment + 1 < item.end_segment) next = find_pages(layer, task, segment + 1);
             else if (task + 1 < item_count * shape.kv_heads)
                 next = find_pages(layer, task + 1, plan.items[(task + 1) % item_count].first_segment);
+            if (masks) next.count = 0;  // most of those pages may never be read
             const SegmentPass pass{dim,
                                    queries + begin,
                                    end - begin,
@@ -286,12 +289,14 @@ void Attention::run_item(const Layer& layer, int task, FloatRows output, uint8_t
     }
 }
 
-void Attention::attend(int index, FloatRows output, Upcoming upcoming) {
+void Attention::attend(int index, const KeyMasks* masks, FloatRows output, Upcoming upcoming) {
     const Layer& layer = layers_[index];
     const HeadShape& shape = layer.shape;
     const int group = layer.group();
     const AttentionPlan& plan = plans_[layer.plan];
-    const auto run = [&](int task, int thread) { run_item(layer, task, output, device_.scratch(thread)); };
+    const auto run = [&](int task, int thread) {
+        run_item(layer, task, masks, output, device_.scratch(thread));
+    };
     device_.pool.run(int(plan.items.size()) * shape.kv_heads, run, upcoming);
 
     const int rows = int(plan.split_rows.size());

@@ -36,7 +36,8 @@ class Attention {
     void plan(const Batch& batch);
     // Keeps the queries for `attend`. A layer that reads another's KV is given no keys and values.
     void store(int layer, FloatRows queries, FloatRows keys, FloatRows values);
-    void attend(int layer, FloatRows output, Upcoming upcoming);
+    // `masks` is null, or narrows what each row sees.
+    void attend(int layer, const KeyMasks* masks, FloatRows output, Upcoming upcoming);
     void release();
 
   private:
@@ -70,7 +71,8 @@ class Attention {
     const Batch& with_own_pages(const Batch& batch);
     void prefetch_slot(const Layer& layer, int kv_head, int row) const;
     SeenPages find_pages(const Layer& layer, int task, int segment) const;
-    void run_item(const Layer& layer, int task, FloatRows output, uint8_t* scratch) const;
+    void run_item(const Layer& layer, int task, const KeyMasks* masks, FloatRows output,
+                  uint8_t* scratch) const;
     float* split_state(const HeadShape& shape, const AttentionPlan::Sight& sight, int segment,
                        int head) const;
 

@@ -6,6 +6,27 @@
 
 namespace tokenloom {
 
+// For each row of a step, a word for each page of its sequence, with a bit for each key that the row sees.
+class KeyMasks {
+  public:
+    void clear(const Batch& batch) {
+        starts_.clear();
+        size_t words = 0;
+        for (const Span& span : batch.spans) {
+            const size_t each = ceil_div(span.start + span.rows, kSegment) * kSegmentPages;
+            for (int row = 0; row < span.rows; ++row) starts_.push_back(std::exchange(words, words + each));
+        }
+        words_.reserve(words * 4);
+        std::fill_n(words_.data<uint32_t>(), words, 0);
+    }
+    uint32_t* row(int index) const { return words_.data<uint32_t>() + starts_[index]; }
+    void release() { words_.release(); }
+
+  private:
+    std::vector<size_t> starts_;
+    Buffer words_;
+};
+
 class AttentionPlan {
   public:
     // A row sees the keys from position `hidden` up to, but without, `visible`.

@@ -39,6 +39,15 @@ struct Rotary {
             rotation[half + i] = float(sine * x * scale);
         }
     }
+
+    // `rotation` is from `write`.
+    void turn(const float* head, int dim, const float* rotation, float* turned) const {
+        const int half = int(frequencies.size());
+        const float *const cosines = rotation, *const sines = rotation + half;
+        for (int i = 0; i < half; ++i) turned[i] = head[i] * cosines[i] - head[half + i] * sines[i];
+        for (int i = 0; i < half; ++i) turned[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
+        std::copy(head + 2 * half, head + dim, turned + 2 * half);
+    }
 };
 
 }  // namespace tokenloom

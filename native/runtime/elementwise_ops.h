@@ -1,6 +1,8 @@
 // The ops that make one pass over each row, with no matrix and no state.
 #pragma once
 
+#include <cmath>
+
 #include "runtime/op.h"
 
 namespace tokenloom {
@@ -108,6 +110,34 @@ class MultiplyOp : public Op {
     bool adds_;
 };
 
+// The square root of x . y / sqrt(width), with the product's sign. It is 0 or at least 1e-3 in size.
+class SimilarityOp : public Op {
+  public:
+    SimilarityOp(Value x, Value y, Value output) : x_(x), y_(y), output_(output) {}
+
+    void join(Workspace& work) override {
+        for (const Value value : {x_, y_}) work.check(value, x_.width);
+        work.check(output_, 1);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        constexpr int kParts = 16;
+        work.device->pool.run(step.rows, [&](int row, int) {
+            const float *const x = work[x_].row(row), *const y = work[y_].row(row);
+            float parts[kParts] = {}, total = 0;
+            for (int first = 0; first < x_.width; first += kParts)
+                for (int i = 0; i < std::min(kParts, x_.width - first); ++i)
+                    parts[i] += x[first + i] * y[first + i];
+            for (const float part : parts) total += part;
+            const float root = std::sqrt(std::max(std::abs(total) / std::sqrt(float(x_.width)), 1e-6f));
+            *work[output_].row(row) = total == 0 ? 0 : std::copysign(root, total);
+        });
+        work.stopwatch.lap("elementwise");
+    }
+
+  private:
+    Value x_, y_, output_;
+};
+
 // x * (1 + gain * ln(1 + position / period)), with a whole quotient.
 class ScaleByPositionOp : public Op {
   public:
@@ -150,19 +180,11 @@ class RotateOp : public Op {
     }
     void run(Workspace& work, const Step& step) const override {
         const std::vector<RopePosition> positions = rope_positions(step.batch.spans);
-        const int half = int(rotary_.frequencies.size());
         work.device->pool.run(step.rows, [&](int row, int thread) {
-            float *const cosines = reinterpret_cast<float*>(work.device->scratch(thread)), *const sines =
-                                                                                               cosines + half;
-            rotary_.write(positions[row], cosines);
-            for (int first = 0; first < input_.width; first += dim_) {
-                const float* const head = work[input_].row(row) + first;
-                float* const turned = work[output_].row(row) + first;
-                for (int i = 0; i < half; ++i) turned[i] = head[i] * cosines[i] - head[half + i] * sines[i];
-                for (int i = 0; i < half; ++i)
-                    turned[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
-                std::copy(head + 2 * half, head + dim_, turned + 2 * half);
-            }
+            float* const rotation = reinterpret_cast<float*>(work.device->scratch(thread));
+            rotary_.write(positions[row], rotation);
+            for (int first = 0; first < input_.width; first += dim_)
+                rotary_.turn(work[input_].row(row) + first, dim_, rotation, work[output_].row(row) + first);
         });
         work.stopwatch.lap("elementwise");
     }

@@ -61,6 +61,8 @@ struct Workspace {
     Adapters adapters;
     PreparedRows prepared;
     MixtureWorkspace mixture;
+    KeyMasks masks;
+    bool masks_next_attention = false;  // while ops join
     Drafts drafts;
     std::vector<Buffer> kept_rows;  // by recurrent layer: its inputs for the drafts
     Buffer delta_rows;

@@ -1,6 +1,7 @@
 // The ops of a program: each connects a piece of native/ops to the values that it reads and writes.
 #pragma once
 
+#include "ops/indexer.h"
 #include "ops/lookup.h"
 #include "runtime/elementwise_ops.h"
 #include "runtime/recurrent_ops.h"
@@ -50,6 +51,47 @@ class SuppliedOp : public Op {
   private:
     Value output_;
     bool optional_;
+};
+
+// Each token's id less `base`, in every column.
+class TokenIdsOp : public Op {
+  public:
+    TokenIdsOp(int base, Value output) : base_(base), output_(output) {}
+
+    void join(Workspace& work) override { work.check(output_, output_.width); }
+    void run(Workspace& work, const Step& step) const override {
+        for (int row = 0; row < step.rows; ++row)
+            std::fill_n(work[output_].row(row), output_.width,
+                        float(int64_t{step.batch.tokens[row]} - base_));
+        work.stopwatch.lap("embed");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    int base_;
+    Value output_;
+};
+
+// Has the program's maker compute a value, on the calling thread.
+class CallOp : public Op {
+  public:
+    using Function = std::function<void(int rows, FloatRows input, FloatRows output)>;
+
+    CallOp(std::string name, Function function, Value input, Value output)
+        : name_(std::move(name)), function_(std::move(function)), input_(input), output_(output) {}
+
+    void join(Workspace& work) override {
+        for (const Value value : {input_, output_}) work.check(value, value.width);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        function_(step.rows, work[input_], work[output_]);
+        work.stopwatch.lap(name_);
+    }
+
+  private:
+    std::string name_;
+    Function function_;
+    Value input_, output_;
 };
 
 // A norm that is narrower than the value is applied to each run of its width, such as each head.
@@ -133,6 +175,30 @@ class MixtureOp : public Op {
     bool adds_;
 };
 
+// Chooses the keys of the next attention op.
+class SelectOp : public Op {
+  public:
+    SelectOp(Indexer indexer, Value queries, Value keys)
+        : indexer_(std::move(indexer)), queries_(queries), keys_(keys) {}
+
+    void join(Workspace& work) override {
+        work.check(queries_, indexer_.query_width());
+        work.check(keys_, indexer_.dim());
+        if (!(work.attention && work.attention->causal()) || std::exchange(work.masks_next_attention, true))
+            throw std::invalid_argument("each selection needs a layer of causal attention");
+        indexer_.join(work.pages);
+    }
+    void run(Workspace& work, const Step& step) const override {
+        indexer_.run(*work.device, work.pages, step.batch, work[queries_], work[keys_], work.masks);
+        work.stopwatch.lap("select keys");
+    }
+    bool needs_all_rows() const override { return true; }
+
+  private:
+    Indexer indexer_;
+    Value queries_, keys_;
+};
+
 // `layer` counts the layers that `Program::set_attention` was given. One that reads another's KV has no
 // keys and values.
 class AttentionOp : public Op {
@@ -149,12 +215,15 @@ class AttentionOp : public Op {
         for (const Value value : {queries_, output_}) work.check(value, heads.queries * heads.dim);
         if (keys_)
             for (const Value value : {*keys_, *values_}) work.check(value, heads.keys * heads.dim);
+        is_masked_ = std::exchange(work.masks_next_attention, false);
+        if (is_masked_ && (heads.window || heads.mutual || !heads.distance_bias.empty()))
+            throw std::invalid_argument("a layer with a selection has no window, bias or mutual rows");
     }
     void run(Workspace& work, const Step& step) const override {
         work.attention->store(layer_, work[queries_], keys_ ? work[*keys_] : FloatRows{},
                               values_ ? work[*values_] : FloatRows{});
         work.stopwatch.lap("store kv");
-        work.attention->attend(layer_, work[output_], step.upcoming);
+        work.attention->attend(layer_, is_masked_ ? &work.masks : nullptr, work[output_], step.upcoming);
         work.stopwatch.lap("attention");
     }
     bool needs_all_rows() const override { return true; }
@@ -164,6 +233,7 @@ class AttentionOp : public Op {
     Value queries_;
     std::optional<Value> keys_, values_;
     Value output_;
+    bool is_masked_ = false;
 };
 
 class RetainOp : public Op {

@@ -276,6 +276,7 @@ void Program::release() {
     work_.drafts.clear();
     for (Buffer& rows : work_.kept_rows) rows.release();
     work_.delta_rows.release();
+    work_.masks.release();
     if (work_.attention) work_.attention->release();
     if (work_.retained) work_.retained->release();
     work_.adapters.release();

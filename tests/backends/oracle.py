@@ -32,6 +32,8 @@ from tokenloom._graph.ops import (
     Route,
     Scale,
     ScaleByPosition,
+    Select,
+    Similarity,
     StoreKv,
     Supplied,
 )
@@ -160,6 +162,19 @@ def delta_rule(op, values, queries, keys, decay, write):
     return np.array(results)
 
 
+def selected(op, queries, keys):
+    """Whether each query sees each key, if that is not later. It takes no rounding: give it exact inputs."""
+    tokens = np.arange(len(keys))
+    firsts = tokens[: len(tokens) // op.block] * op.block
+    keys = rotated(keys[None, firsts + op.block - 1], op.rope, firsts[:, None])[0]
+    scores = np.maximum(rotated(_as_heads(queries, op.keys.width), op.rope) @ keys.T, 0).sum(0)
+    seen = []
+    for token, whole in zip(tokens, (tokens + 1) // op.block, strict=True):
+        best = np.argsort(-scores[token, :whole], kind="stable")[: op.chosen]
+        seen.append(np.isin(tokens // op.block, [*best, whole]))
+    return np.array(seen)
+
+
 class Oracle:
     def __init__(self, span, adapter=None, rounding=None, mutual=None):
         """With a `Rounding`, it errs where and as much as the back end may. `mutual` are positions."""
@@ -198,6 +213,9 @@ class Oracle:
                 return x * others[0]
             case MultiplyRuns():
                 return x * np.repeat(others[0], op.width // op.factors.width, 1)
+            case Similarity():
+                product = (self._summed(x, x.shape[1]) * others[0]).sum(1, keepdims=True) / x.shape[1] ** 0.5
+                return np.sign(product) * np.sqrt(np.maximum(abs(product), 1e-6))
             case Clamp():
                 return np.clip(x, op.low, op.high)
             case Scale():
@@ -218,8 +236,10 @@ class Oracle:
                 return _from_heads(rotated(_as_heads(x, op.dim), op.rope, rope_positions(span, op.rope)))
             case StoreKv():
                 return [self._bfloat16(_as_heads(each, op.dim)) for each in (x, others[0])]
+            case Select():
+                return selected(op, x, others[0])
             case Attend():
-                return self._attend(op, self._bfloat16(_as_heads(x, op.kv.dim)), *others[0])
+                return self._attend(op, self._bfloat16(_as_heads(x, op.kv.dim)), *others[0], *others[1:])
             case Route():
                 bias = 0 if op.router.bias is None else op.router.bias
                 options = op.chosen, op.renormalize, op.scoring, op.choice_bias, op.epsilon, op.gains
@@ -231,7 +251,7 @@ class Oracle:
                 return x
         raise NotImplementedError(type(op))
 
-    def _attend(self, op, queries, keys, values):
+    def _attend(self, op, queries, keys, values, is_selected=np.True_):
         keys, values = (np.repeat(x, len(queries) // len(keys), 0) for x in (keys, values))
         scores = queries @ keys.swapaxes(1, 2) * (op.scale or op.kv.dim**-0.5)
         age = np.subtract.outer(*[np.arange(queries.shape[1])] * 2)
@@ -239,7 +259,7 @@ class Oracle:
             reach = op.distance_bias.shape[1] // 2
             scores += op.distance_bias[:, np.clip(-age, -reach, reach) + reach]
         is_mutual = np.isin(np.arange(len(age)), self._mutual) & op.mutual
-        is_hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or len(age)))
+        is_hidden = ((age < 0) & op.causal) | (abs(age) >= (op.window or len(age))) | ~is_selected
         scores[:, is_hidden & ~((age < 0) & np.outer(is_mutual, is_mutual))] = -np.inf
         peaks = scores.max(-1, keepdims=True)
         weights = self._bfloat16(np.exp(scores - peaks))

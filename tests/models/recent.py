@@ -1,6 +1,8 @@
 """Tiny checkpoints of the families with recurrent layers, gates, sinks or multipliers."""
 
 import json
+from functools import partial
+from importlib import import_module
 
 import torch
 
@@ -21,6 +23,17 @@ QWEN = {
     "mlp_only_layers": [],
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+QWEN4 = QWEN | {
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "indexer_n_heads": 3,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 48,
+    "indexer_budget": 48,
+    "indexer_compress_ratio": 4,
+}
+QWEN4_MOE = QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 96}
+NGRAMS = {"ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 200, "split_ngram_parts": 3}
 GEMMA = {
     "num_hidden_layers": 3,
     "layer_types": [SLIDING, SLIDING, FULL],
@@ -50,6 +63,8 @@ GRANITE_4 = GRANITE | {
 FAMILIES = {
     "qwen3_5": ("qwen3_5_text", QWEN | {"attention_bias": True, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN | EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "qwen4": ("qwen4_text", QWEN4 | {"output_gate_type": None, "hc_count": 3}),
+    "qwen4_moe": ("qwen4_moe_text", QWEN4_MOE | NGRAMS),
     "gemma4 E": (
         "gemma4_text",
         GEMMA
@@ -95,6 +110,8 @@ def disturb(model):
     for name, values in model.state_dict().items():
         if name.endswith(("layer_scalar", "expert_bias", "proj_bias")):
             values += torch.randn_like(values) * 0.2
+        elif name.endswith("ple.conv1d.weight"):
+            values += torch.randn_like(values) * 0.5
         elif name.endswith(("conv1d.weight", "conv.conv.weight", "sinks")):
             values *= 5
         elif name.endswith("A_log"):  # so that some heads remember the whole prompt
@@ -107,7 +124,16 @@ def disturb(model):
             values *= 3
 
 
-def save(folder, family, dtype=torch.bfloat16, **changes):
-    model_type, settings = FAMILIES[family]
+def break_ties_in_order(model_type):
+    """transformers has our rule for an indexer's equal scores, but by default leaves them to `topk`."""
+    name = model_type.removesuffix("_text")
+    module = import_module(f"transformers.models.{name}.modeling_{name}")
+    module.select_topk_indices = partial(module.select_topk_indices, deterministic=True)
+
+
+def save(folder, family, dtype=torch.bfloat16, model_type=None, **changes):
+    model_type, settings = model_type or FAMILIES[family][0], FAMILIES[family][1]
+    if "indexer_budget" in settings:
+        break_ties_in_order(model_type)
     settings = json.loads(json.dumps(settings | changes))  # transformers edits them
     return save_model(folder, model_type, dtype, edit=disturb, **settings)

@@ -58,6 +58,7 @@ class _Rounded(TorchFunctionMode):
         self._head = _storage(model.get_output_embeddings().weight)
         self._tokens = _storage(model.get_input_embeddings().weight)
         self._has_sinks = any(name.endswith(".sinks") for name in self._names.values())
+        self._has_indexer = any(".indexer." in name for name in self._names.values())
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         arguments = list(arguments)
@@ -66,7 +67,7 @@ class _Rounded(TorchFunctionMode):
         elif function is torch.addmm:  # GPT-2's, whose weights have a row for each input
             inputs, weight = self._factors(arguments[1], arguments[2].T)
             arguments[1:] = inputs, weight.T
-        elif function in _PRODUCTS and self._has_sinks and arguments[0].dim() == 4:  # attention, spelled out
+        elif self._is_attention(function, arguments):
             arguments[:2] = (_apply(self._rounding.bfloat16, each) for each in arguments[:2])
         elif function in _PRODUCTS and _storage(arguments[1]) in self._names:  # gpt-oss's experts
             inputs, weight = self._factors(arguments[0], arguments[1].T)
@@ -79,6 +80,12 @@ class _Rounded(TorchFunctionMode):
             # Rounding a value's share does the harm of rounding the value again.
             arguments[:3] = queries, keys, _apply(self._rounding.bfloat16, values)
         return function(*arguments, **options or {})
+
+    def _is_attention(self, function, arguments):
+        """Whether it is a product of attention that is spelled out, or of an indexer."""
+        if self._has_indexer:
+            return function is torch.matmul
+        return function in _PRODUCTS and self._has_sinks and arguments[0].dim() == 4
 
     def _factors(self, inputs, weight):
         if ".lora_" in self._names[_storage(weight)]:

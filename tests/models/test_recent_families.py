@@ -45,6 +45,12 @@ def test_matches_transformers_with_the_same_bits_on_every_path(saved, family):
             "qwen3_5",
             {"rope_parameters": MROPE | YARN, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 3},
         ),
+        ("qwen4", {"rope_parameters": MROPE | YARN, "indexer_compress_ratio": 1, "attention_bias": True}),
+        (
+            "qwen4_moe",
+            {"model_type": "qwen4_exp_text", "ple_layer_ids": [1, 3], "ple_embed_dim": 60, "ngram_size": 4}
+            | {"ple_conv_kernel_size": 2, "eos_token_id": [TOKENS[5], 2], "indexer_compress_ratio": 8},
+        ),
         ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
         ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
         ("granite 4", {"position_embedding_type": "nope", "num_local_experts": 4, "num_experts_per_tok": 2}),
@@ -58,6 +64,8 @@ def test_the_other_options(tmp_path, family, changes):
     ("family", "dropped", "added"),
     [
         ("qwen3_5", ["layer_types"], {"full_attention_interval": 2}),
+        ("qwen4_moe", [], {"layer_types": ["linear_attention", FULL, "linear_attention"]}),
+        ("qwen4", ["layer_types"], {"full_attention_interval": 2}),
         (
             "gemma4 with experts",
             ["per_layer_config"],
@@ -89,6 +97,8 @@ def test_a_config_as_it_was_published_gives_the_same_model(saved, family, droppe
     [
         ("qwen3_5", "qwen3_5"),
         ("qwen3_5_moe", "qwen3_5_moe"),
+        ("qwen4", "qwen4"),
+        ("qwen4_moe", "qwen4_moe"),
         ("gemma4 E", "gemma4"),
         ("gemma4_unified", "gemma4_unified"),
         ("lfm2", "lfm2_vl"),
@@ -154,6 +164,14 @@ def test_an_adapter_finds_the_queries_and_gates_that_take_turns(saved, tmp_path)
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
         ("qwen3_5", {"layer_types": [FULL, SLIDING, FULL]}, "layer_types"),
+        ("qwen4", {"indexer_compress_ratio": 3}, "indexer_compress_ratio"),
+        ("qwen4", {"indexer_budget": 50}, "indexer_budget"),
+        ("qwen4", {"indexer_kv_heads": 2}, "indexer_kv_heads"),
+        ("qwen4", {"indexer_head_dim": 8}, "indexer_head_dim"),
+        ("qwen4_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen4_moe", {"ple_layer_ids": [4]}, "ple_layer_ids"),
+        ("qwen4_moe", {"ple_embed_dim": 126}, "ple_embed_dim"),
+        ("qwen4_moe", {"eos_token_id": None}, "eos_token_id"),
         ("gemma4 E", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4 E", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
         ("gemma4 E", {"per_layer_config": {"2": {"sliding_window": 9}}}, "sliding_window"),

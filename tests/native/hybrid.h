@@ -51,7 +51,7 @@ class Hybrid {
     static constexpr int kVocab = 45, kHidden = 38, kInner = 21, kDim = 11, kExperts = 5;
     static constexpr int kKeyDim = 19, kValueDim = 37, kValues = 2 * kValueDim,
                          kMixed = 2 * kKeyDim + kValues;
-    static constexpr int kWindow = 40, kStatePages = 4, kPages = 40, kPageBytes = 4096;
+    static constexpr int kWindow = 40, kStatePages = 4, kPages = 40, kPageBytes = 5120;
 
     RowNorm norm(int width) { return RowNorm(random_.around(1, width), 1e-5f); }
 
@@ -84,11 +84,20 @@ class Hybrid {
             program_.add(LinearOp("qkv", linear(4 * kDim, kHidden), x, qkv));
             program_.add(RotateOp(kDim, {random_.around(0.3f, 4), 1.1}, qkv, turned));
             program_.add(ScaleByPositionOp(30, 0.1, turned, qkv));
+            if (layer == 1) add_selection(qkv, turned);
             program_.add(attention_op(layer, qkv, attended));
             program_.add(
                 ActivateOp(layer ? Activation::gelu : Activation::sigmoid, 1.3f, attended, activated));
             program_.add(LinearOp("out", linear(kHidden, 2 * kDim, true), activated, x));
         }
+    }
+
+    void add_selection(Value qkv, Value turned) {
+        const Value keys = program_.add_slot(kDim), similarity = program_.add_slot(1);
+        program_.add(SimilarityOp(qkv, turned, similarity));
+        program_.add(MultiplyOp({}, qkv.columns(1, kDim), Activation::sigmoid, similarity, keys, false));
+        const Indexer indexer(3, kDim, 4, 5, {random_.around(0.3f, 4)});
+        program_.add(SelectOp(indexer, turned.columns(2, 3 * kDim), keys));
     }
 
     void add_mixture(Value x, Value y) {

@@ -124,6 +124,7 @@ class ShardedBackend:
         for layer, (heads, dim) in enumerate(shard.kv_layers):
             group = layers[layer][0] if layers else "full"
             blocks[group] += [[size * each for each in heads] for size in own.head_bytes(dim)]
+        blocks["full"] += [size for _, size in layers[len(shard.kv_layers) :]]  # indexers, which stay whole
         self.layouts = {group: PageLayout(each, count) for group, each in blocks.items()}
         self._count = count
 

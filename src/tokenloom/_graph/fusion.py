@@ -137,6 +137,7 @@ class Attention(Op):
     stored: tuple[Op, Op] | None
     owner: "Attention | None"
     heads: Heads
+    selection: Op | None = None  # a `Select`
 
 
 def fuse(graph: Graph) -> Graph:
@@ -224,10 +225,11 @@ class _Fuser:
             rope = None
         counts, scores = (op.width // kv.dim, kv.heads, kv.dim), (op.distance_bias, op.sinks, op.mutual)
         heads = Heads(*counts, rope, op.scale, op.window, op.causal, query_norm, None, *scores)
+        selection = op.selection and new(op.selection)
         if kv in self._owners:
-            return Attention(new(queries), None, self._owners[kv], heads)
+            return Attention(new(queries), None, self._owners[kv], heads, selection)
         stored = new(keys), new(kv.values)
-        self._owners[kv] = Attention(new(queries), stored, None, replace(heads, key_norm=key_norm))
+        self._owners[kv] = Attention(new(queries), stored, None, replace(heads, key_norm=key_norm), selection)
         return self._owners[kv]
 
     def _before_norm(self, x: Op) -> tuple[Op, Norm | None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, cast, dataclass_transform
 
-from tokenloom._graph.weights import Floats, Weight
+from tokenloom._graph.weights import Floats, LazyTable, Weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh", "sigmoid"]
 
@@ -128,6 +128,34 @@ class Lookup(Op):
         self.width = self.table.shape[1]
 
 
+class TokenIds(Op):
+    """Each token's id less `base`, in every column."""
+
+    width: int
+    base: int
+
+    def __post_init__(self) -> None:
+        pass
+
+
+class LookupNgrams(Op):
+    """A row of the table for each head, side by side. Equally many heads hash 2 tokens, 3, and so on.
+
+    An earlier token counts as `boundary` if one between it and the latest is that. The hash is the
+    exclusive or of each id times its multiplier, and a head takes the row offset + hash % size.
+    """
+
+    recent: Op  # the id of the token and of each one before it, less `boundary`
+    table: LazyTable
+    boundary: int
+    multipliers: Sequence[int]  # for each column of `recent`
+    sizes: Sequence[int]  # for each head, as in `offsets`
+    offsets: Sequence[int]
+
+    def __post_init__(self) -> None:
+        self.width = len(self.sizes) * self.table.shape[1]
+
+
 class Columns(Op):
     x: Op
     first: int
@@ -174,6 +202,16 @@ class MultiplyRuns(Op):
 
     x: Op
     factors: Op
+
+
+class Similarity(Op):
+    """With s = x . y / sqrt(x.width), one column of sign(s) * sqrt(max(|s|, 1e-6))."""
+
+    x: Op
+    y: Op
+
+    def __post_init__(self) -> None:
+        self.width = 1
 
 
 class Scale(Elementwise):
@@ -246,6 +284,23 @@ class StoreKv(Op):
         return self.width // self.dim
 
 
+class Select(Op):
+    """Narrows the keys that one `Attend` sees to `chosen` whole blocks, and the block that is unfinished.
+
+    A block's key is the row of `keys` at its last token, turned by the position of its first, and is kept in
+    the sequence's pages. Its score is the sum of relu(q . key) over the turned heads of `queries`.
+    """
+
+    queries: Op
+    keys: Op  # one head
+    rope: Rope
+    block: int  # tokens; a page holds whole blocks
+    chosen: int  # of equal scores, the earlier block wins
+
+    def __post_init__(self) -> None:
+        self.width = 1
+
+
 class Attend(Op):
     """Softmax attention. Each KV head serves as many consecutive query heads.
 
@@ -263,6 +318,7 @@ class Attend(Op):
     distance_bias: Floats | None = None
     sinks: Floats | None = None  # for each query head, the score of one more key, whose value is zero
     mutual: bool = False  # a span's `mutual_rows` also see the later ones among them
+    selection: Select | None = None
 
 
 class Convolve(Op):

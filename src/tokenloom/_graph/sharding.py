@@ -27,6 +27,7 @@ from tokenloom._graph.ops import (
     Lookup,
     Op,
     Projection,
+    Select,
     StoreKv,
 )
 from tokenloom._graph.weights import Dtype, Weight
@@ -156,7 +157,9 @@ class Shard:
         heads = self._own([width // op.kv.dim for width in widths])
         bias, sinks = (None if each is None else each[heads] for each in (op.distance_bias, op.sinks))
         queries, kv = self._part(op.queries, widths), cast(StoreKv, self._parts[op.kv][0])
-        self._parts[op] = replace(op, queries=queries, kv=kv, distance_bias=bias, sinks=sinks), widths
+        selection = op.selection and cast(Select, self._whole(op.selection))
+        own = replace(op, queries=queries, kv=kv, distance_bias=bias, sinks=sinks, selection=selection)
+        self._parts[op] = own, widths
 
     def _delta_rule(self, op: DeltaRule, heads: Widths) -> None:
         """Queries and keys stay whole, as they are after a convolution."""

@@ -1,5 +1,6 @@
 """A checkpoint's matrix, and the ways in which its rows may be stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeGuard, cast
 
@@ -89,6 +90,18 @@ class Weight(Protocol):
 
     def read(self) -> NDArray[np.uint8]:
         """The raw rows. They hold memory only as long as the array lives."""
+
+
+RowReader = Callable[[NDArray[np.int64]], Floats]
+"""Gives the exact values of the rows with these numbers."""
+
+
+class LazyTable(Protocol):
+    """A matrix that is never loaded."""
+
+    shape: tuple[int, int]
+
+    def open(self) -> RowReader: ...
 
 
 def is_float(dtype: Dtype) -> TypeGuard[FloatDtype]:

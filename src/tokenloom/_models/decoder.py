@@ -22,6 +22,7 @@ from tokenloom._graph.ops import (
     Rope,
     Rotate,
     Route,
+    Select,
     StoreKv,
     gated,
     split,
@@ -116,17 +117,20 @@ class Decoder:
         self, apply: "Callable[[Layer, Op], Op]", embed: Embed | None = None, final_norm: str = "norm"
     ) -> Model:
         """The embeddings, then each layer as `apply` describes it, then the final norm."""
-        config, rope = self.config, self._rope_settings
         embed = embed or self.embed()
         states: list[Op] = [embed]
-        for index in range(config.num_hidden_layers):
+        for index in range(self.config.num_hidden_layers):
             states.append(apply(Layer(self, f"layers.{index}", index), states[-1]))
+        return self.model(embed, states, self.norm(final_norm))
+
+    def model(self, embed: Embed, states: Sequence[Op], final_norm: Norm | None) -> Model:
+        rope = self._rope_settings
         reason = f"not supported with longrope, whose factors change after {rope.positions} positions"
         return Model(
             self.settings,
             embed,
             states,
-            self.norm(final_norm),
+            final_norm,
             self._checkpoint,
             self._embeddings_name,
             longest_context_reason=reason if rope.rope_type == "longrope" else "",
@@ -142,6 +146,7 @@ class Layer:
         self.tensors = decoder.tensors.under(name)
         self._decoder, self._config, self._name = decoder, decoder.config, name
         self.keys, self.dim = decoder.keys, decoder.dim
+        self.selection: Select | None = None  # of the keys that its attention sees
 
     def use_heads(self, keys: int, dim: int) -> None:
         """For a layer whose KV heads are not those of the rest."""
@@ -203,9 +208,8 @@ class Layer:
         dim = self.dim
         if rope:
             queries, keys = Rotate(queries, dim, rope), Rotate(keys, dim, rope)
-        return Attend(
-            queries, StoreKv(keys, values, dim), scale, window, self._decoder.is_causal, mutual=mutual
-        )
+        kv, is_causal = StoreKv(keys, values, dim), self._decoder.is_causal
+        return Attend(queries, kv, scale, window, is_causal, mutual=mutual, selection=self.selection)
 
     def out(self, x: Op, biased: bool | None = None) -> Op:
         biased = self._config.attention_bias if biased is None else biased

@@ -32,7 +32,7 @@ NAMES = [
     "gpt2",
     "olmo2",
 ]
-RECENT_NAMES = ["qwen3_5_moe", "gemma4 E", "lfm3", "gpt_oss"]
+RECENT_NAMES = ["qwen3_5_moe", "qwen4_moe", "gemma4 E", "lfm3", "gpt_oss"]
 PAGE_COUNT = 128
 SHARED_BYTES = 1 << 16  # so little that most gathers take several turns
 

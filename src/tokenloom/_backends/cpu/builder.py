@@ -13,6 +13,7 @@ from tokenloom._backends.cpu.conversions import (
     native_norm,
     native_scoring,
 )
+from tokenloom._backends.cpu.ngrams import ngram_lookup
 from tokenloom._backends.cpu.packing import Packed, Packer, copied_bytes
 from tokenloom._backends.cpu.page_plan import PagePlan
 from tokenloom._backends.cpu.runner import AdapterTarget, CpuRunner, ProfiledProduct
@@ -38,6 +39,7 @@ from tokenloom._graph.ops import (
     Embed,
     Gather,
     Lookup,
+    LookupNgrams,
     Norm,
     Op,
     Projection,
@@ -46,7 +48,10 @@ from tokenloom._graph.ops import (
     Rotate,
     Scale,
     ScaleByPosition,
+    Select,
+    Similarity,
     Supplied,
+    TokenIds,
 )
 from tokenloom._graph.sharding import ShardWeight
 from tokenloom._graph.weights import Floats, Weight
@@ -79,6 +84,7 @@ class ProgramBuilder:
         self._targets: dict[str, AdapterTarget] = {}
         self._linear_count = 0
         self._table: Packed | None = None
+        self._selection: Select | None = None
         self._on_all_rows = True
 
     @classmethod
@@ -139,6 +145,14 @@ class ProgramBuilder:
         self._program.add_lookup(lookup, output)
 
     @_add.register
+    def _add_token_ids(self, op: TokenIds, output: _core.Value) -> None:
+        self._program.add_token_ids(op.base, output)
+
+    @_add.register
+    def _add_lookup_ngrams(self, op: LookupNgrams, output: _core.Value) -> None:
+        self._program.add_call("read n-grams", ngram_lookup(op), self._values[op.recent], output)
+
+    @_add.register
     def _add_columns(self, op: Columns, output: _core.Value) -> Floats:
         columns = op.unsharded or range(op.first, op.first + op.width)
         return self._sizes[op.x][columns.start : columns.stop]
@@ -193,6 +207,10 @@ class ProgramBuilder:
             if op.factors.width == op.width
             else sizes
         )
+
+    @_add.register
+    def _add_similarity(self, op: Similarity, output: _core.Value) -> None:
+        self._program.add_similarity(self._values[op.x], self._values[op.y], output)
 
     @_add.register
     def _add_convolution(self, op: Convolution, output: _core.Value) -> Floats:
@@ -251,7 +269,17 @@ class ProgramBuilder:
         self._products.append(ProfiledProduct(op.name, matrices, self._on_all_rows, share))
 
     @_add.register
+    def _add_select(self, op: Select, output: _core.Value) -> None:
+        dim, rope = op.keys.width, _native_rope(op.rope)
+        indexer = _core.Indexer(op.queries.width // dim, dim, op.block, op.chosen, rope)
+        self._program.add_select(indexer, self._values[op.queries], self._values[op.keys])
+        self._selection = op
+
+    @_add.register
     def _add_attention(self, op: Attention, output: _core.Value) -> Floats:
+        if op.selection is not self._selection:
+            raise ValueError("A selection serves only the next layer of attention.")
+        self._selection = None
         keys, values = (self._values[x] for x in op.stored) if op.stored else (None, None)
         self._program.add_attention(self._layers.index(op), self._values[op.queries], keys, values, output)
         stored, heads = (op.owner or op).stored, op.heads

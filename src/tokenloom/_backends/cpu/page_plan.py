@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenloom._backends.cpu import _core
 from tokenloom._graph.fusion import Attention, Convolution
 from tokenloom._graph.graph import Graph
-from tokenloom._graph.ops import DeltaRule, Op
+from tokenloom._graph.ops import DeltaRule, Op, Select
 from tokenloom._protocol.cache_groups import CacheGroups, Group
 
 _LINE = 64  # bytes; a page is whole cache lines
@@ -30,7 +30,10 @@ def plan_pages(graph: Graph, whole: CacheGroups | None = None) -> PagePlan:
     stored = [op for op in graph.ops if isinstance(op, Attention) and op.stored and op.heads.causal]
     windows = _windows(graph, stored) if graph.frees_windows else {}
     heads = {op: [_core.head_page_bytes(op.heads.dim)] * op.heads.keys for op in stored}
-    full_bytes = sum(sum(heads[op]) for op in stored if op not in windows)
+    indexers = [
+        _core.Indexer.page_bytes(op.keys.width, op.block) for op in graph.ops if isinstance(op, Select)
+    ]
+    full_bytes = sum(sum(heads[op]) for op in stored if op not in windows) + sum(indexers)
     block = [size for op in windows for size in heads[op]]
     state = [size for op in graph.ops for size in state_pieces(op)]
     if not block and not state:
@@ -41,6 +44,7 @@ def plan_pages(graph: Graph, whole: CacheGroups | None = None) -> PagePlan:
         layers: list[tuple[Group, int]] = [
             ("window" if op in windows else "full", sum(heads[op])) for op in stored
         ]
+        layers += [("full", size) for size in indexers]
         counts = _core.pages_holding(block, least), _core.pages_holding(state, least)
         groups = CacheGroups(max(windows.values(), default=0), *counts, sum(state), tuple(layers))
         return PagePlan(least, groups, frozenset(windows))

@@ -17,10 +17,11 @@ from tokenloom._checkpoints.gguf.conventions import (
 from tokenloom._checkpoints.gguf.decoders import DECODERS
 from tokenloom._checkpoints.gguf.encoders import DISTILBERT, ENCODERS
 from tokenloom._checkpoints.gguf.model import GgufModel
+from tokenloom._checkpoints.gguf.qwen4 import QWEN4
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import FAMILIES
 
-_ARCHITECTURES = DECODERS | ENCODERS  # by `general.architecture`
+_ARCHITECTURES = DECODERS | QWEN4 | ENCODERS  # by `general.architecture`
 _TENSOR = re.compile(r"(?:blk\.(0|[1-9]\d{0,8})\.)?(.+?)(?:\.(weight|bias|scale|input_scale))?", re.ASCII)
 _NO_POOLING, _RANKING = 0, 4
 

@@ -22,7 +22,8 @@ _MAY_HAVE_ONE_ROW = (
     "cls.output.weight",
     "ffn_gate_inp_shexp.weight",
 )  # stored as vectors
-_CONVOLUTIONS = ("ssm_conv1d.weight", "shortconv.conv.weight")  # which have lost their middle axis
+_CONVOLUTIONS = ("_conv1d.weight", "shortconv.conv.weight")  # which have lost their middle axis
+_NORMS = ("norm.weight", "ple_norm_key.weight", "ple_norm_query.weight", "ple_norm_conv.weight")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _present(
             f"Tensor {theirs} in {part.path}",
             entry.type,
             paired_heads.get(theirs.split(".")[-2], 0),
-            shifts_norms and theirs.endswith("norm.weight") and not theirs.endswith("ssm_norm.weight"),
+            shifts_norms and theirs.endswith(_NORMS) and not theirs.endswith("ssm_norm.weight"),
         )
         is_stacked, is_bias = "{expert}" in ours, ours.endswith(".bias")
         if (

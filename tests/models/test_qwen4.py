@@ -1,0 +1,108 @@
+"""Qwen4's table of n-grams, its GGUF form and its refusals. `test_recent_families.py` checks the rest."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints.gguf.files import Type, convert, needs_llama_cpp, random_blocks, write
+from tests.checkpoints.gguf.test_architectures import assert_close
+from tests.models import recent
+from tests.models.checker import check_logits
+from tests.models.tiny import TOKENS, edit_config, load, logits_of, reference_of
+from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.disk_table import DiskTable
+from tokenloom._checkpoints.revision import Revision
+from tokenloom._models.loader import load_model
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+NGRAMS = "model.layers.2.ple.ple_embedding"
+TABLE = f"{NGRAMS}.ngram_embedding"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    recent.save(folder := tmp_path_factory.mktemp("qwen4"), "qwen4_moe")
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def loaded(folder, checkpoint=None, **settings):
+    config = EngineConfig(model_path=str(folder), threads=1, max_total_tokens=1024, **settings)
+    return load_model(config, lambda done, total: None, checkpoint)
+
+
+def bits(model):
+    return logits_of(model.runner, TOKENS[:100], groups=model.groups).tobytes()
+
+
+def test_an_end_of_text_cuts_the_ngrams(original):
+    tokens = [2 if token % 4 == 0 else token for token in TOKENS[:48]]  # within the indexer's budget
+    check_logits(reference_of(original), original, tokens)
+
+
+def test_a_table_that_is_cut_short_in_use_is_an_error(folder):
+    model = loaded(folder)
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(OSError, match="cut short"):
+        bits(model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda tensors: tensors.pop(f"{TABLE}.shard_2.weight"), "do not fit their table"),
+        (lambda tensors: tensors.pop(f"{TABLE}.shard_1.weight"), "no tensor .*shard_1"),
+        (lambda tensors: tensors.pop(f"{NGRAMS}.layer_multipliers"), "no tensor .*layer_multipliers"),
+        (lambda tensors: tensors[f"{NGRAMS}.ngram_heads_vocab_sizes"].zero_(), "do not fit their table"),
+        (lambda tensors: tensors.update({f"{TABLE}.shard_1.weight": torch.ones(299, 32)}), "one float type"),
+    ],
+)
+def test_a_damaged_table_is_refused(folder, edit, cause):
+    edit(tensors := load_file(folder / "model.safetensors"))
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=cause):
+        loaded(folder)
+
+
+def test_a_table_cannot_be_sent(folder):
+    name, sent = f"{TABLE}.shard_0.weight", folder / "sent"
+    save_file({name: load_file(folder / "model.safetensors")[name]}, sent)
+    with pytest.raises(StartupError, match="only be updated from disk"):
+        loaded(folder, Revision(folder, [sent]))
+
+
+@pytest.mark.parametrize("kind", [Type.IQ4_NL, Type.Q8_0, Type.Q4_K, Type.IQ3_S])
+def test_a_quantized_table_gives_its_exact_rows_or_is_refused(tmp_path, kind):
+    blocks, rows = random_blocks(kind, (50, 256)), np.array([49, 0, 7, 7, 31])
+    metadata = {"general.architecture": "qwen3", "qwen3.block_count": 1}
+    checkpoint = Checkpoint(write(tmp_path / "model.gguf", metadata, {"token_embd.weight": blocks}))
+    if kind == Type.IQ3_S:
+        with pytest.raises(StartupError, match="row by row"):
+            DiskTable(checkpoint, ["model.embed_tokens.weight"], 256)
+    else:
+        read = DiskTable(checkpoint, ["model.embed_tokens.weight"], 256).open()
+        assert np.array_equal(read(rows), gguf.dequantize(*blocks)[rows])
+
+
+@needs_llama_cpp
+def test_a_file_from_the_converter_gives_its_checkpoints_logits(tmp_path, model_dir):
+    """Every expert is used, so that another order of sums tips no choice of one."""
+    changes = {"model_type": "qwen4_exp_text", "vocab_size": 49152, "num_experts_per_tok": 6}
+    recent.save(folder := tmp_path / "model", "qwen4_moe", torch.float32, **changes)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(model_dir / name, folder)
+    unpublished = shutil.copytree(folder, tmp_path / "unpublished")
+    edit_config(folder, layer_types=recent.QWEN["layer_types"])  # the converter knows only these names
+    convert([folder, unpublished], "--outtype", "f32")
+    assert_close(*(logits_of(load(path, threads=1), TOKENS[:120]) for path in (f"{folder}.gguf", folder)))
+    with pytest.raises(StartupError, match="compress_ratios"):
+        load(f"{unpublished}.gguf")
