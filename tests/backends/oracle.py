@@ -214,7 +214,7 @@ class Oracle:
             case MultiplyRuns():
                 return x * np.repeat(others[0], op.width // op.factors.width, 1)
             case Similarity():
-                product = (self._summed(x, x.shape[1]) * others[0]).sum(1, keepdims=True) / x.shape[1] ** 0.5
+                product = self._summed((x * others[0]).sum(1, keepdims=True), x.shape[1]) / x.shape[1] ** 0.5
                 return np.sign(product) * np.sqrt(np.maximum(abs(product), 1e-6))
             case Clamp():
                 return np.clip(x, op.low, op.high)

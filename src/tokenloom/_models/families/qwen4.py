@@ -30,10 +30,10 @@ from tokenloom._graph.ops import (
 )
 from tokenloom._models.decoder import Layer
 from tokenloom._models.families.qwen3_5 import Blocks
-from tokenloom._models.model import Count, Model, Settings, activation_named, by_layer, text_settings
+from tokenloom._models.model import Count, Model, Settings, by_layer, text_settings
 from tokenloom._protocol.errors import StartupError
 
-_DEFAULTS = {"num_key_value_heads": 2, "partial_rotary_factor": 1.0, "hidden_act": "silu"}
+_DEFAULTS = {"num_key_value_heads": 2, "partial_rotary_factor": 1.0}
 _EXPERT_DEFAULTS = {"num_experts": 512, "num_experts_per_tok": 10, "indexer_n_heads": 4}
 _READ_HERE = ("layer_types", "output_gate_type")  # where Qwen3.5 allows other values
 _HASH_CONSTANTS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
@@ -84,7 +84,7 @@ class _Stack:
         self._decoder, self._has_experts = blocks.decoder, has_experts
         self._hidden = blocks.decoder.config.hidden_size
         self._config = config = msgspec.convert(blocks.decoder.settings | settings, _Config)
-        blocks.delta_gate = activation_named(config.output_gate_type or settings["hidden_act"], "hidden_act")
+        blocks.delta_gate = config.output_gate_type or blocks.decoder.activation
         # The n-grams end at the text model's own token, whatever ends a reply.
         self._ends = (given.get("text_config") or given).get("eos_token_id")
         if config.indexer_budget % config.indexer_compress_ratio:
