@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.backends.cuda.test_refusals import open_cuda
 from tests.checkpoints.gguf.files import Type, convert, needs_llama_cpp, random_blocks, write
 from tests.checkpoints.gguf.test_architectures import assert_close
 from tests.models import recent
@@ -44,9 +45,20 @@ def bits(model):
     return logits_of(model.runner, TOKENS[:100], groups=model.groups).tobytes()
 
 
-def test_an_end_of_text_cuts_the_ngrams(original):
-    tokens = [2 if token % 4 == 0 else token for token in TOKENS[:48]]  # within the indexer's budget
-    check_logits(reference_of(original), original, tokens)
+def test_an_end_of_text_cuts_the_ngrams(folder):
+    """The indexer has no choice to make, so the bound is as tight as for any family."""
+    edit_config(folder, indexer_budget=1024)
+    check_logits(reference_of(folder), folder, [2 if token % 4 == 0 else token for token in TOKENS])
+
+
+def test_float32_weights_show_that_the_indexer_chooses_as_transformers_does(tmp_path):
+    """Attention is in the last layer, so a close choice that goes the other way changes only its token."""
+    kinds = ["linear_attention", "linear_attention", recent.FULL]
+    reference = recent.save(tmp_path, "qwen4", torch.float32, layer_types=kinds)
+    found = logits_of(load(tmp_path, threads=1))
+    exact = reference(torch.tensor([TOKENS])).logits[0].numpy()
+    errors = np.linalg.norm(found - exact, axis=1)
+    assert np.mean(errors > errors[:48].max()) < 0.15  # the first tokens see all keys
 
 
 def test_a_table_that_is_cut_short_in_use_is_an_error(folder):
@@ -100,9 +112,16 @@ def test_a_file_from_the_converter_gives_its_checkpoints_logits(tmp_path, model_
     recent.save(folder := tmp_path / "model", "qwen4_moe", torch.float32, **changes)
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copy(model_dir / name, folder)
-    unpublished = shutil.copytree(folder, tmp_path / "unpublished")
-    edit_config(folder, layer_types=recent.QWEN["layer_types"])  # the converter knows only these names
-    convert([folder, unpublished], "--outtype", "f32")
+    convert([folder], "--outtype", "f32")
     assert_close(*(logits_of(load(path, threads=1), TOKENS[:120]) for path in (f"{folder}.gguf", folder)))
-    with pytest.raises(StartupError, match="compress_ratios"):
-        load(f"{unpublished}.gguf")
+
+
+@pytest.mark.parametrize("algorithm", ["NEXTN", "EAGLE"])
+def test_its_multi_token_head_is_refused_by_name(original, algorithm):
+    with pytest.raises(StartupError, match="model_type 'qwen4_moe_text'"):
+        loaded(original, speculative_algorithm=algorithm)
+
+
+def test_cuda_refuses_it_by_the_name_of_an_op(original):
+    with pytest.raises(StartupError, match=r"--device cuda cannot run this model's \w+ op"):
+        load_model(EngineConfig(model_path=str(original)), print, opener=lambda _, graph: open_cuda(graph))

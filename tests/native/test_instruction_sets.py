@@ -21,7 +21,7 @@ RECORDED_BITS = {
     "6ee90fe4ec7f3890 3f10a1daf51e991f",
 }
 RECORDED_MEDLEY_BITS = {"cpu-1": "f1516d56d9bccadf db3bff11ffd48810 3be9ebff24566165 e7732a2f4a638cdd"}
-RECORDED_HYBRID_BITS = {"cpu-1": "0ab074b7b92889d0"}
+RECORDED_HYBRID_BITS = {"cpu-1": "3ca789eb2c0e07ee"}
 # A joined matrix, then each format that comes quantized. A new format adds its digest.
 RECORDED_CODED_BITS = {
     "cpu-1": "a86d7fd226a9b656 5fe40fb8a080828d 09a40c62bebc8f91 36f0f1bea0bf8bc0 1b0d64eb9f0eb38e "

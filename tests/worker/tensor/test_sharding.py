@@ -102,7 +102,9 @@ def check_shards(folder, quantization, size):
                 threads.submit(run, runner, own_deltas(backend.named, deltas)) for backend, runner in shards
             ]
         assert results[0].result() == expected
-    assert sum(runner.read_pages([0]).size for _, runner in shards) == whole.read_pages([0]).size
+    parts, page = [runner.read_pages([0]) for _, runner in shards], whole.read_pages([0])
+    assert np.array_equal(shards[0][0].layouts["full"].join(parts), page)
+    assert all(part.size < page.size for part in parts)
     for name, matrices in whole.matrices.items():
         shares = [sum(matrix.outputs for matrix in runner.matrices[name]) for _, runner in shards]
         assert sum(shares) == sum(matrix.outputs if matrix.outputs > 1 else size for matrix in matrices)

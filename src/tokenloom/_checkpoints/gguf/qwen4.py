@@ -12,6 +12,7 @@ from tokenloom._checkpoints.gguf.decoders import DECODERS
 
 _QWEN35 = DECODERS["qwen35moe"]
 _MIXER = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+_PUBLISHED_RATIO = 4
 _TABLE = "per_layer_token_embd"
 _NAMES = (
     {
@@ -38,10 +39,10 @@ _NAMES = (
 
 def _settings(keys: Keys) -> Settings:
     settings = _QWEN35.settings(keys)
-    by_layer = zip(keys.by_layer("attention.compress_ratios", Size), settings["layer_types"], strict=True)
+    by_layer = zip(keys.by_layer("attention.compress_ratios", Size, 0), settings["layer_types"], strict=True)
     ratios = {ratio for ratio, kind in by_layer if kind != "linear_attention"}
-    if len(ratios) != 1 or 0 in ratios:
-        keys.refuse("lacks a common attention.compress_ratios for its layers of attention")
+    if len(ratios) > 1:
+        keys.refuse("has attention.compress_ratios that differ between its layers of attention")
     return (
         settings
         | _ngrams(keys)
@@ -52,7 +53,8 @@ def _settings(keys: Keys) -> Settings:
             "indexer_n_heads": keys("attention.indexer.head_count"),
             "indexer_head_dim": keys("attention.indexer.key_length"),
             "indexer_budget": keys("attention.indexer.top_k"),
-            "indexer_compress_ratio": ratios.pop(),
+            # The converter writes zeros when it runs with a transformers that renames the layer types.
+            "indexer_compress_ratio": max(ratios, default=0) or _PUBLISHED_RATIO,
         }
     )
 

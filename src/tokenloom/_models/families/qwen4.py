@@ -130,7 +130,9 @@ class _Stack:
         x = Concatenate(tuple(self._normalized(f"{name}.hc_norm", streams)))
         sizes = {"input_mix_weight_down": rank} | ({} if is_last else {"block_inject_weight": count})
         parts = [stored.projection(part, size, x.width, False) for part, size in sizes.items()]
-        narrow, *scores = split(Scale(Linear("streams", x, parts), 1 / count), [*sizes.values()])
+        narrow, *scores = (
+            Scale(each, 1 / count) for each in split(Linear("streams", x, parts), [*sizes.values()])
+        )
         up = stored.projection("input_mix_weight_up", x.width, rank, False)
         gated = Multiply(x, Activate(Linear("streams", Activate(narrow, "silu"), [up]), "sigmoid"))
         return [Scale(reduce(Add, split(gated, [self._hidden] * count)), 1 / count), *scores]
