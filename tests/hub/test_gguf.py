@@ -64,6 +64,18 @@ def test_a_model_that_sees_brings_its_projector(hub, files, tmp_path):
     assert hub.downloads == ["mmproj-Seer-f16.gguf", "Seer-Q2_K.gguf"]
 
 
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_model_that_may_have_a_tower_brings_the_projector_that_is_named_after_none(
+    hub, files, tmp_path, lists_files
+):
+    metadata = {key.replace("llama.", "qwen3vl."): value for key, value in METADATA.items()}
+    metadata["general.architecture"] = "qwen3vl"
+    files["Seer-Q2_K.gguf"] = write(tmp_path / "seer.gguf", metadata, TENSORS).read_bytes()
+    hub.lists_files = lists_files
+    hub.resolve("owner/model:Seer-Q2_K.gguf")
+    assert hub.downloads == ["mmproj-F16.gguf", "Seer-Q2_K.gguf"]
+
+
 def test_a_split_set_comes_whole_from_one_commit(hub, files):
     hub.after_download = lambda: hub.push({})
     path = Path(hub.resolve("owner/model:Q8_0"))

@@ -7,6 +7,7 @@ import copy
 import io
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Self
 
@@ -49,6 +50,7 @@ class Checkpoint:
         self._prefix = ""
         self._entries: dict[str, tuple[_Entry, Path, int, str]] = {}
         self._gguf: dict[str, Tensor] = {}
+        self._added: dict[str, Tensor] = {}
         self._quantized: Matrices | None = None
         if is_gguf(source):
             self._gguf = _gguf_tensors(source, overlays)
@@ -66,6 +68,11 @@ class Checkpoint:
             self._quantized = Matrices(scheme, self._entries, self._field)
             if overlays and self._quantized.has_any():
                 _refuse_overlays(overlays, "a quantized model; update it from disk, with another checkpoint")
+
+    def add_tensors(self, tensors: dict[str, Tensor]) -> None:
+        """To a GGUF model, those of its `mmproj` file."""
+        self._gguf.update(tensors)
+        self._added.update(tensors)
 
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""
@@ -124,7 +131,8 @@ class Checkpoint:
         return Tensor(path, start + first, end - first, shape, dtype, f"{stamp} {name}")
 
     def floats(self, name: str, *shape: int) -> Floats:
-        return to_float32(self.tensor(name, *shape))
+        tensor = self.tensor(name, *shape)
+        return to_float32(tensor if shape else replace(tensor, shape=(1,))).reshape(shape)
 
     def vector(self, name: str, length: int) -> Floats:
         return self.floats(name, length)

@@ -19,6 +19,7 @@ from tokenloom._graph.weights import Dtype, is_float
 from tokenloom._protocol.errors import StartupError
 
 _OUTPUT_WEIGHTS = "lm_head.weight"
+_LIMITS = ("put_min", "put_max")  # of the inputs and outputs in Gemma 4's tower; infinity is no limit
 # The type of a value's bits, and the mask of its exponent, which is all ones only in NaN and infinity.
 _EXPONENTS = {"f32": ("<u4", 0x7F800000), "f16": ("<u2", 0x7C00), "bf16": ("<u2", 0x7F80)}
 _BLOCK_VALUES = 1 << 18  # so that temporaries stay in cache
@@ -35,7 +36,7 @@ class _Converted(Tensor):
             _rounded(as_floats(source[first : first + step], self.stored), self.dtype)
             for first in range(0, len(source), step)
         ]
-        return np.concatenate(blocks).reshape(self.shape[0], -1)
+        return np.concatenate(blocks).reshape(self.row_count, -1)
 
 
 class Revision(Checkpoint):
@@ -101,7 +102,7 @@ class Revision(Checkpoint):
                     f"The files in {self.folder} have changed since they were loaded: update from disk first."
                 )
         for name in sorted(fresh):
-            if not _is_finite(self._used[name]):
+            if not (name.endswith(_LIMITS) or _is_finite(self._used[name])):
                 raise StartupError(f"Tensor {name} holds a value that is NaN or infinite.")
         self._check_files_at_rest()
 
@@ -126,6 +127,7 @@ class Revision(Checkpoint):
 
     def _check_files_at_rest(self) -> None:
         again = Revision(self.folder, self.overlays)
+        again.add_tensors(self._added)
         for name, tensor in self._used.items():
             again.tensor(name, *tensor.shape)
         if again._stamp() != self._stamp():

@@ -21,8 +21,12 @@ class Tensor:
     dtype: Dtype
     identity: str
 
+    @property
+    def row_count(self) -> int:
+        return self.shape[0] if self.shape else 1
+
     def read(self) -> NDArray[np.uint8]:
-        return mapped(self.path, self.offset, self.size).reshape(self.shape[0], -1)
+        return mapped(self.path, self.offset, self.size).reshape(self.row_count, -1)
 
     def matrix(self) -> Self:
         """One row for each index of the first axis, as a convolution's kernels need."""

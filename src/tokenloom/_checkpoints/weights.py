@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,11 @@ def rows(weight: Weight, first: int, count: int) -> Weight:
     end = first + count
     identity = f"{weight.identity} [{first}:{end}]"
     return _Derived((count, *weight.shape[1:]), weight.dtype, identity, lambda: weight.read()[first:end])
+
+
+def reordered(weight: Weight, order: NDArray[np.intp]) -> Weight:
+    identity = f"{weight.identity} reordered {crc32(order.tobytes())}"
+    return _Derived(weight.shape, weight.dtype, identity, lambda: weight.read()[order])
 
 
 def transposed(weight: Weight) -> Weight:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tokenloom._backends.runner import Floats, Span
+from tokenloom._backends.runner import Span
 from tokenloom._executor.drafting.verification import DraftCheck
+from tokenloom._executor.prompt_extras import SpanInputs
 from tokenloom._executor.sequence import SequenceState
 from tokenloom._protocol.steps import Chunk
 
@@ -24,23 +25,20 @@ class Batch:
         chunk: Chunk,
         wanted: range,
         adapter: int = 0,
-        embeds: Floats | None = None,
+        inputs: SpanInputs | None = None,
         second_segment: int | None = None,
     ) -> None:
         """`wanted` are positions in the chunk's sequence. The other arguments are those of a `Span`."""
         offset = self.row_count - chunk.start
         self.wanted_rows += range(wanted.start + offset, wanted.stop + offset)
         # A runner takes a plain tuple in `Span`'s order, which is several times cheaper to make.
-        span: Any = (
-            chunk.tokens,
-            chunk.start,
-            chunk.pages,
-            embeds,
-            None,
-            adapter,
-            second_segment,
-            chunk.groups,
-        )
+        span: Any
+        rest = adapter, second_segment, chunk.groups
+        if inputs is None:
+            span = (chunk.tokens, chunk.start, chunk.pages, None, None, *rest)
+        else:
+            tokens, embeds, supplied, *of_images = inputs
+            span = (tokens, chunk.start, chunk.pages, embeds, supplied, *rest, *of_images)
         self.spans.append(span)
         self.row_count += len(chunk.tokens)
 
@@ -81,7 +79,7 @@ class GenerationBatch(Batch):
             self.first_rows[id] = row = self.row_count
             if id in checks:
                 for path, wanted in checks[id].paths:
-                    self.add(path, wanted, sequence.adapter)
+                    self._add_with_embeddings(sequence, path, wanted)
             elif sequence.embeddings is not None or end < sequence.length:
                 self._add_with_embeddings(sequence, chunk, range(sequence.length - 1, end))
                 if end < sequence.length:
@@ -104,8 +102,6 @@ class GenerationBatch(Batch):
             self._add_with_embeddings(sequence, chunk, range(first, end))
 
     def _add_with_embeddings(self, sequence: SequenceState, chunk: Chunk, wanted: range) -> None:
-        embeds = None
-        if sequence.embeddings is not None:
-            tokens, embeds = sequence.embeddings.inputs(chunk.tokens, chunk.start)
-            chunk = Chunk(chunk.id, tokens, chunk.start, chunk.pages, chunk.groups)
-        self.add(chunk, wanted, sequence.adapter, embeds)
+        embeddings = sequence.embeddings
+        inputs = None if embeddings is None else embeddings.inputs(chunk.tokens, chunk.start)
+        self.add(chunk, wanted, sequence.adapter, inputs)

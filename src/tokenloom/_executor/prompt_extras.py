@@ -1,10 +1,24 @@
 """What a request may add to the reading of its prompt: embeddings in, logprobs and states out."""
 
+from typing import NamedTuple
+
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Floats, Runner
 from tokenloom._executor.sampling.logprobs import PromptScorer
 from tokenloom._protocol.worker import Output, Submit
+
+
+class SpanInputs(NamedTuple):
+    """The fields of a chunk's `Span` that embeddings or images decide."""
+
+    tokens: list[int]
+    embeds: Floats | None = None
+    supplied: Floats | None = None
+    rope_positions: NDArray[np.int32] | None = None
+    rope_shift: int = 0
+    mutual_rows: int = 0
 
 
 class SuppliedEmbeddings:
@@ -13,13 +27,12 @@ class SuppliedEmbeddings:
     def __init__(self, data: bytes, prompt_length: int) -> None:
         self._rows: Floats = np.frombuffer(data, "<f4").reshape(prompt_length, -1).astype(np.float32)
 
-    def inputs(self, tokens: list[int], start: int) -> tuple[list[int], Floats | None]:
-        """A chunk's `Span.tokens` and `Span.embeds`."""
+    def inputs(self, tokens: list[int], start: int) -> SpanInputs:
         rows = self._rows[start : start + len(tokens)]
         if not len(rows):
-            return tokens, None
+            return SpanInputs(tokens)
         # The scheduler's tokens for these positions are cache keys, not ids.
-        return [0] * len(rows) + tokens[len(rows) :], rows
+        return SpanInputs([0] * len(rows) + tokens[len(rows) :], rows)
 
 
 class PromptReadout:

@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from tokenloom._checkpoints.gguf.architectures import architecture_of, tensor_names
@@ -11,6 +12,7 @@ from tokenloom._checkpoints.gguf.header import MAX_HEADER_BYTES, WIDENED_BITS, p
 from tokenloom._checkpoints.gguf.model import SPLIT_ENDING, GgufModel, Part, open_gguf, part_names
 from tokenloom._checkpoints.gguf.projector import may_see, projector_name
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
+from tokenloom._checkpoints.gguf.towers import USUAL_NAMES, may_have_tower, tower_name
 from tokenloom._hub.repository import Repository
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
@@ -50,7 +52,7 @@ def _download(repository: Repository, hub_id: str, name: str, needs_tokenizer: b
     model = GgufModel(_remote_part(repository, hub_id, part) for part in parts)
     _check(model, needs_tokenizer)
     # A projector comes first, so that a cache which has the model has it too.
-    names = [*(_projector(repository, name) if may_see(model) else []), *parts]
+    names = [*_projector(repository, name, model), *parts]
     paths = {}
     for number, each in enumerate(names, 1):
         print(f"Downloading {each} ({number} of {len(names)})", file=sys.stderr, flush=True)
@@ -86,11 +88,14 @@ def _remote_part(repository: Repository, hub_id: str, name: str) -> Part:
         return Part(Path(hub_id, name), parse_header(read, size, f"{hub_id}/{name}"))
 
 
-def _projector(repository: Repository, name: str) -> list[str]:
-    path = PurePosixPath(name)
-    beside = [each.name for each in map(PurePosixPath, repository.list_files()) if each.parent == path.parent]
-    projector = str(path.with_name(projector_name(name, beside) or f"mmproj-{_stem(name)}.gguf"))
-    return [projector] if repository.has(projector) else []
+def _projector(repository: Repository, name: str, model: GgufModel) -> list[str]:
+    if not ((has_tower := may_have_tower(model)) or may_see(model)):
+        return []
+    path, listed = PurePosixPath(name), list(map(PurePosixPath, repository.list_files()))
+    beside = [each.name for each in listed if each.parent == path.parent]
+    guesses = [(tower_name if has_tower else projector_name)(name, beside) or f"mmproj-{_stem(name)}.gguf"]
+    guesses += USUAL_NAMES if has_tower and not listed else ()
+    return list(islice(filter(repository.has, (str(path.with_name(guess)) for guess in guesses)), 1))
 
 
 def _find(repository: Repository, hub_id: str, label: str) -> str:

@@ -17,12 +17,14 @@ from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_json, read_text
 from tokenloom._graph.graph import Graph
 from tokenloom._models.budget import Budget, PoolSize
-from tokenloom._models.model import Model, Settings, TileEncoder, describe_model
+from tokenloom._models.model import Model, Settings, describe_model
+from tokenloom._models.towers.opening import open_tower
+from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import EngineConfig, Quantization
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.images import Tiling
+from tokenloom._protocol.images import ImageFormat
 from tokenloom._protocol.model_types import CLASSIFIER, FAMILIES, check_servable
 
 if TYPE_CHECKING:
@@ -66,14 +68,15 @@ class LoadedModel:
     takes_embeds: bool
     eagle_head: LoadedHead | None = None
     pooler: "LoadedPooler | None" = None
-    vision: TileEncoder | None = None
+    vision: Tower | None = None
+    image_refusal: str = ""  # why there is no tower, if the family has one
 
     @property
     def page_count(self) -> int:
         return self.pool.pages
 
     @property
-    def image_tiling(self) -> Tiling | None:
+    def image_tiling(self) -> ImageFormat | None:
         return self.vision.tiling if self.vision else None
 
 
@@ -107,7 +110,11 @@ def load_model(
     backends = [backend]
     if head_graph:
         backends.append(backend.companion(head_graph, _draft_quantization(config)))
-    vision = model.vision(backend, folder) if model.vision and not pooled else None
+    vision, image_refusal = (
+        (None, "")
+        if is_draft
+        else open_tower(config, settings, checkpoint, None if pooled else model, backend)
+    )
     backends += vision.backends if vision else ()
 
     context_length = config.context_length or (
@@ -150,6 +157,7 @@ def load_model(
         takes_embeds=model.takes_embeds,
         pooler=pooler,
         vision=vision,
+        image_refusal=image_refusal,
         eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,
     )
 

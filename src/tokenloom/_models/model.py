@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,9 +19,9 @@ from tokenloom._backends.backend import Backend
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import Activation, Embed, Linear, Norm, Normalize, Op, Projection
-from tokenloom._graph.weights import Floats, Weight, rows_to_float32
+from tokenloom._graph.weights import Weight, rows_to_float32
+from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.images import Tiling
 from tokenloom._protocol.model_types import FAMILIES
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -51,15 +51,15 @@ class Stage(NamedTuple):
     norm: Norm | None = None  # comes last
 
 
-class TileEncoder(Protocol):
-    tiling: Tiling
-    backends: Sequence[Backend]
+class TowerSource(NamedTuple):
+    """A tower's settings and tensors, which are the checkpoint's own or those of an `mmproj` file."""
 
-    def load(self) -> None:
-        """Call it after the decoder is loaded."""
-
-    def encode(self, tile: NDArray[np.uint8]) -> Floats:
-        """The embeddings of the tile's positions in a prompt, from its rows of RGB pixels."""
+    settings: Settings  # config.json
+    processor: Settings  # preprocessor_config.json
+    checkpoint: Checkpoint
+    text: "Model"
+    decoder: Backend
+    most_tokens: int | None  # --image-max-tokens
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ class Model:
     longest_context_reason: str = ""  # why the context cannot grow, if it is not for lack of positions
     has_segments: bool = False
     classifier: Callable[[int], list[Stage]] | None = None  # an encoder's, for a number of labels
-    vision: Callable[[Backend, Path], TileEncoder] | None = None  # opens companions of the decoder
+    vision: Callable[[Backend, Path], Tower] | None = None  # opens a tower that the model cannot do without
+    optional_tower: Callable[[TowerSource], Tower] | None = None  # if this fails, the text is still served
     classifier_pooling: Literal["cls", "mean", "lasttoken"] = "lasttoken"
     is_causal: bool = True
     takes_embeds: bool = True  # not if the layers read the tokens' ids as well

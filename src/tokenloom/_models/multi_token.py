@@ -55,6 +55,7 @@ class MultiTokenHead:
         refuse_options(settings, "mtp_use_dedicated_embeddings")
         blocks = Blocks(settings, target.checkpoint, has_experts=_HAS_EXPERTS[kind])
         blocks.decoder.tensors = tensors
+        blocks.use_rope_axes()
         return blocks
 
     def _refuse(self, reason: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """Rotary position frequencies, from a config in either spelling that transformers has used."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +11,7 @@ from tokenloom._protocol.errors import StartupError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Length = Annotated[float, msgspec.Meta(gt=1)]
+_Sections = Annotated[list[int], msgspec.Meta(min_length=3)]
 
 _SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 # These would change the rotation in ways that are not implemented.
@@ -139,6 +141,23 @@ def read_rope(config: dict[str, Any]) -> RopeSettings:
     )
     merged = {name: value for layer in layers for name, value in layer.items() if value is not None}
     return msgspec.convert(merged, RopeSettings)
+
+
+def read_text_rope(config: dict[str, Any]) -> RopeSettings:
+    """A text token has the same position on all three of M-RoPE's axes, so their sections do not matter."""
+    plain = {}
+    for name in "rope_scaling", "rope_parameters":
+        given = msgspec.convert(config.get(name) or {}, dict[str, Any])
+        plain[name] = {key: value for key, value in given.items() if key != "mrope_section"}
+    return read_rope(config | plain)
+
+
+def with_axes(rope: Rope, config: dict[str, Any], usual_sections: list[int]) -> Rope:
+    """Interleaved M-RoPE: an image's time, line and column take turns, each for as long as its section."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    sections = msgspec.convert(given.get("mrope_section") or usual_sections, _Sections)
+    indices = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in indices))
 
 
 def read_layer_rope(config: dict[str, Any], layer_type: str) -> RopeSettings:

@@ -1,19 +1,22 @@
 """Images on their way from a caller to a worker."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import msgspec
 
 IMAGE_TOKEN = "<image>"
-"""Marks where an image goes in a prompt, and then each position that its features fill."""
+"""With a `Tiling`, marks where an image goes in a prompt, and then each position that its features fill."""
+
+Size = tuple[int, int]  # width and height, in pixels or in tokens
 
 
 class ImageInput(msgspec.Struct):
     source: Any  # a URL, base64 or a path; from `Engine` also a file's bytes or a Pillow image
-    low_detail: bool = False  # one tile, whatever the size
+    low_detail: bool = False  # one small tile, whatever the size
 
 
-class Tiling(msgspec.Struct, frozen=True, kw_only=True):
+class Tiling(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """How a model wants its images: as square tiles of 8-bit RGB, each of which fills a run of positions."""
 
     token_id: int
@@ -24,8 +27,39 @@ class Tiling(msgspec.Struct, frozen=True, kw_only=True):
     resample: int  # Pillow's number for the filter
 
     @property
-    def tile_bytes(self) -> int:
-        return 3 * self.tile_edge**2
+    def grid(self) -> Size:
+        side = math.isqrt(self.tile_tokens)
+        return side, side
+
+    def pixels_of(self, grid: Size) -> Size | None:
+        """The size of a tile with so many tokens across and down, if there can be one."""
+        return (self.tile_edge, self.tile_edge) if grid == self.grid else None
+
+
+class Scaling(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """How a model wants its images: each scaled to one tile of 8-bit RGB, with a token for each cell."""
+
+    # `nearest` keeps the size as far as the limits allow, `largest` fills the upper one, and `square` does so
+    # without regard to the image's shape.
+    rule: Literal["nearest", "largest", "square"]
+    cell_edge: int
+    least_pixels: int = 0
+    most_pixels: int
+    low_detail_pixels: int  # the upper limit for `ImageInput.low_detail`
+    resample: int
+    token_id: int
+    opener_id: int
+    closer_id: int
+    mark_id: int  # stands for an image in a prompt
+    adds_ends: bool  # whether the mark also stands for the opener and the closer
+    margin: str = ""  # goes on both sides of the mark
+    is_mutual: bool = False  # an image's tokens all see each other
+
+    def pixels_of(self, grid: Size) -> Size | None:
+        return (grid[0] * self.cell_edge, grid[1] * self.cell_edge) if min(grid) > 0 else None
+
+
+ImageFormat = Tiling | Scaling
 
 
 class SharedFile(msgspec.Struct, frozen=True):
@@ -41,9 +75,15 @@ class Tiles(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     starts: list[int]  # each tile's first position in the prompt, ascending
     digests: list[bytes]  # of each tile's pixels
-    tile_tokens: int
+    grids: list[Size]  # each tile's tokens, across and down
+    are_mutual: bool = False  # a tile's tokens all see each other, so no chunk may end among them
     pixels: bytes | None = None
     shared: SharedFile | None = None
+
+    def runs(self) -> list[range]:
+        """Each tile's positions."""
+        places = zip(self.starts, self.grids, strict=True)
+        return [range(start, start + across * down) for start, (across, down) in places]
 
     def inline(self) -> "Tiles":
         """For a worker on another machine. Call it in the serving process, while the request runs."""

@@ -19,6 +19,8 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", "qwen:describe_qwen2"),
     "qwen3": Family("Qwen3ForCausalLM", "qwen:describe_qwen3"),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen:describe_qwen3_moe"),
+    "qwen3_vl": Family("Qwen3VLForConditionalGeneration", "qwen3_vl:describe"),
+    "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", "qwen3_vl:describe_moe"),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", "qwen3_5:describe"),
     "qwen3_5": Family("Qwen3_5ForConditionalGeneration", "qwen3_5:describe"),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", "qwen3_5:describe_moe"),

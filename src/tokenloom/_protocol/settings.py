@@ -24,6 +24,7 @@ DEFAULT_LONG_PARTIAL_PREFILLS = 1
 DEFAULT_LONG_PROMPT_TOKENS = 512
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_DISAGGREGATION_SECONDS = 60.0
+DEFAULT_IMAGE_TOKENS = 1024  # of Qwen, whose own limit is far higher
 DEFAULT_HICACHE_RATIO = 2
 DEFAULT_HICACHE_STORAGE_GB = 16
 
@@ -188,6 +189,17 @@ class Settings(_Base, frozen=True, kw_only=True):
         None, "save recent and running requests here after a crash", "FOLDER", is_path=True, replayed=False
     )
 
+    mmproj: str | None = _images(
+        None, "the GGUF file of the vision tower", "FILE", unset="the one beside the model", is_path=True
+    )
+    image_max_tokens: int | None = _images(
+        None,
+        "the most tokens that an image is scaled to; 0 loads no tower",
+        unset=f"the checkpoint's, up to {DEFAULT_IMAGE_TOKENS} for Qwen",
+        bounds={"ge": 0, "le": 16384},
+        parse="integer",
+        replayed=True,
+    )
     allowed_media_domains: tuple[str, ...] = _images((), "hosts that image URLs may name", "HOST[:PORT]")
     allowed_local_media_path: str | None = _images(
         None, "where requests may read images", "FOLDER", is_path=True

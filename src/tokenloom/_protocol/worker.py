@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenloom._protocol.images import Tiles, Tiling
+from tokenloom._protocol.images import ImageFormat, Tiles
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
 from tokenloom._protocol.sampling import SamplerOptions
@@ -170,7 +170,8 @@ class Ready(_Message, kw_only=True):
     logit_processors: list[str] = []
     takes_embeds: bool = True
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text
-    image_tiling: Tiling | None = None  # if the model takes images
+    image_tiling: ImageFormat | None = None  # if the model takes images
+    image_refusal: str = ""  # why it takes none, if its family does
     bootstrap_port: int | None = None  # where a prefill worker listens
 
 

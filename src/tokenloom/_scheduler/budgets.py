@@ -56,11 +56,14 @@ class PromptBudget:
         for index, sequence in enumerate(self._sharing):
             share, extra = divmod(self._left, len(self._sharing))
             self._counts[sequence] = min(share + (index < extra), sequence.readable)
-        in_tiles = [
-            s for s, count in self._counts.items() if count and s.tiles and s.tiles.covers(s.computed)
-        ]
-        for sequence in sorted(in_tiles, key=lambda sequence: sequence.arrival)[1:]:
-            self._counts[sequence] = 0  # a step encodes one tile at most
+        tile_is_taken = False  # a step encodes one at most
+        for sequence in sorted((s for s in self._counts if s.tiles), key=lambda sequence: sequence.arrival):
+            count, tiles = self._counts[sequence], sequence.tiles
+            if count and tiles and (left := tiles.left_at(sequence.computed)):
+                # A chunk may start among tokens that see each other, since the cached ones have seen the
+                # rest. It may not end there, whatever the budget.
+                self._counts[sequence] = 0 if tile_is_taken else max(count, min(left, tiles.longest_uncut))
+                tile_is_taken = True
         return [(sequence, count) for sequence, count in self._counts.items() if count]
 
     def _shares(self, sequence: Sequence) -> bool:

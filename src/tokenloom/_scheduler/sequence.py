@@ -15,15 +15,17 @@ from tokenloom._scheduler.cache.prefix_cache import Node
 class TileRuns:
     """Where a prompt's image tiles lie. One costs as much as hundreds of tokens, so a step has one."""
 
-    __slots__ = ("_length", "_starts")
+    __slots__ = ("_ends", "_starts", "longest_uncut")
 
     def __init__(self, tiles: Tiles) -> None:
-        self._starts = tiles.starts
-        self._length = tiles.tile_tokens
+        runs = tiles.runs()
+        self._starts, self._ends = tiles.starts, [run.stop for run in runs]
+        self.longest_uncut = max(map(len, runs)) if tiles.are_mutual else 0  # a chunk must take so many
 
-    def covers(self, position: int) -> bool:
+    def left_at(self, position: int) -> int:
+        """How many of a tile's positions there are from this one on. 0 if it is in none."""
         index = bisect_right(self._starts, position)
-        return index > 0 and position < self._starts[index - 1] + self._length
+        return max(self._ends[index - 1] - position, 0) if index else 0
 
     def next_start(self, position: int, default: int) -> int:
         index = bisect_right(self._starts, position)
@@ -33,8 +35,8 @@ class TileRuns:
 def _keys_with_tiles(prompt: list[int], tiles: Tiles) -> list[int]:
     """All images have the same ids, so a negative digest of its pixels stands for each tile's."""
     keys = list(prompt)
-    for start, digest in zip(tiles.starts, tiles.digests, strict=True):
-        keys[start : start + tiles.tile_tokens] = [~int.from_bytes(digest)] * tiles.tile_tokens
+    for run, digest in zip(tiles.runs(), tiles.digests, strict=True):
+        keys[run.start : run.stop] = [~int.from_bytes(digest)] * len(run)
     return keys
 
 

@@ -137,4 +137,5 @@ def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, proc
         takes_embeds=model.takes_embeds,
         pooler=model.pooler.info if model.pooler else None,
         image_tiling=model.image_tiling,
+        image_refusal=model.image_refusal,
     )

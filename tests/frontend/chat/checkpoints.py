@@ -120,7 +120,9 @@ def make_checkpoint(
 def open_chat(folder: Path, image_tiling: object = None, model_type: str = "llama", **settings: Any) -> Chat:
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(folder), **settings),
-        info=SimpleNamespace(context_length=512, image_tiling=image_tiling, model_type=model_type),
+        info=SimpleNamespace(
+            context_length=512, image_tiling=image_tiling, image_refusal="", model_type=model_type
+        ),
         tokenizer=Tokenizer(folder),
         require_generation=lambda: None,
     )

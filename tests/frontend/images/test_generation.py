@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 
 from tests.frontend.chat.checkpoints import conversation, open_chat
-from tests.frontend.images.pictures import TILE_TOKENS, data_url, noise, reference_inputs, saved, user
+from tests.frontend.images.pictures import EDGE, TILE_TOKENS, data_url, noise, reference_inputs, saved, user
 from tests.support import copy_model
 from tokenloom import Engine, RequestError, StartupError
+from tokenloom._models.image_settings import read_image_settings
 from tokenloom._protocol.generation import GenerationRequest
 
 PARTS = (noise(100, 60, 1), "What differs between this and ", noise(40, 90, 2), noise(9, 9, 3), "?")
@@ -90,13 +91,14 @@ def test_images_stand_in_any_turn_and_in_any_template(tiny, tmp_path):
         "{% if p.type == 'image' %}<image>{% elif p.type == 'text' %}[{{ p.text }}]{% endif %}"
         "{% endfor %}{% endfor %}"
     )
+    tiling = read_image_settings(tiny.folder).tiling(49190, EDGE, TILE_TOKENS)
     strings_only = "{% for m in messages %}{{ m.content + '|' }}{% endfor %}"
     for index, (template, expected) in enumerate(
         [(parts_only, "<image>[Hi][Red.][And ]<image>"), (strings_only, "<image>\nHi|Red.|And \n<image>|")]
     ):
         older = json.dumps({"chat_template": template}).encode()
         files = {"chat_template.jinja": None, "chat_template.json": older}
-        chat = open_chat(copy_model(tiny.folder, tmp_path / str(index), files), image_tiling=object())
+        chat = open_chat(copy_model(tiny.folder, tmp_path / str(index), files), image_tiling=tiling)
         request = chat.prepare(conversation(*turns), GenerationRequest()).request
         assert request.text == expected
         assert [image.source for image in request.images] == [data_url(RED), data_url(BLUE)]

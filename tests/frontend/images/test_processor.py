@@ -35,7 +35,7 @@ def assert_same_as_transformers(tiny, folder, size, edge, low_detail=False):
     settings = read_image_settings(folder)
     settings.image_seq_len = None
     layout = Layout(size, settings.tiling(0, edge, processor.image_seq_len), low_detail)
-    tiles = np.frombuffer(b"".join(layout.tiles(picture)), np.uint8).reshape(layout.tile_count, edge, edge, 3)
+    tiles = np.frombuffer(b"".join(layout.tiles(picture)), np.uint8).reshape(len(layout.grids), edge, edge, 3)
     values = np.stack([levels[tiles[..., channel]] for channel, levels in enumerate(settings.levels())], 1)
     np.testing.assert_array_equal(values, expected["pixel_values"][0])
     assert layout.text() == processor.replace_image_token(expected, 0)

@@ -1,6 +1,6 @@
 """Which tiles a worker encodes, and when."""
 
-from types import SimpleNamespace
+import copy
 
 import pytest
 
@@ -28,9 +28,9 @@ def start(model, pages=64, **settings):
         return model.vision.encode(tile)
 
     harness = Harness(model.runner, model.vocab_size, pages, **settings)
-    harness.stepper._executor._images = ImageReader(
-        SimpleNamespace(tiling=model.vision.tiling, encode=encode)
-    )
+    tower = copy.copy(model.vision)
+    tower.encode = encode
+    harness.stepper._executor._images = ImageReader(tower)
     return harness, encoded
 
 
@@ -43,7 +43,7 @@ def prompt_with(*seeds):
     tiles = Tiles(
         starts=list(range(2, len(prompt), TILE_TOKENS + 2)),
         digests=[bytes([seed]) for seed in seeds],
-        tile_tokens=TILE_TOKENS,
+        grids=[(4, 4)] * len(seeds),
         pixels=b"".join(map(tile, seeds)),
     )
     return {"prompt": prompt, "tiles": tiles}

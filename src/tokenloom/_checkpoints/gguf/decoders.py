@@ -162,12 +162,26 @@ def _qwen3_moe(keys: Keys) -> Settings:
     return llama_settings(keys) | _experts(keys)
 
 
+def _with_sections(keys: Keys) -> Settings:
+    """Llama's settings, and how many of the rope's frequencies follow each axis of an image."""
+    settings, sections = llama_settings(keys), keys("rope.dimension_sections", list[Size], [])
+    return settings | {"rope_scaling": (settings["rope_scaling"] or {}) | {"mrope_section": sections}}
+
+
+def _qwen3_vl(keys: Keys) -> Settings:
+    return _with_sections(keys) | {"num_deepstack_layers": keys("n_deepstack_layers", Size, 0)}
+
+
+def _qwen3_vl_moe(keys: Keys) -> Settings:
+    return _qwen3_vl(keys) | _experts(keys)
+
+
 def _qwen35(keys: Keys) -> Settings:
     value_heads = keys("ssm.time_step_rank")
     recurs = [keys.has_tensor(f"blk.{index}.ssm_a") for index in range(keys.layer_count)]
     if any(keys.has_tensor(f"blk.{index}.attn_qkv.weight") and not each for index, each in enumerate(recurs)):
         keys.refuse("has a fused attn_qkv in a layer of full attention")
-    return llama_settings(keys) | {
+    return _with_sections(keys) | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurs],
         "linear_conv_kernel_dim": keys("ssm.conv_kernel"),
         "linear_key_head_dim": keys("ssm.state_size"),
@@ -224,6 +238,7 @@ def _gemma4(keys: Keys) -> Settings:
     )
     first_global = slides.index(False) if False in slides else 0
     has_experts = keys.has_tensor("blk.0.ffn_gate_inp.weight")
+    own_inputs = keys("embedding_length_per_layer_input", Size, 0)
     return {
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
@@ -241,7 +256,9 @@ def _gemma4(keys: Keys) -> Settings:
             keys.has_tensor(f"blk.{first_global}.attn_{name}.weight") for name in ("v", "qkv")
         ),
         "num_kv_shared_layers": keys("attention.shared_kv_layers", Size, 0),
-        "hidden_size_per_layer_input": keys("embedding_length_per_layer_input", Size, 0),
+        "hidden_size_per_layer_input": own_inputs,
+        # The file does not say. Of the published models, only the E ones read an image causally.
+        "use_bidirectional_attention": None if own_inputs else "vision",
         "vocab_size_per_layer_input": row_count(keys.model, "token_embd.weight"),
         "final_logit_softcapping": keys("final_logit_softcapping", float, 0.0) or None,
         "rope_parameters": {
@@ -349,6 +366,8 @@ DECODERS = {
     "qwen2": Architecture("qwen2", LLAMA, llama_settings, biased=(*QKV, *MLP)),
     "qwen3": Architecture("qwen3", LLAMA | HEAD_NORMS | {"cls.output": "score"}, llama_settings),
     "qwen3moe": Architecture("qwen3_moe", LLAMA | HEAD_NORMS | EXPERTS, _qwen3_moe),
+    "qwen3vl": Architecture("qwen3_vl", LLAMA | HEAD_NORMS, _qwen3_vl),
+    "qwen3vlmoe": Architecture("qwen3_vl_moe", LLAMA | HEAD_NORMS | EXPERTS, _qwen3_vl_moe),
     "qwen35": Architecture("qwen3_5_text", _QWEN35, _qwen35, shifts_norms=True, biased=_GATED_ATTENTION),
     "qwen35moe": Architecture(
         "qwen3_5_moe_text", _QWEN35 | _QWEN35_EXPERTS, _qwen35_moe, shifts_norms=True, biased=_GATED_ATTENTION

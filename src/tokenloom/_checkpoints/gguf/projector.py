@@ -10,15 +10,17 @@ from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
 from tokenloom._protocol.errors import StartupError
 
 _TOWER = "model.vision_model"
-_NAMES = {
-    "mm.model.fc": "model.connector.modality_projection.proj",
-    "v.patch_embd": f"{_TOWER}.embeddings.patch_embedding",
-    "v.position_embd": f"{_TOWER}.embeddings.position_embedding",
-    "v.post_ln": f"{_TOWER}.post_layernorm",
+SIGLIP_NAMES = {
+    "v.patch_embd": "embeddings.patch_embedding",
+    "v.position_embd": "embeddings.position_embedding",
+    "v.post_ln": "post_layernorm",
 }
-_LAYER_NAMES = {f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")} | {
+SIGLIP_LAYER = {f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")} | {
     "ln1": "layer_norm1",
     "ln2": "layer_norm2",
+}
+_NAMES = {theirs: f"{_TOWER}.{ours}" for theirs, ours in SIGLIP_NAMES.items()} | {
+    "mm.model.fc": "model.connector.modality_projection.proj"
 }
 _SETTINGS = {
     "hidden_size": "embedding_length",
@@ -53,8 +55,7 @@ def projector_names(projector: GgufModel) -> dict[str, str]:
     """transformers' name for each tensor."""
     if (kind := projector.get("clip.projector_type", str, "none")) != "idefics3":
         raise StartupError(f"The projector_type {kind[:80]!r} of {projector.path} is not supported.")
-    up, down = _mlp_names(projector)
-    layer_names, names = _LAYER_NAMES | {up: "mlp.fc1", down: "mlp.fc2"}, {}
+    layer_names, names = SIGLIP_LAYER | mlp_names(projector), {}
     for name in projector.tensors:
         stem, _, ending = name.rpartition(".")
         layer = re.fullmatch(r"v\.blk\.([0-9]+)\.(\w+)", stem)
@@ -73,9 +74,7 @@ def vision_files(text: dict[str, Any], image_token: int, projector: GgufModel) -
     def get(key: str, kind: Any = int, *default: Any) -> Any:
         return projector.get(f"clip.vision.{key}", kind, *default)
 
-    tower = {name: get(key) for name, key in _SETTINGS.items()}
-    tower["intermediate_size"] = projector.shape(f"v.blk.0.{_mlp_names(projector)[0]}.weight")[0]
-    tower["layer_norm_eps"] = get("attention.layer_norm_epsilon", float)
+    tower = siglip_of(projector)
     return {
         "config.json": {
             "model_type": "idefics3",
@@ -95,7 +94,17 @@ def vision_files(text: dict[str, Any], image_token: int, projector: GgufModel) -
     }
 
 
-def _mlp_names(projector: GgufModel) -> tuple[str, str]:
-    """Of the first matrix and the second. Early converters had them the wrong way round."""
+def siglip_of(projector: GgufModel) -> dict[str, Any]:
+    """Its vision_config."""
+    first = next(iter(mlp_names(projector)))
+    return {name: projector.get(f"clip.vision.{key}", int) for name, key in _SETTINGS.items()} | {
+        "intermediate_size": projector.shape(f"v.blk.0.{first}.weight")[0],
+        "layer_norm_eps": projector.get("clip.vision.attention.layer_norm_epsilon", float),
+    }
+
+
+def mlp_names(projector: GgufModel) -> dict[str, str]:
+    """Of SigLIP's first matrix and its second. Early converters had them the wrong way round."""
     shape = projector.shape("v.blk.0.ffn_up.weight")
-    return ("ffn_down", "ffn_up") if shape[0] < shape[-1] else ("ffn_up", "ffn_down")
+    first, second = ("ffn_down", "ffn_up") if shape[0] < shape[-1] else ("ffn_up", "ffn_down")
+    return {first: "mlp.fc1", second: "mlp.fc2"}

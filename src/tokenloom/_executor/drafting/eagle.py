@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Runner, Span
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
+from tokenloom._executor.image_features import RopePlaces
 from tokenloom._models.loader import LoadedModel
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.worker import Submit
@@ -148,12 +149,17 @@ class EagleDrafter:
         self._token_ids = target.eagle_head.token_ids
         self._vocab_size = target.vocab_size
         self._pages = HeadPages(self._head, target.pool.blocks)
+        self._has_rope_axes = target.vision is not None and target.vision.has_rope_axes
+        self._places: dict[int, RopePlaces] = {}  # of the requests whose images move their positions
 
     def add(self, request: Submit) -> None:
         """A request gets pages with its first draft."""
+        if request.tiles is not None and self._has_rope_axes:
+            self._places[request.id] = RopePlaces(request.tiles)
 
     def remove(self, sequence_id: int, tokens: list[int]) -> None:
         self._pages.release(sequence_id)
+        self._places.pop(sequence_id, None)
 
     def flush(self) -> None:
         """Nothing outlives a request."""
@@ -190,7 +196,7 @@ class EagleDrafter:
 
         def span(start: int, end: int) -> Span:
             features = self._target.retained(request.pages, start, end - start)
-            return Span(request.tokens[start + 1 : end + 1], start, cache.pages, None, features)
+            return self._span(request, request.tokens[start + 1 : end + 1], start, cache.pages, features)
 
         end = len(request.tokens) - 1
         start, cache.filled = min(cache.filled, end - 1), end
@@ -199,6 +205,13 @@ class EagleDrafter:
             self._head.forward([span(start, stop)], [])
             start = stop
         return span(start, end)
+
+    def _span(
+        self, request: DraftRequest, tokens: list[int], start: int, pages: list[int], rows: Floats
+    ) -> Span:
+        places = self._places.get(request.id)
+        positions, shift = places.of(start, len(tokens)) if places else (None, 0)
+        return Span(tokens, start, pages, None, rows, rope_positions=positions, rope_shift=shift)
 
     def _guess(self, branches: list[_Branch], depth: int) -> None:
         """Give each branch its children. They are drawn with the target's own randomness."""
@@ -249,7 +262,7 @@ class EagleDrafter:
                 # One child goes on in its parent's pages, so a chain copies nothing.
                 inherited = branches[row].span.pages
                 if pages := self._pages.fork(inherited, position) if row in continued else inherited:
-                    span = Span([token], position, pages, None, states[row : row + 1])
+                    span = self._span(request, [token], position, pages, states[row : row + 1])
                     children.append(_Branch(request, tree, node, span))
                 continued.add(row)
         return children

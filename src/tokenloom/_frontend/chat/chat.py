@@ -14,6 +14,7 @@ from tokenloom._frontend.chat.reply_parser import MarkerRemover, Markers, Reason
 from tokenloom._frontend.chat.template import Template, checkpoint_templates, override_templates
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.images.marks import marks_of
 from tokenloom._frontend.requests.schemas import parse_schema
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
@@ -35,8 +36,8 @@ class Chat:
         self._require_generation = frontend.require_generation
         self._tokenizer = tokenizer
         self._context_length = frontend.info.context_length
-        self._takes_images = frontend.info.image_tiling is not None
-        texts = checkpoint_templates(tokenizer.folder, tokenizer.config, self._takes_images)
+        self._marks = marks_of(frontend.info, tokenizer)
+        texts = checkpoint_templates(tokenizer.folder, tokenizer.config, not isinstance(self._marks, str))
         if config.chat_template is not None:
             texts = override_templates(config.chat_template, texts)
         named_tokens = tokenizer.named_tokens()
@@ -60,12 +61,13 @@ class Chat:
             if len(entries) > self._context_length:  # each takes a token, and rendering them stalls others
                 message = f"{len(entries)} {param} cannot fit a context of {self._context_length} tokens."
                 raise RequestError(message, param=param)
-        conversation.check_images(self._takes_images)
+        conversation.check_images(self._marks)
         wants_tools = conversation.tools and conversation.tool_choice != "none"
         name = "tool_use" if wants_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError("This model has no default chat template: give one with --chat-template.")
-        return write_prompt(conversation, self._templates[name], self._tool_format)
+        image_mark = "" if isinstance(self._marks, str) else self._marks.in_chat
+        return write_prompt(conversation, self._templates[name], self._tool_format, image_mark)
 
     def effort_variables(self, effort: str) -> dict[str, object]:
         """OpenAI's `reasoning_effort` in the template's own terms. Raises RequestError if it has none."""

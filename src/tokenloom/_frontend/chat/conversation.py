@@ -1,15 +1,13 @@
 """What a caller says about a chat, in the shapes of OpenAI's API."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, TypedDict
 
 import msgspec
 
+from tokenloom._frontend.images.marks import Marks
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import ImageInput
-
-_LAYOUT_TOKEN = re.compile(r"<(image|fake_token_around_image|global-img|row_\d_col_\d)>")
 
 
 class ImageUrl(msgspec.Struct):
@@ -111,16 +109,18 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             raise RequestError("tool_choice is 'required', but there are no tools.", param="tool_choice")
         return [] if self.tool_choice == "none" else list(functions.values())
 
-    def check_images(self, model_takes_images: bool) -> None:
-        for part in self.parts():
-            if part.type == "image_url":
-                if not model_takes_images:
-                    raise RequestError("This model takes no images: leave out image_url.", param="messages")
-                if part.image_url is None:
-                    raise RequestError(
-                        "A content part of type 'image_url' has no image_url.", param="messages"
-                    )
-            elif model_takes_images and (token := _LAYOUT_TOKEN.search(part.text or part.refusal or "")):
+    def check_images(self, marks: Marks | str) -> None:
+        """`marks` are what `marks_of` gives."""
+        images = [part for part in self.parts() if part.type == "image_url"]
+        if isinstance(marks, str):
+            if images:
+                message = f"This model takes no images: leave out image_url. {marks}"
+                raise RequestError(message.rstrip(), param="messages")
+            return
+        if any(part.image_url is None for part in images):
+            raise RequestError("A content part of type 'image_url' has no image_url.", param="messages")
+        for part in self.parts() if images or marks.are_always_reserved else ():
+            if token := marks.reserved.search(part.text or part.refusal or ""):
                 message = f"A message's text holds {token[0]}, which this model reserves for image_url parts."
                 raise RequestError(message, param="messages")
 

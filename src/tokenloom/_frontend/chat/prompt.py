@@ -9,7 +9,6 @@ from tokenloom._frontend.chat.formats import ToolFormat
 from tokenloom._frontend.chat.template import PlainMessage, Template
 from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.images import IMAGE_TOKEN
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
@@ -18,13 +17,15 @@ _END_MARK = "tokenloom0continues "
 
 
 class _ImageMark(str):
-    """Stands among a message's texts for an image, and is its token wherever they are joined."""
+    """Stands among a message's texts for an image, and gives way to its mark wherever they are joined."""
 
 
-_IMAGE = _ImageMark(IMAGE_TOKEN)
+_IMAGE = _ImageMark("tokenloom0image0mark")
 
 
-def write_prompt(conversation: Conversation, template: Template, tool_format: ToolFormat) -> str:
+def write_prompt(
+    conversation: Conversation, template: Template, tool_format: ToolFormat, image_mark: str
+) -> str:
     if not conversation.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
     variables = _variables(conversation)
@@ -47,6 +48,8 @@ def write_prompt(conversation: Conversation, template: Template, tool_format: To
     prompt = render(history, tools or None)
     if tools and is_same_without_tools(prompt):
         prompt = render(_with_instructions(history, _describe(tools, tool_format), template))
+    if image_mark and conversation.images():
+        prompt = prompt.replace(_IMAGE, image_mark)
     return _cut_at_mark(prompt) if conversation.continue_final_message else prompt
 
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from tokenloom._frontend.images.marks import Marks, marks_of
 from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest
-from tokenloom._protocol.images import IMAGE_TOKEN, Tiling
 from tokenloom._protocol.worker import Ready, Submit
 
 if TYPE_CHECKING:
@@ -31,19 +31,15 @@ class ImageIntake:
     def __init__(self, config: EngineConfig, info: Ready, tokenizer: Tokenizer) -> None:
         self._config = config
         self._info = info
-        self._tokenizer = tokenizer
+        self._marks = marks_of(info, tokenizer)
         self._preparer: Preparer | None = None
         self._store = PixelStore()
         self._being_sent: dict[int, Pixels] = {}  # by the identity of their `Tiles`
         self._by_sequence: dict[int, Pixels] = {}
-        tiling = info.image_tiling
-        if tiling is not None and tokenizer.token_id(IMAGE_TOKEN) != tiling.token_id:
-            raise StartupError(f"The tokenizer's {IMAGE_TOKEN} is not the image_token_id, {tiling.token_id}.")
         if config.allowed_media_domains or config.allowed_local_media_path is not None:
-            if tiling is None:
-                raise StartupError(
-                    "--allowed-media-domains and --allowed-local-media-path need a model that takes images."
-                )
+            if isinstance(self._marks, str):
+                flags = "--allowed-media-domains and --allowed-local-media-path"
+                raise StartupError(f"{flags} need a model that takes images. {self._marks}".rstrip())
             _ = self._sources  # which checks them
 
     @contextlib.asynccontextmanager
@@ -52,20 +48,21 @@ class ImageIntake:
     ) -> AsyncIterator[list[GenerationRequest]]:
         """The requests with ids and tiles for images. Pixels outlive the block only if `hold` is called."""
         count = sum([len(request.images) for request in requests])
-        tiling = self._info.image_tiling
-        if tiling is None:
+        marks = self._marks
+        if isinstance(marks, str):
             if count:
-                raise RequestError("This model takes no images: send text alone.", param="image_data")
+                message = f"This model takes no images: send text alone. {marks}"
+                raise RequestError(message.rstrip(), param="image_data")
             yield requests
             return
         if count > limits.MAX_IMAGES:
             message = f"The call has {count} images, and the limit is {limits.MAX_IMAGES}."
             raise RequestError(message, param="image_data")
         for request in requests:
-            _check(request, tiling)
+            _check(request, marks)
         with contextlib.ExitStack() as cleanup:
             try:
-                ready = await self._prepare(requests, tiling, tokenize, cleanup) if count else requests
+                ready = await self._prepare(requests, marks, tokenize, cleanup) if count else requests
             except OSError as error:
                 raise RequestError(f"The server cannot hold the images: {error.strerror}.", 503) from None
             yield ready
@@ -84,7 +81,7 @@ class ImageIntake:
     async def _prepare(
         self,
         requests: list[GenerationRequest],
-        tiling: Tiling,
+        marks: Marks,
         tokenize: _Tokenize,
         cleanup: contextlib.ExitStack,
     ) -> list[GenerationRequest]:
@@ -92,13 +89,14 @@ class ImageIntake:
             await asyncio.to_thread(importlib.import_module, f"{__package__}.preparation")
         from tokenloom._frontend.images.preparation import CallCost, Preparer
 
-        preparer = self._preparer = self._preparer or Preparer(
-            self._info, tiling, self._sources, self._store, lambda text: self._tokenizer.encode(text, False)
-        )
+        preparer = self._preparer = self._preparer or Preparer(self._info, marks, self._sources, self._store)
         ready, cost = [], CallCost()
         for request in requests:
             if request.images:
-                prompt, pixels = await tokenize(request), self._store.create()
+                text, ids = request.text, request.input_ids
+                text, ids = text and marks.text_with_margins(text), ids and marks.ids_with_margins(ids)
+                prompt = await tokenize(replace(request, text=text, input_ids=ids))
+                pixels = self._store.create()
                 cleanup.callback(self._store.release, pixels)
                 prompt, tiles = await preparer.prepare(prompt, request.images, pixels, cost)
                 self._being_sent[id(tiles)] = pixels
@@ -114,10 +112,12 @@ class ImageIntake:
         return Sources(self._config)
 
 
-def _check(request: GenerationRequest, tiling: Tiling) -> None:
+def _check(request: GenerationRequest, marks: Marks) -> None:
     if not request.images:
-        if IMAGE_TOKEN in (request.text or "") or tiling.token_id in (request.input_ids or ()):
-            raise RequestError(f"The prompt has an {IMAGE_TOKEN} token, but no image.", param="image_data")
+        if marks.are_always_reserved and (
+            marks.text in (request.text or "") or marks.id in (request.input_ids or ())
+        ):
+            raise RequestError(f"The prompt has an {marks.text} token, but no image.", param="image_data")
     elif request.session is not None:
         message = "A session takes no images: send the whole prompt, whose start the cache has."
         raise RequestError(message, param="session_params")

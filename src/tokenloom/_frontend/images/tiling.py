@@ -1,12 +1,11 @@
 """Cuts a picture into tiles and spells its place in a prompt, to the bit as Idefics3's processor does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from hashlib import sha256
 
 from PIL import Image
 
-from tokenloom._protocol.images import IMAGE_TOKEN, Tiling
-
-_Size = tuple[int, int]  # width and height
+from tokenloom._protocol.images import IMAGE_TOKEN, Size, Tiling
 
 _LONGEST_EDGE = 4096
 _BOUNDARY = "<fake_token_around_image>"
@@ -15,7 +14,7 @@ _BOUNDARY = "<fake_token_around_image>"
 class Layout:
     """A grid of tiles followed by an overview of the whole picture; or the overview alone."""
 
-    def __init__(self, size: _Size, tiling: Tiling, low_detail: bool) -> None:
+    def __init__(self, size: Size, tiling: Tiling, low_detail: bool) -> None:
         self._tiling = tiling
         self._first_size = _first_size(size, tiling.first_size)
         self._columns = self._rows = 0
@@ -25,8 +24,18 @@ class Layout:
                 self._columns, self._rows = grid
 
     @property
-    def tile_count(self) -> int:
-        return self._columns * self._rows + 1
+    def grids(self) -> list[Size]:
+        return [self._tiling.grid] * (self._columns * self._rows + 1)
+
+    @property
+    def byte_count(self) -> int:
+        return len(self.grids) * 3 * self._tiling.tile_edge**2
+
+    def digest(self, tile: bytes) -> bytes:
+        return sha256(tile).digest()[:16]
+
+    def tokens(self, encode: Callable[[str], list[int]]) -> list[int]:
+        return encode(self.text())
 
     def text(self) -> str:
         run = IMAGE_TOKEN * self._tiling.tile_tokens
@@ -47,7 +56,7 @@ class Layout:
         yield picture.resize((edge, edge), resample).tobytes()
 
 
-def _first_size(size: _Size, wanted: int | _Size | None) -> _Size:
+def _first_size(size: Size, wanted: int | Size | None) -> Size:
     if not isinstance(wanted, int):
         return wanted or size
     width, height = _with_longest_edge(size, wanted)
@@ -58,12 +67,12 @@ def _first_size(size: _Size, wanted: int | _Size | None) -> _Size:
     return max(size[0], 1), max(size[1], 1)
 
 
-def _grid(size: _Size, edge: int) -> _Size:
+def _grid(size: Size, edge: int) -> Size:
     width, height = _with_longest_edge(size, -(-max(size) // edge) * edge)
     return max(-(-width // edge), 1), max(-(-height // edge), 1)
 
 
-def _with_longest_edge(size: _Size, edge: int) -> _Size:
+def _with_longest_edge(size: Size, edge: int) -> Size:
     """The ratio is rounded to a float first, as it was for the pictures that the model learned from."""
     ratio = size[0] / size[1]
     return (edge, int(edge / ratio)) if size[0] >= size[1] else (int(edge * ratio), edge)

@@ -4,6 +4,7 @@ The first EmbeddingGemma is the same model with bidirectional attention.
 """
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +14,7 @@ from tokenloom._graph.ops import Add, Op
 from tokenloom._models.decoder import Decoder, Layer
 from tokenloom._models.model import Count, Model, Settings, refuse_options, text_settings
 from tokenloom._models.rope import RopeSettings, read_rope
+from tokenloom._models.towers.gemma3 import Gemma3Tower
 
 _DEFAULTS = {
     "vocab_size": 262208,
@@ -63,11 +65,13 @@ def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
     def apply(layer: Layer, x: Op) -> Op:
         window = windows[layer.index]
         rope = local_rope if window else decoder.rope
+        normalized = layer.normalize("input_layernorm", x)
         attended = layer.attention(
-            layer.normalize("input_layernorm", x), rope, window, scale, normalizes_heads=True
+            normalized, rope, window, scale, normalizes_heads=True, mutual=decoder.is_causal
         )
         x = Add(x, layer.normalize("post_attention_layernorm", attended))
         widened = layer.mlp(layer.normalize("pre_feedforward_layernorm", x))
         return Add(x, layer.normalize("post_feedforward_layernorm", widened))
 
-    return decoder.stack(apply, decoder.embed(math.sqrt(decoder.config.hidden_size)))
+    model = decoder.stack(apply, decoder.embed(math.sqrt(decoder.config.hidden_size)))
+    return replace(model, optional_tower=Gemma3Tower)

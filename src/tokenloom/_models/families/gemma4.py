@@ -34,6 +34,7 @@ from tokenloom._graph.ops import (
 from tokenloom._models.decoder import Decoder, Layer
 from tokenloom._models.model import Count, Model, Positive, Settings, by_layer, text_settings, with_defaults
 from tokenloom._models.rope import read_layer_rope
+from tokenloom._models.towers.gemma4 import open_tower
 from tokenloom._protocol.errors import StartupError
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -131,7 +132,8 @@ class _Blocks:
 
     def stack(self) -> Model:
         model = self.decoder.stack(self._layer, self._embed)
-        return replace(model, logit_cap=self.config.final_logit_softcapping, takes_embeds=not self._inputs)
+        cap = self.config.final_logit_softcapping
+        return replace(model, logit_cap=cap, takes_embeds=not self._inputs, optional_tower=open_tower)
 
     def _layer(self, layer: Layer, x: Op) -> Op:
         attended = self._attention(layer, layer.normalize("input_layernorm", x))
@@ -173,7 +175,9 @@ class _Blocks:
             )
         # The embedder's window is how far a query sees on each side.
         window = config.sliding_window + self._embeds if kind == _SLIDING else None
-        return layer.out(Attend(_turned(layer, "q_norm", queries, rope), kv, 1.0, window, not self._embeds))
+        queries = _turned(layer, "q_norm", queries, rope)
+        mutual = kind == _SLIDING and config.use_bidirectional_attention == "vision" and not self._embeds
+        return layer.out(Attend(queries, kv, 1.0, window, not self._embeds, mutual=mutual))
 
     def _heads(self, index: int) -> _Heads:
         config = self.config

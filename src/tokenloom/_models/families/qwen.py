@@ -1,12 +1,13 @@
 """Qwen2 has biased queries, keys and values. Qwen3 normalises each head instead, and may have experts."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated
 
 import msgspec
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._graph.ops import Experts, Op
+from tokenloom._graph.ops import Expert, Experts, Op
 from tokenloom._models.decoder import Decoder, Layer
 from tokenloom._models.model import Count, Model, Settings, refuse_options
 from tokenloom._protocol.errors import StartupError
@@ -56,14 +57,23 @@ def describe_qwen3(settings: Settings, checkpoint: Checkpoint) -> Model:
 
 def describe_qwen3_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
     decoder, windows = _open({"num_key_value_heads": 4} | settings | {"max_window_layers": 0}, checkpoint)
-    config = msgspec.convert(settings, _Mixture)
+    return decoder.stack(mixture_layers(decoder, windows))
+
+
+def mixture_layers(
+    decoder: Decoder,
+    windows: Sequence[int | None],
+    read_experts: Callable[[Layer, str, int, int], list[Expert]] = Layer.experts,
+) -> Callable[[Layer, Op], Op]:
+    config = msgspec.convert(decoder.settings, _Mixture)
     count, chosen = config.num_local_experts or config.num_experts, config.num_experts_per_tok
 
     def mixture(layer: Layer, x: Op) -> Op:
         if decoder.activation != "silu":
             raise StartupError("A hidden_act other than silu is not supported in a mixture of experts.")
         route = layer.route("mlp.gate", x, count, chosen, config.norm_topk_prob)
-        return Experts("experts", x, route, layer.experts("mlp.experts", count, config.moe_intermediate_size))
+        experts = read_experts(layer, "mlp.experts", count, config.moe_intermediate_size)
+        return Experts("experts", x, route, experts)
 
     def apply(layer: Layer, x: Op) -> Op:
         index, window = layer.index, windows[layer.index]
@@ -73,7 +83,7 @@ def describe_qwen3_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
         attention = partial(layer.attention, rope=decoder.rope, window=window, normalizes_heads=True)
         return layer.pre_norm(x, attention, layer.mlp if is_dense else partial(mixture, layer))
 
-    return decoder.stack(apply)
+    return apply
 
 
 def _open(settings: Settings, checkpoint: Checkpoint) -> tuple[Decoder, list[int | None]]:

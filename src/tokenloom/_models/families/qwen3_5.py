@@ -36,7 +36,8 @@ from tokenloom._models.model import (
     require_options,
     text_settings,
 )
-from tokenloom._models.rope import RopeSettings, read_rope
+from tokenloom._models.rope import read_text_rope, with_axes
+from tokenloom._models.towers.qwen import QwenTower
 from tokenloom._protocol.errors import StartupError
 
 _DEFAULTS = {
@@ -67,12 +68,17 @@ class _Config(msgspec.Struct):
 
 
 def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
-    return Blocks(text_settings(settings), checkpoint, has_experts=False).stack()
+    return _seeing(Blocks(text_settings(settings), checkpoint, has_experts=False))
 
 
 def describe_moe(settings: Settings, checkpoint: Checkpoint) -> Model:
     settings = {"num_key_value_heads": 2} | text_settings(settings)
-    return Blocks(settings, checkpoint, has_experts=True).stack()
+    return _seeing(Blocks(settings, checkpoint, has_experts=True))
+
+
+def _seeing(blocks: "Blocks") -> Model:
+    blocks.use_rope_axes()
+    return replace(blocks.stack(), optional_tower=QwenTower)
 
 
 class Blocks:
@@ -87,7 +93,7 @@ class Blocks:
             settings, attn_output_gate=[True], output_gate_type=["swish", "silu"], norm_topk_prob=[True]
         )
         self.decoder = Decoder(
-            _DEFAULTS | settings, checkpoint, rope_of=_text_rope, partial_rope=True, norm_offset=1
+            _DEFAULTS | settings, checkpoint, rope_of=read_text_rope, partial_rope=True, norm_offset=1
         )
         self._config = config = msgspec.convert(settings, _Config)
         self._has_experts = has_experts
@@ -95,6 +101,10 @@ class Blocks:
             raise StartupError(
                 "linear_num_value_heads in config.json must be a multiple of linear_num_key_heads."
             )
+
+    def use_rope_axes(self) -> None:
+        """For prompts with images. Text keeps its bits."""
+        self.decoder.rope = with_axes(self.decoder.rope, self.decoder.settings, [11, 11, 10])
 
     def stack(self) -> Model:
         config, count = self._config, self.decoder.config.num_hidden_layers
@@ -173,12 +183,3 @@ def _rates(stored: Checkpoint, heads: int) -> Floats:
         return stored.vector("rates", heads)
     # Rounding a double hides the last bit of a machine's `exp`.
     return np.array([-math.exp(each) for each in stored.vector("A_log", heads).tolist()], np.float32)
-
-
-def _text_rope(settings: Settings) -> RopeSettings:
-    """A text token has the same position on all three of M-RoPE's axes, so their sections do not matter."""
-    plain = {}
-    for name in "rope_scaling", "rope_parameters":
-        given = msgspec.convert(settings.get(name) or {}, Settings)
-        plain[name] = {key: value for key, value in given.items() if key != "mrope_section"}
-    return read_rope(settings | plain)

@@ -257,7 +257,8 @@ class GroupedKVManager(KVManager):
     def _most_blocks(self, sequence: Sequence, position: int) -> int:
         """That the sequence holds at once while it reads on from `position`."""
         left = pages_for(len(sequence.tokens)) - self._first_block(sequence, position)
-        return min(left, pages_for(self._reach(sequence) - 1 + self.chunk_tokens) + 1)
+        chunk = max(self.chunk_tokens, sequence.tiles.longest_uncut if sequence.tiles else 0)
+        return min(left, pages_for(self._reach(sequence) - 1 + chunk) + 1)
 
     def _offer_position(self, sequence: Sequence) -> int:
         """Only whole pages travel, so a decode worker wants the state after the last. 0 if none does."""

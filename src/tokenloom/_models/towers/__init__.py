@@ -1,0 +1,1 @@
+"""The parts of models that turn an image into embeddings."""

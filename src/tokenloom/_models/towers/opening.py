@@ -1,0 +1,80 @@
+"""Finds a model's tower and opens it, or tells why the model takes no images."""
+
+import logging
+from pathlib import Path
+
+import msgspec
+
+from tokenloom._backends.backend import Backend
+from tokenloom._checkpoints.checkpoint import Checkpoint
+from tokenloom._checkpoints.folder import is_gguf, model_folder
+from tokenloom._models.model import Model, Settings, TowerSource
+from tokenloom._models.towers.tower import Tower
+from tokenloom._protocol.config import EngineConfig
+from tokenloom._protocol.errors import StartupError
+
+_NO_PROJECTOR = "No mmproj file lies beside its GGUF file; if it has one, name that with --mmproj."
+
+
+def open_tower(
+    config: EngineConfig,
+    settings: Settings,
+    checkpoint: Checkpoint | None,
+    model: Model | None,
+    decoder: Backend,
+) -> tuple[Tower | None, str]:
+    """The tower, or else what to tell a caller who sends an image. `model` is None unless it generates.
+
+    A tower that cannot be served stops the start only if a flag has asked for it.
+    """
+    flag = "--mmproj" if config.mmproj else "--image-max-tokens" if config.image_max_tokens else ""
+    is_file = is_gguf(config.model_path)
+    if config.mmproj and not is_file:
+        raise StartupError(f"--mmproj goes with a GGUF file, and {config.model_path} is a folder.")
+    tower, reason = None, ""
+    if config.image_max_tokens == 0:
+        reason = "The server was started with --image-max-tokens 0."
+    elif model and model.vision:
+        if flag:
+            raise StartupError(f"{flag} is not supported for SmolVLM and Idefics3.")
+        tower = model.vision(decoder, model_folder(config.model_path))
+    elif model and model.optional_tower and (is_file or settings.get("vision_config")):
+        if config.device == "cuda":
+            reason = "Images for this model do not work with --device cuda."
+        else:
+            try:
+                tower = _open_optional(config, settings, checkpoint, model, decoder)
+                reason = "" if tower else _NO_PROJECTOR
+            except (StartupError, msgspec.ValidationError) as error:
+                reason = f"Its vision tower cannot be served: {str(error).rstrip('.')}."
+                if not flag:
+                    logging.getLogger("tokenloom").warning("The model will take no images. %s", reason)
+    if flag and not tower:
+        raise StartupError(f"{flag} needs a model that takes images. {reason}".rstrip())
+    return tower, reason
+
+
+def _open_optional(
+    config: EngineConfig, settings: Settings, checkpoint: Checkpoint | None, model: Model, decoder: Backend
+) -> Tower | None:
+    """None for a GGUF file that has no projector."""
+    assert model.optional_tower is not None
+    path = Path(config.model_path)
+    checkpoint = checkpoint or Checkpoint(path)
+    if is_gguf(path):
+        from tokenloom._checkpoints.gguf.towers import find_tower
+
+        if not (found := find_tower(path, config.mmproj)):
+            return None
+        settings, processor, tensors = found
+        checkpoint.add_tensors(tensors)
+    else:
+        from tokenloom._models.image_settings import read_processor
+
+        processor = read_processor(path)[1]
+    source = TowerSource(settings, processor, checkpoint, model, decoder, config.image_max_tokens)
+    tower = model.optional_tower(source)
+    for token in tower.tiling.token_id, tower.filler_id:
+        if not 0 <= token < model.settings["vocab_size"]:
+            raise StartupError(f"The token {token}, which stands for images, is outside the vocabulary.")
+    return tower

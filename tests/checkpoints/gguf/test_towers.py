@@ -1,0 +1,130 @@
+"""The towers of Qwen and Gemma, from the `mmproj` files that llama.cpp's converter writes."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.checkpoints.gguf import files
+from tests.checkpoints.gguf.files import convert, needs_llama_cpp, write
+from tests.frontend.images import towers
+from tests.frontend.images.pictures import noise
+from tests.frontend.images.test_generation import EXACT
+from tests.frontend.images.test_towers import SEVERAL, assert_as_transformers, load, open_engine
+from tests.models.tiny import edit_config, edit_tensors
+from tokenloom import StartupError
+from tokenloom._checkpoints.gguf.towers import tower_name
+
+# The converter takes only the tokenizers that it knows. The tests use the checkpoint's own.
+ANY_TOKENIZER = "from conversion.base import TextModel\nTextModel.get_vocab_base_pre = lambda *_: 'qwen35'\n"
+MOST_TOKENS = {"qwen": 100, "gemma3": None, "gemma4": 70}  # as in the checkpoints; a file does not say
+
+
+def as_published(folder, family):
+    """Where transformers now saves a checkpoint in a way that the converter does not know."""
+    config = json.loads((folder / "config.json").read_text())
+    if family == "gemma3":
+        edit_config(folder, file="preprocessor_config.json", image_seq_length=49)
+        edit_tensors(
+            folder / "model.safetensors",
+            lambda tensors: {
+                name.replace("_tower.", "_tower.vision_model."): x for name, x in tensors.items()
+            },
+        )
+    if family == "gemma4_unified":
+        edit_config(folder, audio_config={"audio_embed_dim": 64})
+        edit_config(folder, text_config=config["text_config"] | {"moe_intermediate_size": None})
+    if family == "qwen3_vl_moe":
+        edit_tensors(
+            folder / "model.safetensors",
+            lambda tensors: {
+                name: x.mT.contiguous()
+                if ".experts." in name and x.shape[1] == (192 if "up" in name else 128)
+                else x
+                for name, x in tensors.items()
+            },
+        )
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeing")
+    folders = [root / family.replace(" ", "_") for family in towers.FAMILIES]
+    for family, folder in zip(towers.FAMILIES, folders, strict=True):
+        towers.save(folder, family)
+        as_published(folder, family)
+    convert(folders, "--outtype", "bf16", "--mmproj")
+    for folder in folders:
+        folder.with_suffix(".gguf").rename(root / f"mmproj-{folder.name}.gguf")
+    hybrids = [folder for folder in folders if "qwen3_5" in folder.name]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_CONVERT", files._CONVERT.replace("for job in", f"{ANY_TOKENIZER}for job in"))
+        convert(hybrids, "--outtype", "bf16", "--no-mtp")
+        convert([folder for folder in folders if folder not in hybrids], "--outtype", "bf16")
+    return root
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", towers.FAMILIES)
+def test_the_two_files_are_their_checkpoint(converted, family):
+    folder = converted / family.replace(" ", "_")
+    file, most = folder.with_suffix(".gguf"), MOST_TOKENS[towers.kind_of(family)]
+    ours, theirs = load(file, image_max_tokens=most).vision, load(folder).vision
+    assert ours.tiling == theirs.tiling
+    tile = np.asarray(noise(*ours.tiling.pixels_of((7, 7 if family == "gemma3" else 4))))
+    # The converter widens some tensors, and the inputs of those are then not rounded.
+    np.testing.assert_allclose(ours.encode(tile), wanted := theirs.encode(tile), atol=0.05 * wanted.std())
+    with open_engine(file, image_max_tokens=most, tokenizer_path=folder) as engine:
+        assert_as_transformers(engine, family, folder, SEVERAL)
+
+
+@needs_llama_cpp
+def test_a_projector_is_found_or_named_and_a_wrong_one_is_refused(converted, tmp_path):
+    file = shutil.copy(converted / "qwen3_vl.gguf", tmp_path / "Seer-UD-Q4_K_XL.gguf")
+    own = converted / "mmproj-qwen3_vl.gguf"
+    assert "--mmproj" in load(file).image_refusal
+    with open_engine(file, mmproj=own, tp_size=2, threads=2, image_max_tokens=100) as engine:
+        images = [part for part in SEVERAL if not isinstance(part, str)]
+        prompt = "<|vision_start|><|image_pad|><|vision_end|>" * 3
+        [before] = engine.generate(prompt, image_data=images, **EXACT)
+        engine.update_weights_from_disk(file)
+        [after] = engine.generate(prompt, image_data=images, **EXACT)
+        assert (after.logprobs, after.cached_tokens) == (before.logprobs, 0)
+
+    shutil.copy(own, beside := tmp_path / "mmproj-F16.gguf")
+    assert load(file).vision
+    metadata = {"general.architecture": "clip", "clip.projector_type": "qwen3vl_merger"}
+    narrow = write(tmp_path / "narrow.gguf", metadata | {"clip.vision.projection_dim": 64}, {})
+    (tmp_path / "cut.gguf").write_bytes(own.read_bytes()[:-999])
+    for wrong, cause in (
+        (converted / "mmproj-gemma3.gguf", "'gemma3' .* does not suit a qwen3vl model"),
+        (converted / "mmproj-qwen3_5.gguf", "deepstack_visual_indexes"),
+        (narrow, "for a model of width 64"),
+        (tmp_path / "cut.gguf", "truncated"),
+    ):
+        with pytest.raises(StartupError, match=cause):
+            load(file, mmproj=str(wrong))
+        shutil.copy(wrong, beside)
+        assert re.search(cause, load(file).image_refusal)
+
+
+@needs_llama_cpp
+def test_a_quantized_projector_stays_near_its_original(converted, tmp_path):
+    links = [tmp_path / family for family in ("qwen3_vl", "gemma4_E")]
+    for link in links:
+        link.symlink_to(converted / link.name)
+    convert(links, "--outtype", "q8_0", "--mmproj")
+    for link in links:
+        file = converted / f"{link.name}.gguf"
+        exact, rounded = load(file).vision, load(file, mmproj=f"{link}.gguf").vision
+        tile = np.asarray(noise(*exact.tiling.pixels_of((7, 4))))
+        assert 0 < (rounded.encode(tile) - exact.encode(tile)).std() < 0.1 * exact.encode(tile).std()
+
+
+def test_a_projector_of_the_models_name_comes_before_one_of_none():
+    names = ["mmproj-F32.gguf", "mmproj-F16.gguf", "mmproj-A-2B-f16.gguf"]
+    assert tower_name("A-2B-Q8_0.gguf", names) == names[2]
+    assert tower_name("A-7B-Q8_0.gguf", names) == names[1]
+    assert tower_name("A-7B-Q8_0.gguf", names[2:]) is None
