@@ -302,3 +302,11 @@ def tiles_of(model, prompt, parts):
         are_mutual=model.image_tiling.is_mutual,
         pixels=b"".join(next(layout.tiles(each)) for layout, each in zip(layouts, pictures, strict=True)),
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_a_split_server_gives_the_same_bits(saved, family):
+    chats = [[user(*SEVERAL)], [user(TEXT, ONE[0])]]  # the second's last whole page ends inside its image
+    with open_engine(saved(family)) as whole, open_engine(saved(family), disaggregation_mode="both") as split:
+        for chat in chats:
+            assert split.chat(chat, **EXACT)[0].logprobs == whole.chat(chat, **EXACT)[0].logprobs
