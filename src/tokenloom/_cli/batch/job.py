@@ -70,6 +70,7 @@ def _model_digest(frontend: Frontend, arguments: argparse.Namespace) -> str:
         config.logit_processors,
         getattr(arguments, "served_model_name", None),  # the config's would tell two spellings of MODEL apart
         arguments.max_tokens,
+        *([] if config.image_max_tokens is None else [config.image_max_tokens]),  # earlier digests stay
     )
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(facts))
 
