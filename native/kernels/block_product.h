@@ -202,14 +202,17 @@ NOINLINE void multiply_expanded(const uint8_t* units, const InputStretch<S>* inp
 
 constexpr int kMostBlockRows = 192;  // that share one decoding of the panel
 // On Zen 3, decoding in registers was a tenth to a third faster than expanding for 2 to 4 rows. Each more
-// height costs a loop for every format.
-constexpr int kMostDirectRows = kLanes > 1 ? 4 : 1;
+// height costs a loop for every format. On Zen 5, Q4_K gained a fifth up to 8 rows, and Q6_K nothing.
+constexpr int most_direct_rows(Format format) {
+    return kLanes == 16 && format == Format::q4_k ? 8 : kLanes > 1 ? 4 : 1;
+}
 constexpr size_t kFetchDistance = 8 << 10;
 
 // A few rows decode the codes as they multiply them. More rows expand each stretch first, and share it.
 template <Format F>
 void multiply_block_rows(const Product& product, int first_row, int rows) {
     using Dot = BlockDotFor<arithmetic_of(F)>;
+    constexpr int kMostDirectRows = most_direct_rows(F);
     static_assert(Dot::kRows >= kMostDirectRows && Dot::kRows > 2, "tiles would have other heights");
     constexpr Scheme S = block_shape(F).scheme;
     const Panel& panel = product.panel;
