@@ -1,24 +1,36 @@
 """The towers of Qwen and Gemma, from the `mmproj` files that llama.cpp's converter writes."""
 
+import base64
 import json
 import re
 import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp, write
+from tests.checkpoints.gguf.test_llama_cpp import llama_server, needs_programs
 from tests.frontend.images import towers
-from tests.frontend.images.pictures import noise
+from tests.frontend.images.pictures import noise, saved
 from tests.frontend.images.test_generation import EXACT
 from tests.frontend.images.test_towers import SEVERAL, assert_as_transformers, load, open_engine
+from tests.models.checker import _divergences
+from tests.models.rounded import run_rounded
 from tests.models.tiny import edit_config, edit_tensors
 from tokenloom import StartupError
 from tokenloom._checkpoints.gguf.towers import tower_name
 
 # The converter takes only the tokenizers that it knows. The tests use the checkpoint's own.
 ANY_TOKENIZER = "from conversion.base import TextModel\nTextModel.get_vocab_base_pre = lambda *_: 'qwen35'\n"
+CHANGES = {
+    "qwen3_5": {"linear_value_head_dim": 32},  # llama.cpp takes only square states
+    # It does not turn a frequency that lies past its axis's section, where transformers turns it by time.
+    "qwen3_vl": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    },
+}
 MOST_TOKENS = {"qwen": 100, "gemma3": None, "gemma4": 70}  # as in the checkpoints; a file does not say
 
 
@@ -53,7 +65,7 @@ def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("seeing")
     folders = [root / family.replace(" ", "_") for family in towers.FAMILIES]
     for family, folder in zip(towers.FAMILIES, folders, strict=True):
-        towers.save(folder, family)
+        towers.save(folder, family, **CHANGES.get(family.removesuffix("_moe"), {}))
         as_published(folder, family)
     convert(folders, "--outtype", "bf16", "--mmproj")
     for folder in folders:
@@ -78,6 +90,34 @@ def test_the_two_files_are_their_checkpoint(converted, family):
     np.testing.assert_allclose(ours.encode(tile), wanted := theirs.encode(tile), atol=0.05 * wanted.std())
     with open_engine(file, image_max_tokens=most, tokenizer_path=folder) as engine:
         assert_as_transformers(engine, family, folder, SEVERAL)
+
+
+@needs_llama_cpp
+@needs_programs
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "qwen3_vl_moe", "gemma3"])
+def test_the_token_after_an_image_agrees_with_llama_cpp(converted, family, tmp_path, monkeypatch):
+    """The picture has a size that neither side changes."""
+    monkeypatch.setenv("LLAMA_MEDIA_MARKER", "<media>")
+    folder, file = converted / family, converted / f"{family}.gguf"
+    picture, count = (noise(56, 56), 49) if family == "gemma3" else (noise(80, 64), 80)
+    ids, data = (
+        [4, towers.OPENER, *[towers.IMAGE] * count, towers.CLOSER, 4, 2],
+        base64.b64encode(saved(picture)),
+    )
+    with llama_server(file, tmp_path, "--mmproj", converted / f"mmproj-{family}.gguf", "--no-warmup") as post:
+        prompt = {"prompt_string": "<mask><media><mask><bos>", "multimodal_data": [data.decode()]}
+        answer = post("/completion", prompt=prompt, n_predict=1, n_probs=301, logit_bias=[[4, 100]])
+    entries = sorted(answer["completion_probabilities"][0]["top_logprobs"], key=lambda entry: entry["id"])
+    assert answer["tokens_evaluated"] == len(ids)
+    with open_engine(file, tokenizer_path=folder) as engine:
+        options = {"max_new_tokens": 1, "return_logprob": True, "token_ids_logprob": list(range(301))}
+        [ours] = engine.generate(ids, image_data=picture, **options)[0].logprobs
+    found = _divergences([entry["logprob"] for entry in entries], [value for value, _ in ours.chosen])
+    reference = towers.Reference(folder, towers.inputs_of(family, picture))
+    explained = _divergences(
+        reference(torch.tensor([ids])).logits, run_rounded(reference, ids, "bf16").logits
+    )
+    assert found < 2 * 4 * explained.median()  # both sides round, and one token may be four times the usual
 
 
 @needs_llama_cpp
