@@ -11,9 +11,20 @@ from safetensors.torch import load_file, save_file
 from tests.backends.cuda.test_refusals import open_cuda
 from tests.checkpoints.gguf.files import Type, convert, needs_llama_cpp, random_blocks, write
 from tests.checkpoints.gguf.test_architectures import assert_close
+from tests.checkpoints.gguf.test_llama_cpp import (
+    needs_programs,
+    run,
+    save_byte_level_tokenizer,
+    their_logprobs,
+)
+from tests.frontend.control.helpers import answer
+from tests.frontend.control.helpers import bits as reply_bits
 from tests.models import recent
-from tests.models.checker import check_logits
+from tests.models.checker import _divergences, check_logits
+from tests.models.rounded import run_rounded
 from tests.models.tiny import TOKENS, edit_config, load, logits_of, reference_of
+from tests.worker.pages.split.helpers import new_prompt
+from tests.worker.pages.tiers.test_tiers import OPTIONS, on_disk, wait_until_written
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.disk_table import DiskTable
 from tokenloom._checkpoints.revision import Revision
@@ -105,15 +116,52 @@ def test_a_quantized_table_gives_its_exact_rows_or_is_refused(tmp_path, kind):
         assert np.array_equal(read(rows), gguf.dequantize(*blocks)[rows])
 
 
-@needs_llama_cpp
-def test_a_file_from_the_converter_gives_its_checkpoints_logits(tmp_path, model_dir):
+def test_its_pages_come_back_from_the_disk_into_shards(folder, tiny_model, tmp_path):
+    for file in tiny_model.glob("tokenizer*"):
+        shutil.copy(file, folder)
+    prompt = new_prompt()
+    with on_disk(folder, tmp_path / "pages", max_total_tokens=1024) as engine:
+        expected = answer(engine, prompt)
+        wait_until_written(engine)
+    with on_disk(folder, tmp_path / "pages", max_total_tokens=1024, tp_size=2, threads=2) as engine:
+        [reply] = engine.generate(prompt, **OPTIONS)
+    assert (reply_bits(reply), reply.cached_tokens) == (expected, 192)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory, model_dir):
     """Every expert is used, so that another order of sums tips no choice of one."""
-    changes = {"model_type": "qwen4_exp_text", "vocab_size": 49152, "num_experts_per_tok": 6}
-    recent.save(folder := tmp_path / "model", "qwen4_moe", torch.float32, **changes)
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(model_dir / name, folder)
+    folder = tmp_path_factory.mktemp("converted") / "model"
+    sizes = {"vocab_size": 49152, "num_experts_per_tok": 6, "linear_value_head_dim": 32}
+    recent.save(folder, "qwen4_moe", torch.float32, "qwen4_exp_text", **sizes)
+    save_byte_level_tokenizer(folder, model_dir)
     convert([folder], "--outtype", "f32")
-    assert_close(*(logits_of(load(path, threads=1), TOKENS[:120]) for path in (f"{folder}.gguf", folder)))
+    return folder
+
+
+@needs_llama_cpp
+def test_a_file_from_the_converter_gives_its_checkpoints_logits(converted):
+    paths = f"{converted}.gguf", converted
+    assert_close(*(logits_of(load(path, threads=1), TOKENS[:120]) for path in paths))
+
+
+@needs_llama_cpp
+@needs_programs
+@pytest.mark.parametrize("kind", ["F32", "Q4_K_M"])
+def test_logprobs_agree_with_llama_cpp(converted, kind, tmp_path):
+    """Within the indexer's budget. Past it, llama.cpp sees up to three keys that transformers does not."""
+    file, precision, sides = shutil.copy(f"{converted}.gguf", tmp_path), "f32", 1
+    gguf.GGUFReader(file, "r+").fields["qwen4exp.attention.indexer.top_k"].parts[-1][0] = 1024
+    if kind != "F32":
+        run("llama-quantize", file, tmp_path / "quantized.gguf", kind, 1)
+        file, precision, sides = tmp_path / "quantized.gguf", "blocks", 2
+    tokens, theirs = their_logprobs(file, tmp_path)
+    reference, scored = reference_of(converted), slice(len(tokens) // 2, -1)
+    reference.model.layers[1].self_attn.indexer.token_budget = 1024
+    found = _divergences(theirs, logits_of(load(file, threads=1), tokens)[scored])
+    exact, noisy = reference(torch.tensor([tokens])), run_rounded(reference, tokens, precision)
+    explained = _divergences(exact.logits[0, scored], noisy.logits[0, scored])
+    assert found.median() < 1.5 * sides * explained.median()
 
 
 @pytest.mark.parametrize("algorithm", ["NEXTN", "EAGLE"])
