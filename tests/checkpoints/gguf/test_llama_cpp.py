@@ -25,11 +25,12 @@ from tests.executor.drafting import test_multi_token as heads
 from tests.executor.drafting.multi_token_heads import TorchHead
 from tests.frontend.pooling import test_recent_models as poolers
 from tests.frontend.pooling.samples import TEXTS, assert_same_vectors
+from tests.models import test_real_checkpoints as real
 from tests.models.checker import _divergences
-from tests.models.recent import save
+from tests.models.recent import YARN, save
 from tests.models.rounded import run_rounded
 from tests.models.tiny import edit_config, load, logits_of, reference_of, save_model
-from tests.support import wait_until
+from tests.support import PROJECT, download_model, wait_until
 from tokenloom import Engine
 
 pytestmark = needs_llama_cpp
@@ -38,11 +39,19 @@ PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ""))
 EXACT = "--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
 CONTEXT = 256  # far beyond every window, and the positions that YaRN stretches
 BYTE_LEVEL = {"vocab_size": 49152}  # the converter takes only tokenizers that it knows, such as SmolLM2's
+AS_LLAMA_CPP_NEEDS = {  # the sizes are alike in the published models too
+    "qwen3_5": {"linear_value_head_dim": 32},
+    "qwen3_5_moe": {"linear_value_head_dim": 32},
+    "granite 4": {"intermediate_size": 96},
+    # It rounds the ends of YaRN's ramp, which the publisher does not. With this base they are whole.
+    "gpt_oss": {"rope_parameters": YARN | {"rope_theta": 10766.0, "truncate": False}},
+}
 ENCODERS = {
     "gemma3_text": poolers.GEMMA_1 | BYTE_LEVEL,
     "modernbert": poolers.MODERNBERT | BYTE_LEVEL | {"bos_token_id": 1, "eos_token_id": 2, "sep_token_id": 2},
     "nomic_bert": {},
 }
+LETTERS = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz0123456789   "), 1536))
 SENTENCES = TEXTS[2:4] + TEXTS[5:]
 
 
@@ -62,7 +71,7 @@ def save_gemma_tokenizer(folder):
 def decoders(tmp_path_factory, model_dir):
     root = tmp_path_factory.mktemp("decoders")
     for family in ARCHITECTURES:
-        folder, changes = root / family, CHANGES.get(family, {})
+        folder, changes = root / family, CHANGES.get(family, {}) | AS_LLAMA_CPP_NEEDS.get(family, {})
         if family.startswith("gemma"):
             save(folder, family, torch.float32, **changes)
             save_gemma_tokenizer(folder)
@@ -110,10 +119,9 @@ def run(program, *arguments):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def their_logprobs(file, folder):
-    """The tokens of a text, and llama.cpp's logprobs after each of its second half but the last."""
-    letters = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz0123456789   "), 6 * CONTEXT)
-    flags = "--ctx-size", CONTEXT, "--batch-size", CONTEXT, "--chunks", 1, "--prompt", "".join(letters)
+def their_logprobs(file, folder, text=LETTERS):
+    """The first tokens of a text, and llama.cpp's logprobs after each of their second half but the last."""
+    flags = "--ctx-size", CONTEXT, "--batch-size", CONTEXT, "--chunks", 1, "--prompt", text
     run("llama-perplexity", "--model", file, *EXACT, *flags, "--save-all-logits", folder / "logits")
     data = (folder / "logits").read_bytes()
     _, vocab_size, _, *tokens = np.frombuffer(data, "<i4", 3 + CONTEXT, 8).tolist()
@@ -121,6 +129,25 @@ def their_logprobs(file, folder):
     rows = np.frombuffer(data, "<u2", offset=20 + 4 * CONTEXT).reshape(CONTEXT // 2 - 1, -1)
     step, least = np.hsplit(rows[:, :4].copy().view("<f4"), 2)
     return tokens, least + step * rows[:, 4 : 4 + vocab_size]
+
+
+def assert_logprobs_agree(folder, kind, scratch, text=LETTERS):
+    """In F32 only we round. With blocks both sides round their inputs, each adding its own divergence."""
+    file, precision, sides = Path(f"{folder}.gguf"), "f32", 1
+    if kind != "F32":
+        run("llama-quantize", file, scratch / "quantized.gguf", kind, 1)
+        file, precision, sides = scratch / "quantized.gguf", "blocks", 2
+    tokens, theirs = their_logprobs(file, scratch, text)
+    reference, scored = reference_of(folder), slice(CONTEXT // 2, -1)
+    ours = logits_of(load(file, threads=1), tokens)[scored]
+    found = _divergences(theirs, np.maximum(ours, ours.max(-1, keepdims=True) - 16))  # as theirs are stored
+    exact, noisy = reference(torch.tensor([tokens])), run_rounded(reference, tokens, precision)
+    explained = _divergences(exact.logits[0, scored], noisy.logits[0, scored])
+    print("FIG", folder.name, kind, found.median(), explained.median(), found.quantile(.75), explained.quantile(.75))
+    # As in `assert_logits_explained`. A mean would be swayed by a token whose experts nearly tie.
+    for share in 0.5, 0.75:
+        assert found.quantile(share) < 1.5 * sides * explained.quantile(share)
+    return tokens
 
 
 @contextlib.contextmanager
@@ -171,19 +198,17 @@ def test_an_encoders_file_is_its_checkpoint(encoders, name):
 @pytest.mark.parametrize("kind", ["F32", "Q4_K_M"])
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_logprobs_agree_with_llama_cpp(decoders, family, kind, tmp_path):
-    """In F32 only we round. With blocks both sides round their inputs, each adding its own divergence."""
-    file, precision, sides = decoders / f"{family}.gguf", "f32", 1
-    if kind != "F32":
-        run("llama-quantize", file, tmp_path / "quantized.gguf", kind, 1)
-        file, precision, sides = tmp_path / "quantized.gguf", "blocks", 2
-    tokens, theirs = their_logprobs(file, tmp_path)
-    reference, scored = reference_of(decoders / family), slice(CONTEXT // 2, -1)
-    found = _divergences(theirs, logits_of(load(file, threads=1), tokens)[scored])
-    exact, noisy = reference(torch.tensor([tokens])), run_rounded(reference, tokens, precision)
-    explained = _divergences(exact.logits[0, scored], noisy.logits[0, scored])
-    # As in `assert_logits_explained`. A mean would be swayed by a token whose experts nearly tie.
-    for share in 0.5, 0.75:
-        assert found.quantile(share) < 1.5 * sides * explained.quantile(share)
+    assert_logprobs_agree(decoders / family, kind, tmp_path)
+
+
+@needs_programs
+def test_so_do_the_real_granites_and_its_tokens(tmp_path):
+    (folder := tmp_path / "granite").symlink_to(download_model(real.GRANITE))
+    convert([folder], "--outtype", "bf16")
+    text = " ".join((PROJECT / "LICENSE").read_text().split()[:600])
+    tokens = assert_logprobs_agree(folder, "Q4_K_M", tmp_path, text)
+    with Engine(tmp_path / "quantized.gguf", threads=1, max_total_tokens=1024) as engine:
+        assert engine.tokenize(text)[:CONTEXT] == tokens
 
 
 @needs_programs
