@@ -39,8 +39,8 @@ PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ""))
 EXACT = "--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
 CONTEXT = 256  # far beyond every window, and the positions that YaRN stretches
 BYTE_LEVEL = {"vocab_size": 49152}  # the converter takes only tokenizers that it knows, such as SmolLM2's
-AS_LLAMA_CPP_NEEDS = {  # the sizes are alike in the published models too
-    "qwen3_5": {"linear_value_head_dim": 32},
+AS_LLAMA_CPP_NEEDS = {  # the published models are so too
+    "qwen3_5": {"linear_value_head_dim": 32, "attention_bias": False},
     "qwen3_5_moe": {"linear_value_head_dim": 32},
     "granite 4": {"intermediate_size": 96},
     # It rounds the ends of YaRN's ramp, which the publisher does not. With this base they are whole.
@@ -206,7 +206,7 @@ def test_so_do_the_real_granites_and_its_tokens(tmp_path):
     (folder := tmp_path / "granite").symlink_to(download_model(real.GRANITE))
     convert([folder], "--outtype", "bf16")
     text = " ".join((PROJECT / "LICENSE").read_text().split()[:600])
-    tokens = assert_logprobs_agree(folder, "Q4_K_M", tmp_path, text)
+    tokens = assert_logprobs_agree(folder, "Q8_0", tmp_path, text)  # "blocks" has no step for every 256
     with Engine(tmp_path / "quantized.gguf", threads=1, max_total_tokens=1024) as engine:
         assert engine.tokenize(text)[:CONTEXT] == tokens
 
