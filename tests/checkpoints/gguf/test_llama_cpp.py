@@ -4,6 +4,7 @@ LLAMA_CPP_BIN names the folder of llama-perplexity, llama-quantize and llama-ser
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 import socket
@@ -21,8 +22,10 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp
 from tests.checkpoints.gguf.test_architectures import assert_close
 from tests.checkpoints.gguf.test_recent_architectures import ARCHITECTURES, CHANGES, assert_same_model
+from tests.checkpoints.gguf.test_towers import as_published
 from tests.executor.drafting import test_multi_token as heads
 from tests.executor.drafting.multi_token_heads import TorchHead
+from tests.frontend.images import towers
 from tests.frontend.pooling import test_recent_models as poolers
 from tests.frontend.pooling.samples import TEXTS, assert_same_vectors
 from tests.models import test_real_checkpoints as real
@@ -37,6 +40,7 @@ pytestmark = needs_llama_cpp
 needs_programs = pytest.mark.skipif("LLAMA_CPP_BIN" not in os.environ, reason="LLAMA_CPP_BIN is not set")
 PROGRAMS = Path(os.environ.get("LLAMA_CPP_BIN", ""))
 EXACT = "--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
+KINDS = ["F32", "Q4_K_M"]
 CONTEXT = 256  # far beyond every window, and the positions that YaRN stretches
 BYTE_LEVEL = {"vocab_size": 49152}  # the converter takes only tokenizers that it knows, such as SmolLM2's
 AS_LLAMA_CPP_NEEDS = {  # the published models are so too
@@ -46,6 +50,8 @@ AS_LLAMA_CPP_NEEDS = {  # the published models are so too
     # It rounds the ends of YaRN's ramp, which the publisher does not. With this base they are whole.
     "gpt_oss": {"rope_parameters": YARN | {"rope_theta": 10766.0, "truncate": False}},
 }
+# With others, llama.cpp leaves some frequencies on a fourth axis, where text does not turn them.
+EVEN_SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 ENCODERS = {
     "gemma3_text": poolers.GEMMA_1 | BYTE_LEVEL,
     "modernbert": poolers.MODERNBERT | BYTE_LEVEL | {"bos_token_id": 1, "eos_token_id": 2, "sep_token_id": 2},
@@ -131,7 +137,7 @@ def their_logprobs(file, folder, text=LETTERS):
     return tokens, least + step * rows[:, 4 : 4 + vocab_size]
 
 
-def assert_logprobs_agree(folder, kind, scratch, text=LETTERS):
+def assert_logprobs_agree(folder, kind, scratch, text=LETTERS, reference_of=reference_of):
     """In F32 only we round. With blocks both sides round their inputs, each adding its own divergence."""
     file, precision, sides = Path(f"{folder}.gguf"), "f32", 1
     if kind != "F32":
@@ -195,10 +201,33 @@ def test_an_encoders_file_is_its_checkpoint(encoders, name):
 
 
 @needs_programs
-@pytest.mark.parametrize("kind", ["F32", "Q4_K_M"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_logprobs_agree_with_llama_cpp(decoders, family, kind, tmp_path):
     assert_logprobs_agree(decoders / family, kind, tmp_path)
+
+
+@needs_programs
+def test_so_do_qwen4s(model_dir, tmp_path):
+    """Within the indexer's budget. Beyond it, llama.cpp attends to more tokens than transformers does."""
+    changes = {"model_type": "qwen4_exp_text", "linear_value_head_dim": 32, "indexer_budget": CONTEXT}
+    save(folder := tmp_path / "model", "qwen4_moe", torch.float32, **changes | BYTE_LEVEL)
+    save_byte_level_tokenizer(folder, model_dir)
+    convert([folder], "--outtype", "f32")
+    for kind in KINDS:
+        assert_logprobs_agree(folder, kind, tmp_path)
+
+
+@needs_programs
+def test_so_do_qwen3_vls(model_dir, tmp_path):
+    folders = [tmp_path / "qwen3_vl", tmp_path / "qwen3_vl_moe"]
+    for folder in folders:
+        changes = BYTE_LEVEL | {"rope_parameters": EVEN_SECTIONS.copy()}
+        as_published(towers.save(folder, folder.name, torch.float32, **changes), folder.name)
+        save_byte_level_tokenizer(folder, model_dir)
+    convert(folders, "--outtype", "f32")
+    for folder, kind in itertools.product(folders, KINDS):
+        assert_logprobs_agree(folder, kind, tmp_path, reference_of=lambda path: towers.Reference(path, {}))
 
 
 @needs_programs
