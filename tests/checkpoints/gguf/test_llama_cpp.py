@@ -110,6 +110,8 @@ def encoders(tmp_path_factory, model_dir):
     save_model(root / "Qwen3-Reranker", "qwen3", torch.float32, head_dim=32, **BYTE_LEVEL)
     for name in "gemma3_text", "modernbert", "ranker", "Qwen3-Reranker":
         save_byte_level_tokenizer(root / name, model_dir)
+    for name in "modernbert", "ranker":
+        edit_config(root / name, layer_norm_eps=1e-5)  # as published, beside norm_eps
     edit_config(root / "ranker", file="tokenizer_config.json", sep_token="<|im_end|>")
 
     plain = {"bias": False, "activation_function": torch.nn.Identity()}
