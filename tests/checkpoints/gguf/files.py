@@ -23,6 +23,7 @@ _CONVERT = """
 import json, runpy, sys
 source, jobs = sys.argv[1], json.loads(sys.argv[2])
 sys.path.insert(0, source)
+exec(sys.argv[3])
 for job in jobs:
     sys.argv[1:] = job
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
@@ -51,12 +52,15 @@ KEYS = {
 }
 
 
-def convert(folders, *flags):
-    """Has llama.cpp write FOLDER.gguf for each. One process does them all, since its imports are slow."""
+def convert(folders, *flags, first=""):
+    """Has llama.cpp write FOLDER.gguf for each. One process does them all, since its imports are slow.
+
+    It runs the code `first` beforehand.
+    """
     jobs = [[str(folder), "--outfile", f"{folder}.gguf", *flags] for folder in folders]
     python = os.environ.get("LLAMA_CPP_PYTHON", sys.executable)
     done = subprocess.run(
-        [python, "-c", _CONVERT, LLAMA_CPP, json.dumps(jobs)], capture_output=True, text=True
+        [python, "-c", _CONVERT, LLAMA_CPP, json.dumps(jobs), first], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-1000:]
 

@@ -151,7 +151,6 @@ def assert_logprobs_agree(folder, kind, scratch, text=LETTERS, reference_of=refe
     found = _divergences(theirs, np.maximum(ours, ours.max(-1, keepdims=True) - 16))  # as theirs are stored
     exact, noisy = reference(torch.tensor([tokens])), run_rounded(reference, tokens, precision)
     explained = _divergences(exact.logits[0, scored], noisy.logits[0, scored])
-    print("FIG", folder.name, kind, found.median(), explained.median(), found.quantile(.75), explained.quantile(.75))
     # As in `assert_logits_explained`. A mean would be swayed by a token whose experts nearly tie.
     for share in 0.5, 0.75:
         assert found.quantile(share) < 1.5 * sides * explained.quantile(share)
