@@ -38,8 +38,8 @@ class MultiTokenHead:
         embedded = Normalize(Embed(target.embed.table), decoder.norm("pre_fc_norm_embedding"))
         feature = Normalize(Supplied(hidden), decoder.norm("pre_fc_norm_hidden"))
         fc = decoder.tensors.projection("fc", hidden, 2 * hidden, False)
-        x = Linear("fc", Concatenate((embedded, feature)), [fc])
-        x = blocks.layer(Layer(decoder, "layers.0", 0), x, blocks.attention)
+        joined = Linear("fc", Concatenate((embedded, feature)), [fc])
+        x = blocks.layer(Layer(decoder, "layers.0", 0), joined, blocks.attention)
         return Graph(Normalize(x, decoder.norm("norm")), None, target.output)
 
     def _blocks(self, target: Model) -> Blocks:

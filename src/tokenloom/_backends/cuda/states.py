@@ -32,7 +32,7 @@ class Pass(NamedTuple):
     """A span's way through a recurrent layer."""
 
     first_row: int
-    count: int
+    length: int
     start: int
     groups: GroupPages
 
@@ -108,7 +108,8 @@ def lay_out(passes: Sequence[Pass]) -> list[int]:
     """
     table = [len(passes)] + [0] * (PASS_FIELDS * len(passes))
     for index, (first_row, count, start, groups) in enumerate(passes):
-        own, stops = len(table), []
+        own = len(table)
+        stops: list[int] = []
         table += groups.state
         for position, pages in groups.snapshots:
             stops += position - start, len(table)
@@ -129,16 +130,16 @@ class Drafts:
         for each in passes:
             if each.groups.is_draft:
                 self._waiting[each.first_row] = each._replace(first_row=len(self.rows))
-                self.rows += range(each.first_row, each.first_row + each.count)
+                self.rows += range(each.first_row, each.first_row + each.length)
 
     def accept(self, rows: Sequence[tuple[int, int]]) -> list[Pass]:
         """Plain passes over the kept rows, each only once."""
         waiting, passes = dict(self._waiting), []
         for row, count in rows:
             draft = waiting.pop(row, None)
-            if draft is None or not 0 <= count <= draft.count:
+            if draft is None or not 0 <= count <= draft.length:
                 raise IndexError("the rows are not among the last step's drafts")
             if count:
-                passes.append(draft._replace(count=count, groups=GroupPages([], draft.groups.state)))
+                passes.append(draft._replace(length=count, groups=GroupPages([], draft.groups.state)))
         self._waiting = waiting
         return passes

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tokenloom._backends.cuda.states import Drafts, Pass, lay_out
@@ -61,7 +61,7 @@ class StepLayout:
         columns[2] = columns[6:] = -1
         self.pass_count, self.drafts = len(passes), Drafts(passes)
         if passes:
-            columns[6, : len(owners)] = np.repeat(np.arange(len(passes)), [each.count for each in passes])
+            columns[6, : len(owners)] = np.repeat(np.arange(len(passes)), [each.length for each in passes])
             columns[7, self.drafts.rows] = np.arange(len(self.drafts.rows))
 
         tasks = np.zeros((0, TASK_FIELDS), np.int64)
@@ -85,7 +85,7 @@ class StepLayout:
         self.task_count = len(tasks)
         to_passes = _HEADER - 1 + columns.size + tasks.size + len(self.pages)
         header = [self.task_count, to_passes] + [0] * (_HEADER - 2)
-        parts = [header, columns.ravel(), tasks.ravel(), self.pages, lay_out(passes)]
+        parts: list[ArrayLike] = [header, columns.ravel(), tasks.ravel(), self.pages, lay_out(passes)]
         self.array = np.concatenate(parts, dtype=np.int32)
 
 
