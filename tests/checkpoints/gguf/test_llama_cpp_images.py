@@ -28,7 +28,7 @@ FAMILIES = {
 }
 PICTURES = {"qwen": noise(80, 64), "gemma4": noise(120, 84)}  # which neither side scales
 LENGTH = 40
-# The converter names no activation for Gemma 4's tower, so llama.cpp would take another than the checkpoint's.
+# The converter names no activation for Gemma 4's tower, so llama.cpp would take the wrong one.
 WITH_GELU = """
 from conversion.gemma import Gemma4VisionAudioModel as Tower
 write = Tower.set_gguf_parameters
