@@ -4,7 +4,6 @@ LLAMA_CPP_BIN names the folder of llama-perplexity, llama-quantize and llama-ser
 """
 
 import contextlib
-import itertools
 import os
 import shutil
 import socket
@@ -22,10 +21,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp
 from tests.checkpoints.gguf.test_architectures import assert_close
 from tests.checkpoints.gguf.test_recent_architectures import ARCHITECTURES, CHANGES, assert_same_model
-from tests.checkpoints.gguf.test_towers import as_published
 from tests.executor.drafting import test_multi_token as heads
 from tests.executor.drafting.multi_token_heads import TorchHead
-from tests.frontend.images import towers
 from tests.frontend.pooling import test_recent_models as poolers
 from tests.frontend.pooling.samples import TEXTS, assert_same_vectors
 from tests.models import test_real_checkpoints as real
@@ -50,8 +47,6 @@ AS_LLAMA_CPP_NEEDS = {  # the published models are so too
     # It rounds the ends of YaRN's ramp, which the publisher does not. With this base they are whole.
     "gpt_oss": {"rope_parameters": YARN | {"rope_theta": 10766.0, "truncate": False}},
 }
-# With others, llama.cpp leaves some frequencies on a fourth axis, where text does not turn them.
-EVEN_SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 ENCODERS = {
     "gemma3_text": poolers.GEMMA_1 | BYTE_LEVEL,
     "modernbert": poolers.MODERNBERT | BYTE_LEVEL | {"bos_token_id": 1, "eos_token_id": 2, "sep_token_id": 2},
@@ -217,18 +212,6 @@ def test_so_do_qwen4s(model_dir, tmp_path):
     convert([folder], "--outtype", "f32")
     for kind in KINDS:
         assert_logprobs_agree(folder, kind, tmp_path)
-
-
-@needs_programs
-def test_so_do_qwen3_vls(model_dir, tmp_path):
-    folders = [tmp_path / "qwen3_vl", tmp_path / "qwen3_vl_moe"]
-    for folder in folders:
-        changes = BYTE_LEVEL | {"rope_parameters": EVEN_SECTIONS.copy()}
-        as_published(towers.save(folder, folder.name, torch.float32, **changes), folder.name)
-        save_byte_level_tokenizer(folder, model_dir)
-    convert(folders, "--outtype", "f32")
-    for folder, kind in itertools.product(folders, KINDS):
-        assert_logprobs_agree(folder, kind, tmp_path, reference_of=lambda path: towers.Reference(path, {}))
 
 
 @needs_programs

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import itertools
 import string
 
 import numpy as np
@@ -9,7 +10,14 @@ import pytest
 import torch
 
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp
-from tests.checkpoints.gguf.test_llama_cpp import EVEN_SECTIONS, llama_server, needs_programs
+from tests.checkpoints.gguf.test_llama_cpp import (
+    BYTE_LEVEL,
+    KINDS,
+    assert_logprobs_agree,
+    llama_server,
+    needs_programs,
+    save_byte_level_tokenizer,
+)
 from tests.checkpoints.gguf.test_towers import ANY_TOKENIZER, MOST_TOKENS, as_published
 from tests.frontend.images import towers
 from tests.frontend.images.pictures import noise, saved
@@ -19,6 +27,8 @@ from tests.models.rounded import run_rounded
 from tests.models.tiny import edit_config, edit_tensors
 
 pytestmark = [needs_llama_cpp, needs_programs]
+# With others, llama.cpp leaves some frequencies on a fourth axis, where text does not turn them.
+EVEN_SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 FAMILIES = {
     "qwen3_5": {"linear_value_head_dim": 32},
     "qwen3_vl": {"rope_parameters": EVEN_SECTIONS},
@@ -92,3 +102,14 @@ def test_logprobs_after_a_picture_agree_with_llama_cpp(converted, family, tmp_pa
     exact, noisy = reference(torch.tensor([own.prompt_ids])), run_rounded(reference, own.prompt_ids, "f32")
     explained = _divergences(exact.logits[0, -LENGTH:], noisy.logits[0, -LENGTH:])
     assert found.median() < 1.5 * 2 * explained.median()  # llama.cpp's towers round to float16 in places
+
+
+def test_qwen3_vls_logprobs_of_text_agree_too(model_dir, tmp_path):
+    folders = [tmp_path / "qwen3_vl", tmp_path / "qwen3_vl_moe"]
+    for folder in folders:
+        changes = BYTE_LEVEL | {"rope_parameters": EVEN_SECTIONS.copy()}
+        as_published(towers.save(folder, folder.name, torch.float32, **changes), folder.name)
+        save_byte_level_tokenizer(folder, model_dir)
+    convert(folders, "--outtype", "f32")
+    for folder, kind in itertools.product(folders, KINDS):
+        assert_logprobs_agree(folder, kind, tmp_path, reference_of=lambda path: towers.Reference(path, {}))
