@@ -119,7 +119,8 @@ ROW = np.ones((1, 32), np.float32)
         ({"llama.attention.head_count": [4, 2]}, {}, "llama.attention.head_count of"),
         ({"llama.attention.head_count": 3}, {}, "attn_q.weight cannot be"),
         ({"llama.rope.freq_base": float("nan")}, {}, "llama.rope.freq_base of"),
-        ({"llama.block_count": 2**31 - 1}, {}, "no tensor model.layers.1"),
+        ({"llama.block_count": 2**31 - 1}, {}, "llama.block_count of .* <= 10000"),
+        ({"llama.block_count": 10_000}, {}, "no tensor model.layers.1"),
         ({"llama.feed_forward_length": 64}, {}, r"has shape \(32, 32\), but the file's metadata implies"),
         (
             {},
