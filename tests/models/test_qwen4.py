@@ -96,6 +96,26 @@ def test_a_damaged_table_is_refused(folder, edit, cause):
         loaded(folder)
 
 
+@pytest.mark.parametrize("names", [[f"{TABLE}.weight"]])
+def test_a_table_in_fp8_with_one_scale_gives_the_bits_of_its_values(folder, names):
+    tensors, scale = load_file(folder / "model.safetensors"), torch.tensor([3e-3], dtype=torch.bfloat16)
+    table = torch.cat([tensors.pop(f"{TABLE}.shard_{index}.weight") for index in range(3)])
+    parts = (table / scale).to(torch.float8_e4m3fn).chunk(len(names))
+    codes = {name: part.clone() for name, part in zip(names, parts, strict=True)}
+    values = {name: each.float() * scale.float() for name, each in codes.items()}
+    save_file(tensors | values, folder / "model.safetensors")
+    expected = bits(loaded(folder))
+
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    tensors |= codes | {f"{TABLE}.weight_scale": scale}
+    save_file(tensors, folder / "model.safetensors")
+    assert bits(loaded(folder, Revision(folder))) == expected
+
+    save_file(tensors | {f"{names[-1]}_scale_inv": scale * 2}, folder / "model.safetensors")
+    with pytest.raises(StartupError, match="FP8 with a single scale"):
+        loaded(folder)
+
+
 def test_a_table_cannot_be_sent(folder):
     name, sent = f"{TABLE}.shard_0.weight", folder / "sent"
     save_file({name: load_file(folder / "model.safetensors")[name]}, sent)

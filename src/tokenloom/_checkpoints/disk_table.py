@@ -10,23 +10,30 @@ from numpy.typing import NDArray
 
 from tokenloom._checkpoints.checkpoint import Checkpoint
 from tokenloom._checkpoints.tensor import Tensor
-from tokenloom._graph.weights import Floats, RowReader, row_bytes, rows_to_float32
+from tokenloom._graph.weights import Floats, Fp8, RowReader, join_rows, row_bytes, rows_to_float32
 from tokenloom._protocol.errors import StartupError
 
 
 class DiskTable:
-    """A `LazyTable` whose rows are those of the named tensors in turn."""
+    """A `LazyTable` whose rows are those of the named tensors in turn.
 
-    def __init__(self, checkpoint: Checkpoint, names: Sequence[str], width: int) -> None:
+    They may be FP8 if the tensor `scale_name` holds one scale for them all.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, names: Sequence[str], width: int, scale_name: str = ""
+    ) -> None:
         self._parts: list[Tensor] = []
         saved = checkpoint.as_saved()
+        self._scale = scale = _only_scale(checkpoint, names, scale_name)
         for name in names:
-            shape = (0,) if checkpoint.is_packed(name) else checkpoint.shape(name)
+            shape = (0,) if checkpoint.is_packed(name) and scale is None else checkpoint.shape(name)
             part = checkpoint.tensor(name, *shape[:1], width) if all(shape) else None
-            if not part or not isinstance(part.dtype, str) or part.dtype != (self._parts or [part])[0].dtype:
+            kind = str if scale is None else Fp8
+            if not part or not isinstance(part.dtype, kind) or part.dtype != (self._parts or [part])[0].dtype:
                 raise StartupError(
                     f"Tensor {name} cannot be read from disk row by row. A table's parts must have rows, and "
-                    "be of one float type or one GGUF type that is served as it is."
+                    "be of one float type, one GGUF type that is served as it is, or FP8 with a single scale."
                 )
             if part.identity != saved.tensor(name, *part.shape).identity:
                 raise StartupError(f"Tensor {name} stays on disk, so it can only be updated from disk.")
@@ -34,15 +41,24 @@ class DiskTable:
         self.shape = sum(part.shape[0] for part in self._parts), width
 
     def open(self) -> RowReader:
-        return _Reader(self._parts)
+        return _Reader(self._parts, self._scale)
+
+
+def _only_scale(checkpoint: Checkpoint, names: Sequence[str], scale_name: str) -> Floats | None:
+    own = {f"{name}_scale{ending}" for name in names for ending in ("", "_inv")} - {scale_name}
+    if scale_name not in checkpoint or any(name in checkpoint for name in own):
+        return None
+    shape = checkpoint.shape(scale_name)
+    return checkpoint.floats(scale_name, *shape).reshape(1, 1) if set(shape) <= {1} else None
 
 
 class _Reader:
     """It holds the files open, so it goes on working when they are deleted or replaced."""
 
-    def __init__(self, parts: Sequence[Tensor]) -> None:
+    def __init__(self, parts: Sequence[Tensor], scale: Floats | None) -> None:
         self._dtype, self._width = parts[0].dtype, parts[0].shape[1]
-        self._row_bytes = row_bytes(self._dtype, self._width)
+        self._scale = scale
+        self._row_bytes = row_bytes(self._dtype, self._width) if scale is None else self._width
         files = {path: self._open(path) for path in {part.path for part in parts}}
         self._files = np.array([files[part.path] for part in parts])
         self._offsets = np.array([part.offset for part in parts])
@@ -60,6 +76,8 @@ class _Reader:
         if len(data) != len(places) * size:
             raise OSError("A file of the checkpoint has been cut short while its table was in use.")
         raw = np.frombuffer(data, np.uint8).reshape(-1, size)
+        if self._scale is not None:
+            raw = join_rows(raw, self._scale.repeat(len(raw), 0))
         values: Floats = rows_to_float32(raw, self._dtype, self._width)[order]
         return values
 
