@@ -6,10 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.models.checker import assert_logits_explained, check_family, check_logits
+from tests.frontend.pooling.samples import assert_same_vectors, states_of
+from tests.frontend.pooling.test_recent_models import IDS, MODERNBERT, save_encoder, states
+from tests.models.checker import assert_logits_explained, check_family, check_logits, check_same_bits
 from tests.models.recent import FAMILIES, FULL, MROPE, SLIDING, YARN, save
 from tests.models.tiny import TOKENS, edit_config, edit_tensors, load, logits_of, reference_of
 from tokenloom._models.lora import read_adapter
@@ -58,6 +60,35 @@ def test_matches_transformers_with_the_same_bits_on_every_path(saved, family):
 )
 def test_the_other_options(tmp_path, family, changes):
     check_logits(save(tmp_path, family, **changes), tmp_path, TOKENS[:300])
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        (
+            "qwen4",
+            {"layer_types": ["linear_attention", FULL], "num_attention_heads": 24, "num_key_value_heads": 4}
+            | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "hc_count": 4, "hc_lowrank": 320}
+            | {"indexer_n_heads": 16, "indexer_head_dim": 256, "indexer_budget": 256},
+        ),
+        (
+            "gemma4_unified",
+            {"layer_types": [SLIDING, FULL], "num_attention_heads": 16, "num_key_value_heads": 8}
+            | {"global_head_dim": 512},
+        ),
+    ],
+)
+def test_heads_of_the_published_sizes(tmp_path, family, sizes):
+    check_logits(save(tmp_path, family, num_hidden_layers=2, head_dim=256, **sizes), tmp_path, TOKENS[:400])
+    check_same_bits(tmp_path)
+
+
+@pytest.mark.parametrize("value", [float("nan"), 100.0, 1e30])
+def test_a_damaged_decay_rate_is_refused(saved, value):
+    folder, damaged = saved("qwen3_5"), {"model.layers.2.linear_attn.A_log": torch.full((6,), value)}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | damaged)
+    with pytest.raises(StartupError, match=r"\(A_log\) of layer 2"):
+        load(folder)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +148,14 @@ def test_the_text_side_of_a_multimodal_checkpoint(saved, tmp_path, family, model
     tensors = {name: torch.zeros(1) if each.is_meta else each for name, each in whole.state_dict().items()}
     whole.save_pretrained(tmp_path, state_dict=tensors | {"mtp.fc.weight": torch.zeros(1)})
     assert bits(tmp_path) == bits(folder)
+
+
+def test_modernbert_takes_a_sliding_window_before_local_attention(tmp_path):
+    save_encoder(tmp_path, AutoModel, "modernbert", **MODERNBERT)
+    edit_config(tmp_path, sliding_window=3)
+    reference = AutoModel.from_pretrained(tmp_path).requires_grad_(False)
+    assert reference.config.local_attention == 6
+    assert_same_vectors(states(tmp_path), states_of(reference, IDS))
 
 
 def test_gpt_oss_in_mxfp4_is_the_model_that_transformers_unpacks(saved):

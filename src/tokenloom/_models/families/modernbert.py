@@ -27,6 +27,7 @@ class _Config(msgspec.Struct):
     attention_bias: bool = False
     mlp_bias: bool = False
     local_attention: Count = 128  # half of it lies on each side
+    sliding_window: Count | None = None  # that half, which transformers takes instead
     classifier_pooling: Literal["cls", "mean"] = "cls"
     classifier_activation: str = "gelu"
     classifier_bias: bool = False
@@ -58,6 +59,7 @@ def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
     hidden, inner = config.hidden_size, config.intermediate_size
     dim = head_dim(hidden, config.num_attention_heads)
     activation = activation_named(config.hidden_activation, "hidden_activation")
+    reach = config.sliding_window or config.local_attention // 2
 
     def norm(stored: Checkpoint, name: str) -> Norm:
         bias = stored.vector(f"{name}.bias", hidden) if config.norm_bias else None
@@ -82,7 +84,7 @@ def describe(settings: Settings, checkpoint: Checkpoint) -> Model:
             [layer.projection("attn.Wqkv", 3 * hidden, hidden, config.attention_bias)],
             dim,
             config.rope(slides, dim),
-            config.local_attention // 2 + 1 if slides else None,
+            reach + 1 if slides else None,
         )
         x = Add(
             x, Linear("out", attended, [layer.projection("attn.Wo", hidden, hidden, config.attention_bias)])

@@ -1,7 +1,7 @@
 """Qwen3.5 and its successors: Gated DeltaNet in most layers, gated attention in the rest, maybe experts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -49,6 +49,7 @@ _DEFAULTS = {
     "max_position_embeddings": 32768,
     "partial_rotary_factor": 0.25,
 }
+_LARGEST_LOGARITHM = 88  # of a float32
 
 
 class _Config(msgspec.Struct):
@@ -107,21 +108,26 @@ class Blocks:
         self.decoder.rope = with_axes(self.decoder.rope, self.decoder.settings, [11, 11, 10])
 
     def stack(self) -> Model:
-        config, count = self._config, self.decoder.config.num_hidden_layers
-        if config.layer_types is None:
-            attends = [(index + 1) % config.full_attention_interval == 0 for index in range(count)]
-        else:
-            attends = [kind == "full_attention" for kind in by_layer(config.layer_types, count)]
+        attends = self.attending(self._config.layer_types)
         return self.decoder.stack(
             lambda layer, x: self.layer(layer, x, self.attention if attends[layer.index] else self.delta_net)
         )
 
+    def attending(self, layer_types: Sequence[str] | None) -> list[bool]:
+        """Whether each layer has attention, rather than a DeltaNet."""
+        count = self.decoder.config.num_hidden_layers
+        if layer_types is None:
+            return [(index + 1) % self._config.full_attention_interval == 0 for index in range(count)]
+        return [kind != "linear_attention" for kind in by_layer(layer_types, count)]
+
     def layer(self, layer: Layer, x: Op, mixer: Callable[[Layer, Op], Op]) -> Op:
         x = Add(x, mixer(layer, layer.normalize("input_layernorm", x)))
-        normalized = layer.normalize("post_attention_layernorm", x)
+        return Add(x, self.mlp(layer, layer.normalize("post_attention_layernorm", x)))
+
+    def mlp(self, layer: Layer, x: Op) -> Op:
         if self._has_experts:
-            return Add(x, Add(self.experts(layer, normalized), self.shared_expert(layer, normalized)))
-        return Add(x, layer.mlp(normalized))
+            return Add(self._experts(layer, x), self._shared_expert(layer, x))
+        return layer.mlp(x)
 
     def attention(self, layer: Layer, x: Op) -> Op:
         def projection(name: str, heads: int) -> Projection:
@@ -156,18 +162,20 @@ class Blocks:
         mixed = layer.convolve("linear_attn.conv1d", mixed, config.linear_conv_kernel_dim)
         queries, keys, values = split(Activate(mixed, self.decoder.activation), widths)
         rates, decay_bias = _rates(stored, heads), stored.vector("dt_bias", heads)
+        if not (np.isfinite(rates) & (rates <= 0)).all():
+            raise StartupError(f"The decay rates (A_log) of layer {layer.index} are damaged.")
         read = DeltaRule(values, queries, keys, decay, write, key_dim, dim, rates, decay_bias, cycles)
         norm = Norm(stored.vector("norm.weight", dim), self.decoder.config.rms_norm_eps)  # has no offset
         gated = Multiply(Normalize(read, norm), Activate(gates, self.delta_gate))
         return Linear("out", gated, [projection("out_proj", x.width, gated.width)])
 
-    def experts(self, layer: Layer, x: Op) -> Op:
+    def _experts(self, layer: Layer, x: Op) -> Op:
         config = self._config
         route = layer.route("mlp.gate", x, config.num_experts, config.num_experts_per_tok)
         experts = layer.experts("mlp.experts", config.num_experts, config.moe_intermediate_size)
         return Experts("experts", x, route, experts, self.decoder.activation)
 
-    def shared_expert(self, layer: Layer, x: Op) -> Op:
+    def _shared_expert(self, layer: Layer, x: Op) -> Op:
         result = layer.mlp(x, name="mlp.shared_expert", inner=self._config.shared_expert_intermediate_size)
         return MultiplyRuns(
             result, Activate(layer.linear("share", "mlp.shared_expert_gate", x, 1), "sigmoid")
@@ -182,4 +190,5 @@ def _rates(stored: Checkpoint, heads: int) -> Floats:
     if "rates" in stored:  # as a GGUF file has them; their logarithms would be rounded
         return stored.vector("rates", heads)
     # Rounding a double hides the last bit of a machine's `exp`.
-    return np.array([-math.exp(each) for each in stored.vector("A_log", heads).tolist()], np.float32)
+    logarithms = stored.vector("A_log", heads).tolist()
+    return np.array([-math.exp(x) if x < _LARGEST_LOGARITHM else math.nan for x in logarithms], np.float32)

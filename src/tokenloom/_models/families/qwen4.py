@@ -30,7 +30,7 @@ from tokenloom._graph.ops import (
 )
 from tokenloom._models.decoder import Layer
 from tokenloom._models.families.qwen3_5 import Blocks
-from tokenloom._models.model import Count, Model, Settings, by_layer, text_settings
+from tokenloom._models.model import Count, Model, Settings, text_settings
 from tokenloom._protocol.errors import StartupError
 
 _DEFAULTS = {"num_key_value_heads": 2, "partial_rotary_factor": 1.0}
@@ -47,7 +47,6 @@ class _Config(msgspec.Struct):
     vocab_size: Annotated[int, msgspec.Meta(le=2**24)]  # ids pass through float32
     # "full_attention" is what published configs call the layers with an indexer.
     layer_types: list[Literal["linear_attention", "indexed_attention", "full_attention"]] | None = None
-    full_attention_interval: Count = 4
     output_gate_type: Literal["sigmoid", "silu"] | None = None
     hc_count: Annotated[int, msgspec.Meta(ge=2, le=64)] = 4
     hc_lowrank: Count = 320
@@ -94,10 +93,7 @@ class _Stack:
 
     def model(self) -> Model:
         config, decoder, count = self._config, self._decoder, self._decoder.config.num_hidden_layers
-        if config.layer_types is None:
-            attends = [(index + 1) % config.full_attention_interval == 0 for index in range(count)]
-        else:
-            attends = [kind != "linear_attention" for kind in by_layer(config.layer_types, count)]
+        attends = self._blocks.attending(config.layer_types)
         with_ngrams = config.ple_layer_ids or [] if self._has_experts else []
         if max(with_ngrams, default=0) > count:
             raise StartupError(f"ple_layer_ids in config.json go beyond the model's {count} layers.")
@@ -112,7 +108,7 @@ class _Stack:
                 streams = self._with_ngrams(f"{name}.ple", streams)
             mixer = self._attention if attends[index] else self._blocks.delta_net
             streams = self._around(f"{name}.attn_hyper_connection", streams, partial(mixer, layer))
-            streams = self._around(f"{name}.mlp_hyper_connection", streams, partial(self._mlp, layer))
+            streams = self._around(f"{name}.mlp_hyper_connection", streams, partial(self._blocks.mlp, layer))
         states.append(self._mixed("hyper_connection_mixer", streams, is_last=True)[0])
         return replace(decoder.model(embed, states, None), takes_embeds=not with_ngrams)
 
@@ -141,11 +137,6 @@ class _Stack:
         whole = self._decoder.norm(name, len(streams) * self._hidden)
         weights = np.split(whole.weight, len(streams))
         return [Normalize(x, Norm(own, whole.epsilon)) for x, own in zip(streams, weights, strict=True)]
-
-    def _mlp(self, layer: Layer, x: Op) -> Op:
-        if self._has_experts:
-            return Add(self._blocks.experts(layer, x), self._blocks.shared_expert(layer, x))
-        return layer.mlp(x)
 
     def _attention(self, layer: Layer, x: Op) -> Op:
         config, stored = self._config, layer.tensors.under("self_attn.indexer")
@@ -204,7 +195,7 @@ class _Stack:
         names = [f"ngram_embedding.shard_{index}.weight" for index in range(count)]
         whole = "ngram_embedding.weight"
         holder = self._decoder.tensors if whole in self._decoder.tensors else stored  # the first, in GGUF
-        table = DiskTable(holder, names or [whole], width // heads)
+        table = DiskTable(holder, names or [whole], width // heads, f"{whole}_scale")
         if [*map(len, constants)] != [length, heads, heads] or not all(
             0 <= first < first + size <= table.shape[0] for first, size in zip(offsets, sizes, strict=True)
         ):
