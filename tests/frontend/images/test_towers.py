@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 import shutil
 from functools import cache
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from transformers.image_utils import SizeDict
 
 from tests.executor.drafting.multi_token_heads import TorchHead
 from tests.executor.harness import Harness
@@ -24,6 +26,7 @@ from tokenloom import Engine, RequestError, StartupError
 from tokenloom._executor.drafting.factory import load_drafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.image_features import ImageReader
+from tokenloom._frontend.chat.template import checkpoint_templates
 from tokenloom._frontend.images.scaling import ScaledLayout
 from tokenloom._models import loader
 from tokenloom._protocol.config import EngineConfig
@@ -185,6 +188,45 @@ def test_a_tower_that_cannot_be_served_leaves_the_text(saved, copied, family, ed
     model = load(folder)
     assert model.vision is None and cause in model.image_refusal
     assert logits_of_text(folder) == logits_of_text(saved(family))
+
+
+def test_gemma4_takes_a_size_without_effect_and_the_unified_models_default_attention(saved, copied):
+    edit_processor(folder := copied("gemma4_unified"), size={"height": 224, "width": 224})
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    del text["use_bidirectional_attention"]
+    edit_config(folder, text_config=text)
+    tiling, usual = load(folder).image_tiling, load(saved("gemma4_unified")).image_tiling
+    assert tiling.is_mutual and tiling.most_pixels == usual.most_pixels
+
+
+def test_a_tower_leaves_the_tokenizers_template_in_use(saved, tmp_path):
+    tiling = load(saved("gemma3")).image_tiling
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "stale"}))
+    assert checkpoint_templates(tmp_path, {"chat_template": "tuned"}, tiling) == {"default": "tuned"}
+    assert checkpoint_templates(tmp_path, {}, tiling) == {"default": "stale"}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gemma3", {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 14, "image_size": 98}),
+        ("qwen3_5", {"depth": 1, "num_heads": 2}),
+        ("gemma4 large", {"num_hidden_layers": 1, "head_dim": 72}),
+    ],
+)
+def test_the_uneven_sizes_of_published_towers(family, sizes, tmp_path, monkeypatch):
+    """Their heads have 72 dimensions, and no vector's width divides 4,304 or a patch's 588 samples."""
+    *rest, tower = FAMILIES[family]
+    monkeypatch.setitem(
+        FAMILIES, family, (*rest, tower | sizes | {"hidden_size": 144, "intermediate_size": 4304})
+    )
+    if family == "gemma3":
+        monkeypatch.setattr(
+            towers.processor_of(family).image_processor, "size", SizeDict(height=98, width=98)
+        )
+    folder = towers.save(tmp_path, family)
+    with open_engine(folder) as engine:
+        assert_as_transformers(engine, family, folder, ONE)
 
 
 def edit_processor(folder, **changes):

@@ -37,7 +37,7 @@ class Chat:
         self._tokenizer = tokenizer
         self._context_length = frontend.info.context_length
         self._marks = marks_of(frontend.info, tokenizer)
-        texts = checkpoint_templates(tokenizer.folder, tokenizer.config, not isinstance(self._marks, str))
+        texts = checkpoint_templates(tokenizer.folder, tokenizer.config, frontend.info.image_tiling)
         if config.chat_template is not None:
             texts = override_templates(config.chat_template, texts)
         named_tokens = tokenizer.named_tokens()

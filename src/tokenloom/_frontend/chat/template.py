@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom._files import read_optional_json, read_text
 from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.images import ImageFormat, Tiling
 
 if TYPE_CHECKING:
     import jinja2
@@ -72,7 +73,7 @@ class Template:
 
 
 def checkpoint_templates(
-    folder: Path, tokenizer_config: Mapping[str, Any], takes_images: bool
+    folder: Path, tokenizer_config: Mapping[str, Any], tiling: ImageFormat | None = None
 ) -> dict[str, str]:
     """Templates by name. As in transformers, files win over `tokenizer_config.json`."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
@@ -80,8 +81,11 @@ def checkpoint_templates(
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_text(path, "chat template") for name, path in files.items()}
-    processor = read_optional_json(folder / "chat_template.json") if takes_images else {}
-    return _by_name(processor.get("chat_template") or tokenizer_config.get("chat_template"))
+    own = tokenizer_config.get("chat_template")
+    # A model with a `Scaling` is also served without its tower, which must not change a prompt of text.
+    if isinstance(tiling, Tiling) or (tiling and not own):
+        return _by_name(read_optional_json(folder / "chat_template.json").get("chat_template") or own)
+    return _by_name(own)
 
 
 def override_templates(choice: str, checkpoint: Mapping[str, str]) -> dict[str, str]:

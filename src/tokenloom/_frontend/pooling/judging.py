@@ -98,7 +98,7 @@ def judge_of(frontend: Frontend) -> Judge | None:
 def _find_judge(frontend: Frontend) -> Judge | None:
     tokenizer, pooler, config = frontend.tokenizer, frontend.info.pooler, frontend.config
     folder = model_folder(config.model_path)
-    templates = checkpoint_templates(tokenizer.folder, tokenizer.config, takes_images=False)
+    templates = checkpoint_templates(tokenizer.folder, tokenizer.config)
     if pooler:
         is_judge = pooler.labels == ["yes", "no"] and "rerank" in templates
         return Judge(_filler(templates["rerank"]), None) if is_judge else None

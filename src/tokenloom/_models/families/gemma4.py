@@ -49,7 +49,11 @@ _DEFAULTS = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
-_UNIFIED = {"max_position_embeddings": 262144, "sliding_window": 1024}
+_UNIFIED = {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
+}
 _EMBEDDER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,

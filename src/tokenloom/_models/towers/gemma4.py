@@ -81,6 +81,8 @@ class _Processor(PixelSettings):
     patch_size: int = 16
     pooling_kernel_size: int = 3
     max_soft_tokens: Literal[70, 140, 280, 560, 1120] = 280
+    # These have no effect, in transformers either.
+    size: object = None
     image_seq_length: int | None = None
     model_patch_size: int | None = None
 
