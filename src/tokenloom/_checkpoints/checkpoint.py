@@ -3,6 +3,7 @@
 The safetensors package hands bfloat16 only to torch and copies each tensor, so the header is read here.
 """
 
+import contextlib
 import copy
 import io
 import math
@@ -73,6 +74,11 @@ class Checkpoint:
         """To a GGUF model, those of its `mmproj` file."""
         self._gguf.update(tensors)
         self._added.update(tensors)
+
+    @contextlib.contextmanager
+    def optional_part(self) -> Iterator[None]:
+        """If the block raises, what it has read is no part of the model."""
+        yield
 
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""

@@ -1,7 +1,8 @@
 """One revision of a model's weights: what it is read from, and whether it may replace another."""
 
+import contextlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +55,16 @@ class Revision(Checkpoint):
 
     def as_saved(self) -> Checkpoint:
         return (self._base or Checkpoint(self.folder)).under(self._prefix.removesuffix("."))
+
+    @contextlib.contextmanager
+    def optional_part(self) -> Iterator[None]:
+        known = set(self._used)
+        try:
+            yield
+        except Exception:
+            for name in self._used.keys() - known:
+                del self._used[name]
+            raise
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = super().tensor(name, *shape)

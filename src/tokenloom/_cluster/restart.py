@@ -68,11 +68,14 @@ class Restart:
             replica.config,
             max_total_tokens=info.max_total_tokens,
             context_length=info.context_length,
+            image_max_tokens=replica.config.image_max_tokens if info.image_tiling else 0,
             model_path=self._calls.state.source.folder,
         )
         if (port := info.bootstrap_port) and not config.disaggregation_bootstrap_port:
             config = replace(config, disaggregation_bootstrap_port=port)  # the router has been told this one
-        placement = replace(replica.placement, memory_share=1.0, is_restart=True)
+        placement = replace(
+            replica.placement, memory_share=1.0, is_restart=True, image_tiling=info.image_tiling
+        )
         replica.worker = self._host.start(config, placement)
         if replica.worker.started is not None:
             await asyncio.wrap_future(replica.worker.started)

@@ -89,10 +89,12 @@ def load_model(
     opener: Callable[[EngineConfig, Graph], Backend] | None = None,
     is_draft: bool = False,
     states: int = 1,
+    image_tiling: ImageFormat | None = None,
 ) -> LoadedModel:
     """Everything that can be refused is refused before the first matrix is read.
 
     A `pool` is that of a model which this one replaces, and whose memory it inherits.
+    So is an `image_tiling`, which this one must keep.
     A draft model has only the full group, so that its pages can follow the target's.
     The pool has room for at least that many `states`.
     """
@@ -113,7 +115,7 @@ def load_model(
     vision, image_refusal = (
         (None, "")
         if is_draft
-        else open_tower(config, settings, checkpoint, None if pooled else model, backend)
+        else open_tower(config, settings, checkpoint, None if pooled else model, backend, image_tiling)
     )
     backends += vision.backends if vision else ()
 
@@ -125,7 +127,12 @@ def load_model(
     if is_draft and groups.state_pages:
         raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
     if pool is None:
-        pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
+        try:
+            pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
+        except StartupError as error:
+            if vision and model.optional_tower:
+                raise StartupError(f"{error} --image-max-tokens 0 leaves out its vision tower.") from None
+            raise
     else:
         Budget(backends, groups)
         for each in backends:

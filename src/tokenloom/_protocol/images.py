@@ -54,6 +54,7 @@ class Scaling(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     adds_ends: bool  # whether the mark also stands for the opener and the closer
     margin: str = ""  # goes on both sides of the mark
     is_mutual: bool = False  # an image's tokens all see each other
+    processor: str = ""  # its settings as JSON, which outlast the checkpoint that gave them
 
     def pixels_of(self, grid: Size) -> Size | None:
         return (grid[0] * self.cell_edge, grid[1] * self.cell_edge) if min(grid) > 0 else None

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from tokenloom._protocol.images import ImageFormat
+
 SECRET_VARIABLE = "TOKENLOOM_CLUSTER_SECRET"
 
 
@@ -13,3 +15,4 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     memory_share: float = 1.0  # of the free memory, for weights and the KV pool
     most_threads: int | None = None  # unless `threads` is set
     is_restart: bool = False
+    image_tiling: ImageFormat | None = None  # of the worker that this one replaces

@@ -60,6 +60,7 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
         revision,
         memory_share=placement.memory_share,
         opener=leader.opener(revision) if leader else None,
+        image_tiling=placement.image_tiling,
     )
     drafter = load_drafter(config, model)
 

@@ -48,7 +48,13 @@ class Weights:
         self.page_bytes = model.page_bytes
         self.groups = model.groups
         fraction = max(config.mem_fraction_static or 0, _GPU_SHARE_WHILE_REPLACING)
-        self._config = replace(config, context_length=model.context_length, mem_fraction_static=fraction)
+        self._config = replace(
+            config,
+            context_length=model.context_length,
+            mem_fraction_static=fraction,
+            image_max_tokens=config.image_max_tokens if model.vision else 0,
+        )
+        self._image_tiling = model.image_tiling
         self.pool = model.pool
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
@@ -121,7 +127,10 @@ class Weights:
             revision = Revision(folder, overlays, self._revision.by_content)
             config = replace(self._config, model_path=str(folder))
             opener = self._leader.opener(revision) if self._leader else None
-            model = load_model(config, lambda done, total: None, revision, self.pool, opener=opener)
+            tiling = self._image_tiling
+            model = load_model(
+                config, lambda done, total: None, revision, self.pool, opener=opener, image_tiling=tiling
+            )
             for name, new in _fixed_facts(model).items():
                 if new != (old := self._fixed[name]):
                     raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")

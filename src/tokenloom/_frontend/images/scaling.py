@@ -29,8 +29,9 @@ class ScaledLayout:
         self.byte_count = 3 * math.prod(self._size)
 
     def digest(self, tile: bytes) -> bytes:
-        """The same bytes may make tiles of several shapes."""
-        return sha256(str(self._size).encode() + sha256(tile).digest()).digest()[:16]
+        """The same bytes may make tiles of several shapes, and mean other values to another processor."""
+        meaning = f"{self._size} {self._scaling.processor}".encode()
+        return sha256(meaning + sha256(tile).digest()).digest()[:16]
 
     def tokens(self, encode: Callable[[str], list[int]]) -> list[int]:
         scaling = self._scaling

@@ -1,5 +1,6 @@
 """Finds a model's tower and opens it, or tells why the model takes no images."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tokenloom._models.model import Model, Settings, TowerSource
 from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.images import ImageFormat, Scaling
 
 _NO_PROJECTOR = "No mmproj file lies beside its GGUF file; if it has one, name that with --mmproj."
 
@@ -22,10 +24,12 @@ def open_tower(
     checkpoint: Checkpoint | None,
     model: Model | None,
     decoder: Backend,
+    earlier: ImageFormat | None,
 ) -> tuple[Tower | None, str]:
     """The tower, or else what to tell a caller who sends an image. `model` is None unless it generates.
 
-    A tower that cannot be served stops the start only if a flag has asked for it.
+    A tower that cannot be served stops the start only if a flag has asked for it, or if this model replaces
+    one that took images in the `earlier` format.
     """
     flag = "--mmproj" if config.mmproj else "--image-max-tokens" if config.image_max_tokens else ""
     is_file = is_gguf(config.model_path)
@@ -42,25 +46,36 @@ def open_tower(
         if config.device == "cuda":
             reason = "Images for this model do not work with --device cuda."
         else:
+            checkpoint = checkpoint or Checkpoint(Path(config.model_path))
             try:
-                tower = _open_optional(config, settings, checkpoint, model, decoder)
+                with checkpoint.optional_part():
+                    tower = _open_optional(config, settings, checkpoint, model, decoder, earlier)
                 reason = "" if tower else _NO_PROJECTOR
             except (StartupError, msgspec.ValidationError) as error:
                 reason = f"Its vision tower cannot be served: {str(error).rstrip('.')}."
-                if not flag:
+                if not (flag or earlier):
                     logging.getLogger("tokenloom").warning("The model will take no images. %s", reason)
+    if earlier and not tower:
+        message = (
+            "The new weights have no vision tower, which only a server with --image-max-tokens 0 allows."
+        )
+        raise StartupError(f"{message} {reason}".rstrip())
     if flag and not tower:
         raise StartupError(f"{flag} needs a model that takes images. {reason}".rstrip())
     return tower, reason
 
 
 def _open_optional(
-    config: EngineConfig, settings: Settings, checkpoint: Checkpoint | None, model: Model, decoder: Backend
+    config: EngineConfig,
+    settings: Settings,
+    checkpoint: Checkpoint,
+    model: Model,
+    decoder: Backend,
+    earlier: ImageFormat | None,
 ) -> Tower | None:
     """None for a GGUF file that has no projector."""
     assert model.optional_tower is not None
     path = Path(config.model_path)
-    checkpoint = checkpoint or Checkpoint(path)
     if is_gguf(path):
         from tokenloom._checkpoints.gguf.towers import find_tower
 
@@ -68,12 +83,15 @@ def _open_optional(
             return None
         settings, processor, tensors = found
         checkpoint.add_tensors(tensors)
+    elif isinstance(earlier, Scaling):  # a trainer's checkpoint seldom has a processor
+        processor = json.loads(earlier.processor)
     else:
         from tokenloom._models.image_settings import read_processor
 
         processor = read_processor(path)[1]
     source = TowerSource(settings, processor, checkpoint, model, decoder, config.image_max_tokens)
     tower = model.optional_tower(source)
+    tower.tiling = msgspec.structs.replace(tower.tiling, processor=json.dumps(processor, sort_keys=True))
     for token in tower.tiling.token_id, tower.filler_id:
         if not 0 <= token < model.settings["vocab_size"]:
             raise StartupError(f"The token {token}, which stands for images, is outside the vocabulary.")
