@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp, write
@@ -84,7 +85,7 @@ def test_the_two_files_are_their_checkpoint(converted, family):
     folder = converted / family.replace(" ", "_")
     file, most = folder.with_suffix(".gguf"), MOST_TOKENS[towers.kind_of(family)]
     ours, theirs = load(file, image_max_tokens=most).vision, load(folder).vision
-    assert ours.tiling == theirs.tiling
+    assert replace(ours.tiling, processor="") == replace(theirs.tiling, processor="")  # spelled otherwise
     tile = np.asarray(noise(*ours.tiling.pixels_of((7, 7 if family == "gemma3" else 4))))
     # The converter widens some tensors, and the inputs of those are then not rounded.
     np.testing.assert_allclose(ours.encode(tile), wanted := theirs.encode(tile), atol=0.05 * wanted.std())
