@@ -96,7 +96,7 @@ def test_a_damaged_table_is_refused(folder, edit, cause):
         loaded(folder)
 
 
-@pytest.mark.parametrize("names", [[f"{TABLE}.weight"]])
+@pytest.mark.parametrize("names", [[f"{TABLE}.weight"], [f"{TABLE}.shard_{i}.weight" for i in range(3)]])
 def test_a_table_in_fp8_with_one_scale_gives_the_bits_of_its_values(folder, names):
     tensors, scale = load_file(folder / "model.safetensors"), torch.tensor([3e-3], dtype=torch.bfloat16)
     table = torch.cat([tensors.pop(f"{TABLE}.shard_{index}.weight") for index in range(3)])

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -199,7 +200,9 @@ class Matrices:
         return self._joined(name, shape, dtype, coding, (stored, scales, *zeros, *indices), join)
 
     def _fp8(self, name: str, shape: tuple[int, ...], stored: Field) -> Tensor:
-        scales = self._field(self._first(name, "_scale_inv") or name + "_scale")  # either multiplies
+        whole = re.sub(r"shard_\d+\.(?=weight$)", "", name)  # the shards of a table share its scale
+        own = self._first(name, "_scale_inv", "_scale")  # either multiplies
+        scales = self._field(own or whole + "_scale")
         coding = self._coding("fp8", shape, (scales, lambda coding: _scales_as(scales, coding, shape)))
         _check(stored, ["F8_E4M3"], shape)
         _check(scales, [*_FLOATS, *_EXPONENTS])
