@@ -227,7 +227,8 @@ def test_a_causal_embedder_pools_the_same_in_chunks_and_after_a_shared_prefix(mo
         open_engine(models[BOTH], is_embedding=True, disable_radix_cache=True) as plain,
     ):
         assert engine.embed(inputs).tobytes() == plain.embed(inputs).tobytes()
-        assert load(engine)["cache_hit_rate"] == 200 / 360
+        # If the first input is done before the others arrive, it is the second that takes the snapshot.
+        assert load(engine)["cache_hit_rate"] in (200 / 360, 100 / 360)
 
 
 @pytest.mark.parametrize("family", [WINDOWED, BOTH])

@@ -1,6 +1,8 @@
 """A GGUF file of each type, with each feature."""
 
+import io
 import shutil
+import zipfile
 
 import gguf
 import httpx
@@ -10,14 +12,13 @@ import tokenizers
 import torch
 
 import tokenloom
+from tests.api.grpc.clients import connect
 from tests.checkpoints.gguf.files import Type, contents, random_blocks, write
 from tests.frontend.control.helpers import save_tiny
 from tests.models.adapters import save_adapter
 from tests.models.checker import check_same_bits
 from tests.models.tiny import TOKENS, load, logits_of, save_model
-from tokenloom._api.grpc.scheduler_service import read_files
 from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._checkpoints.folder import model_folder
 from tokenloom._graph.weights import BLOCKS
 from tokenloom._protocol.errors import StartupError
 
@@ -133,8 +134,12 @@ def test_the_file_alone_gives_the_templates_and_defaults_and_keeps_its_name(orig
         assert "Loading weights" in server.log()
 
 
-def test_a_router_is_sent_the_files_that_it_needs(file):
-    files = read_files(model_folder(file))
+def test_a_router_is_sent_the_files_that_it_needs(file, start_server):
+    flags = "--grpc-port", 0, "--threads", 1, "--max-total-tokens", 1024
+    with start_server(*flags, model=file) as server, connect(server, None) as rpc:
+        data = b"".join(chunk.data for chunk in rpc.scheduler.GetTokenizer())
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
     assert set(files) == {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
     assert tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).token_to_id("</s>") == 2
 

@@ -87,9 +87,10 @@ def test_shards_give_the_logits_of_one(tmp_path, family, case):
     save(tmp_path, family)
     quantize(tmp_path, case)
     memory = mmap.mmap(-1, SHARED_BYTES)
-    runners = [open_shard(tmp_path, shard, 2, memory)[1] for shard in range(2)]
+    backends, runners = zip(*(open_shard(tmp_path, shard, 2, memory) for shard in range(2)), strict=True)
+    groups = backends[0].cache_groups()
     with ThreadPoolExecutor(2) as threads:
-        found, _ = threads.map(lambda runner: logits_of(runner, PROMPT), runners)
+        found, _ = threads.map(lambda runner: logits_of(runner, PROMPT, groups=groups), runners)
     assert found.tobytes() == logits_of(load(tmp_path, threads=1), PROMPT).tobytes()
 
 
