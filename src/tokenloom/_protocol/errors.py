@@ -16,3 +16,9 @@ class RequestError(TokenloomError):
         super().__init__(message)
         self.status = status
         self.param = param
+
+
+def log_warning(message: str, *arguments: object) -> None:
+    import logging  # not above: a worker seldom logs, and its start would wait for the import
+
+    logging.getLogger("tokenloom").warning(message, *arguments)

@@ -9,7 +9,6 @@ A matrix that comes quantized is never rounded again: `quantization` and `bfloat
 """
 
 import itertools
-import logging
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -32,9 +31,7 @@ from tokenloom._graph.weights import (
     to_float32,
 )
 from tokenloom._protocol.config import Quantization
-from tokenloom._protocol.errors import StartupError
-
-_log = logging.getLogger("tokenloom")
+from tokenloom._protocol.errors import StartupError, log_warning
 
 NUMERICS = "cpu-1"
 """Names the arithmetic. It changes with any change to the bits, and cached weights go stale with it."""
@@ -108,7 +105,7 @@ class Packer:
         if coded and (quantization or self._bfloat16) and not self._has_warned:
             self._has_warned = True
             option = "--quantization" if quantization else "--dtype"
-            _log.warning("%s applies only to float matrices; those in %s stay as they are.", option, coded[0])
+            log_warning("%s applies only to float matrices; those in %s stay as they are.", option, coded[0])
         runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.dtype)]
         sections = [self._keep(run, gated and len(runs) == 1) for run in runs]
         return _unscaled(sections[0] if len(runs) == 1 else _core.Matrix(sections, gated), parts)

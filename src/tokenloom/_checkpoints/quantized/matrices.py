@@ -1,7 +1,6 @@
 """Finds the tensors that make up a quantized matrix, checks them, and joins them into rows when read."""
 
 import functools
-import logging
 import math
 import re
 from collections.abc import Callable, Collection
@@ -16,7 +15,7 @@ from tokenloom._checkpoints.quantized import codes
 from tokenloom._checkpoints.quantized.codes import Bytes, Words
 from tokenloom._checkpoints.tensor import Tensor, mapped
 from tokenloom._graph.weights import Dtype, FloatDtype, Fp8, Grouped, join_rows, rows_to_float32
-from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.errors import StartupError, log_warning
 from tokenloom._protocol.quantization_config import Coding, Scheme
 
 _FLOATS: dict[str, FloatDtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -329,7 +328,7 @@ def _misshapen(field: Field, implied: tuple[int, ...]) -> StartupError:
 
 @functools.cache
 def _warn_once(what: str) -> None:
-    logging.getLogger("tokenloom").warning(
+    log_warning(
         "The checkpoint also quantizes its %s. Its weights are served exactly, and the rest as in any model.",
         what,
     )

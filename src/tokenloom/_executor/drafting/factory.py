@@ -1,8 +1,7 @@
 """Checks the speculation settings, and makes the drafter that they name."""
 
-import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,6 +15,9 @@ from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.drafting import DRAFTER_OPTIONS, check_drafter_conflicts, drafter_needs
 from tokenloom._protocol.errors import StartupError
+
+if TYPE_CHECKING:
+    from logging import LogRecord
 
 _RANGES = {
     "speculative_num_steps": (1, 63),
@@ -81,6 +83,8 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
         context_length=None,  # past its own context a draft model guesses badly, and is then left out
         max_total_tokens=target.pool.blocks * PAGE_TOKENS,
     )
+    import logging  # not above, since every worker imports this file
+
     log = logging.getLogger("tokenloom")
     if config.speculative_draft_model_quantization is None:
         log.addFilter(_is_not_about_quantization)
@@ -101,7 +105,7 @@ def _load_draft_model(config: EngineConfig, target: LoadedModel) -> LoadedModel:
     return draft
 
 
-def _is_not_about_quantization(record: logging.LogRecord) -> bool:
+def _is_not_about_quantization(record: "LogRecord") -> bool:
     """A draft model that is stored quantized stays so, which is news only to somebody who gave the flag."""
     return not record.getMessage().startswith("--quantization")
 
