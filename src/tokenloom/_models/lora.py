@@ -43,7 +43,10 @@ _OFTEN_UNTRAINED = (
     "vision_model.",
     "vision_tower.",
     "visual.",
+    "vision_embedder.",
+    "embed_vision.",
     "audio_tower.",
+    "embed_audio.",
     "connector.",
     "multi_modal_projector.",
 )
