@@ -80,6 +80,9 @@ class Checkpoint:
         """If the block raises, what it has read is no part of the model."""
         yield
 
+    def drop_optional_part(self) -> None:
+        """What was read in that block is no part of the model after all."""
+
     def under(self, prefix: str) -> Self:
         """A view in which `prefix.name` is called `name`. An empty prefix changes nothing."""
         view = copy.copy(self)

@@ -52,6 +52,7 @@ class Revision(Checkpoint):
         self.overlays = overlays
         self._base = Checkpoint(folder) if overlays else None
         self._used: dict[str, Tensor] = {}  # by full name, and shared with every view
+        self._optional: set[str] = set()  # those of them that the model can do without
 
     def as_saved(self) -> Checkpoint:
         return (self._base or Checkpoint(self.folder)).under(self._prefix.removesuffix("."))
@@ -60,11 +61,17 @@ class Revision(Checkpoint):
     def optional_part(self) -> Iterator[None]:
         known = set(self._used)
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._optional |= self._used.keys() - known
         except Exception:
-            for name in self._used.keys() - known:
-                del self._used[name]
+            self.drop_optional_part()
             raise
+
+    def drop_optional_part(self) -> None:
+        while self._optional:
+            del self._used[self._optional.pop()]
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = super().tensor(name, *shape)
@@ -81,23 +88,31 @@ class Revision(Checkpoint):
 
     def identity(self) -> str:
         """Names the files' contents, once the model has been described."""
-        return self.content_digest if self.by_content else self._stamp()
+        return self._content_digests[0] if self.by_content else self._stamp()
+
+    def text_identity(self) -> str:
+        """The `identity` that these files have when the optional part is left out."""
+        return self._content_digests[1] if self.by_content else self._stamp(self._optional)
 
     @cached_property
-    def content_digest(self) -> str:
-        digest = xxhash.xxh3_128(self._settings.encode())
+    def _content_digests(self) -> tuple[str, str]:
+        whole, text = (xxhash.xxh3_128(self._settings.encode()) for _ in range(2))
         for name, tensor in sorted(self._used.items()):
-            digest.update(f"\n{name} {tensor.dtype} {tensor.shape}\n".encode())
-            digest.update(tensor.read().data)
-        return digest.hexdigest()
+            for piece in f"\n{name} {tensor.dtype} {tensor.shape}\n".encode(), tensor.read().data:
+                whole.update(piece)
+                if self._optional and name not in self._optional:
+                    text.update(piece)
+        return whole.hexdigest(), (text if self._optional else whole).hexdigest()
 
-    def _stamp(self) -> str:
-        stamps = [self._settings, *sorted(tensor.identity for tensor in self._used.values())]
+    def _stamp(self, without: Collection[str] = ()) -> str:
+        tensors = (tensor for name, tensor in self._used.items() if name not in without)
+        stamps = [self._settings, *sorted(tensor.identity for tensor in tensors)]
         return xxhash.xxh3_128_hexdigest("\n".join(stamps).encode(errors="surrogateescape"))
 
     def check_replaces(self, old: "Revision", changed: Collection[str] | None = None) -> None:
         """Raises `StartupError` unless this is a sound successor, in which only `changed` differ if given."""
-        for name in sorted((self._used.keys() | old._used.keys()) - {_OUTPUT_WEIGHTS}):
+        may_differ = {_OUTPUT_WEIGHTS, *self._optional, *old._optional}
+        for name in sorted((self._used.keys() | old._used.keys()) - may_differ):
             ours, theirs = self._used.get(name), old._used.get(name)
             if ours is None or theirs is None or ours.shape != theirs.shape:
                 raise StartupError(f"The new weights are of another model: they differ in tensor {name}.")

@@ -46,6 +46,9 @@ def wait_until_ready(replicas: list[Replica], on_progress: Callable[[Loading], N
     for replica in replicas:
         if problem := difference(replica.info, first):
             raise StartupError(_about(replica, replicas, problem))
+        if (replica.info.image_tiling is None) != (first.image_tiling is None):
+            reason = replica.info.image_refusal or first.image_refusal
+            raise StartupError(f"Only some replicas take images; use --image-max-tokens 0. {reason}".rstrip())
         if replica.info.weights_identity != first.weights_identity:
             raise StartupError(
                 _about(replica, replicas, "The checkpoint's files differ from those of replica 0.")

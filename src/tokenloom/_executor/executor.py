@@ -57,6 +57,10 @@ class Executor:
         if request.adapter is not None and request.adapter not in self._adapters:
             raise RequestError("The request's adapter is not loaded.")
 
+    def check_tower(self, request: Submit) -> None:
+        """The part of `check` that is repeated after the weights have changed."""
+        self._images.check_tower(request)
+
     def add(self, request: Submit, grammar: GrammarMask | None) -> None:
         sequence = self._sequences[request.id] = SequenceState(
             request, self._vocab_size, self._processors, grammar

@@ -20,15 +20,23 @@ from tokenloom._protocol.worker import Submit
 
 
 class ImageReader:
-    def __init__(self, encoder: Tower | None) -> None:
+    def __init__(self, encoder: Tower | None, refusal: str = "") -> None:
+        """`refusal` tells why there is no encoder."""
         self._encoder = encoder
+        self._refusal = refusal
         self._mapped: WeakValueDictionary[SharedFile, mmap.mmap] = WeakValueDictionary()  # samples share one
+
+    def check_tower(self, request: Submit) -> None:
+        """New weights may lack the tower, even after `receive` has passed the request."""
+        if request.tiles is not None and self._encoder is None and self._refusal:
+            raise RequestError(f"The weights now in use take no images: send text alone. {self._refusal}")
 
     def receive(self, request: Submit) -> None:
         """Checks a request's tiles, and maps shared pixels into it for as long as they are referred to."""
         tiles = request.tiles
         if tiles is None:
             return
+        self.check_tower(request)
         if self._encoder is None or request.input_embeds is not None:
             raise RequestError("Images need a model that takes them, and a prompt of tokens.")
         if tiles.shared is not None:

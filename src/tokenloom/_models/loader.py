@@ -18,7 +18,7 @@ from tokenloom._files import read_json, read_text
 from tokenloom._graph.graph import Graph
 from tokenloom._models.budget import Budget, PoolSize
 from tokenloom._models.model import Model, Settings, describe_model
-from tokenloom._models.towers.opening import open_tower
+from tokenloom._models.towers.opening import log_no_images, open_tower, tower_flag
 from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import EngineConfig, Quantization
@@ -94,7 +94,7 @@ def load_model(
     """Everything that can be refused is refused before the first matrix is read.
 
     A `pool` is that of a model which this one replaces, and whose memory it inherits.
-    So is an `image_tiling`, which this one must keep.
+    So is an `image_tiling`, which this one must keep if it has a tower.
     A draft model has only the full group, so that its pages can follow the target's.
     The pool has room for at least that many `states`.
     """
@@ -117,7 +117,7 @@ def load_model(
         if is_draft
         else open_tower(config, settings, checkpoint, None if pooled else model, backend, image_tiling)
     )
-    backends += vision.backends if vision else ()
+    with_tower = [*backends, *(vision.backends if vision else ())]
 
     context_length = config.context_length or (
         pooled.context_length if pooled else common.max_position_embeddings
@@ -128,14 +128,20 @@ def load_model(
         raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
     if pool is None:
         try:
-            pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
+            pool = Budget(with_tower, groups, memory_share, states).choose(config, context_length)
         except StartupError as error:
-            if vision and model.optional_tower:
+            if not (vision and model.optional_tower):
+                raise
+            if tower_flag(config) or image_tiling:
                 raise StartupError(f"{error} --image-max-tokens 0 leaves out its vision tower.") from None
-            raise
+            pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
+            vision, with_tower = None, backends
+            log_no_images(image_refusal := f"Its vision tower does not fit. {error}")
+            if checkpoint:
+                checkpoint.drop_optional_part()
     else:
-        Budget(backends, groups)
-        for each in backends:
+        Budget(with_tower, groups)
+        for each in with_tower:
             each.saves_packed_weights = False  # a trainer's every step would push real models out
     try:
         runner = backend.load(pool.pages, on_progress)
@@ -156,7 +162,7 @@ def load_model(
         pool=pool,
         groups=groups,
         page_bytes=backend.page_bytes(),
-        weight_bytes=sum(each.weight_bytes() for each in backends),
+        weight_bytes=sum(each.weight_bytes() for each in with_tower),
         eos_token_ids=[eos] if isinstance(eos, int) else eos or [],
         threads=backend.threads,
         isa=backend.isa,

@@ -190,7 +190,12 @@ class Settings(_Base, frozen=True, kw_only=True):
     )
 
     mmproj: str | None = _images(
-        None, "the GGUF file of the vision tower", "FILE", unset="the one beside the model", is_path=True
+        None,
+        "the GGUF file of the vision tower",
+        "FILE",
+        unset="the one beside the model",
+        is_path=True,
+        replayed=True,
     )
     image_max_tokens: int | None = _images(
         None,

@@ -167,6 +167,7 @@ class Ready(_Message, kw_only=True):
     numerics: str
     device: str = "cpu"
     weights_identity: str = ""  # changes with any file that the weights are read from
+    text_identity: str = ""  # the `weights_identity` of a server that leaves out an optional tower
     logit_processors: list[str] = []
     takes_embeds: bool = True
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text

@@ -67,7 +67,7 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
     adapters = Adapters(config.max_lora_rank)
     build_executor = partial(_build_executor, processors, adapters)
     stepper = _build_stepper(config, settings, model, build_executor(model, drafter), link)
-    weights = Weights(config, revision, model, stepper, build_executor, leader)
+    weights = Weights(config, revision, model, stepper, build_executor, leader, placement.image_tiling)
     commands, control = Commands(), Control(config, placement.replica, stepper, weights, adapters)
     control.register(commands)
     adapters.register(commands, stepper.may_use_adapter)
@@ -98,7 +98,7 @@ def _build_executor(
     """Is called again for new weights."""
     adapters.attach(model.runner)
     speculator = Speculator(drafter) if drafter else None
-    images = ImageReader(model.vision)
+    images = ImageReader(model.vision, model.image_refusal)
     pooler = Pooler(model.pooler) if model.pooler else None
     return Executor(model.runner, model.vocab_size, processors, speculator, images, adapters.numbers, pooler)
 
@@ -134,6 +134,7 @@ def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, proc
         isa=model.isa,
         numerics=model.numerics,
         weights_identity=revision.identity(),
+        text_identity=revision.text_identity(),
         logit_processors=processors,
         takes_embeds=model.takes_embeds,
         pooler=model.pooler.info if model.pooler else None,

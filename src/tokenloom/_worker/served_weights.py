@@ -14,6 +14,7 @@ from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import StartupError, TokenloomError
+from tokenloom._protocol.images import ImageFormat
 from tokenloom._worker.memory import return_memory
 from tokenloom._worker.placement import own_folder
 from tokenloom._worker.stepping.stepper import Stepper
@@ -42,7 +43,11 @@ class Weights:
         stepper: Stepper,
         build: BuildExecutor,
         leader: "ShardLeader | None" = None,
+        image_tiling: ImageFormat | None = None,
     ) -> None:
+        """`image_tiling` is the server's, if this worker has restarted on weights that may lack the tower."""
+        self._image_tiling = image_tiling or model.image_tiling
+        self._has_tower = model.vision is not None
         self.is_loaded = True
         self.size = model.weight_bytes
         self.page_bytes = model.page_bytes
@@ -52,9 +57,8 @@ class Weights:
             config,
             context_length=model.context_length,
             mem_fraction_static=fraction,
-            image_max_tokens=config.image_max_tokens if model.vision else 0,
+            image_max_tokens=config.image_max_tokens if self._image_tiling else 0,
         )
-        self._image_tiling = model.image_tiling
         self.pool = model.pool
         self._fixed = _fixed_facts(model)
         self._stepper = stepper
@@ -68,6 +72,10 @@ class Weights:
     @property
     def identity(self) -> str:
         return self._revision.identity()
+
+    @property
+    def text_identity(self) -> str:
+        return self._revision.text_identity()
 
     def info(self, retracted: int = 0) -> WeightsInfo:
         """Names the weights that serve, and gives that version to the stepper for its outputs."""
@@ -110,7 +118,8 @@ class Weights:
         """The files may have been overwritten meanwhile, which `info` then shows."""
         candidate = self._load(self._revision.folder, list(self._revision.overlays), None)
         self._stepper.attach(self._build(candidate.model, candidate.drafter))
-        self._revision, self.size, self.is_loaded = candidate.revision, candidate.model.weight_bytes, True
+        self._note(candidate)
+        self.is_loaded = True
 
     def _swap(self, candidate: _Candidate, abort: bool) -> int:
         executor = self._build(candidate.model, candidate.drafter) if self.is_loaded else None
@@ -119,8 +128,12 @@ class Weights:
         retracted = self._stepper.detach()
         if executor is not None:
             self._stepper.attach(executor)
-        self._revision, self.size = candidate.revision, candidate.model.weight_bytes
+        self._note(candidate)
         return retracted
+
+    def _note(self, candidate: _Candidate) -> None:
+        self._revision, self.size = candidate.revision, candidate.model.weight_bytes
+        self._has_tower = candidate.model.vision is not None
 
     def _load(self, folder: Path, overlays: list[Path], changed: tuple[str, ...] | None) -> _Candidate:
         try:
@@ -134,6 +147,8 @@ class Weights:
             for name, new in _fixed_facts(model).items():
                 if new != (old := self._fixed[name]):
                     raise StartupError(f"The new weights are of another model: {name} is {new}, not {old}.")
+            if changed is not None and self._has_tower and not model.vision:
+                raise StartupError(f"The tensors do not fit the model. {model.image_refusal}")
             revision.check_replaces(self._revision, changed)
             return _Candidate(revision, model, load_drafter(config, model))
         except TokenloomError:
@@ -144,5 +159,5 @@ class Weights:
 
 def _fixed_facts(model: LoadedModel) -> dict[str, object]:
     """Returns what the frontend, the scheduler and the grammars were told at the start."""
-    names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "groups", "image_tiling")
+    names = ("architectures", "vocab_size", "hidden_size", "page_bytes", "groups")
     return {name: getattr(model, name) for name in names} | {"pooling": model.pooler and model.pooler.info}

@@ -79,10 +79,10 @@ class Output:
             self._file.close()
             raise
 
-    def begin(self, model_digest: str) -> None:
-        if self._model not in (None, model_digest):
+    def begin(self, model_digest: str, *also_continued: str) -> None:
+        if self._model not in (None, model_digest, *also_continued):
             raise StartupError(f"{self.path} was begun with another model or other settings: {_ADVICE}.")
-        self._model = model_digest
+        self._model = self._model or model_digest
         self._file.truncate(self._whole_bytes)  # drops a line that a kill cut short
 
     def write(self, number: int, custom_id: str | int | None, answer: object) -> None:

@@ -41,7 +41,7 @@ def run_job(arguments: argparse.Namespace) -> int:
         closing(Output(Path(arguments.output), source)) as output,
         closing(Runtime(engine_settings(arguments))) as runtime,
     ):
-        output.begin(runtime.call(lambda: _model_digest(runtime.frontend, arguments)))
+        output.begin(*runtime.call(lambda: _model_digests(runtime.frontend, arguments)))
         if output.done:
             print(f"{output.done:,} of {source.count:,} lines are already answered.", file=sys.stderr)
         service = Service(runtime.frontend, runtime.chat)
@@ -52,11 +52,10 @@ def run_job(arguments: argparse.Namespace) -> int:
     return 3 if output.failed else 0
 
 
-def _model_digest(frontend: Frontend, arguments: argparse.Namespace) -> str:
-    """Covers what can change an answer, and leaves out what only changes the speed."""
+def _model_digests(frontend: Frontend, arguments: argparse.Namespace) -> list[str]:
+    """Cover what can change an answer, and not what only changes the speed. The second omits the tower."""
     config, template = frontend.config, frontend.config.chat_template
     facts = (
-        frontend.control.weights.identity,
         frontend.info.numerics,
         frontend.info.context_length,
         config.precision,
@@ -70,9 +69,10 @@ def _model_digest(frontend: Frontend, arguments: argparse.Namespace) -> str:
         config.logit_processors,
         getattr(arguments, "served_model_name", None),  # the config's would tell two spellings of MODEL apart
         arguments.max_tokens,
-        *([] if config.image_max_tokens is None else [config.image_max_tokens]),  # earlier digests stay
+        *([config.image_max_tokens] if config.image_max_tokens else []),  # earlier digests stay
     )
-    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(facts))
+    identities = frontend.control.weights.identity, frontend.info.text_identity
+    return [xxhash.xxh3_64_hexdigest(msgspec.json.encode((identity, *facts))) for identity in identities]
 
 
 class _Job:

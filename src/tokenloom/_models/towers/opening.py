@@ -28,10 +28,10 @@ def open_tower(
 ) -> tuple[Tower | None, str]:
     """The tower, or else what to tell a caller who sends an image. `model` is None unless it generates.
 
-    A tower that cannot be served stops the start only if a flag has asked for it, or if this model replaces
-    one that took images in the `earlier` format.
+    A tower that cannot be served stops the start only if a flag has asked for it. If this model replaces one
+    that took images in the `earlier` format, it may lack a tower, but can have none of another format.
     """
-    flag = "--mmproj" if config.mmproj else "--image-max-tokens" if config.image_max_tokens else ""
+    flag = tower_flag(config)
     is_file = is_gguf(config.model_path)
     if config.mmproj and not is_file:
         raise StartupError(f"--mmproj goes with a GGUF file, and {config.model_path} is a folder.")
@@ -42,6 +42,9 @@ def open_tower(
         if flag:
             raise StartupError(f"{flag} is not supported for SmolVLM and Idefics3.")
         tower = model.vision(decoder, model_folder(config.model_path))
+        if earlier and tower.tiling != earlier:
+            message = f"image_tiling is {tower.tiling}, not {earlier}"
+            raise StartupError(f"The new weights are of another model: {message}.")
     elif model and model.optional_tower and (is_file or settings.get("vision_config")):
         if config.device == "cuda":
             reason = "Images for this model do not work with --device cuda."
@@ -54,15 +57,22 @@ def open_tower(
             except (StartupError, msgspec.ValidationError) as error:
                 reason = f"Its vision tower cannot be served: {str(error).rstrip('.')}."
                 if not (flag or earlier):
-                    logging.getLogger("tokenloom").warning("The model will take no images. %s", reason)
+                    log_no_images(reason)
     if earlier and not tower:
-        message = (
-            "The new weights have no vision tower, which only a server with --image-max-tokens 0 allows."
-        )
-        raise StartupError(f"{message} {reason}".rstrip())
-    if flag and not tower:
+        reason = reason or "Its config.json describes no vision tower."
+        log_no_images(reason)
+    elif flag and not tower:
         raise StartupError(f"{flag} needs a model that takes images. {reason}".rstrip())
     return tower, reason
+
+
+def tower_flag(config: EngineConfig) -> str:
+    """The flag that asks for a tower, if one does."""
+    return "--mmproj" if config.mmproj else "--image-max-tokens" if config.image_max_tokens else ""
+
+
+def log_no_images(reason: str) -> None:
+    logging.getLogger("tokenloom").warning("The model will take no images. %s", reason)
 
 
 def _open_optional(
@@ -95,4 +105,6 @@ def _open_optional(
     for token in tower.tiling.token_id, tower.filler_id:
         if not 0 <= token < model.settings["vocab_size"]:
             raise StartupError(f"The token {token}, which stands for images, is outside the vocabulary.")
+    if earlier and tower.tiling != earlier:
+        raise StartupError("It takes images in another form than the one that the server started with.")
     return tower

@@ -40,7 +40,15 @@ class Pool:
 
     def identity(self) -> bytes:
         """Stands for all that shapes a page but its prefix. It changes with the weights."""
-        return blake2b(f"{self._weights.identity} {self._arithmetic}".encode(), digest_size=32).digest()
+        return self._identity_with(self._weights.identity)
+
+    def identities(self) -> list[bytes]:
+        """Its own, then that of a server which leaves out the tower, and whose pages thus hold no image."""
+        names = dict.fromkeys([self._weights.identity, self._weights.text_identity])
+        return [self._identity_with(name) for name in names]
+
+    def _identity_with(self, weights: str) -> bytes:
+        return blake2b(f"{weights} {self._arithmetic}".encode(), digest_size=32).digest()
 
     def window_of(self, sequence: Sequence, first: int, count: int) -> list[int]:
         """The window group's part of `sequence.pages[first : first + count]`."""

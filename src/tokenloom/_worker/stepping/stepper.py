@@ -97,6 +97,11 @@ class Stepper:
         """Follows `detach`. The requests go on where they were, once their KV is computed again."""
         self._executor = executor
         for id, suspended in self._suspended.items():
+            try:
+                executor.check_tower(suspended.request)
+            except RequestError as error:
+                self._ended.append(self.scheduler.abort(id, _refusal(error), monotonic()))
+                continue
             executor.resume(suspended, self.scheduler.sequences[id].tokens[len(suspended.request.prompt) :])
         self._suspended = {}
 
@@ -123,7 +128,7 @@ class Stepper:
             self._grammars.add(request, request.sampling.grammar, submitted_at)
 
     def refuse(self, sequence_id: int, error: RequestError) -> None:
-        self._end_unscheduled(sequence_id, Finish("abort", message=str(error), status=error.status), 0.0)
+        self._end_unscheduled(sequence_id, _refusal(error), 0.0)
 
     def abort(self, sequence_ids: list[int]) -> None:
         now = monotonic()
@@ -189,6 +194,7 @@ class Stepper:
 
     def _enqueue(self, request: Submit, submitted_at: float, grammar: GrammarMask | None) -> None:
         try:
+            self.executor.check_tower(request)  # the weights may have changed while its grammar was compiled
             if grammar is not None:
                 for token in request.reply or ():
                     grammar.advance(token)
@@ -207,3 +213,7 @@ class Stepper:
         self._ended.append(
             Output(sequence_id, cached_tokens=0, finish=finish, timings=Timings(queued, 0.0, 0.0))
         )
+
+
+def _refusal(error: RequestError) -> Finish:
+    return Finish("abort", message=str(error), status=error.status)

@@ -210,7 +210,7 @@ def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
         state_bytes=0,
         state_weight=0,
         batch_pages=4,
-        identity=bytes,
+        identities=lambda: [b""],
         read_nodes=lambda nodes: (b"" for _ in nodes),
     )
     tier = Tier(config, pool, 4, Buffer(4, lambda: None), lambda: None)

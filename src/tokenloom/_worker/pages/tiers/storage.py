@@ -86,19 +86,21 @@ class Storage:
         if path and self._jobs.qsize() < _MAX_JOBS:
             digests = [node.digest for node in path]
             digests += [state_digest(node.digest) for node in path if () in (node.snapshots or ())]
-            self._jobs.put(partial(self._disk.touch, self._pool.identity(), digests))
+            for identity in self._pool.identities():
+                self._jobs.put(partial(self._disk.touch, identity, digests))
 
     def fetch(self, digests: list[bytes], incoming: IncomingPages) -> None:
-        self._readers.submit(self._read, self._pool.identity(), digests, incoming)
+        self._readers.submit(self._read, self._pool.identities(), digests, incoming)
 
     def fetch_with_state(
         self, digests: list[bytes], held: Mapping[bytes, bytes], incoming: IncomingPages
     ) -> None:
         """`held` are the pages and states that need not be read."""
-        self._readers.submit(self._read_with_state, self._pool.identity(), digests, held, incoming)
+        self._readers.submit(self._read_with_state, self._pool.identities(), digests, held, incoming)
 
     def clear(self) -> None:
-        self._jobs.put(partial(self._disk.clear, self._pool.identity()))
+        for identity in self._pool.identities():
+            self._jobs.put(partial(self._disk.clear, identity))
         self.drain(_CLEAR_SECONDS)
 
     def drain(self, seconds: float) -> None:
@@ -108,17 +110,17 @@ class Storage:
         done.wait(seconds)
 
     def _queue(self, nodes: list[Node]) -> None:
-        identity = self._pool.identity()
+        identities = self._pool.identities()
         for node, page in zip(nodes, self._pool.read_nodes(nodes), strict=True):
             del self._unsaved[node]
             self._queued_count += 1
-            self._jobs.put(partial(self._write, identity, node.digest, page))
+            self._jobs.put(partial(self._write, identities, node.digest, page))
 
     def _queue_state(self, node: Node) -> None:
         del self._unsaved_states[node]
         self._queued_count += self._pool.state_weight
         state = self._pool.read_snapshot(node)
-        self._jobs.put(partial(self._write, self._pool.identity(), state_digest(node.digest), state, True))
+        self._jobs.put(partial(self._write, self._pool.identities(), state_digest(node.digest), state, True))
 
     def _work(self) -> None:
         while True:
@@ -126,46 +128,55 @@ class Storage:
             if (self._unsaved or self._unsaved_states) and self._jobs.empty():
                 self._wake()
 
-    def _write(self, identity: bytes, digest: bytes, page: bytes, is_state: bool = False) -> None:
+    def _write(self, identities: list[bytes], digest: bytes, page: bytes, is_state: bool = False) -> None:
         weight = self._pool.state_weight if is_state else 1
-        if self._disk.write(identity, digest, page, is_state):
+        if self._has(identities[1:], digest) or self._disk.write(identities[0], digest, page, is_state):
             self.written_count += weight
             return
         if not self.failed_count:
             print("A page cannot be written to hicache_storage_dir; is it full?", file=sys.stderr, flush=True)
         self.failed_count += weight
 
-    def _read(self, identity: bytes, digests: list[bytes], incoming: IncomingPages) -> None:
+    def _has(self, identities: list[bytes], digest: bytes) -> bool:
+        return any(self._disk.has(identity, digest) for identity in identities)
+
+    def _find(self, identities: list[bytes], digest: bytes, is_state: bool = False) -> memoryview | None:
+        return next(filter(None, (self._disk.read(each, digest, is_state) for each in identities)), None)
+
+    def _read(self, identities: list[bytes], digests: list[bytes], incoming: IncomingPages) -> None:
         try:
-            self._put_pages(identity, digests, {}, incoming)
+            self._put_pages(identities, digests, {}, incoming)
         finally:
             incoming.close()
 
     def _read_with_state(
-        self, identity: bytes, digests: list[bytes], held: Mapping[bytes, bytes], incoming: IncomingPages
+        self,
+        identities: list[bytes],
+        digests: list[bytes],
+        held: Mapping[bytes, bytes],
+        incoming: IncomingPages,
     ) -> None:
         try:
-            if digests := resumable(
-                digests, lambda digest: digest in held or self._disk.has(identity, digest)
-            ):
+            if digests := resumable(digests, lambda digest: digest in held or self._has(identities, digest)):
                 last = state_digest(digests[-1])
-                state = held.get(last) or self._disk.read(identity, last, is_state=True)
-                if state is not None and self._put_pages(identity, digests, held, incoming):
+                state = held.get(last) or self._find(identities, last, is_state=True)
+                if state is not None and self._put_pages(identities, digests, held, incoming):
                     self.read_count += 0 if last in held else self._pool.state_weight
                     incoming.state = state
         finally:
             incoming.close()
 
     def _put_pages(
-        self, identity: bytes, digests: list[bytes], held: Mapping[bytes, bytes], incoming: IncomingPages
+        self,
+        identities: list[bytes],
+        digests: list[bytes],
+        held: Mapping[bytes, bytes],
+        incoming: IncomingPages,
     ) -> bool:
         """Whether all of them have been put."""
         for digest in digests:
             started = monotonic()
-            if (
-                incoming.is_cancelled
-                or (page := held.get(digest) or self._disk.read(identity, digest)) is None
-            ):
+            if incoming.is_cancelled or (page := held.get(digest) or self._find(identities, digest)) is None:
                 return False
             if digest not in held:
                 self._cost.add(monotonic() - started, 1)
