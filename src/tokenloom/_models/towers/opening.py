@@ -1,7 +1,6 @@
 """Finds a model's tower and opens it, or tells why the model takes no images."""
 
 import json
-import logging
 from pathlib import Path
 
 import msgspec
@@ -12,7 +11,7 @@ from tokenloom._checkpoints.folder import is_gguf, model_folder
 from tokenloom._models.model import Model, Settings, TowerSource
 from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.errors import StartupError, log_warning
 from tokenloom._protocol.images import ImageFormat, Scaling
 
 _NO_PROJECTOR = "No mmproj file lies beside its GGUF file; if it has one, name that with --mmproj."
@@ -72,7 +71,7 @@ def tower_flag(config: EngineConfig) -> str:
 
 
 def log_no_images(reason: str) -> None:
-    logging.getLogger("tokenloom").warning("The model will take no images. %s", reason)
+    log_warning("The model will take no images. %s", reason)
 
 
 def _open_optional(
