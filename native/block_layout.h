@@ -53,6 +53,10 @@ constexpr BlockShape block_shape(Format format) {
     }
 }
 
+// Q8_0's weights are so fine that rounding the inputs would do most of the harm. So a span's 8 bits cover
+// only the range from its least input to its greatest, and the middle of that range is multiplied apart.
+constexpr bool shifts_inputs(Format format) { return format == Format::q8_0; }
+
 constexpr bool is_grouped(Format format) {
     using enum Format;
     return format == grouped4 || format == grouped4_fine || format == grouped8 || format == grouped8_fine;
@@ -78,7 +82,7 @@ template <Scheme S>
 struct InputStretch {
     int8_t codes[kStretch];
     uint32_t starts[kStretch / S.span];  // what each span's sums start from
-    float sums[kStretch / S.span];       // of each span's rounded inputs
+    float sums[kStretch / S.span];       // of each span's rounded inputs; if they are shifted, the shift
     float scales[S.nested ? 1 : kStretch / S.span];
 };
 

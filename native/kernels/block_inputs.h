@@ -15,12 +15,38 @@ INLINE float peak_of(const float* values) {
     return load<float>(&peak);
 }
 
-template <class Dot, Scheme S>
+// Fills in the levels of a block whose inputs are `step` * (level + shift), and returns the shift. It is a
+// whole number, so that zero stays exact. Two steps to spare keep the levels within 127.
+INLINE float shifted_levels(const float* values, int32_t* levels, float& step) {
+    int32_t most = 0;  // as in `peak_of`
+    uint32_t least = 0x80000000;
+    for (int i = 0; i < kBlock; ++i) {
+        const uint32_t bits = load<uint32_t>(values + i);
+        most = int32_t(bits) > most ? int32_t(bits) : most;
+        least = bits > least ? bits : least;
+    }
+    const float high = load<float>(&most), low = load<float>(&least);
+    step = high / 253 - low / 253;
+    const float factor = step > 1e-32f ? 1 / step : 0;
+    const float rounded = (high / 2 + low / 2) * factor + kRounder;
+    for (int i = 0; i < kBlock; i += kLanes)
+        store(levels + i, Words(load(values + i) * factor + kRounder) - Words(splat(rounded)));
+    return rounded - kRounder;
+}
+
+template <class Dot, Scheme S, bool Shifted>
 NOINLINE void write_stretch(const float* values, int centre, InputStretch<S>& stretch) {
     static_assert(sizeof stretch == input_stretch_bytes(S));
+    static_assert(!Shifted || (S.span == kBlock && !S.nested));
     constexpr int kScaled = S.nested ? kStretch : S.span;
     int32_t levels[kStretch];
     for (int first = 0; first < kStretch; first += kScaled) {
+        if constexpr (Shifted) {
+            float& step = stretch.scales[first / kBlock];
+            const float shift = shifted_levels(values + first, levels + first, step);
+            stretch.sums[first / kBlock] = shift * step;
+            continue;
+        }
         const float peak = peak_of<kScaled>(values + first), factor = peak > 1e-30f ? 127 / peak : 0;
         stretch.scales[first / kScaled] = peak / 127;
         for (int i = first; i < first + kScaled; i += kLanes)
@@ -35,7 +61,7 @@ NOINLINE void write_stretch(const float* values, int centre, InputStretch<S>& st
         for (int lane = 0; lane < kLanes; ++lane) both += lanes[lane];
         const int low = int16_t(both), high = int16_t((both - uint32_t(low)) >> 16);
         stretch.starts[span] = Dot::start(-(centre + Dot::kBias) * low, -(centre + Dot::kBias) * high);
-        stretch.sums[span] = float(low + high) * stretch.scales[S.nested ? 0 : span];
+        if (!Shifted) stretch.sums[span] = float(low + high) * stretch.scales[S.nested ? 0 : span];
     }
 }
 
@@ -60,8 +86,8 @@ void prepare_blocks(const Preparation& how, Format format, const int32_t* order,
             const bool in_place = !order && count == kStretch;
             float gathered[kStretch];
             if (!in_place) gather_stretch(values, order, first, count, gathered);
-            write_stretch<BlockDotFor<arithmetic_of(F)>>(in_place ? values + first : gathered, kShape.centre,
-                                                         *reinterpret_cast<Stretch*>(line));
+            write_stretch<BlockDotFor<arithmetic_of(F)>, kShape.scheme, shifts_inputs(F)>(
+                in_place ? values + first : gathered, kShape.centre, *reinterpret_cast<Stretch*>(line));
         }
     });
 }

@@ -13,8 +13,9 @@ constexpr int kMostSpans = kStretch / 16;
 // A stretch's scales, decoded.
 struct alignas(kLine) Scales {
     uint32_t spans[kMostSpans][kPanel];  // floats, or a nested scheme's multipliers as its Dot takes them
-    float offsets[kMostSpans][kPanel];   // what a code at the centre means
-    float whole[kPanel];                 // nested
+    float offsets[kMostSpans]
+                 [kPanel];  // what a code at the centre means; for shifted inputs, the weights' sum
+    float whole[kPanel];    // nested
 };
 
 template <Format F>
@@ -88,6 +89,25 @@ NOINLINE void expand_codes(const StoredCodes<F> codes, int blocks, uint8_t* __re
         NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
             UNROLL for (int unit = 0; unit < kBlockUnits; ++unit)
                 store(units + unit * kPanelRow + lane * 4, codes(block, unit, lane));
+        }
+    }
+    shared = fetch;
+}
+
+template <Format F>
+NOINLINE void sum_weights(const StoredCodes<F> codes, int blocks, Scales* __restrict scales,
+                          Fetcher& shared) {
+    static_assert(!kHasOffsets<F>, "the offsets are taken");
+    using Dot = BlockDotFor<arithmetic_of(F)>;
+    Fetcher fetch = shared;
+    NO_UNROLL for (int block = 0; block < blocks; ++block) {
+        fetch();
+        for (int lane = 0; lane < kPanel; lane += kLanes) {
+            typename Dot::Sum sum{};
+            UNROLL for (int unit = 0; unit < kBlockUnits; ++unit) sum =
+                Dot::add(sum, Dot::weight(codes(block, unit, lane), 0), Words{} + kEachByte);
+            store(scales->offsets[block] + lane,
+                  to_floats(Dot::total(sum) - Dot::kBias * kBlock) * load(scales->spans[block] + lane));
         }
     }
     shared = fetch;
@@ -220,7 +240,8 @@ void multiply_block_rows(const Product& product, int first_row, int rows) {
                  panel_bytes = block_panel_bytes(F, panel.groups, panel.width);
     const uint8_t* const following = product.ahead.bytes ? product.ahead.regions[0] : panel.chunks;
     const size_t fetch_step =
-        ceil_div(stretch_bytes, (Tiling<Dot>(rows).sweeps() + (rows > kMostDirectRows)) * kStretchBlocks);
+        ceil_div(stretch_bytes,
+                 (Tiling<Dot>(rows).sweeps() + (rows > kMostDirectRows) + shifts_inputs(F)) * kStretchBlocks);
 
     alignas(kLine) float results[kMostBlockRows * kPanel];
     alignas(kLine) uint8_t units[kStretch * kPanel];
@@ -235,9 +256,10 @@ void multiply_block_rows(const Product& product, int first_row, int rows) {
         StretchPass pass{
             &scales,
             smaller(kStretchBlocks, int(ceil_div(panel.width, kBlock)) - index * kStretchBlocks),
-            kHasOffsets<F>,
+            kHasOffsets<F> || shifts_inputs(F),
             {ahead < panel_bytes ? panel.chunks + ahead : following + (ahead - panel_bytes), fetch_step}};
         decode_scales<F>(codes.stretch, panel.groups, pass.blocks, &scales);
+        if constexpr (shifts_inputs(F)) sum_weights(codes, pass.blocks, &scales, pass.fetch);
         if (rows <= kMostDirectRows) {
             Tiling<Dot>(rows).for_each([&]<int Rows>(int) {
                 if constexpr (Rows <= kMostDirectRows)

@@ -59,8 +59,14 @@ def rounded(inputs, dtype):
     result, places = np.empty(inputs.shape), np.frombuffer(order, np.int32) if order else np.arange(width)
     for first in range(0, width, block):
         values = inputs[:, places[first : first + block]]
-        peaks = np.abs(values).max(axis=1, keepdims=True)
-        result[:, places[first : first + block]] = np.rint(values * (127 / peaks)) * peaks.astype(float) / 127
+        if dtype == "q8_0":
+            high, low = (end(values, axis=1, keepdims=True, initial=0) for end in (np.max, np.min))
+            steps = high / 253 - low / 253
+            seen = np.rint(values * (1 / steps)) * steps.astype(float)
+        else:
+            peaks = np.abs(values).max(axis=1, keepdims=True)
+            seen = np.rint(values * (127 / peaks)) * peaks.astype(float) / 127
+        result[:, places[first : first + block]] = seen
     return result
 
 

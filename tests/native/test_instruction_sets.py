@@ -24,9 +24,9 @@ RECORDED_MEDLEY_BITS = {"cpu-1": "f1516d56d9bccadf db3bff11ffd48810 3be9ebff2456
 RECORDED_HYBRID_BITS = {"cpu-1": "3ca789eb2c0e07ee"}
 # A joined matrix, then each format that comes quantized. A new format adds its digest.
 RECORDED_CODED_BITS = {
-    "cpu-1": "a86d7fd226a9b656 5fe40fb8a080828d 09a40c62bebc8f91 36f0f1bea0bf8bc0 1b0d64eb9f0eb38e "
+    "cpu-1": "ed80c36b0f2fb748 5fe40fb8a080828d 09a40c62bebc8f91 36f0f1bea0bf8bc0 1b0d64eb9f0eb38e "
     "6c578d7226669441 4cb6bff27d6b65ce b374cede6de1d405 7f91ffc490c31516 ab8b4dffe0c92c31 80139dc989ed19c8 "
-    "60c9705ece054238 f3901b284a4ee4e4 553c19bfeaacfb23 bd807343ff4aea24 492df21b923a986f 099f83ddfc2711e8 "
+    "60c9705ece054238 f3901b284a4ee4e4 553c19bfeaacfb23 88a8086907c87603 492df21b923a986f 099f83ddfc2711e8 "
     "d85bd0156f2f5493 efa1baa2e13c8008",
 }
 RECORDED = " ".join(
