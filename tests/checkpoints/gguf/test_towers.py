@@ -10,7 +10,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.files import convert, needs_llama_cpp, write
 from tests.checkpoints.gguf.test_llama_cpp import llama_server, needs_programs
 from tests.frontend.images import towers
@@ -72,10 +71,8 @@ def converted(tmp_path_factory):
     for folder in folders:
         folder.with_suffix(".gguf").rename(root / f"mmproj-{folder.name}.gguf")
     hybrids = [folder for folder in folders if "qwen3_5" in folder.name]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CONVERT", files._CONVERT.replace("for job in", f"{ANY_TOKENIZER}for job in"))
-        convert(hybrids, "--outtype", "bf16", "--no-mtp")
-        convert([folder for folder in folders if folder not in hybrids], "--outtype", "bf16")
+    convert(hybrids, "--outtype", "bf16", "--no-mtp", first=ANY_TOKENIZER)
+    convert([folder for folder in folders if folder not in hybrids], "--outtype", "bf16", first=ANY_TOKENIZER)
     return root
 
 

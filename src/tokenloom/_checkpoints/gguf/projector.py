@@ -55,17 +55,21 @@ def projector_names(projector: GgufModel) -> dict[str, str]:
     """transformers' name for each tensor."""
     if (kind := projector.get("clip.projector_type", str, "none")) != "idefics3":
         raise StartupError(f"The projector_type {kind[:80]!r} of {projector.path} is not supported.")
-    layer_names, names = SIGLIP_LAYER | mlp_names(projector), {}
-    for name in projector.tensors:
-        stem, _, ending = name.rpartition(".")
-        layer = re.fullmatch(r"v\.blk\.([0-9]+)\.(\w+)", stem)
-        if layer and layer[2] in layer_names:
-            names[name] = f"{_TOWER}.encoder.layers.{layer[1]}.{layer_names[layer[2]]}.{ending}"
-        elif stem in _NAMES:
-            names[name] = f"{_NAMES[stem]}.{ending}"
-        else:
-            raise StartupError(f"{projector.path} has the tensor {name!r}, which is not supported.")
-    return names
+    layers, layer_names = f"{_TOWER}.encoder.layers", SIGLIP_LAYER | mlp_names(projector)
+    return {name: renamed(projector, name, _NAMES, layers, layer_names) for name in projector.tensors}
+
+
+def renamed(
+    projector: GgufModel, name: str, names: dict[str, str], layers: str, layer_names: dict[str, str]
+) -> str:
+    """transformers' name for one tensor. An ending such as `.weight` is carried over."""
+    stem, _, ending = name.rpartition(".")
+    if stem in names:
+        return f"{names[stem]}.{ending}"
+    layer = re.fullmatch(r"v\.blk\.([0-9]+)\.(\w+)", stem)
+    if layer and layer[2] in layer_names:
+        return f"{layers}.{layer[1]}.{layer_names[layer[2]]}.{ending}"
+    raise StartupError(f"{projector.path} has the tensor {name!r}, which is not supported.")
 
 
 def vision_files(text: dict[str, Any], image_token: int, projector: GgufModel) -> dict[str, dict[str, Any]]:

@@ -19,6 +19,7 @@ from tokenloom._checkpoints.gguf.projector import (
     SIGLIP_NAMES,
     mlp_names,
     projector_name,
+    renamed,
     siglip_of,
 )
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
@@ -92,23 +93,12 @@ class _Projector:
     def tensors(
         self, names: dict[str, str], layers: str = "", layer_names: dict[str, str] | None = None
     ) -> _Tensors:
-        """An ending such as `.weight` is carried over, unless the file's name is listed with it."""
-        found = {}
-        for name in self.file.tensors:
-            if name.startswith(_SOUND):
-                continue
-            stem, _, ending = name.rpartition(".")
-            layer = re.fullmatch(r"v\.blk\.([0-9]+)\.(\w+)", stem)
-            if name in names:
-                ours = names[name]
-            elif stem in names:
-                ours = f"{names[stem]}.{ending}"
-            elif layer and layer_names and layer[2] in layer_names:
-                ours = f"{layers}.{layer[1]}.{layer_names[layer[2]]}.{ending}"
-            else:
-                raise StartupError(f"{self.file.path} has the tensor {name!r}, which is not supported.")
-            found[ours] = self._tensor(name)
-        return found
+        """`names` may also list a tensor with its ending."""
+        return {
+            names.get(name) or renamed(self.file, name, names, layers, layer_names or {}): self._tensor(name)
+            for name in self.file.tensors
+            if not name.startswith(_SOUND)
+        }
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """One that the converter has changed, and never quantizes."""
