@@ -152,8 +152,7 @@ class Packer:
     def _pack_coded(self, parts: Sequence[Weight], gated: bool) -> _core.Matrix:
         dtype, width = parts[0].dtype, parts[0].shape[1]
         outputs = sum(part.shape[0] for part in parts)
-        titles = (getattr(unsharded(part), "name", part.identity) for part in parts)
-        names = " or ".join(title.removeprefix("Tensor ") for title in titles)
+        names = " or ".join(getattr(unsharded(part), "name", part.identity) for part in parts)
         format, group, scale, order = _native_coding(dtype)
         try:
             matrix = _core.Matrix(self.device, format, outputs, width, gated, group, scale, order)

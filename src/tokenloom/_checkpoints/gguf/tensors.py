@@ -42,7 +42,7 @@ class _GgufTensor(Tensor):
         if wider_dtype(self.stored):
             return widen(rows, self.stored, self.factor)
         if len(self.shape) == 1 and not np.isfinite(rows_to_float32(rows, self.dtype, 1)).all():
-            raise StartupError(f"{self.name} holds a value that is NaN or infinite.")
+            raise StartupError(f"Tensor {self.name} holds a value that is NaN or infinite.")
         # Exact, since the converter added the 1 in float32.
         return (rows.view("<f4") - np.float32(1)).view(np.uint8) if self.is_shifted else rows
 
@@ -86,7 +86,7 @@ def _present(
             shape,
             wider_dtype(entry.type) or cast(Dtype, entry.type.name.lower()),
             f"{part.stamp} {theirs}",
-            f"Tensor {theirs} in {part.path}",
+            f"{theirs} in {part.path}",
             entry.type,
             paired_heads.get(theirs.split(".")[-2], 0),
             shifts_norms and theirs.endswith(_NORMS) and not theirs.endswith("ssm_norm.weight"),
