@@ -90,9 +90,13 @@ class Revision(Checkpoint):
         """Names the files' contents, once the model has been described."""
         return self._content_digests[0] if self.by_content else self._stamp()
 
-    def text_identity(self) -> str:
-        """The `identity` that these files have when the optional part is left out."""
-        return self._content_digests[1] if self.by_content else self._stamp(self._optional)
+    def identities(self) -> list[str]:
+        """The `identity` and, if there is an optional part, the one that these files have without it."""
+        if not self._optional:
+            return [self.identity()]
+        return (
+            list(self._content_digests) if self.by_content else [self._stamp(), self._stamp(self._optional)]
+        )
 
     @cached_property
     def _content_digests(self) -> tuple[str, str]:
@@ -102,7 +106,7 @@ class Revision(Checkpoint):
                 whole.update(piece)
                 if self._optional and name not in self._optional:
                     text.update(piece)
-        return whole.hexdigest(), (text if self._optional else whole).hexdigest()
+        return whole.hexdigest(), text.hexdigest()
 
     def _stamp(self, without: Collection[str] = ()) -> str:
         tensors = (tensor for name, tensor in self._used.items() if name not in without)

@@ -134,7 +134,7 @@ def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, proc
         isa=model.isa,
         numerics=model.numerics,
         weights_identity=revision.identity(),
-        text_identity=revision.text_identity(),
+        text_identity=revision.identities()[-1],
         logit_processors=processors,
         takes_embeds=model.takes_embeds,
         pooler=model.pooler.info if model.pooler else None,

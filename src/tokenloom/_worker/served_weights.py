@@ -74,8 +74,8 @@ class Weights:
         return self._revision.identity()
 
     @property
-    def text_identity(self) -> str:
-        return self._revision.text_identity()
+    def identities(self) -> list[str]:
+        return self._revision.identities()
 
     def info(self, retracted: int = 0) -> WeightsInfo:
         """Names the weights that serve, and gives that version to the stepper for its outputs."""

@@ -44,8 +44,7 @@ class Pool:
 
     def identities(self) -> list[bytes]:
         """Its own, then that of a server which leaves out the tower, and whose pages thus hold no image."""
-        names = dict.fromkeys([self._weights.identity, self._weights.text_identity])
-        return [self._identity_with(name) for name in names]
+        return [self._identity_with(name) for name in self._weights.identities]
 
     def _identity_with(self, weights: str) -> bytes:
         return blake2b(f"{weights} {self._arithmetic}".encode(), digest_size=32).digest()
