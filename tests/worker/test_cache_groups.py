@@ -16,7 +16,7 @@ from tests.frontend.control.helpers import answer, bits, load, open_engine, save
 from tests.models import recent
 from tests.models.adapters import save_adapter
 from tests.models.tiny import TOKENS, edit_config, save_model, tables_of
-from tests.support import PROJECT
+from tests.support import PROJECT, wait_until
 from tests.worker.pages.split import helpers as split
 from tests.worker.pages.split.helpers import new_prompt
 from tests.worker.pages.tiers.test_tiers import OPTIONS, cached, on_disk, open_tiered, wait_until_written
@@ -223,12 +223,16 @@ def test_sessions_adapters_scores_sleep_and_new_weights(models, plains, tmp_path
 def test_a_causal_embedder_pools_the_same_in_chunks_and_after_a_shared_prefix(models):
     inputs = [TOKENS[:100] + new_prompt(20) for _ in range(3)]
     with (
+        ThreadPoolExecutor(1) as thread,
         open_engine(models[BOTH], is_embedding=True, chunked_prefill_size=37) as engine,
         open_engine(models[BOTH], is_embedding=True, disable_radix_cache=True) as plain,
     ):
-        assert engine.embed(inputs).tobytes() == plain.embed(inputs).tobytes()
-        # If the first input is done before the others arrive, it is the second that takes the snapshot.
-        assert load(engine)["cache_hit_rate"] in (200 / 360, 100 / 360)
+        engine.pause_generation()  # or the first input could be done before the others arrive
+        vectors = thread.submit(engine.embed, inputs)
+        wait_until(lambda: load(engine)["num_waiting_reqs"] == 3, "all the inputs wait")
+        engine.continue_generation()
+        assert vectors.result().tobytes() == plain.embed(inputs).tobytes()
+        assert load(engine)["cache_hit_rate"] == 200 / 360
 
 
 @pytest.mark.parametrize("family", [WINDOWED, BOTH])
