@@ -1,12 +1,11 @@
 """Joins a checkpoint's template and formats into one entry point for the server and `Engine`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from tokenloom._frontend.chat.conversation import Conversation, Function, NamedToolChoice
+from tokenloom._frontend.chat.conversation import Conversation, Function
+from tokenloom._frontend.chat.events import PreparedChat
 from tokenloom._frontend.chat.formats import choose_reasoning_format, choose_tool_format, unread_tool_format
 from tokenloom._frontend.chat.grammar import GrammarWriter
 from tokenloom._frontend.chat.prompt import write_prompt
@@ -19,14 +18,6 @@ from tokenloom._frontend.requests.schemas import parse_schema
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar
-
-
-@dataclass(frozen=True)
-class PreparedChat:
-    """The request to hand to the frontend, and a maker of one parser for each of its replies."""
-
-    request: GenerationRequest
-    new_parser: Callable[[], ReplyParser]
 
 
 class Chat:
@@ -122,7 +113,7 @@ class Chat:
             sampling=sampling,
             grammar=grammar or settings.grammar,
         )
-        return PreparedChat(request, new_parser)
+        return PreparedChat(request, new_parser, self._tokenizer)
 
     def _grammar(
         self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, prompt: str
@@ -138,9 +129,7 @@ class Chat:
         if not (conversation.must_call or strict or (has_schema and (functions or is_reasoning))):
             return None
         writer = GrammarWriter({token.content: id for id, token in self._tokenizer.added_tokens.items()})
-        parallel = conversation.parallel_tool_calls and not isinstance(
-            conversation.tool_choice, NamedToolChoice
-        )
+        parallel = conversation.allows_several_calls
         if conversation.must_call:
             answer = writer.calls(self._tool_format, functions, parallel=parallel)
         elif sampling.json_schema is None:

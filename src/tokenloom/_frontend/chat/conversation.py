@@ -19,6 +19,7 @@ class ContentPart(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | list[ContentPart] | None" = None  # Mistral's clients send parts
     image_url: ImageUrl | str | None = None
 
 
@@ -63,9 +64,17 @@ class FunctionName(msgspec.Struct):
     name: str
 
 
+class AllowedTools(msgspec.Struct):
+    tools: list["NamedToolChoice"]
+    mode: Literal["auto", "required"] = "auto"
+
+
 class NamedToolChoice(msgspec.Struct):
-    type: Literal["function"]
-    function: FunctionName
+    """One function that must be called, or the functions that may be."""
+
+    type: Literal["function", "allowed_tools"]
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -77,10 +86,21 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
     separate_reasoning: bool = True
+    reasoning_effort: str | None = None  # "none" turns thinking off, and any other value turns it on
+    thinking_budget: int | None = None  # the most tokens in a thought
+    think_first: bool = False  # a schema or a forced call leaves the model free to think before it
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        choice = self.tool_choice
+        if isinstance(choice, NamedToolChoice) and choice.allowed_tools:
+            return choice.allowed_tools.mode == "required"
+        return choice not in ("none", "auto")
+
+    @property
+    def allows_several_calls(self) -> bool:
+        choice = self.tool_choice
+        return self.parallel_tool_calls and (isinstance(choice, str) or choice.type == "allowed_tools")
 
     def parts(self) -> Iterator[ContentPart]:
         for message in self.messages:
@@ -101,11 +121,13 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise RequestError(f"tools[{index}] needs a name that no other tool has.", param="tools")
             functions[function.name] = function
         if isinstance(self.tool_choice, NamedToolChoice):
-            name = self.tool_choice.function.name
-            if name not in functions:
-                raise RequestError(f"tool_choice names {name!r}, which is not in tools.", param="tool_choice")
-            return [functions[name]]
-        if self.tool_choice == "required" and not functions:
+            names = _chosen_names(self.tool_choice)
+            for name in names:
+                if name not in functions:
+                    message = f"tool_choice names {name!r}, which is not in tools."
+                    raise RequestError(message, param="tool_choice")
+            functions = {name: functions[name] for name in names}
+        if self.must_call and not functions:
             raise RequestError("tool_choice is 'required', but there are no tools.", param="tool_choice")
         return [] if self.tool_choice == "none" else list(functions.values())
 
@@ -131,3 +153,14 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             for url in urls
             if url is not None
         ]
+
+
+def _chosen_names(choice: NamedToolChoice) -> list[str]:
+    if choice.type == "allowed_tools" and choice.allowed_tools and not choice.function:
+        entries = choice.allowed_tools.tools
+    else:
+        entries = [choice]
+    if any(entry.type != "function" or not entry.function or entry.allowed_tools for entry in entries):
+        message = "tool_choice must hold either a function or allowed_tools that lists functions."
+        raise RequestError(message, param="tool_choice")
+    return [entry.function.name for entry in entries if entry.function]

@@ -48,6 +48,16 @@ class ReasoningParser:
         self._state: Literal["start", "opened", "reasoning", "closed", "answer"] = "start"
         self._undecided = ""  # may be the beginning of a marker
         self._blanks: list[str] = []  # white space that is kept only if more of the same part follows
+        self.has_begun = False
+
+    @property
+    def is_over(self) -> bool:
+        return self._state in ("closed", "answer")
+
+    def end_in(self, reply: bytes) -> int:
+        """How many of the reply's bytes the thought took, once it is over."""
+        before, closer, _ = reply.partition(self._format.closer.encode())
+        return len(before) + len(closer)
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         """Returns the new reasoning and the new answer."""
@@ -70,7 +80,7 @@ class ReasoningParser:
             return ""
         blanks, self._blanks = "".join(self._blanks), []
         if self._already_open or visible.startswith(opener):
-            self._state = "opened"
+            self._state, self.has_begun = "opened", True
             return visible.removeprefix(opener)
         self._state = "answer"
         return blanks + text
@@ -105,15 +115,15 @@ class ReplyParser:
         tools: ToolCallParser | None,
     ) -> None:
         self._special_tokens = special_tokens
-        self._reasoning = reasoning
+        self.reasoning = reasoning
         self._tools = tools
         self.called_tools = False
 
     def feed(self, text: str, final: bool) -> Reply:
         """Takes the next text. With `final`, which ends the reply, nothing stays held back."""
         reply = Reply(self._special_tokens.feed(text, final) if self._special_tokens else text)
-        if self._reasoning:
-            reply.reasoning, reply.content = self._reasoning.feed(reply.content, final)
+        if self.reasoning:
+            reply.reasoning, reply.content = self.reasoning.feed(reply.content, final)
         if self._tools:
             reply.content, reply.tool_calls = self._tools.feed(reply.content, final)
             self.called_tools |= bool(reply.tool_calls)
