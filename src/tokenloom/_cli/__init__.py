@@ -46,6 +46,7 @@ def _run(arguments: argparse.Namespace) -> int:
             streams=arguments.streams,
             context=arguments.context,
             prompt_tokens=arguments.prompt_tokens,
+            cores=arguments.cores,
         )
     else:
         return int(arguments.run(arguments))

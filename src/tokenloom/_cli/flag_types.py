@@ -24,6 +24,12 @@ def key(text: str) -> str:
     return text
 
 
+def kv_cache_dtype(text: str) -> str:
+    if text.startswith(("fp8", "fp4")):
+        raise argparse.ArgumentTypeError(f"{text} is not supported; int8 keeps keys and values in 8 bits")
+    return text
+
+
 def non_negative(text: str) -> float:
     try:
         if 0 <= float(text) < float("inf"):

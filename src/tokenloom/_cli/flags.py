@@ -107,7 +107,7 @@ def _add_replay(parser: argparse.ArgumentParser) -> None:
 
 def _add_profile(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_settings(parser, ["revision", "dtype", "quantization", "threads"])
+    add_settings(parser, ["revision", "dtype", "quantization", "kv_cache_dtype", "threads"])
     add = parser.add_argument_group("workload").add_argument
     add(
         "--streams",
@@ -130,6 +130,7 @@ def _add_profile(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the prompt's length (default: %(default)s)",
     )
+    add("--cores", type=count, default=None, metavar="N", help="also estimate each step on this many cores")
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import or_
 from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -41,3 +41,8 @@ class EngineConfig(_Fields, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @property
     def precision(self) -> str:
         return self.quantization or ("checkpoint precision" if self.dtype == "auto" else self.dtype)
+
+    @property
+    def kv_format(self) -> Literal["bfloat16", "int8"]:
+        """`kv_cache_dtype` in one spelling."""
+        return "int8" if self.kv_cache_dtype == "int8" else "bfloat16"

@@ -72,6 +72,9 @@ class Settings(_Base, frozen=True, kw_only=True):
     is_embedding: bool = _model(False, "serve a generative checkpoint as an embedding model")
     dtype: Literal["auto", "bfloat16"] = _model("auto", "round the unquantized matrices while loading")
     quantization: Quantization | None = _model(None, "convert the weights while loading")
+    kv_cache_dtype: Literal["auto", "bf16", "bfloat16", "int8"] = _model(
+        "auto", "how keys and values are kept; auto is bfloat16", parse="kv_cache_dtype"
+    )
     threads: int | None = _model(None, "compute threads", unset="the CPUs that are allowed", replayed=False)
 
     device: Literal["cpu", "cuda", "auto"] = _gpu("cpu", "auto takes a GPU if there is one")
