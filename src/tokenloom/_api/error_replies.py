@@ -1,13 +1,15 @@
-"""The one shape that every error takes: OpenAI's."""
+"""The shapes of an error. All routes share OpenAI's, except those of Anthropic's and Ollama's APIs."""
 
 import logging
+from typing import Literal
 
 import msgspec
 
-from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.errors import PromptTooLong, RequestError
 
 _LONGEST_MESSAGE = 2000  # a message may quote the caller's input
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {403: "permission_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class Unsuccessful(RequestError):
@@ -26,7 +28,7 @@ class ErrorDetail(msgspec.Struct):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | str  # the status, except where OpenAI has a word that its clients act on
 
 
 class ErrorReply(msgspec.Struct, omit_defaults=True):
@@ -46,6 +48,41 @@ def error_reply(error: RequestError) -> ErrorReply:
     return (
         ErrorReply(detail, False, detail.message) if isinstance(error, Unsuccessful) else ErrorReply(detail)
     )
+
+
+def openai_error(error: RequestError) -> ErrorReply:
+    """Clients tell a prompt that is too long by OpenAI's code, or by the start of its message."""
+    reply = error_reply(error)
+    if isinstance(error, PromptTooLong):
+        reply.error.code = "context_length_exceeded"
+        reply.error.message = f"This model's maximum context length is {error.limit} tokens. {error}"
+    return reply
+
+
+class AnthropicErrorDetail(msgspec.Struct):
+    type: str
+    message: str
+
+
+class AnthropicError(msgspec.Struct):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+def anthropic_error(error: RequestError) -> AnthropicError:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    message = _printable(str(error))
+    if isinstance(error, PromptTooLong):  # agents read these words, and then shorten the conversation
+        message = f"prompt is too long: {error.count} tokens > {error.limit} maximum. {message}"
+    return AnthropicError("error", AnthropicErrorDetail(kind, message))
+
+
+class OllamaError(msgspec.Struct):
+    error: str
+
+
+def ollama_error(error: RequestError) -> OllamaError:
+    return OllamaError(_printable(str(error)))
 
 
 def as_request_error(error: Exception) -> RequestError:

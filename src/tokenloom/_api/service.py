@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tokenloom._api.bodies import Body
+from tokenloom._api.dialects import SGLANG, Dialect
 from tokenloom._frontend.chat import Chat
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests import limits
@@ -67,6 +68,7 @@ class Route:
     summary: str
     needs_key: bool = True
     admin: bool = False  # it reads or writes the server's files, or changes its weights
+    dialect: Dialect = SGLANG
 
 
 def admin_route(

@@ -18,6 +18,18 @@ class RequestError(TokenloomError):
         self.param = param
 
 
+class PromptTooLong(RequestError):
+    """Some APIs have words of their own for this. `count` may be a phrase, such as "more than 9000"."""
+
+    def __init__(self, message: str, count: int | str, limit: int, param: str = "prompt") -> None:
+        super().__init__(message, 400, param)
+        self.count = count
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.count, self.limit, self.param)
+
+
 def log_warning(message: str, *arguments: object) -> None:
     import logging  # not above: a worker seldom logs, and its start would wait for the import
 
