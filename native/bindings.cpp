@@ -1,8 +1,6 @@
 // The Python face of the core. Lists and buffers are checked here; the GIL is released for the work.
 #include "bindings.h"
 
-#include <chrono>
-
 using namespace tokenloom;
 
 namespace {
@@ -43,9 +41,9 @@ std::vector<float> log_normalizers(Device& device, const Logits& logits, const s
 template <class Work>
 double rate(Device& device, int tasks, const Work& work) {
     std::vector<double> done(tasks);
-    const auto start = std::chrono::steady_clock::now();
+    const auto start = Clock::now();
     device.pool.run(tasks, [&](int task, int) { done[task] = work(task); });
-    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    const Seconds seconds = Clock::now() - start;
     double total = 0;
     for (const double amount : done) total += amount;
     return total / seconds.count();
@@ -114,6 +112,11 @@ NB_MODULE(_core, module) {
         .def("log_normalizers", log_normalizers)
         .def("read_rate", read_rate)
         .def("multiply_rate", multiply_rate)
+        .def("job_seconds", [](Device& device) { return device.pool.measure_job_cost().count(); })
+        .def("simulate", [](Device& device, uint16_t threads,
+                            double job_seconds) { device.pool.simulate(threads, Seconds(job_seconds)); })
+        .def("now",
+             [](const Device& device) { return Seconds(device.pool.now().time_since_epoch()).count(); })
         .def("measure", [](Device& device, const RawRows& raw, Dtype dtype, const Vector& gains) {
             const Energies energies = measure(device, rows_of(raw, dtype), span_of(gains));
             return std::pair(to_numpy(energies.rows, {energies.rows.size()}),

@@ -24,7 +24,7 @@ class Device {
 
     void reserve_scratch(size_t bytes);
     void release_scratch();
-    uint8_t* scratch(int thread) const { return scratch_[thread].data(); }
+    uint8_t* scratch(int thread) const { return scratch_[pool.is_simulating() ? 0 : thread].data(); }
 
     // Zeroed memory that lasts as long as the device. Matrices lie end to end so that they share huge pages.
     uint8_t* allocate_weights(size_t bytes);

@@ -66,7 +66,7 @@ struct Workspace {
     Drafts drafts;
     std::vector<Buffer> kept_rows;  // by recurrent layer: its inputs for the drafts
     Buffer delta_rows;
-    Stopwatch stopwatch;
+    Stopwatch stopwatch{device->pool};
 };
 
 struct Step {

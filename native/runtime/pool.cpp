@@ -11,8 +11,6 @@
 namespace tokenloom {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 // Half of the smallest second-level cache in use.
 constexpr size_t kMostFetchedAhead = 256 << 10;
 
@@ -70,7 +68,7 @@ class Pool::Waiter {
     Clock::duration idle_{};
 };
 
-Pool::Pool(int threads) : threads_(threads), runs_(new Run[threads]) {
+Pool::Pool(int threads) : threads_(threads), cut_for_(threads), runs_(new Run[threads]) {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
 }
 
@@ -83,8 +81,13 @@ Pool::~Pool() {
 
 void Pool::run_job(int tasks, const Job& job) {
     const FlushDenormals flush;
-    if (tasks <= 1 || threads_ == 1) {
+    if (tasks <= 1 || cut_for_ == 1) {
         for (int task = 0; task < tasks; ++task) job.call(job.work, task, 0);
+        return;
+    }
+    if (simulation_) {
+        time_saved_ += simulation_->run_job([&](int task, int thread) { job.call(job.work, task, thread); },
+                                            [&](int thread) { return first_task(thread, tasks); });
         return;
     }
     job_ = job;
@@ -101,6 +104,26 @@ void Pool::run_job(int tasks, const Job& job) {
     unfinished_.fetch_sub(take_tasks(0, upcoming), std::memory_order_release);
     Waiter waiter(*this, 0, upcoming);
     while (unfinished_.load(std::memory_order_acquire) > 0) waiter.wait();
+}
+
+void Pool::simulate(int threads, Seconds job_cost) {
+    cut_for_ = threads ? threads : threads_;
+    simulation_ = threads ? std::optional(Simulation(threads, job_cost)) : std::nullopt;
+}
+
+// The tasks take long enough that no thread can do another's.
+Seconds Pool::measure_job_cost() {
+    constexpr auto kTaskTime = std::chrono::microseconds(5);
+    std::vector<Seconds> costs(501);
+    for (Seconds& cost : costs) {
+        const auto start = Clock::now();
+        run(threads_, [&](int, int) {
+            for (const auto end = Clock::now() + kTaskTime; Clock::now() < end;) continue;
+        });
+        cost = Clock::now() - start - kTaskTime;
+    }
+    std::ranges::sort(costs);
+    return costs[costs.size() / 2];
 }
 
 int Pool::take_tasks(int thread, Upcoming& upcoming) {

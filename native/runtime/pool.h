@@ -5,8 +5,11 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "runtime/simulation.h"
 
 namespace tokenloom {
 
@@ -44,11 +47,11 @@ class Pool {
     explicit Pool(int threads);
     ~Pool();
 
-    int threads() const { return threads_; }
+    int threads() const { return cut_for_; }
 
     // Each thread starts on its own run of tasks, in order, so that it streams through memory. One that
     // runs out takes tasks from the far end of the others' runs.
-    int first_task(int thread, int tasks) const { return int(int64_t{tasks} * thread / threads_); }
+    int first_task(int thread, int tasks) const { return int(int64_t{tasks} * thread / cut_for_); }
 
     // Calls work(task, thread) for every task and waits. The caller is thread 0. `work` must not throw.
     template <class Work>
@@ -58,6 +61,14 @@ class Pool {
         };
         run_job(tasks, {call, &work, upcoming});
     }
+
+    // From now on the caller runs every task, and `now` passes as if that many threads shared them.
+    // With 0 threads the real ones work again.
+    void simulate(int threads, Seconds job_cost);
+    bool is_simulating() const { return simulation_.has_value(); }
+    Clock::time_point now() const { return Clock::now() - std::chrono::round<Clock::duration>(time_saved_); }
+    // What a job costs beyond its tasks.
+    Seconds measure_job_cost();
 
   private:
     struct Job {
@@ -74,9 +85,11 @@ class Pool {
     int take_tasks(int thread, Upcoming& upcoming);
     void serve(int thread);
 
-    int threads_;
+    int threads_, cut_for_;
     std::unique_ptr<Run[]> runs_;
     std::vector<std::thread> workers_;
+    std::optional<Simulation> simulation_;
+    Seconds time_saved_{};
     alignas(64) Job job_{};  // read only while holding a task, which keeps the job alive
     alignas(64) std::atomic<uint32_t> generation_{0};
     std::atomic<bool> stopping_{false};

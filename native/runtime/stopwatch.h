@@ -1,10 +1,11 @@
 // Seconds spent in each kind of op. It costs nothing while it is off.
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <string>
 #include <utility>
+
+#include "runtime/pool.h"
 
 namespace tokenloom {
 
@@ -12,11 +13,13 @@ class Stopwatch {
   public:
     using Timings = std::map<std::string, double>;
 
+    explicit Stopwatch(const Pool& pool) : pool_(&pool) {}
+
     // Books the time since the last lap under `name`; an empty name only restarts the clock.
     void lap(std::string_view name) {
         if (!on_) return;
-        const auto now = std::chrono::steady_clock::now();
-        if (!name.empty()) timings_[std::string(name)] += std::chrono::duration<double>(now - start_).count();
+        const auto now = pool_->now();
+        if (!name.empty()) timings_[std::string(name)] += Seconds(now - start_).count();
         start_ = now;
     }
 
@@ -26,12 +29,13 @@ class Stopwatch {
         return std::exchange(timings_, {});
     }
 
-    void stop() { *this = {}; }
+    void stop() { *this = Stopwatch(*pool_); }
 
   private:
+    const Pool* pool_;
     bool on_ = false;
     Timings timings_;
-    std::chrono::steady_clock::time_point start_;
+    Clock::time_point start_;
 };
 
 }  // namespace tokenloom

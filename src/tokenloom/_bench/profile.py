@@ -1,5 +1,6 @@
 """`tokenloom profile`: where a step's time goes, held against what this machine can do."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from tokenloom._protocol.errors import StartupError
 
 _SECONDS_PER_CASE = 2
 _ROUNDS = 7
+_COMPUTED_TOKENS = 512
+_MOST_CORES = 1024
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,15 @@ class _Limits:
         return statistics.median(self._products[format])
 
 
-def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_tokens: int = 512) -> None:
+def run(
+    config: EngineConfig,
+    streams: int = 16,
+    context: int = 512,
+    prompt_tokens: int = 512,
+    cores: int | None = None,
+) -> None:
+    if cores is not None and not 1 <= cores <= _MOST_CORES:
+        raise StartupError(f"--cores must be from 1 to {_MOST_CORES}.")
     pages_each = -(-max(context + 1, prompt_tokens) // PAGE_TOKENS)
     config = msgspec.structs.replace(config, max_total_tokens=streams * pages_each * PAGE_TOKENS)
     model = load_model(config, lambda done, total: None, states=streams)
@@ -68,8 +79,7 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
     tokens = np.random.default_rng(0).integers(model.vocab_size, size=max(context, prompt_tokens)).tolist()
     size = pages_each * (1 + model.groups.window_pages) + model.groups.state_pages
     span = partial(_span, model.groups, pages_each, size)
-    for start in range(0, context, 512):
-        runner.forward([span(0, tokens[start : min(start + 512, context)], start)], [])
+    _fill_context(runner, span(0, tokens[: min(context, _COMPUTED_TOKENS)], 0), model.groups)
     for page in range(size, streams * size):
         runner.copy_page(page % size, page)
 
@@ -81,6 +91,8 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
     }
     print(f"{config.precision}, {model.threads} threads, {model.isa}")
     memory = np.ones((1024, 1 << 20), np.uint8)  # far larger than any last-level cache in use
+    if cores is not None:
+        return _estimate(runner, cases, cores, memory)
     for title, spans in cases.items():
         work = _work(runner, spans)
         limits = _Limits(runner.device, memory, {op.format for op in work.values()})
@@ -90,8 +102,59 @@ def run(config: EngineConfig, streams: int = 16, context: int = 512, prompt_toke
             deadline = time.perf_counter() + _SECONDS_PER_CASE / _ROUNDS
             while time.perf_counter() < deadline:
                 steps.append(_time_step(runner, spans))
-        seconds = {name: statistics.median(step[name] for step in steps) for name in steps[0]}
-        _report(title, sum(len(span.tokens) for span in spans), seconds, work, limits)
+        _report(title, sum(len(span.tokens) for span in spans), _medians(steps), work, limits)
+
+
+def _fill_context(runner: CpuRunner, first: Span, groups: CacheGroups) -> None:
+    """Later pages are copies of the first ones, since what a page holds does not change a step's time."""
+    runner.forward([first], [])
+    blocks = _COMPUTED_TOKENS // PAGE_TOKENS
+    window = first.groups.window if first.groups else []
+    for pages, computed in ((first.pages, blocks), (window, blocks * groups.window_pages)):
+        for index in range(computed, len(pages)):
+            runner.copy_page(pages[index % computed], pages[index])
+
+
+def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memory: NDArray[np.uint8]) -> None:
+    device = runner.device
+    threads = device.threads
+    measured = device.job_seconds() if threads > 1 else _core.Device(2).job_seconds()
+    job_seconds = measured * math.log2(cores) / math.log2(max(threads, 2))
+    limits = _Limits(device, memory, set())
+    limits.measure()
+    print(
+        f"This is an estimate for {cores} cores, not a measurement. Each task is cut for them and timed on "
+        f"one core here.\nIt assumes that the cores do not slow each other, and that starting and ending a "
+        f"job costs {job_seconds * 1e6:.1f} microseconds."
+    )
+    for title, spans in cases.items():
+        steps: dict[int, list[dict[str, float]]] = {1: [], cores: []}
+        deadline = time.perf_counter() + 2 * _SECONDS_PER_CASE
+        _time_step(runner, spans)  # the first touches its memory
+        while not steps[1] or time.perf_counter() < deadline:
+            for count, timed in steps.items():
+                device.simulate(count, job_seconds)
+                timed.append(_time_step(runner, spans))
+        device.simulate(0, 0)
+        rows, size = (
+            sum(len(span.tokens) for span in spans),
+            sum(op.bytes for op in _work(runner, spans).values()),
+        )
+        alone, shared = _medians(steps[1]), _medians(steps[cores])
+        total = sum(shared.values())
+        print(
+            f"\n{title}: an estimated {rows / total:,.1f} tokens/s, which takes {size / total / 1e9:.0f} GB/s "
+            f"(this machine has {limits.bytes_per_second / 1e9:.0f})"
+        )
+        print(f"  {'op':<12}{'ms on 1':>10}{f'ms on {cores}':>12}{'of step':>9}{'efficiency':>12}")
+        lines = sorted(((name, alone[name], many) for name, many in shared.items()), key=lambda x: -x[2])
+        for name, one, many in [*lines, ("step", sum(alone.values()), total)]:
+            times = f"{one * 1e3:>10.2f}{many * 1e3:>12.2f}"
+            print(f"  {name:<12}{times}{many / total:>9.1%}{one / many / cores:>12.0%}")
+
+
+def _medians(steps: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(step[name] for step in steps) for name in steps[0]}
 
 
 def _span(groups: CacheGroups, blocks: int, size: int, stream: int, tokens: list[int], start: int) -> Span:
@@ -109,9 +172,9 @@ def _time_step(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, float]:
     sampling = 0.0
     for first in range(0, len(spans), MAX_LOGIT_ROWS):
         logits = runner.logits(first, min(MAX_LOGIT_ROWS, len(spans) - first))
-        start = time.perf_counter()
+        start = runner.device.now()
         runner.sample(logits, draws[: len(logits)])
-        sampling += time.perf_counter() - start
+        sampling += runner.device.now() - start
     return runner.take_timings() | {"sample": sampling}
 
 
