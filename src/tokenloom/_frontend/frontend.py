@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Protocol
 
+from tokenloom._frontend.callers import admit_call, current_caller
 from tokenloom._frontend.control.adapters import Adapters
 from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.operations import Control
@@ -102,6 +103,7 @@ class Frontend:
         """
         if requests and requests[0].pooling is None:
             self.require_generation()
+        caller, call = current_caller(), admit_call()
         received = [ReceivedRequest(request, monotonic()) for request in requests]
         halves = [self._pairing.own_half(request) for request in requests]
         try:
@@ -111,7 +113,11 @@ class Frontend:
                 if not (accepted and self.healthy):
                     self.health.require_open()
                 for plan, _ in plans:
-                    plan.submit.adapter = self.adapters.digest_of(plan.request.lora_path)
+                    submit = plan.submit
+                    submit.adapter = self.adapters.digest_of(plan.request.lora_path)
+                    submit.caller, submit.call = caller.name, call
+                    submit.cache_salt = caller.salt(submit.cache_salt)
+                    submit.session = submit.session and caller.salt(submit.session)
                 return self._running.start(plans, received)
         except RequestError as error:
             self._pairing.refused(halves, error)

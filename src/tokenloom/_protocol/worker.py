@@ -55,6 +55,8 @@ class Submit(_Message, kw_only=True):
     reply: list[int] | None = None  # of a sequence that another worker had: the tokens that it delivered
     replica: int | None = None  # the one that the caller asks for
     session: str | None = None  # its sequences stay on one replica
+    caller: str = ""  # the name of its key; steps are shared fairly between keys
+    call: int = 0  # and then between a key's calls
 
 
 class Abort(_Message):

@@ -8,6 +8,7 @@ MAX_HEAD_BYTES = 64 << 10  # the URL and the headers
 MAX_BODY_BYTES = 32 << 20
 MAX_UPLOAD_BYTES = 256 << 30  # a body of tensors, which goes to a file
 MAX_PIPELINED_REQUESTS = 256
+MAX_WAITING_CALLS = 1024  # for the budget
 # A request that is being received must end, or grow by this much, in each such time.
 RECEIVE_SECONDS = 30.0
 MIN_RECEIVED_BYTES = MAX_HEAD_BYTES

@@ -12,7 +12,7 @@ import msgspec
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.schemas import with_real_dates
-from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.errors import PromptTooLong, RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.sampling import LARGEST_MAGNITUDE, checked_options
 from tokenloom._protocol.worker import Grammar, LogprobOptions, Ready, Sampling, Submit
@@ -110,10 +110,11 @@ def check_name(name: str | None, param: str) -> None:
 
 def prompt_too_long(count: str, info: Ready) -> RequestError:
     holder = "context" if info.max_sequence_tokens == info.context_length else "KV pool (--max-total-tokens)"
-    return RequestError(
+    return PromptTooLong(
         f"The prompt has {count} tokens, but the {holder} holds {info.max_sequence_tokens} "
         "for the prompt and its reply together.",
-        param="prompt",
+        count,
+        info.max_sequence_tokens,
     )
 
 
