@@ -1,6 +1,11 @@
 """Joins a checkpoint's template and formats into one entry point for the server and `Engine`."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -18,6 +23,11 @@ from tokenloom._frontend.requests.schemas import parse_schema
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Grammar
+
+_Result = TypeVar("_Result")
+
+# Threads of their own, since they wait for templates, and other work must not wait behind them.
+_THREADS = ThreadPoolExecutor(16, "chat")
 
 
 class Chat:
@@ -45,6 +55,11 @@ class Chat:
     @property
     def reasoning_closer(self) -> str | None:
         return self._reasoning_format.closer if self._reasoning_format else None
+
+    @staticmethod
+    async def offload(work: Callable[[], _Result]) -> _Result:
+        """Runs whatever calls `render` or `prepare`, which may block, off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(_THREADS, copy_context().run, work)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt. It holds its own special tokens, so encode it without adding any."""
