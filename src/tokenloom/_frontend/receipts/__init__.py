@@ -1,0 +1,1 @@
+"""Fingerprints and receipts, and the audit of a reply against its receipt."""
