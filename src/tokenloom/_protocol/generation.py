@@ -1,6 +1,6 @@
 """What every API hands to the frontend, and what it gets back."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -8,8 +8,17 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.images import ImageInput, Tiles
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import Pooling
+from tokenloom._protocol.prediction import PredictionCounts
 from tokenloom._protocol.sampling import FrontendOptions, SamplerOptions, with_options
-from tokenloom._protocol.worker import DraftCounts, Finish, Grammar, LogprobOptions, Timings, TokenLogprob
+from tokenloom._protocol.worker import (
+    DraftCounts,
+    Finish,
+    Grammar,
+    LogprobOptions,
+    Sampling,
+    Timings,
+    TokenLogprob,
+)
 
 if TYPE_CHECKING:
 
@@ -35,6 +44,14 @@ class SessionParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     drop_previous_output: bool = False
 
 
+class Audit(msgspec.Struct):
+    """A reply to pick again, with the settings that its worker had."""
+
+    tokens: list[int]
+    sampling: Sampling
+    logprobs: LogprobOptions
+
+
 class GenerationRequest(msgspec.Struct, kw_only=True):
     """One prompt, given as exactly one of `text`, `input_ids` and `input_embeds`."""
 
@@ -57,6 +74,9 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     pairing: Pairing | None = None  # as a router wrote it, the same for the prefill and the decode server
     session: SessionParams | None = None
     routed_dp_rank: int | None = None
+    reading: dict[str, Any] | None = None  # how a chat's text is parsed, for its receipt
+    image_digests: list[tuple[str, bool]] = []  # and low_detail, for a receipt
+    audit: Audit | None = None
 
 
 class VersionSpan(msgspec.Struct):
@@ -89,6 +109,9 @@ class Delta(msgspec.Struct, kw_only=True):
     dp_rank: int | None = None  # that sent the latest output, if there are several
     retractions: int = 0
     drafts: DraftCounts | None = None
+    prediction: PredictionCounts | None = None  # with `finish`, if the request had one
+    fingerprint: str = ""
+    receipt: dict[str, Any] | None = None  # with `finish`
 
 
 def batch_rids(rid: str | list[str], count: int) -> list[str]:

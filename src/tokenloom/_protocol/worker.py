@@ -57,6 +57,8 @@ class Submit(_Message, kw_only=True):
     session: str | None = None  # its sequences stay on one replica
     caller: str = ""  # the name of its key; steps are shared fairly between keys
     call: int = 0  # and then between a key's calls
+    prediction: list[int] | None = None  # tokens that the reply is likely to repeat
+    audit_start: int | None = None  # the rest of the prompt is a reply, which is picked again
 
 
 class Abort(_Message):
@@ -141,12 +143,14 @@ class Output(msgspec.Struct, omit_defaults=True):
     timings: Timings | None = None  # with `finish`
     retractions: int = 0  # with `finish`
     drafts: DraftCounts | None = None  # with `finish`, if speculation is on and a second token was picked
+    predicted: list[int] | None = None  # which of `tokens`, by index, came from the prediction
 
 
 class StepOutputs(_Message):
     outputs: list[Output]
     weight_version: str = "default"
     dp_rank: int | None = None  # filled in on arrival, if there are several
+    weights_identity: str = ""
 
 
 class Loading(_Message):
@@ -170,6 +174,7 @@ class Ready(_Message, kw_only=True):
     device: str = "cpu"
     weights_identity: str = ""  # changes with any file that the weights are read from
     text_identity: str = ""  # the `weights_identity` of a server that leaves out an optional tower
+    file_stamps: list[str] = []  # name the files as they lie on disk, as a batch of format 1 does
     logit_processors: list[str] = []
     takes_embeds: bool = True
     pooler: PoolerInfo | None = None  # if the model gives vectors instead of text

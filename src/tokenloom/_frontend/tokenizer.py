@@ -1,0 +1,3 @@
+"""The tokenizer, which workers use too."""
+
+from tokenloom._checkpoints.tokenizer import Tokenizer as Tokenizer
