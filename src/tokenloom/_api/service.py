@@ -1,8 +1,9 @@
 """What every handler works with, the kinds of answer that it can give, and how its route is declared."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -12,7 +13,9 @@ from tokenloom._frontend.chat import Chat
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.footprint import ModelTask
 from tokenloom._protocol.generation import Delta, GenerationRequest
+from tokenloom._serving.models import Models
 
 _Event = TypeVar("_Event")
 
@@ -46,6 +49,10 @@ class Service:
         return await (await self.frontend.generate(requests)).results()
 
 
+Services = Models[Service]
+"""All of the server's models."""
+
+
 def check_batch_size(size: int, param: str) -> None:
     if not 0 < size <= limits.MAX_REPLIES:
         raise RequestError(f"{param} must hold 1 to {limits.MAX_REPLIES} prompts, not {size}.", param=param)
@@ -63,12 +70,27 @@ GET, POST, EITHER = ("GET",), ("POST",), ("GET", "POST")
 class Route:
     paths: tuple[str, ...]
     methods: tuple[str, ...]
-    handler: Callable[[Service, Any], Awaitable[object]]
+    handler: Callable[[Any, Any], Awaitable[object]]  # takes what `scope` says, and the request
     body_type: type[Body]
     summary: str
     needs_key: bool = True
     admin: bool = False  # it reads or writes the server's files, or changes its weights
     dialect: Dialect = SGLANG
+    # The handler takes the `Service` of a "model", which is loaded for it; or of a model that is "loaded"
+    # already, since polling must not load one; or the `Services` of the whole "server".
+    scope: Literal["model", "loaded", "server"] = "model"
+    task: ModelTask = "generate"  # the kind of model that answers when the request names none
+
+
+async def serving(services: Services, route: Route, name: str | None) -> AbstractAsyncContextManager[Any]:
+    """Gives the handler's first argument. Stay in the block until the whole answer is sent."""
+    if route.scope == "server":
+        return nullcontext(services)
+    if route.scope == "loaded":
+        return nullcontext(services.loaded(name))
+    if services.is_single and not route.admin:  # the handler knows which other names it lets pass
+        return nullcontext(services.loaded())
+    return services.use(await services.find(name, route.task))
 
 
 def admin_route(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom._bench.client import Client
-from tokenloom._cli.flag_types import key, positive
+from tokenloom._cli.flag_types import json_object, key, positive
 from tokenloom._cli.terminal import printable
 from tokenloom._protocol.errors import StartupError
 
@@ -24,7 +24,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         default="chat",
         help="where a prompt goes (default: %(default)s)",
     )
-    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="more fields for every request")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="more fields for every request")
     add(
         "--timeout",
         type=positive,
@@ -43,16 +43,6 @@ def connect(arguments: argparse.Namespace) -> Client:
         extra_body=arguments.extra_body,
         timeout=arguments.timeout,
     )
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}")
-    return fields
 
 
 _VERSION = 1

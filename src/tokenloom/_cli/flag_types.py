@@ -24,6 +24,18 @@ def key(text: str) -> str:
     return text
 
 
+def json_object(text: str) -> dict[str, object]:
+    import json  # not above, since the worker starts only after the flags are read
+
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}")
+    return fields
+
+
 def kv_cache_dtype(text: str) -> str:
     if text.startswith(("fp8", "fp4")):
         raise argparse.ArgumentTypeError(f"{text} is not supported; int8 keeps keys and values in 8 bits")

@@ -67,9 +67,12 @@ class Settings(_Base, frozen=True, kw_only=True):
     revision: str | None = _model(None, "a branch, tag or commit on the hub", "REV", unset="main")
     tokenizer_path: str | None = _model(None, "a hub id or folder", "PATH", unset="the model's")
     served_model_name: str | None = _model(None, "the name that clients see", "NAME", unset="MODEL")
+    model_aliases: tuple[str, ...] = _model((), "other names that it answers to; '*' is any name", "NAME")
     weight_version: str = _model("default", "what replies call these weights", "NAME")
     context_length: int | None = _model(None, "tokens in a prompt and its reply", unset="the checkpoint's")
     is_embedding: bool = _model(False, "serve a generative checkpoint as an embedding model")
+    truncate_inputs: bool = _model(False, "cut an input to embed, classify or rerank that is too long")
+    rerank_format: Literal["sglang", "cohere"] = _model("sglang", "the shape of /v1/rerank's reply")
     dtype: Literal["auto", "bfloat16"] = _model("auto", "round the unquantized matrices while loading")
     quantization: Quantization | None = _model(None, "convert the weights while loading")
     kv_cache_dtype: Literal["auto", "bf16", "bfloat16", "int8"] = _model(
@@ -184,6 +187,7 @@ class Settings(_Base, frozen=True, kw_only=True):
         300.0, "abort a reply that nobody reads for this long", "SECONDS", bounds=_POSITIVE
     )
     log_interval: float = _operations(10.0, "the time between throughput lines", "SECONDS", bounds=_POSITIVE)
+    enable_memory_saver: bool = _operations(False, "only reported; memory can always be released")
     enable_trace: bool = _operations(False, "send OpenTelemetry spans", replayed=False)
     otlp_traces_endpoint: str | None = _operations(
         None, "their collector", "ADDRESS", unset="localhost:4317", replayed=False
@@ -230,6 +234,16 @@ class Settings(_Base, frozen=True, kw_only=True):
     )
     sampling_defaults: Literal["model", "openai"] = _chat(
         "model", "whether generation_config.json fills in what a request leaves out"
+    )
+    preferred_sampling_params: dict[str, Any] | None = _chat(
+        None,
+        "sampling options for requests that leave them out",
+        "JSON",
+        parse="json_object",
+        aliases=("--default-sampling-params",),
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = _chat(
+        None, "template variables for requests that leave them out", "JSON", parse="json_object"
     )
     logit_processors: tuple[str, ...] = _chat(
         (),

@@ -8,7 +8,7 @@ import msgspec
 from tokenloom._api.bodies import Body
 from tokenloom._api.service import GET, Route, Service
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._protocol.errors import RequestError
+from tokenloom._serving.models import ANY_NAME, LATEST, is_named, not_served
 
 _STARTED = int(time.time())
 
@@ -33,9 +33,11 @@ class ModelRequest(Body):
 
 
 def check_model(frontend: Frontend, name: str | None) -> None:
-    if name and name not in (frontend.model_name, frontend.config.model_path, "default"):
-        message = f"The model {name!r} is not served here: this server has {frontend.model_name!r}."
-        raise RequestError(message, 404, "model")
+    config = frontend.config
+    if not name or name == "default" or ANY_NAME in config.model_aliases:
+        return
+    if not (is_named(config, name) or is_named(config, name.removesuffix(LATEST))):
+        raise not_served(name, [frontend.model_name])
 
 
 class _NamesModel(Protocol):
@@ -45,9 +47,12 @@ class _NamesModel(Protocol):
 
 def choose_model(frontend: Frontend, request: _NamesModel) -> str:
     """Settles the request's `lora_path`, and returns the name of the model that will answer."""
-    if not (request.model and frontend.adapters.named_by(request.model)):
-        check_model(frontend, request.model)
-    request.lora_path = frontend.adapters.choose(request.model, request.lora_path)
+    name = request.model
+    if name and not (frontend.adapters.named_by(name) or is_named(frontend.config, name)):
+        name = name.removesuffix(LATEST)
+    if not (name and frontend.adapters.named_by(name)):
+        check_model(frontend, name)
+    request.lora_path = frontend.adapters.choose(name, request.lora_path)
     return request.lora_path or frontend.model_name
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint says about sampling and about where a reply ends."""
+"""What a checkpoint and the operator say about sampling, and about where a reply ends."""
 
 import logging
 from typing import Any
@@ -9,15 +9,36 @@ from tokenloom._checkpoints.folder import model_folder
 from tokenloom._files import read_optional_json
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.errors import StartupError
-from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS, SamplerOptions
+from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.generation import SamplingParams
+from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS, SamplerOptions, checked_options
 
 _NOT_APPLIED = ("suppress_tokens", "mirostat", "xtc_probability", "repetition_penalty_window")
+# Those of which a request can be seen to say nothing, and that leave the form of its reply alone.
+_PREFERABLE = (
+    *CHECKPOINT_OPTIONS,
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "max_new_tokens",
+    "sampling_seed",
+    "stop",
+    "stop_token_ids",
+)
+_OPENAI_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 
 
 class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     end_tokens: tuple[int, ...] = ()
     sampling: SamplerOptions = msgspec.field(default_factory=SamplerOptions)
+    preferred: dict[str, Any] = {}  # the operator's options
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        """With the operator's value for each option that is left out."""
+        missing = {name: value for name, value in self.preferred.items() if getattr(params, name) is None}
+        if "max_new_tokens" in missing:
+            missing["max_new_tokens"] = max(missing["max_new_tokens"], params.min_new_tokens)
+        return msgspec.structs.replace(params, **missing) if missing else params
 
 
 def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
@@ -39,6 +60,9 @@ def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
         sampling = msgspec.convert(fields, SamplerOptions, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} has a bad sampling default: {error}.") from None
+    preferred = _preferred(config.preferred_sampling_params or {})
+    own = {name: value for name, value in preferred.items() if name in CHECKPOINT_OPTIONS}
+    sampling = msgspec.structs.replace(sampling, **own)
 
     # Checkpoints disagree with themselves about the end token, so each one they name counts.
     settings = read_optional_json(folder / "config.json")
@@ -49,4 +73,21 @@ def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
         named.append(tokenizer.token_id(eos_token))
     ids = [id for entry in named for id in (entry if isinstance(entry, list) else [entry])]
     end_tokens = {id for id in ids if isinstance(id, int) and id >= 0}
-    return Defaults(end_tokens=tuple(sorted(end_tokens)), sampling=sampling)
+    return Defaults(end_tokens=tuple(sorted(end_tokens)), sampling=sampling, preferred=preferred)
+
+
+def _preferred(given: dict[str, Any]) -> dict[str, Any]:
+    fields = {_OPENAI_NAMES.get(name, name): value for name, value in given.items() if value is not None}
+    for name in fields:
+        if name not in _PREFERABLE:
+            raise StartupError(
+                f"--preferred-sampling-params cannot set {name!r}; it takes {', '.join(_PREFERABLE)}."
+            )
+    try:
+        params = msgspec.convert(fields, SamplingParams, str_keys=True)
+        checked_options(params, SamplerOptions())
+        if "max_new_tokens" in fields and fields["max_new_tokens"] < 1:
+            raise RequestError("max_new_tokens must be at least 1")
+    except (msgspec.ValidationError, RequestError) as error:
+        raise StartupError(f"--preferred-sampling-params is not valid: {str(error).rstrip('.')}.") from None
+    return {name: getattr(params, name) for name in fields}
