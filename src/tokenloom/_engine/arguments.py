@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     presence_penalty: float
     repetition_penalty: float | None
+    repeat_last_n: int
     logit_bias: dict[int, float] | None
     seed: int | None
     n: int

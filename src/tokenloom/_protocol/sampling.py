@@ -52,8 +52,9 @@ class SamplerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
         int,
         Option(
             "keeps this many of the likeliest tokens",
-            "-1 (no limit) or at least 1",
-            lambda value: value == -1 or value >= 1,
+            "at least 1, or 0 or -1 for no limit",
+            lambda value: value >= -1,
+            clamp=lambda value: value or -1,
             from_checkpoint=True,
             off_in_checkpoint=0,
         ),
@@ -77,6 +78,15 @@ class SamplerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             from_checkpoint=True,
         ),
     ] = 1.0
+    repeat_last_n: Annotated[
+        int,
+        Option(
+            "limits repetition_penalty to this many of the latest tokens",
+            "at least 0, or -1 for all",
+            lambda value: value >= -1,
+            clamp=lambda value: min(value, 2**31),
+        ),
+    ] = -1
     frequency_penalty: Annotated[
         float,
         Option(
@@ -110,6 +120,17 @@ class FrontendOptions(msgspec.Struct, kw_only=True):
     json_schema: Annotated[str | None, Option("a JSON schema that the reply must fit")] = None
     regex: Annotated[str | None, Option("a regular expression that the reply must match")] = None
     ebnf: Annotated[str | None, Option("a grammar that the reply must follow")] = None
+
+
+class ThinkingBudget(msgspec.Struct, kw_only=True):
+    """Closes the thought with which a reply begins, once it has `tokens` tokens."""
+
+    tokens: int
+    is_open: bool  # the prompt has opened the thought
+    opener: bytes
+    closer: bytes
+    closing: list[int]  # the tokens that are forced
+    spellings: dict[int, bytes]  # of the tokens that are blank or may be part of a marker
 
 
 class Declaration(NamedTuple):

@@ -18,7 +18,7 @@ BAD_REQUESTS = [
     ({"temperature": math.nan}, "temperature"),
     ({"temperature": math.inf}, "temperature"),
     ({"top_p": -0.1}, "top_p"),
-    ({"top_k": 0}, "top_k"),
+    ({"top_k": -2}, "top_k"),
     ({"min_p": 1.5}, "min_p"),
     ({"frequency_penalty": 3}, "frequency_penalty"),
     ({"presence_penalty": math.nan}, "presence_penalty"),

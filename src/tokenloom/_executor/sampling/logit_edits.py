@@ -3,7 +3,7 @@
 They use only float32 addition, subtraction, multiplication and division, which every CPU rounds alike.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from typing import Protocol
 
 import numpy as np
@@ -36,6 +36,18 @@ class RepetitionPenalty:
         if token not in self._seen:
             self._seen.add(token)
             self._tokens = np.append(self._tokens, token)
+
+
+class RecentRepetitionPenalty(RepetitionPenalty):
+    """The same over only the latest tokens, as llama.cpp does."""
+
+    def __init__(self, penalty: float, prompt: list[int], count: int) -> None:
+        self._recent = deque(prompt[-count:], count)
+        super().__init__(penalty, prompt[-count:])
+
+    def accept(self, token: int) -> None:
+        self._recent.append(token)
+        self._tokens = np.fromiter(self._recent, np.intp)  # a repeated index is written with the same value
 
 
 class OccurrencePenalty:
@@ -85,9 +97,12 @@ def preference_edits(request: Submit) -> list[LogitEdit]:
     """The request's penalties and bias, in the order in which they apply."""
     sampling = request.sampling
     edits: list[LogitEdit] = []
-    if sampling.repetition_penalty != 1:
+    if (penalty := sampling.repetition_penalty) != 1:
         prompt = request.prompt if request.input_embeds is None else []
-        edits.append(RepetitionPenalty(sampling.repetition_penalty, prompt))
+        if sampling.repeat_last_n < 0:
+            edits.append(RepetitionPenalty(penalty, prompt))
+        elif sampling.repeat_last_n:
+            edits.append(RecentRepetitionPenalty(penalty, prompt, sampling.repeat_last_n))
     if sampling.frequency_penalty or sampling.presence_penalty:
         edits.append(OccurrencePenalty(sampling.frequency_penalty, sampling.presence_penalty))
     if sampling.logit_bias:
