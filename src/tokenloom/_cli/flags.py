@@ -12,9 +12,11 @@ from tokenloom._cli.flag_types import count, key, port
 _TOOLS = {
     "chat": "talk with a model in the terminal",
     "batch": "answer a file of requests",
+    "audit": "check saved replies against their receipts",
     "bench": "measure the speed of any OpenAI-compatible server",
     "verify": "check that such a server always gives a request the same answer",
 }
+_INPUTS = {"batch": "IN.jsonl", "audit": "REPLIES.jsonl"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,9 +46,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if words and not words[0].startswith("-") and words[0] not in commands.choices:
         _refuse_unknown(parser, "command", words[0], commands.choices)
     # Otherwise a flag after the optional MODEL makes argparse take it for the input.
-    if words[:1] == ["batch"]:
-        named = argparse.Namespace(command="batch")
-        arguments, unknown = commands.choices["batch"].parse_known_intermixed_args(words[1:], named)
+    if words and words[0] in _INPUTS:
+        named = argparse.Namespace(command=words[0])
+        arguments, unknown = commands.choices[words[0]].parse_known_intermixed_args(words[1:], named)
     else:
         arguments, unknown = parser.parse_known_args(words)
     command = commands.choices.get(getattr(arguments, "command", ""), parser)
@@ -70,11 +72,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
     if arguments.command in ("replay", "bench", "verify"):
         return arguments
-    if arguments.command == "batch":
-        if "output" not in arguments:  # argparse would say so before a mistyped --output gets its suggestion
-            command.error("name the output with -o")
-        if "model" not in arguments and "model_path" not in arguments:  # a lone word is taken for the input
-            command.error("name both MODEL and IN.jsonl")
+    # argparse would say so before a mistyped --output gets its suggestion.
+    if arguments.command == "batch" and "output" not in arguments:
+        command.error("name the output with -o")
+    if arguments.command in _INPUTS and "model" not in arguments and "model_path" not in arguments:
+        command.error(
+            f"name both MODEL and {_INPUTS[arguments.command]}"
+        )  # a lone word is taken for the input
     if ("model" in arguments) == ("model_path" in arguments):
         command.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:

@@ -136,6 +136,9 @@ class Settings(_Base, frozen=True, kw_only=True):
     max_queued_requests: int | None = _scheduling(
         None, "refuse a request when this many are waiting", unset="no limit", parse="integer", replayed=False
     )
+    request_memory: float = _scheduling(
+        1.0, "the memory that all requests share, outside the KV pool", "GB", bounds=_POSITIVE, replayed=False
+    )
     queue_timeout: float | None = _scheduling(
         None, "fail a request that waits this long for its first step", "SECONDS", replayed=False
     )
