@@ -45,6 +45,8 @@ class Options(TypedDict, total=False):
     json_schema: str | dict[str, Any] | None
     regex: str | None
     ebnf: str | None
+    prediction: str | Sequence[int] | Mapping[str, Any] | None
+    return_receipt: bool
     custom_logit_processor: str | None
     custom_params: dict[str, Any] | None
     return_logprob: bool

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 import msgspec
 
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.prediction import Prediction
 
 # The sampler works in float32. These keep its quotients and sums finite without changing a result.
 _SMALLEST_DIVISOR = 1e-6
@@ -120,6 +121,10 @@ class FrontendOptions(msgspec.Struct, kw_only=True):
     json_schema: Annotated[str | None, Option("a JSON schema that the reply must fit")] = None
     regex: Annotated[str | None, Option("a regular expression that the reply must match")] = None
     ebnf: Annotated[str | None, Option("a grammar that the reply must follow")] = None
+    prediction: Annotated[Prediction | None, Option("text that the reply is likely to repeat, for speed")] = (
+        None
+    )
+    return_receipt: Annotated[bool, Option("adds a receipt, with which the reply can be audited")] = False
 
 
 class ThinkingBudget(msgspec.Struct, kw_only=True):
