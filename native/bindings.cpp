@@ -115,6 +115,7 @@ NB_MODULE(_core, module) {
         .def("job_seconds", [](Device& device) { return device.pool.measure_job_cost().count(); })
         .def("simulate", [](Device& device, uint16_t threads,
                             double job_seconds) { device.pool.simulate(threads, Seconds(job_seconds)); })
+        .def("repeat_simulation", [](Device& device) { device.pool.repeat_simulation(); })
         .def("now",
              [](const Device& device) { return Seconds(device.pool.now().time_since_epoch()).count(); })
         .def("measure", [](Device& device, const RawRows& raw, Dtype dtype, const Vector& gains) {

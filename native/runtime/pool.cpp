@@ -81,13 +81,13 @@ Pool::~Pool() {
 
 void Pool::run_job(int tasks, const Job& job) {
     const FlushDenormals flush;
-    if (tasks <= 1 || cut_for_ == 1) {
-        for (int task = 0; task < tasks; ++task) job.call(job.work, task, 0);
-        return;
-    }
     if (simulation_) {
         time_saved_ += simulation_->run_job([&](int task, int thread) { job.call(job.work, task, thread); },
                                             [&](int thread) { return first_task(thread, tasks); });
+        return;
+    }
+    if (tasks <= 1 || cut_for_ == 1) {
+        for (int task = 0; task < tasks; ++task) job.call(job.work, task, 0);
         return;
     }
     job_ = job;

@@ -65,6 +65,7 @@ class Pool {
     // From now on the caller runs every task, and `now` passes as if that many threads shared them.
     // With 0 threads the real ones work again.
     void simulate(int threads, Seconds job_cost);
+    void repeat_simulation() { simulation_.value().repeat(); }
     bool is_simulating() const { return simulation_.has_value(); }
     Clock::time_point now() const { return Clock::now() - std::chrono::round<Clock::duration>(time_saved_); }
     // What a job costs beyond its tasks.

@@ -18,12 +18,18 @@ class Simulation {
     // `job_cost` is what it takes to hand a job to the threads and to learn that they have finished.
     Simulation(int threads, Seconds job_cost) : threads_(threads), job_cost_(job_cost) {}
 
+    // The jobs that follow are those since the last call, again. Each task counts with its least time, since
+    // one interruption would otherwise hold up all the threads.
+    void repeat() { next_job_ = 0; }
+
     // Calls run(task, thread) on this thread for every task.
     // Returns how much sooner they would have finished.
     template <class Run, class FirstTask>
-    Seconds run_job(const Run& run, const FirstTask& first_task) const {
+    Seconds run_job(const Run& run, const FirstTask& first_task) {
         const auto start = Clock::now();
-        std::vector<Seconds> times;
+        if (next_job_ == jobs_.size()) jobs_.emplace_back();
+        std::vector<Seconds>& times = jobs_[next_job_++];
+        if (std::ssize(times) != first_task(threads_)) times.assign(first_task(threads_), Seconds::max());
         std::vector<std::pair<int, int>> left;  // of each thread's run
         auto last = start;
         for (int thread = 0; thread < threads_; ++thread) {
@@ -31,10 +37,10 @@ class Simulation {
             for (int task = first; task < end; ++task) {
                 run(task, thread);
                 const auto now = Clock::now();
-                times.push_back(now - std::exchange(last, now));
+                times[task] = std::min<Seconds>(times[task], now - std::exchange(last, now));
             }
         }
-        const Seconds together = job_cost_ + finish_time(times, left);
+        const Seconds together = (times.size() > 1 ? job_cost_ : Seconds{}) + finish_time(times, left);
         return Clock::now() - start - together;
     }
 
@@ -60,6 +66,8 @@ class Simulation {
 
     int threads_;
     Seconds job_cost_;
+    std::vector<std::vector<Seconds>> jobs_;
+    size_t next_job_ = 0;
 };
 
 }  // namespace tokenloom

@@ -102,7 +102,8 @@ def run(
             deadline = time.perf_counter() + _SECONDS_PER_CASE / _ROUNDS
             while time.perf_counter() < deadline:
                 steps.append(_time_step(runner, spans))
-        _report(title, sum(len(span.tokens) for span in spans), _medians(steps), work, limits)
+        seconds = {name: statistics.median(step[name] for step in steps) for name in steps[0]}
+        _report(title, sum(len(span.tokens) for span in spans), seconds, work, limits)
 
 
 def _fill_context(runner: CpuRunner, first: Span, groups: CacheGroups) -> None:
@@ -119,31 +120,22 @@ def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memor
     device = runner.device
     threads = device.threads
     measured = device.job_seconds() if threads > 1 else _core.Device(2).job_seconds()
-    job_seconds = measured * math.log2(cores) / math.log2(max(threads, 2))
+    job_seconds = measured / math.log2(max(threads, 2))  # for each doubling of the threads
     limits = _Limits(device, memory, set())
     limits.measure()
     print(
         f"This is an estimate for {cores} cores, not a measurement. Each task is cut for them and timed on "
         f"one core here.\nIt assumes that the cores do not slow each other, and that starting and ending a "
-        f"job costs {job_seconds * 1e6:.1f} microseconds."
+        f"job costs {job_seconds * math.log2(cores) * 1e6:.1f} microseconds."
     )
     for title, spans in cases.items():
-        steps: dict[int, list[dict[str, float]]] = {1: [], cores: []}
-        deadline = time.perf_counter() + 2 * _SECONDS_PER_CASE
-        _time_step(runner, spans)  # the first touches its memory
-        while not steps[1] or time.perf_counter() < deadline:
-            for count, timed in steps.items():
-                device.simulate(count, job_seconds)
-                timed.append(_time_step(runner, spans))
-        device.simulate(0, 0)
-        rows, size = (
-            sum(len(span.tokens) for span in spans),
-            sum(op.bytes for op in _work(runner, spans).values()),
+        alone, shared = (
+            _simulate(runner, spans, count, job_seconds * math.log2(count)) for count in (1, cores)
         )
-        alone, shared = _medians(steps[1]), _medians(steps[cores])
-        total = sum(shared.values())
+        total, rows = sum(shared.values()), sum(len(span.tokens) for span in spans)
+        bandwidth = sum(op.bytes for op in _work(runner, spans).values()) / total
         print(
-            f"\n{title}: an estimated {rows / total:,.1f} tokens/s, which takes {size / total / 1e9:.0f} GB/s "
+            f"\n{title}: an estimated {rows / total:,.1f} tokens/s, which takes {bandwidth / 1e9:.0f} GB/s "
             f"(this machine has {limits.bytes_per_second / 1e9:.0f})"
         )
         print(f"  {'op':<12}{'ms on 1':>10}{f'ms on {cores}':>12}{'of step':>9}{'efficiency':>12}")
@@ -153,8 +145,14 @@ def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memor
             print(f"  {name:<12}{times}{many / total:>9.1%}{one / many / cores:>12.0%}")
 
 
-def _medians(steps: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.median(step[name] for step in steps) for name in steps[0]}
+def _simulate(runner: CpuRunner, spans: list[Span], cores: int, job_seconds: float) -> dict[str, float]:
+    runner.device.simulate(cores, job_seconds)
+    steps, deadline = [], time.perf_counter() + _SECONDS_PER_CASE
+    while len(steps) < 3 or time.perf_counter() < deadline:
+        runner.device.repeat_simulation()
+        steps.append(_time_step(runner, spans))
+    runner.device.simulate(0, 0)
+    return {name: min(step[name] for step in steps) for name in steps[0]}
 
 
 def _span(groups: CacheGroups, blocks: int, size: int, stream: int, tokens: list[int], start: int) -> Span:
