@@ -9,7 +9,7 @@ from tokenloom._protocol.images import ImageInput, Tiles
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import Pooling
 from tokenloom._protocol.prediction import PredictionCounts
-from tokenloom._protocol.sampling import FrontendOptions, SamplerOptions, with_options
+from tokenloom._protocol.sampling import FrontendOptions, SamplerOptions, ThinkingBudget, with_options
 from tokenloom._protocol.worker import (
     DraftCounts,
     Finish,
@@ -63,6 +63,7 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     add_special_tokens: bool = True  # False for text that a chat template wrote
     sampling: SamplingParams = msgspec.field(default_factory=SamplingParams)
     grammar: Grammar | None = None  # for a constraint that `sampling` cannot state, such as a tool call
+    thinking: ThinkingBudget | None = None
     logprobs: LogprobOptions | None = None
     hidden_states: Literal["all", "last"] | None = None
     pooling: Pooling | None = None  # set by `_frontend/pooling/vectors.py`, which has checked it

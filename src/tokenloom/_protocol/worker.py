@@ -7,7 +7,7 @@ import msgspec
 from tokenloom._protocol.images import ImageFormat, Tiles
 from tokenloom._protocol.pairing import Fetched, Pairing
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
-from tokenloom._protocol.sampling import SamplerOptions
+from tokenloom._protocol.sampling import SamplerOptions, ThinkingBudget
 
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
@@ -27,12 +27,15 @@ class Sampling(SamplerOptions, kw_only=True):
     min_new_tokens: int = 0
     grammar: Grammar | None = None
     logit_processor: str | None = None
+    thinking: ThinkingBudget | None = None
 
 
 class LogprobOptions(msgspec.Struct, omit_defaults=True):
     prompt_start: int | None = None  # first prompt position to report; None reports none
     top: int = 0
     token_ids: list[int] = []
+    tempered: bool = False  # a sampled token's logits are first divided by the temperature
+    kept_tokens: bool = False  # asks for `TokenLogprob.kept`
 
 
 class Submit(_Message, kw_only=True):
@@ -87,6 +90,13 @@ class Finish(msgspec.Struct, omit_defaults=True):
 ABORTED = Finish("abort", message="The request was aborted.")
 
 
+class KeptTokens(msgspec.Struct, array_like=True):
+    """What top-k, top-p and min-p left to be drawn from, the likeliest first."""
+
+    ids: bytes  # little-endian int32
+    logprobs: bytes  # little-endian float32: after temperature, and normalised over these tokens
+
+
 class TokenLogprob(msgspec.Struct, array_like=True):
     """Log-softmax of the model's raw logits: before temperature, penalties, bias and grammar."""
 
@@ -94,6 +104,7 @@ class TokenLogprob(msgspec.Struct, array_like=True):
     logprob: float | None  # None for the first prompt position reported
     top: list[tuple[float, int]] = []
     chosen: list[tuple[float, int]] = []  # for `LogprobOptions.token_ids`
+    kept: KeptTokens | None = None
 
 
 class Timings(msgspec.Struct):

@@ -50,6 +50,7 @@ def plan_request(request: GenerationRequest, prompt: list[int], info: Ready, def
     sampling = _sampling(params, defaults, info, seed % 2**64)
     sampling.min_new_tokens = min(params.min_new_tokens, max_new_tokens)
     sampling.grammar = _grammar(request)
+    sampling.thinking = request.thinking
     sampling.logit_processor = _logit_processor(request.logit_processor, info)
     sampling.custom_params = _custom_params(params.custom_params)
 
