@@ -42,11 +42,18 @@ ROUTER_KEYS = frozenset(
 class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """A request's JSON object. A key that is null counts as absent."""
 
+    model: str | None = None
+
     ignored: ClassVar[frozenset[str]] = ROUTER_KEYS
     """Keys that cannot change the reply."""
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Options that we lack, each with the values that ask for nothing and so are accepted."""
+
+    @classmethod
+    def respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """With other servers' spellings turned into this body's own."""
+        return fields
 
 
 class Routed(Body, kw_only=True):
@@ -70,7 +77,12 @@ def decode(data: bytes, body_type: type[_Body]) -> _Body:
     fields = _parse(data.removeprefix(BOM_UTF8)) if data else {}
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object.")
-    return convert(supported_fields(fields, body_type.unsupported, body_type.ignored), body_type)
+    return from_fields(fields, body_type)
+
+
+def from_fields(fields: dict[str, Any], body_type: type[_Body], where: str = "request") -> _Body:
+    kept = supported_fields(body_type.respelled(fields), body_type.unsupported, body_type.ignored)
+    return convert(kept, body_type, where)
 
 
 def supported_fields(
