@@ -40,7 +40,7 @@ def download_gguf(hub_id: str, label: str, revision: str | None, needs_tokenizer
         return path
     repository.pin(folder)
     name = cached
-    if _stem(cached).upper().endswith(f"UD-{label.upper()}"):  # the hub may have the plain recipe too
+    if file_stem(cached).upper().endswith(f"UD-{label.upper()}"):  # the hub may have the plain recipe too
         name = _choose(repository.list_files(), label) or cached
     if all((folder / part).exists() for part in part_names(name)):
         return check_gguf(folder / name, needs_tokenizer)
@@ -93,7 +93,9 @@ def _projector(repository: Repository, name: str, model: GgufModel) -> list[str]
         return []
     path, listed = PurePosixPath(name), list(map(PurePosixPath, repository.list_files()))
     beside = [each.name for each in listed if each.parent == path.parent]
-    guesses = [(tower_name if has_tower else projector_name)(name, beside) or f"mmproj-{_stem(name)}.gguf"]
+    guesses = [
+        (tower_name if has_tower else projector_name)(name, beside) or f"mmproj-{file_stem(name)}.gguf"
+    ]
     guesses += USUAL_NAMES if has_tower and not listed else ()
     return list(islice(filter(repository.has, (str(path.with_name(guess)) for guess in guesses)), 1))
 
@@ -104,7 +106,9 @@ def _find(repository: Repository, hub_id: str, label: str) -> str:
     if listed := repository.list_files():
         if name := _choose(listed, label):
             return name
-        models = ", ".join(sorted({_stem(name) for name in listed if _is_model(name)})[:_MAX_NAMES_SHOWN])
+        models = ", ".join(
+            sorted({file_stem(name) for name in listed if is_model_file(name)})[:_MAX_NAMES_SHOWN]
+        )
         raise StartupError(
             f"{hub_id!r} has no GGUF file whose name ends in {label}; it has {models or 'none'}."
         )
@@ -126,15 +130,15 @@ def _choose(names: Iterable[str], label: str) -> str | None:
         return label if label in names else None
     ending = re.compile(rf"(^|[-._]){re.escape(label)}$", re.IGNORECASE)
     inside = re.compile(rf"(^|[-.]){re.escape(label)}[-.]", re.IGNORECASE)  # as in NAME-Q4_K_M-imat
-    models = list(filter(_is_model, names))
-    fitting = [name for name in models if ending.search(_stem(name))]
-    fitting = fitting or [name for name in models if _TYPE.match(label) and inside.search(_stem(name))]
-    return min(fitting, key=lambda name: (len(_stem(name)), len(name), name), default=None)
+    models = list(filter(is_model_file, names))
+    fitting = [name for name in models if ending.search(file_stem(name))]
+    fitting = fitting or [name for name in models if _TYPE.match(label) and inside.search(file_stem(name))]
+    return min(fitting, key=lambda name: (len(file_stem(name)), len(name), name), default=None)
 
 
-def _is_model(name: str) -> bool:
-    return name.endswith(".gguf") and not _NO_MODEL.search(_stem(name))
+def is_model_file(name: str) -> bool:
+    return name.endswith(".gguf") and not _NO_MODEL.search(file_stem(name))
 
 
-def _stem(name: str) -> str:
+def file_stem(name: str) -> str:
     return PurePosixPath(SPLIT_ENDING.sub("", name)).stem

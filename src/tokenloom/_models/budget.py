@@ -4,17 +4,15 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from tokenloom._backends.backend import Backend
+from tokenloom._backends.runner import MAX_LOGIT_ROWS
 from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.footprint import KV_SHARE_OF_FREE_MEMORY, LEAST_FURTHER_STATES, further_states
 
-# The prefix cache grows until the pool is full, so by default it leaves most memory to other work.
-_KV_SHARE_OF_FREE_MEMORY = 0.4
 _WORKING_BYTES = 128 << 20
-# A pool that is sized in tokens gets further states, or its sequences would run one at a time.
-_BLOCKS_FOR_EACH_STATE = 8
-_FURTHER_STATES = (3, 32)  # the least and the most
+_BLOCKS_BEFORE_LOGITS = 16  # a pool keeps this many even if the widest step's logits then have no room
 
 
 class PoolSize(NamedTuple):
@@ -43,15 +41,19 @@ class Budget:
                 f"and {_gib(available)} is available. Its weights take {_gib(weights)}."
             )
 
-    def choose(self, config: EngineConfig, context_length: int) -> PoolSize:
+    def choose(self, config: EngineConfig, context_length: int, logit_count: int = 0) -> PoolSize:
+        """`logit_count` is the number of logits in one row."""
         if config.max_total_tokens is not None:
             return self._for_tokens(config.max_total_tokens)
         one_context, sequences = -(-context_length // PAGE_TOKENS), max(config.max_running_requests, 16)
-        most = (one_context + self._groups.state_pages * _FURTHER_STATES[0]) * sequences
+        most = (one_context + self._groups.state_pages * LEAST_FURTHER_STATES) * sequences
         # A GPU's memory is the server's own, up to `mem_fraction_static`, unless a draft model is to come.
         takes_all = config.device == "cuda" and not drafter_needs(config).loads_after_target
-        share = self._spare if takes_all else int(self._spare * _KV_SHARE_OF_FREE_MEMORY)
+        share = self._spare if takes_all else int(self._spare * KV_SHARE_OF_FREE_MEMORY)
         blocks = max(self._blocks_in(share, most), self._blocks_in(self._spare, one_context))
+        if config.device != "cuda":  # where `mem_fraction_static` leaves room for them
+            beside_logits = self._blocks_in(self._spare - logit_bytes(logit_count), blocks)
+            blocks = max(beside_logits, min(blocks, _BLOCKS_BEFORE_LOGITS))
         return PoolSize(self._pages(blocks), blocks)
 
     def _for_tokens(self, token_count: int) -> PoolSize:
@@ -63,10 +65,9 @@ class Budget:
             )
         pages = self._pages(blocks)
         if state_pages := self._groups.state_pages:
-            least, most = _FURTHER_STATES
-            share = max(int(self._spare * _KV_SHARE_OF_FREE_MEMORY) - needed, 0)
+            share = max(int(self._spare * KV_SHARE_OF_FREE_MEMORY) - needed, 0)
             fitting = share // (state_pages * self._page_bytes)
-            pages += state_pages * min(least + blocks // _BLOCKS_FOR_EACH_STATE, most, fitting)
+            pages += state_pages * min(further_states(blocks), fitting)
         return PoolSize(pages, blocks)
 
     def _pages(self, blocks: int) -> int:
@@ -77,6 +78,11 @@ class Budget:
 
     def _blocks_in(self, size: int, most: int) -> int:
         return bisect_right(range(1, most + 1), size, key=self._bytes)
+
+
+def logit_bytes(logit_count: int) -> int:
+    """The most that a step's logits take."""
+    return MAX_LOGIT_ROWS * logit_count * 4
 
 
 def _gib(size: int) -> str:

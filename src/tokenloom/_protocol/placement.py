@@ -14,5 +14,7 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     )
     memory_share: float = 1.0  # of the free memory, for weights and the KV pool
     most_threads: int | None = None  # unless `threads` is set
+    busy_file: str | None = None  # where the workers of several models say which of them have work
+    busy_slot: int = 0  # this worker's byte in it
     is_restart: bool = False
     image_tiling: ImageFormat | None = None  # of the worker that this one replaces

@@ -6,7 +6,7 @@ Imports are placed by hand: whatever comes after the worker has its configuratio
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -85,14 +85,26 @@ def _cluster_secret(config: EngineConfig) -> str | None:
 class Launch:
     """The workers load from construction on. Then call `wait`, and then `frontend` on an event loop."""
 
-    def __init__(self, process: WorkerProcess, config: EngineConfig) -> None:
-        """`process` becomes the first worker, if that runs on this machine."""
+    def __init__(
+        self,
+        process: WorkerProcess,
+        config: EngineConfig,
+        busy_file: str | None = None,
+        busy_slots: Sequence[int] = (),
+    ) -> None:
+        """`process` becomes the first worker, if that runs on this machine.
+
+        Beside other models, each replica has one of the `busy_slots` in the `busy_file`.
+        """
         self._config = config
         self._replicas: list[Replica] = []
         plan = plan_replicas(config)
         self._host = open_host(config, process, len(plan))
         try:
             for own, placement in plan:
+                if busy_file is not None:
+                    slot = busy_slots[placement.replica]
+                    placement = msgspec.structs.replace(placement, busy_file=busy_file, busy_slot=slot)
                 self._replicas.append(Replica(own, placement, self._host.start(own, placement)))
             from tokenloom._cluster.startup import connect
 
@@ -119,6 +131,11 @@ class Launch:
         frontend = Frontend(self._config, self._info, self._tokenizer, self._defaults, cluster)
         frontend.health.watchers.append(lambda: None if frontend.healthy else cluster.stop())
         return frontend
+
+    def kill(self) -> None:
+        """Makes a `wait` on another thread raise."""
+        for replica in self._replicas:
+            replica.worker.kill()
 
     def close(self) -> None:
         for replica in self._replicas:
