@@ -12,6 +12,7 @@ from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.footprint import KV_SHARE_OF_FREE_MEMORY, LEAST_FURTHER_STATES, further_states
 
 _WORKING_BYTES = 128 << 20
+_SMALL_LOGITS = 16 << 20  # of those bytes; the rest are for a step's rows
 _BLOCKS_BEFORE_LOGITS = 16  # a pool keeps this many even if the widest step's logits then have no room
 
 
@@ -52,7 +53,7 @@ class Budget:
         share = self._spare if takes_all else int(self._spare * KV_SHARE_OF_FREE_MEMORY)
         blocks = max(self._blocks_in(share, most), self._blocks_in(self._spare, one_context))
         if config.device != "cuda":  # where `mem_fraction_static` leaves room for them
-            beside_logits = self._blocks_in(self._spare - logit_bytes(logit_count), blocks)
+            beside_logits = self._blocks_in(self._spare + _SMALL_LOGITS - logit_bytes(logit_count), blocks)
             blocks = max(beside_logits, min(blocks, _BLOCKS_BEFORE_LOGITS))
         return PoolSize(self._pages(blocks), blocks)
 

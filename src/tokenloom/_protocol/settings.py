@@ -25,6 +25,7 @@ DEFAULT_LONG_PROMPT_TOKENS = 512
 DEFAULT_BOOTSTRAP_PORT = 8998
 DEFAULT_DISAGGREGATION_SECONDS = 60.0
 DEFAULT_IMAGE_TOKENS = 1024  # of Qwen, whose own limit is far higher
+DEFAULT_REQUEST_MEMORY_GB = 1
 DEFAULT_HICACHE_RATIO = 2
 DEFAULT_HICACHE_STORAGE_GB = 16
 
@@ -136,8 +137,13 @@ class Settings(_Base, frozen=True, kw_only=True):
     max_queued_requests: int | None = _scheduling(
         None, "refuse a request when this many are waiting", unset="no limit", parse="integer", replayed=False
     )
-    request_memory: float = _scheduling(
-        1.0, "the memory that all requests share, outside the KV pool", "GB", bounds=_POSITIVE, replayed=False
+    request_memory: float | None = _scheduling(
+        None,
+        "the memory that all requests share, outside the KV pool",
+        "GB",
+        unset=DEFAULT_REQUEST_MEMORY_GB,
+        bounds=_POSITIVE,
+        replayed=False,
     )
     queue_timeout: float | None = _scheduling(
         None, "fail a request that waits this long for its first step", "SECONDS", replayed=False

@@ -10,7 +10,7 @@ from tokenloom._files import read_optional_json
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
-from tokenloom._protocol.generation import SamplingParams
+from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS, SamplerOptions, checked_options
 
 _NOT_APPLIED = ("suppress_tokens", "mirostat", "xtc_probability", "repetition_penalty_window")
@@ -20,6 +20,7 @@ _PREFERABLE = (
     "frequency_penalty",
     "presence_penalty",
     "logit_bias",
+    "custom_params",
     "max_new_tokens",
     "sampling_seed",
     "stop",
@@ -32,13 +33,21 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     end_tokens: tuple[int, ...] = ()
     sampling: SamplerOptions = msgspec.field(default_factory=SamplerOptions)
     preferred: dict[str, Any] = {}  # the operator's options
+    logit_processor: str | None = None  # the operator's too
 
-    def fill(self, params: SamplingParams) -> SamplingParams:
+    def fill(self, request: GenerationRequest) -> GenerationRequest:
         """With the operator's value for each option that is left out."""
+        if request.pooling or not (self.preferred or self.logit_processor):
+            return request
+        params = request.sampling
         missing = {name: value for name, value in self.preferred.items() if getattr(params, name) is None}
         if "max_new_tokens" in missing:
             missing["max_new_tokens"] = max(missing["max_new_tokens"], params.min_new_tokens)
-        return msgspec.structs.replace(params, **missing) if missing else params
+        return msgspec.structs.replace(
+            request,
+            sampling=msgspec.structs.replace(params, **missing),
+            logit_processor=request.logit_processor or self.logit_processor,
+        )
 
 
 def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
@@ -60,7 +69,13 @@ def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
         sampling = msgspec.convert(fields, SamplerOptions, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} has a bad sampling default: {error}.") from None
-    preferred = _preferred(config.preferred_sampling_params or {})
+    given = dict(config.preferred_sampling_params or {})
+    processor = given.pop("custom_logit_processor", None)
+    if processor not in (None, *(entry.partition("=")[0] for entry in config.logit_processors)):
+        raise StartupError(
+            f"--preferred-sampling-params names {processor!r}, which --logit-processors lacks."
+        )
+    preferred = _preferred(given)
     own = {name: value for name, value in preferred.items() if name in CHECKPOINT_OPTIONS}
     sampling = msgspec.structs.replace(sampling, **own)
 
@@ -73,7 +88,12 @@ def read_defaults(config: EngineConfig, tokenizer: Tokenizer) -> Defaults:
         named.append(tokenizer.token_id(eos_token))
     ids = [id for entry in named for id in (entry if isinstance(entry, list) else [entry])]
     end_tokens = {id for id in ids if isinstance(id, int) and id >= 0}
-    return Defaults(end_tokens=tuple(sorted(end_tokens)), sampling=sampling, preferred=preferred)
+    return Defaults(
+        end_tokens=tuple(sorted(end_tokens)),
+        sampling=sampling,
+        preferred=preferred,
+        logit_processor=processor,
+    )
 
 
 def _preferred(given: dict[str, Any]) -> dict[str, Any]:
