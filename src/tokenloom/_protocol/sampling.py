@@ -24,6 +24,7 @@ class Option(NamedTuple):
     allows: Callable[[Any], bool] | None = None  # the rule's test, which NaN must fail
     clamp: Callable[[Any], Any] | None = None  # from an allowed value to the one that the worker gets
     from_checkpoint: bool = False  # generation_config.json fills it in, if a request leaves it out
+    from_operator: bool = False  # only the server's own defaults do
     off_in_checkpoint: object = None  # the value by which that file asks for the default here
 
 
@@ -86,6 +87,7 @@ class SamplerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             "at least 0, or -1 for all",
             lambda value: value >= -1,
             clamp=lambda value: min(value, 2**31),
+            from_operator=True,
         ),
     ] = -1
     frequency_penalty: Annotated[
@@ -94,6 +96,7 @@ class SamplerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             "is taken off a logit for each time that the reply has its token",
             "from -2 to 2",
             lambda value: abs(value) <= 2,
+            from_operator=True,
         ),
     ] = 0.0
     presence_penalty: Annotated[
@@ -102,6 +105,7 @@ class SamplerOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             "is taken off a logit once, if the reply has its token",
             "from -2 to 2",
             lambda value: abs(value) <= 2,
+            from_operator=True,
         ),
     ] = 0.0
     logit_bias: Annotated[dict[int, float] | None, Option("numbers to add to logits, by token id")] = None
@@ -161,14 +165,22 @@ CHECKPOINT_OPTIONS = {name: each for name, each in SAMPLER_OPTIONS.items() if ea
 def with_options(base: type[msgspec.Struct]) -> type[msgspec.Struct]:
     """`base` with a field for each option, since a struct cannot have two bases with fields.
 
-    An option that the checkpoint may fill in is None until a request gives it.
+    An option that the checkpoint or the operator may fill in is None until a request gives it.
     """
     fields = []
     for name, (kind, option, default) in OPTIONS.items():
+        shown = None
         if option.from_checkpoint:
             kind, default = kind | None, None
+        elif option.from_operator:  # a factory lets the OpenAPI document show the usual default
+            kind, shown, default = (
+                kind | None,
+                {"default": default},
+                msgspec.field(default_factory=type(None)),
+            )
         description = f"{option.help} ({option.rule})" if option.rule else option.help
-        fields.append((name, Annotated[kind, msgspec.Meta(description=description)], default))
+        about = msgspec.Meta(description=description, extra_json_schema=shown)
+        fields.append((name, Annotated[kind, about], default))
     return msgspec.defstruct(f"{base.__name__}WithOptions", fields, bases=(base,), kw_only=True)
 
 
@@ -177,7 +189,7 @@ def checked_options(request: object, checkpoint: SamplerOptions) -> dict[str, An
     values = {}
     for name, (_, option, _) in OPTIONS.items():
         value = getattr(request, name)
-        if value is None and option.from_checkpoint:
+        if value is None and (option.from_checkpoint or option.from_operator):
             value = getattr(checkpoint, name)
         if value is not None and option.allows and not option.allows(value):
             raise RequestError(f"{name} must be {option.rule}, not {value}.", param=name)

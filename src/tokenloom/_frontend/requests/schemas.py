@@ -1,11 +1,15 @@
-"""Tightens JSON schemas where a grammar would allow what the caller's validator refuses."""
+"""Fits JSON schemas to grammars: relaxes what none can hold, and tightens what they would hold too loosely."""
 
 import json
 from functools import lru_cache
 from typing import Any
 
-from tokenloom._frontend.requests.limits import load_shallow
+from tokenloom._frontend.requests.limits import MAX_GRAMMAR_CHARACTERS, load_shallow
+from tokenloom._grammars.checks import Rewritten, rewritten_schema
+from tokenloom._grammars.process import Stopped
 from tokenloom._protocol.errors import RequestError
+
+MAX_REWRITE_SECONDS = 5.0
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
@@ -23,6 +27,34 @@ def parse_schema(text: str) -> Any:
         return load_shallow(text)
     except ValueError as error:
         raise RequestError(f"json_schema is not valid JSON: {error}.", param="json_schema") from None
+
+
+def enforceable(schema: Any, *, strict: bool) -> tuple[Any, list[str]]:
+    """A schema that a grammar can hold, and the keywords that were relaxed for that.
+
+    One that compiles comes back as it is. Raises `RequestError` for a faulty one, or if it is `strict` and a
+    keyword would be relaxed. This waits for another process, so keep it off the event loop.
+    """
+    try:
+        text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The schema is not valid JSON: {error}.") from None
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"A schema must be at most {MAX_GRAMMAR_CHARACTERS} characters long, not {len(text)}."
+        )
+    rewritten = _rewritten(text, strict)
+    return (schema, []) if rewritten is None else (json.loads(rewritten.schema), list(rewritten.relaxed))
+
+
+@lru_cache(128)  # an agent sends its tools again with every turn
+def _rewritten(text: str, strict: bool) -> Rewritten | None:
+    parse_schema(text)
+    try:
+        return rewritten_schema(text, strict, MAX_REWRITE_SECONDS)
+    except Stopped:
+        return None  # the worker gives it longer, and words any refusal
 
 
 @lru_cache(4)  # a batch often repeats one schema
