@@ -1,23 +1,31 @@
 """The one object behind every API: HTTP, gRPC and `Engine`."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from tokenloom._frontend.callers import admit_call, current_caller
+from tokenloom._frontend.callers import Caller, admit_call, current_caller
 from tokenloom._frontend.control.adapters import Adapters
 from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Monitor, ReceivedRequest
 from tokenloom._frontend.monitor.health import Health
+from tokenloom._frontend.offload import Turn, offload_within
+from tokenloom._frontend.receipts.issuing import Receipts
 from tokenloom._frontend.replies.reply_stream import ReplyStream
 from tokenloom._frontend.replies.running import RunningSequences
+from tokenloom._frontend.requests import costs
+from tokenloom._frontend.requests.budget import Account, Budget
 from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.disaggregation import RouterPairing
-from tokenloom._frontend.requests.planner import Planner
+from tokenloom._frontend.requests.planner import OnSuccess, Planner
 from tokenloom._frontend.requests.sessions import Sessions
+from tokenloom._frontend.requests.validation import Plan
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.desired_state import DesiredState
@@ -35,6 +43,9 @@ from tokenloom._protocol.worker import (
 )
 
 _log = logging.getLogger("tokenloom")
+
+_Result = TypeVar("_Result")
+_NO_LIMIT_GB = 1e9
 
 
 class WorkerLink(Protocol):
@@ -60,7 +71,11 @@ class Frontend:
         self.tokenizer = tokenizer
         self.model_name = config.served_model_name or config.model_path
         self.defaults = defaults
-        self._sessions = Sessions()
+        # For calls that no transport has given an account, which are the program's own.
+        self._budget = Budget(config.request_memory or _NO_LIMIT_GB, config.queue_timeout)
+        self._preparing: dict[int, tuple[Account, list[GenerationRequest]]] = {}
+        self._sessions: defaultdict[Caller, Sessions] = defaultdict(Sessions)
+        self.receipts = Receipts(config, info)
         self._planner = Planner(config, info, tokenizer, defaults, self._sessions)
         self._images = ImageIntake(config, info, tokenizer)
         self._calls = Calls(worker.send, lambda: worker.state)
@@ -72,7 +87,7 @@ class Frontend:
             tokenizer.ignore_case()
         self.monitor = Monitor(config, info, self.control, self.health)
         self._running = RunningSequences(
-            config, info, tokenizer, worker.send, self._images, self.monitor, self.health
+            config, info, tokenizer, worker.send, self._images, self.monitor, self.health, self.receipts
         )
         self.draft_totals = self._running.draft_totals
         worker.listen(self._on_message)
@@ -103,49 +118,91 @@ class Frontend:
         """
         if requests and requests[0].pooling is None:
             self.require_generation()
-        caller, call = current_caller(), admit_call()
+        call = admit_call()
         received = [ReceivedRequest(request, monotonic()) for request in requests]
         halves = [self._pairing.own_half(request) for request in requests]
+        account = self._budget.join()
+        self._preparing[id(received)] = account, requests
         try:
-            async with self._images.prepared(halves, self._planner.own_tokens) as ready:
-                plans = await self._planner.plan(ready)
+            tokenize = partial(self._planner.own_tokens, account=account)
+            async with self._images.prepared(halves, tokenize, account) as ready:
+                plans = await self._planner.plan(ready, account)
+                estimates = await self._reserve(plans, account)
                 # Nothing below waits, so what is checked here still holds when the requests are sent.
                 if not (accepted and self.healthy):
                     self.health.require_open()
                 for plan, _ in plans:
-                    submit = plan.submit
+                    submit, caller = plan.submit, account.caller
                     submit.adapter = self.adapters.digest_of(plan.request.lora_path)
                     submit.caller, submit.call = caller.name, call
                     submit.cache_salt = caller.salt(submit.cache_salt)
                     submit.session = submit.session and caller.salt(submit.session)
-                return self._running.start(plans, received)
+                return self._running.start(plans, estimates, received, account)
         except RequestError as error:
             self._pairing.refused(halves, error)
             raise
+        finally:
+            del self._preparing[id(received)]
+            account.close()
+
+    async def check(self, requests: list[GenerationRequest]) -> None:
+        """Raises `RequestError` for a prompt or an option that is not valid, and starts nothing."""
+        with closing(self._budget.join()) as account:
+            tokenize = partial(self._planner.own_tokens, account=account)
+            async with self._images.prepared(requests, tokenize, account) as ready:
+                await self._planner.plan(ready, account)
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return await self._planner.encode(text, add_special_tokens)
+        with closing(self._budget.join()) as account:
+            ids = await self._planner.encode(text, add_special_tokens, account)
+            await account.add(costs.ID_BYTES * len(ids), "its tokens")
+            return ids
+
+    async def offload(self, size: int, what: str, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` on a thread, once the budget has room for the `size` bytes that it needs."""
+        with closing(self._budget.join()) as account:
+            return await offload_within(account, size, what, work)
 
     def abort(self, rid: str | None = None, abort_all: bool = False) -> None:
-        """The replies end with what they have so far. An unknown rid is ignored."""
-        self._running.abort(rid, abort_all)
+        """The replies end with what they have so far. An unknown rid is ignored, as is another caller's."""
+        caller = current_caller()
+        self._running.abort(caller, rid, abort_all)
+        for account, requests in self._preparing.values():
+            is_named = account.caller is caller and rid and any(request.rid == rid for request in requests)
+            if is_named or (abort_all and caller.may_abort(account.caller)):
+                account.stop_waiting(RequestError("The request was aborted while it waited for memory.", 409))
 
     def open_session(
         self, session_id: str | None = None, *, timeout: float | None = None, streaming: bool = False
     ) -> str:
         """A request that names no earlier one starts afresh or, if `streaming`, continues the latest."""
-        return self._sessions.open(session_id, timeout, streaming)
+        return self._sessions[current_caller()].open(session_id, timeout, streaming)
 
     def close_session(self, session_id: str) -> None:
-        self._sessions.close(session_id)
+        self._sessions[current_caller()].close(session_id)
 
     def shut_down(self, reason: str) -> None:
         """Fails every request, running or yet to come, with status 503."""
         self.health.stop(reason)
         self._running.fail_all(reason)
+        for account, _ in self._preparing.values():
+            account.stop_waiting(RequestError(reason, 503))
         self._calls.shut_down(reason)
         self.control.trainers.close()
         self.control.weights.close()
+
+    async def _reserve(
+        self, plans: list[tuple[Plan, OnSuccess | None]], account: Account
+    ) -> list[costs.PlanCost]:
+        estimates, turn = [], Turn()
+        for plan, _ in plans:
+            self.receipts.prepare(plan)
+            estimates.append(costs.of_plan(plan, self.info, account.builds_replies_whole))
+            if turn.is_over:
+                await turn.give_way()
+        what = "its replies, which grow with n, max_tokens, logprobs and hidden states"
+        await account.add(sum(estimate.at_start for estimate in estimates), what)
+        return estimates
 
     def _on_message(self, message: FromWorker) -> None:
         if isinstance(message, StepOutputs):

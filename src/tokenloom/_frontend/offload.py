@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable
+from concurrent.futures import Executor
 from time import monotonic
 from typing import TypeVar
 
@@ -29,7 +30,9 @@ async def offload_if_costly(work: Callable[[], _Result]) -> _Result:
     return await asyncio.to_thread(work) if _is_costly() else work()
 
 
-async def offload_within(account: Account, size: int, what: str, work: Callable[[], _Result]) -> _Result:
+async def offload_within(
+    account: Account, size: int, what: str, work: Callable[[], _Result], threads: Executor | None = None
+) -> _Result:
     """`work` needs `size` bytes. A thread cannot be stopped, so they count until it ends, whoever waits."""
 
     def run() -> _Result:
@@ -40,13 +43,14 @@ async def offload_within(account: Account, size: int, what: str, work: Callable[
                 _return_free_memory()
 
     def settle(_: asyncio.Future[_Result]) -> None:
-        running.exception()  # nobody else may ask for it
+        if not running.cancelled():
+            running.exception()  # nobody else may ask for it
         account.give_back(size)
         account.close()
 
     await account.add(size, what)
     account.users += 1
-    running = asyncio.get_running_loop().run_in_executor(None, contextvars.copy_context().run, run)
+    running = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
     running.add_done_callback(settle)
     return await asyncio.shield(running)
 

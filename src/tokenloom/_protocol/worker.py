@@ -38,6 +38,13 @@ class LogprobOptions(msgspec.Struct, omit_defaults=True):
     kept_tokens: bool = False  # asks for `TokenLogprob.kept`
 
 
+class Repeat(msgspec.Struct, array_like=True):
+    """Fields of a `Submit` or its sampling that are left empty, since the `Submit` before it had them."""
+
+    of: int
+    fields: list[str]
+
+
 class Submit(_Message, kw_only=True):
     """Start one sequence. The worker answers with `Output`s, of which exactly one has `finish`."""
 
@@ -62,6 +69,7 @@ class Submit(_Message, kw_only=True):
     call: int = 0  # and then between a key's calls
     prediction: list[int] | None = None  # tokens that the reply is likely to repeat
     audit_start: int | None = None  # the rest of the prompt is a reply, which is picked again
+    repeat: Repeat | None = None  # only on the wire: see `repeats.py`
 
 
 class Abort(_Message):

@@ -77,7 +77,6 @@ def test_held_pixels_are_bounded_and_may_travel_inline(engine, monkeypatch):
 
     expected = call()
     for name, limit, status in (
-        ("MAX_HELD_BYTES", 20_000, 429),
         ("MAX_HELD_PROMPTS", 1, 429),
         ("MAX_CALL_PIXELS", 2000, 400),
     ):

@@ -9,8 +9,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.frontend.scripted import END, VOCABULARY, ScriptedWorker, in_loop, request
 from tests.support import copy_model
-from tokenloom._frontend.replies.detokenizer import Detokenizer, StopStrings
+from tokenloom._frontend.replies.detokenizer import Detokenizer
 from tokenloom._frontend.replies.reply_stream import join_deltas
+from tokenloom._frontend.replies.stop_strings import StopAutomaton, StopStrings
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.worker import Finish, Timings
@@ -85,7 +86,7 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text():
         matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         end, start = min(matches, default=(len(text), len(text)))
 
-        finder, shown = StopStrings(stops, keep), ""
+        finder, shown = StopStrings(StopAutomaton(stops), keep), ""
         for part in parts:
             if finder.matched is None:
                 shown += finder.add(part)
@@ -94,7 +95,7 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text():
 
 
 def test_only_a_possible_stop_string_is_held_back():
-    finder = StopStrings(["8, 9"], keep_match=False)
+    finder = StopStrings(StopAutomaton(["8, 9"]), keep_match=False)
     assert [finder.add(part) for part in ["7,", " 8", ",", " 10"]] == ["7,", " ", "", "8, 10"]
 
 

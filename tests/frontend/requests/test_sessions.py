@@ -88,7 +88,7 @@ def test_a_long_session_forgets_its_oldest_turns():
     session = sessions.find(sessions.open("s", None, False))
     length = limits.MAX_SESSION_TOKENS // 2
     for rid in "abc":
-        session.record(rid, None, False, [1] * length, [])
+        session.record(rid, [], parent=None, replace=False, prompt=[1] * length)
     assert len(session.history(SessionParams(id="s", rid="b"))[1]) == length
     with pytest.raises(RequestError, match="'a'"):
         session.history(SessionParams(id="s", rid="a"))

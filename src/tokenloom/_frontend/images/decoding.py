@@ -11,6 +11,7 @@ from tokenloom._frontend.requests.limits import BadImage
 
 # Pillow's other readers are rarely needed, and some run outside programs. JPEG includes MPO.
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
+_STRIP_ROWS = 256  # converting makes several copies, which should not be of the whole picture
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -40,17 +41,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image.load()
         with contextlib.suppress(Exception):  # damaged metadata does not make a bad picture
             if image.getexif().get(0x0112, 1) != 1:
-                image = image.copy()
-                ImageOps.exif_transpose(image, in_place=True)
+                image = ImageOps.exif_transpose(image)
         if image.mode == "F":
             raise BadImage("has floating-point samples, whose range is unknown; save it with 8 or 16 bits")
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
-            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-        if not image.has_transparency_data:
-            return image if image.mode == "RGB" else image.convert("RGB")
-        # What lies under a transparent pixel is arbitrary, and most often black like the text beside it.
-        page = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+        if image.mode == "RGB" and not image.has_transparency_data:
+            return image
+        picture = Image.new("RGB", image.size)
+        for top in range(0, image.height, _STRIP_ROWS):
+            strip = image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height)))
+            picture.paste(_opaque(strip), (0, top))
+        return picture
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip at 255
+        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    # What lies under a transparent pixel is arbitrary, and most often black like the text beside it.
+    page = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
 
 
 def _open_heic(data: bytes) -> Image.Image:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tokenloom._frontend.images.marks import Marks, marks_of
 from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
 from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.budget import Account
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
@@ -44,7 +45,7 @@ class ImageIntake:
 
     @contextlib.asynccontextmanager
     async def prepared(
-        self, requests: list[GenerationRequest], tokenize: _Tokenize
+        self, requests: list[GenerationRequest], tokenize: _Tokenize, account: Account
     ) -> AsyncIterator[list[GenerationRequest]]:
         """The requests with ids and tiles for images. Pixels outlive the block only if `hold` is called."""
         count = sum([len(request.images) for request in requests])
@@ -62,7 +63,9 @@ class ImageIntake:
             _check(request, marks)
         with contextlib.ExitStack() as cleanup:
             try:
-                ready = await self._prepare(requests, marks, tokenize, cleanup) if count else requests
+                ready = (
+                    await self._prepare(requests, marks, tokenize, account, cleanup) if count else requests
+                )
             except OSError as error:
                 raise RequestError(f"The server cannot hold the images: {error.strerror}.", 503) from None
             yield ready
@@ -83,14 +86,15 @@ class ImageIntake:
         requests: list[GenerationRequest],
         marks: Marks,
         tokenize: _Tokenize,
+        account: Account,
         cleanup: contextlib.ExitStack,
     ) -> list[GenerationRequest]:
         if self._preparer is None:  # importing Pillow would stall the streams
             await asyncio.to_thread(importlib.import_module, f"{__package__}.preparation")
         from tokenloom._frontend.images.preparation import CallCost, Preparer
 
-        preparer = self._preparer = self._preparer or Preparer(self._info, marks, self._sources, self._store)
-        ready, cost = [], CallCost()
+        preparer = self._preparer = self._preparer or Preparer(self._info, marks, self._sources)
+        ready, cost = [], CallCost(account)
         for request in requests:
             if request.images:
                 text, ids = request.text, request.input_ids
@@ -98,10 +102,13 @@ class ImageIntake:
                 prompt = await tokenize(replace(request, text=text, input_ids=ids))
                 pixels = self._store.create()
                 cleanup.callback(self._store.release, pixels)
-                prompt, tiles = await preparer.prepare(prompt, request.images, pixels, cost)
+                digests: list[tuple[str, bool]] | None = [] if request.sampling.return_receipt else None
+                prompt, tiles = await preparer.prepare(prompt, request.images, pixels, cost, digests)
                 self._being_sent[id(tiles)] = pixels
                 cleanup.callback(self._being_sent.pop, id(tiles))
-                request = replace(request, text=None, input_ids=prompt, images=[], tiles=tiles)
+                request = replace(
+                    request, text=None, input_ids=prompt, images=[], tiles=tiles, image_digests=digests or []
+                )
             ready.append(request)
         return ready
 

@@ -23,7 +23,6 @@ class Pixels:
     """Filled by one thread at a time. Where memory cannot be shared, the pixels travel in the message."""
 
     def __init__(self) -> None:
-        self.size = 0  # counted by the store, before it is written
         self.users = 1
         self.shared: SharedFile | None = None
         self._file: BinaryIO | None = None
@@ -60,22 +59,14 @@ class PixelStore:
 
     def create(self) -> Pixels:
         if len(self._held) >= limits.MAX_HELD_PROMPTS:
-            raise _full(f"{limits.MAX_HELD_PROMPTS} prompts")
+            limit = f"{limits.MAX_HELD_PROMPTS} prompts"
+            raise RequestError(f"The server holds as many images as it may ({limit}); try again later.", 429)
         pixels = Pixels()
         self._held.add(pixels)
         return pixels
-
-    def reserve(self, pixels: Pixels, size: int) -> None:
-        if size + sum(other.size for other in self._held) > limits.MAX_HELD_BYTES:
-            raise _full(f"{limits.MAX_HELD_BYTES >> 20} MiB")
-        pixels.size += size
 
     def release(self, pixels: Pixels) -> None:
         pixels.users -= 1
         if not pixels.users:
             self._held.remove(pixels)
             pixels.close()
-
-
-def _full(limit: str) -> RequestError:
-    return RequestError(f"The server holds as many images as it may ({limit}); try again later.", 429)

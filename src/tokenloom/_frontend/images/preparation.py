@@ -3,16 +3,20 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from PIL import Image
 
 from tokenloom._frontend.images.decoding import count_pixels, open_image, to_rgb
 from tokenloom._frontend.images.marks import Marks
-from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
+from tokenloom._frontend.images.pixel_store import Pixels
 from tokenloom._frontend.images.scaling import ScaledLayout
 from tokenloom._frontend.images.sources import Sources
 from tokenloom._frontend.images.tiling import Layout
-from tokenloom._frontend.requests import limits
+from tokenloom._frontend.offload import offload_within
+from tokenloom._frontend.receipts.issuing import image_digest
+from tokenloom._frontend.requests import costs, limits
+from tokenloom._frontend.requests.budget import Account
 from tokenloom._frontend.requests.limits import BadImage
 from tokenloom._frontend.requests.validation import prompt_too_long
 from tokenloom._protocol.errors import RequestError
@@ -25,23 +29,30 @@ _DECODERS = 2  # they take cores from the worker, and each may hold a whole phot
 
 @dataclass
 class CallCost:
+    account: Account
     pixels: int = 0
 
 
 class Preparer:
-    def __init__(self, info: Ready, marks: Marks, sources: Sources, store: PixelStore) -> None:
+    def __init__(self, info: Ready, marks: Marks, sources: Sources) -> None:
         self._info = info
         self._marks = marks
         self._sources = sources
-        self._store = store
         self._readers = ThreadPoolExecutor(_READERS, "image-readers")
         self._decoders = ThreadPoolExecutor(_DECODERS, "image-decoders")
-        self._decoder_slots = asyncio.Semaphore(_DECODERS)
 
     async def prepare(
-        self, prompt: list[int], images: list[ImageInput], pixels: Pixels, cost: CallCost
+        self,
+        prompt: list[int],
+        images: list[ImageInput],
+        pixels: Pixels,
+        cost: CallCost,
+        digests: list[tuple[str, bool]] | None,
     ) -> tuple[list[int], Tiles]:
-        """`prompt` has one mark for each image, or has them laid out by transformers' processor."""
+        """`prompt` has one mark for each image, or has them laid out by transformers' processor.
+
+        `digests` gains an entry for each image, for a receipt.
+        """
         marks, tiling = self._marks, self._marks.tiling
         is_laid_out = marks.are_laid_out(prompt, len(images))
         tiles = Tiles(
@@ -50,7 +61,7 @@ class Preparer:
         layouts = []
         for number, image in enumerate(images, 1):
             try:
-                layouts.append(await self._add(image, pixels, tiles, cost))
+                layouts.append(await self._add(image, pixels, tiles, cost, digests))
             except BadImage as error:
                 raise RequestError(f"Image {number} {error}.", param="image_data") from None
         if not is_laid_out:
@@ -61,39 +72,53 @@ class Preparer:
         return prompt, tiles
 
     async def _add(
-        self, image: ImageInput, pixels: Pixels, tiles: Tiles, cost: CallCost
+        self,
+        image: ImageInput,
+        pixels: Pixels,
+        tiles: Tiles,
+        cost: CallCost,
+        digests: list[tuple[str, bool]] | None,
     ) -> Layout | ScaledLayout:
-        run, tiling = asyncio.get_running_loop().run_in_executor, self._marks.tiling
-        source = image.source
+        run, source, account = asyncio.get_running_loop().run_in_executor, image.source, cost.account
         if not isinstance(source, Image.Image):
             source = await run(self._readers, self._sources.read, source)
-        async with self._decoder_slots:
-            picture = await run(self._decoders, _decode, source, cost)
-            layout = (
-                ScaledLayout(picture.size, tiling, image.low_detail)
-                if isinstance(tiling, Scaling)
-                else Layout(picture.size, tiling, image.low_detail)
+        async with account.borrow(len(source) if isinstance(source, bytes) else 0, "its images"):
+            if digests is not None:
+                digests.append((await run(self._decoders, image_digest, source), image.low_detail))
+            count = await run(self._decoders, _count_pixels, source)
+            cost.pixels += count
+            if cost.pixels > limits.MAX_CALL_PIXELS:
+                raise BadImage(f"takes the call past its limit of {limits.MAX_CALL_PIXELS:,} pixels")
+            cut = partial(self._cut, source, image.low_detail, pixels, tiles)
+            layout = await offload_within(
+                account, costs.PIXEL_BYTES * count, "its images", cut, self._decoders
             )
-            tiles.grids += layout.grids
-            tokens = sum(across * down for across, down in tiles.grids)
-            if tokens > self._info.max_sequence_tokens:
-                raise prompt_too_long(f"more than {tokens}", self._info)
-            self._store.reserve(pixels, layout.byte_count)
-            tiles.digests += await run(self._decoders, _write_tiles, picture, layout, pixels)
+        await account.add(layout.byte_count, "its images")
+        return layout
+
+    def _cut(
+        self, source: bytes | Image.Image, low_detail: bool, pixels: Pixels, tiles: Tiles
+    ) -> Layout | ScaledLayout:
+        """The decoded picture lives only here, on a decoder's thread."""
+        picture, tiling = to_rgb(_opened(source)), self._marks.tiling
+        layout = (
+            ScaledLayout(picture.size, tiling, low_detail)
+            if isinstance(tiling, Scaling)
+            else Layout(picture.size, tiling, low_detail)
+        )
+        tiles.grids += layout.grids
+        tokens = sum(across * down for across, down in tiles.grids)
+        if tokens > self._info.max_sequence_tokens:
+            raise prompt_too_long(f"more than {tokens}", self._info)
+        for tile in layout.tiles(picture):
+            pixels.write(tile)
+            tiles.digests.append(layout.digest(tile))
         return layout
 
 
-def _decode(source: bytes | Image.Image, cost: CallCost) -> Image.Image:
-    image = open_image(source) if isinstance(source, bytes) else source
-    cost.pixels += count_pixels(image)
-    if cost.pixels > limits.MAX_CALL_PIXELS:
-        raise BadImage(f"takes the call past its limit of {limits.MAX_CALL_PIXELS:,} pixels")
-    return to_rgb(image)
+def _opened(source: bytes | Image.Image) -> Image.Image:
+    return open_image(source) if isinstance(source, bytes) else source
 
 
-def _write_tiles(picture: Image.Image, layout: Layout | ScaledLayout, pixels: Pixels) -> list[bytes]:
-    digests = []
-    for tile in layout.tiles(picture):
-        pixels.write(tile)
-        digests.append(layout.digest(tile))
-    return digests
+def _count_pixels(source: bytes | Image.Image) -> int:
+    return count_pixels(_opened(source))

@@ -4,11 +4,13 @@ import sys
 from array import array
 from collections.abc import Callable
 
-from tokenloom._frontend.replies.detokenizer import Detokenizer, StopStrings
+from tokenloom._frontend.replies.detokenizer import Detokenizer
+from tokenloom._frontend.replies.stop_strings import StopStrings
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, VersionSpan
 from tokenloom._protocol.pairing import Fetched
+from tokenloom._protocol.prediction import PredictionCounts
 from tokenloom._protocol.worker import Finish, Output
 
 
@@ -34,7 +36,10 @@ class ReplyBuilder:
         self._min_new_tokens = params.min_new_tokens
         self._show_stop_token = params.no_stop_trim
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
-        self._stops = StopStrings(plan.stop_strings, params.no_stop_trim) if plan.stop_strings else None
+        automaton = plan.options.stop_automaton
+        self._stops = automaton and StopStrings(automaton, params.no_stop_trim)
+        self._prediction = plan.submit.prediction
+        self._predicted = 0
         wanted = plan.request.hidden_states
         self._states = _HiddenStates(hidden_size, last_only=wanted == "last") if wanted else None
 
@@ -77,6 +82,8 @@ class ReplyBuilder:
                     delta.tokens = tokens[:count]
                     break
         self.tokens += delta.tokens
+        if output.predicted:
+            self._predicted += sum(index < len(delta.tokens) for index in output.predicted)
         if output.logprobs is not None:
             delta.logprobs = output.logprobs[: len(delta.tokens)]
         delta.prompt_logprobs = output.prompt_logprobs
@@ -96,6 +103,8 @@ class ReplyBuilder:
         delta.timings = output.timings
         delta.retractions = output.retractions
         delta.drafts = output.drafts
+        if self._prediction is not None:
+            delta.prediction = PredictionCounts(self._predicted, len(self._prediction) - self._predicted)
         if self._stops:
             delta.text += self._stops.flush()
         if self._states and self._states.last_row:

@@ -7,6 +7,7 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from tokenloom._frontend.offload import Turn
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.worker import Finish
@@ -14,6 +15,7 @@ from tokenloom._protocol.worker import Finish
 _T = TypeVar("_T")
 
 _SPARE_DELTAS = 8  # a reader that is only a few steps behind still gets each delta
+_UNMERGED_RESULTS = 64
 
 
 class ReplyStream:
@@ -35,6 +37,7 @@ class ReplyStream:
         self._unread_since = 0.0
         self._reader_check: asyncio.TimerHandle | None = None
         self._reader_gave_up = False
+        self._turn = Turn()
 
     def __aiter__(self) -> Self:
         return self
@@ -47,6 +50,8 @@ class ReplyStream:
             await self._reader
         if len(self._deltas) > 1:
             self._unread_since = self._loop.time()
+            if self._turn.is_over:  # a reader with a backlog would never wait
+                await self._turn.give_way()
         return self._deltas.popleft()
 
     async def results(self) -> list[Delta]:
@@ -87,6 +92,8 @@ class ReplyStream:
             self._unread_since = self._loop.time()
             if not reader.cancelled():
                 reader.set_result(None)
+        elif len(self._deltas) > self._most_deltas + _UNMERGED_RESULTS:
+            self._deltas = _merged(self._deltas)
 
     def _check_backlog(self) -> None:
         if len(self._deltas) == 1:
@@ -122,7 +129,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
     return msgspec.structs.replace(
         deltas[-1],
         text="".join([delta.text for delta in deltas]),
-        tokens=[token for delta in deltas for token in delta.tokens],
+        tokens=_chain([delta.tokens for delta in deltas]),
         logprobs=_chain([delta.logprobs for delta in deltas]),
         prompt_logprobs=_chain([delta.prompt_logprobs for delta in deltas]),
         hidden_states=_chain([delta.hidden_states for delta in deltas]),
@@ -130,8 +137,11 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
 
 
 def _chain(parts: list[list[_T] | None]) -> list[_T] | None:
-    present = [part for part in parts if part is not None]
-    return [item for part in present for item in part] if present else None
+    joined = None
+    for part in parts:
+        if part is not None:
+            joined = _extend(joined or [], part)
+    return joined
 
 
 def _merged(deltas: Iterable[Delta]) -> deque[Delta]:

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from itertools import count
 from typing import NamedTuple
 
 from tokenloom._frontend.callers import Caller, current_caller
 from tokenloom._frontend.requests import limits
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.settings import DEFAULT_REQUEST_MEMORY_GB
 
 # Parts of the budget.
 _LARGEST_CALL = 2 / 3
@@ -28,8 +30,8 @@ class _Waiter(NamedTuple):
 class Budget:
     """Calls wait in order of arrival, except that the key which holds least goes first."""
 
-    def __init__(self, gigabytes: float, longest_wait: float | None = None) -> None:
-        self.total = int(gigabytes * 1e9)
+    def __init__(self, gigabytes: float | None, longest_wait: float | None = None) -> None:
+        self.total = int((gigabytes or DEFAULT_REQUEST_MEMORY_GB) * 1e9)
         self.used = 0
         self._longest_wait = longest_wait
         self._by_caller: Counter[Caller] = Counter()
@@ -48,8 +50,7 @@ class Budget:
 
     def join(self) -> "Account":
         """The account of the call in hand, or else a new one. Close it either way."""
-        account = _account.get()
-        if account is None or not account.users:
+        if (account := current_account()) is None:
             return Account(self)
         account.users += 1
         return account
@@ -114,12 +115,11 @@ class Budget:
                 passed.append(waiter)
         self._waiters = [waiter for waiter in self._waiters if not waiter.admitted.done()]
         if passed and self._is_deadlocked(passed[0]):
-            first = passed[0].account
-            self._refuse_last([each for each in passed if each.account.held and each.account is not first])
+            self._refuse_last([waiter for waiter in passed if waiter.account.held])
 
     def _in_turn(self, waiters: list[_Waiter]) -> list[_Waiter]:
         waiting = [waiter for waiter in waiters if not waiter.admitted.done()]
-        return sorted(waiting, key=lambda waiter: self._by_caller[waiter.account.caller])
+        return sorted(waiting, key=lambda each: (self._by_caller[each.account.caller], each.account.arrival))
 
     def _is_small(self, account: "Account", size: int) -> bool:
         return account.held + size <= _SMALL_CALL * self.total
@@ -149,6 +149,8 @@ class Account:
     def __init__(self, budget: Budget, builds_replies_whole: bool = False) -> None:
         self.caller = current_caller()
         self.builds_replies_whole = builds_replies_whole  # so each number in one is an object in memory
+        self.arrival = next(_arrivals)
+        self.answer_numbers = 0  # counted by `lazily`
         self.held = 0
         self.users = 1
         self._budget = budget
@@ -188,3 +190,10 @@ class Account:
 
 
 _account: ContextVar[Account | None] = ContextVar("account", default=None)
+_arrivals = count()
+
+
+def current_account() -> Account | None:
+    """That which a transport has opened for the call in hand."""
+    account = _account.get()
+    return account if account is not None and account.users else None

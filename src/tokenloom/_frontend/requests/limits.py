@@ -1,7 +1,7 @@
-"""The most that one caller may ask for, which bounds what it costs the others. See docs/requests.md."""
+"""The most that one caller may ask for, which bounds what it costs the others. See docs/limits.md."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_CONNECTIONS = 8192  # on each port
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers
@@ -15,6 +15,7 @@ MIN_RECEIVED_BYTES = MAX_HEAD_BYTES
 
 MAX_JSON_DEPTH = 64  # far beyond any real schema, and far below the recursion limit of whatever reads it
 MAX_JSON_ITEMS = 1 << 20  # strings, arrays and objects: the decoder cannot be interrupted while it makes them
+MAX_JSON_VALUES = 4 << 20  # of any kind, numbers too
 
 MAX_SAMPLES = 128  # `n`
 MAX_REPLIES = 4096  # prompts in a batch times their `n`
@@ -26,16 +27,17 @@ MAX_GRAMMAR_CHARACTERS = 256 << 10
 # What prompts report is held and sent whole. Both count over all of a call's replies.
 MAX_PROMPT_LOGPROBS = 4 << 20  # positions, times the top and chosen tokens for each
 MAX_PROMPT_STATE_NUMBERS = 16 << 20  # positions, times the hidden size
-MAX_REPEATED_BYTES = 256 << 20  # of the grammars, biases and the like that each reply gets a copy of
 MAX_REPEATED_QUERY = 32 << 20  # characters or ids, counted once for each item that it goes with
 MAX_TEXT_CHARACTERS = 8 << 20
 MAX_NAME_CHARACTERS = 1024  # a rid, a session id, a cache salt
 MAX_CUSTOM_PARAMS_DEPTH = 32
+MAX_CUSTOM_PARAMS_VALUES = 1 << 20  # counted once for each reply, since each needs its own copy
 MAX_ADAPTER_BYTES = 2 << 30
 
-MAX_SESSIONS = 1024
+MAX_SESSIONS = 1024  # of one caller
 MAX_SESSION_TURNS = 1024
 MAX_SESSION_TOKENS = 256 << 10  # over all of a session's turns, each counted with its history
+MAX_CALLER_SESSION_TOKENS = 16 << 20  # over all of its sessions
 DEFAULT_SESSION_TIMEOUT = 3600.0  # seconds unused
 MAX_SESSION_TIMEOUT = 7 * 24 * 3600.0
 
@@ -49,9 +51,7 @@ MAX_EDGE = 32768  # a resize's table of weights grows with the edge, however few
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 4
 
-# Over all requests that wait or run. Each prompt with images also takes a file descriptor.
-MAX_HELD_BYTES = 2 << 30
-MAX_HELD_PROMPTS = 384
+MAX_HELD_PROMPTS = 384  # with images, over all requests that wait or run: each takes a file descriptor
 
 
 class BadImage(Exception):
@@ -90,11 +90,23 @@ def is_too_deep(value: object) -> bool:
     return bool(level)
 
 
+class JsonCounts(NamedTuple):
+    strings: int
+    brackets: int  # that open an array or an object
+    commas: int
+
+    @property
+    def items(self) -> int:
+        return self.strings + self.brackets
+
+
 def has_too_many_items(data: bytes) -> bool:
-    """Counts strings, arrays and objects without making them."""
-    if len(data) <= MAX_JSON_ITEMS:
-        return False
-    quotes = brackets = 0
+    return len(data) > MAX_JSON_ITEMS and count_json(data).items > MAX_JSON_ITEMS
+
+
+def count_json(data: bytes) -> JsonCounts:
+    """Makes no value, and stops once there are too many items."""
+    quotes = brackets = commas = 0
     is_escaped = False
     for start in range(0, len(data), _PIECE_BYTES):
         piece = data[start + is_escaped : start + _PIECE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -103,6 +115,7 @@ def has_too_many_items(data: bytes) -> bool:
         outside_strings = b"".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
         brackets += outside_strings.count(b"[") + outside_strings.count(b"{")
+        commas += outside_strings.count(b",")
         if quotes // 2 + brackets > MAX_JSON_ITEMS:
-            return True
-    return False
+            break
+    return JsonCounts(quotes // 2, brackets, commas)

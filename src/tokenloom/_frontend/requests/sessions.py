@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 
 from tokenloom._frontend.requests import limits
-from tokenloom._frontend.requests.validation import check_name
+from tokenloom._frontend.requests.checks import check_name
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import SessionParams
 
@@ -23,7 +23,11 @@ class _Turn:
 class Session:
     """Only a finished turn is recorded, so one that is dropped or fails changes nothing."""
 
-    def __init__(self, timeout: float, streaming: bool, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, timeout: float, streaming: bool, clock: Callable[[], float], on_growth: Callable[[], None]
+    ) -> None:
+        self.held_tokens = 0
+        self._on_growth = on_growth
         self._timeout = timeout
         self._streaming = streaming
         self._clock = clock
@@ -52,16 +56,22 @@ class Session:
         return parent, turn.tokens[: min(length, params.offset or length)].tolist()
 
     def record(
-        self, rid: str, parent: str | None, replace: bool, prompt: list[int], reply: list[int]
+        self, rid: str, reply: list[int], *, parent: str | None, replace: bool, prompt: list[int]
     ) -> None:
         self._last_used = self._clock()
         if replace:
             self._forget_after(parent)
         self._turns.pop(rid, None)
         self._turns[rid] = _Turn(parent, prompt, reply)
-        held = sum(len(turn.tokens) for turn in self._turns.values())
-        while len(self._turns) > (1 if held > limits.MAX_SESSION_TOKENS else limits.MAX_SESSION_TURNS):
-            held -= len(self._turns.pop(next(iter(self._turns))).tokens)
+        self.held_tokens = sum(len(turn.tokens) for turn in self._turns.values())
+        while len(self._turns) > (
+            1 if self.held_tokens > limits.MAX_SESSION_TOKENS else limits.MAX_SESSION_TURNS
+        ):
+            self.forget_oldest()
+        self._on_growth()
+
+    def forget_oldest(self) -> None:
+        self.held_tokens -= len(self._turns.pop(next(iter(self._turns))).tokens)
 
     def _forget_after(self, ancestor: str | None) -> None:
         forgotten = {ancestor}
@@ -72,7 +82,7 @@ class Session:
 
 
 class Sessions:
-    """Expiry is checked on use, so an idle server runs no timer."""
+    """Those of one caller. Expiry is checked on use, so an idle server runs no timer."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -90,7 +100,9 @@ class Sessions:
         if len(self._open) >= limits.MAX_SESSIONS:
             raise RequestError(f"{limits.MAX_SESSIONS} sessions are open, which is the limit.", status=429)
         session_id = session_id or os.urandom(16).hex()
-        self._open[session_id] = Session(timeout or limits.DEFAULT_SESSION_TIMEOUT, streaming, self._clock)
+        self._open[session_id] = Session(
+            timeout or limits.DEFAULT_SESSION_TIMEOUT, streaming, self._clock, self._trim
+        )
         return session_id
 
     def close(self, session_id: str) -> None:
@@ -105,3 +117,11 @@ class Sessions:
             )
             raise RequestError(message, param="session_params")
         return session
+
+    def _trim(self) -> None:
+        sessions = self._open.values()
+        while sum([session.held_tokens for session in sessions]) > limits.MAX_CALLER_SESSION_TOKENS:
+            largest = max(sessions, key=lambda session: session.held_tokens)
+            half = largest.held_tokens // 2
+            while largest.held_tokens > half:
+                largest.forget_oldest()
