@@ -156,6 +156,9 @@ class Settings(_Base, frozen=True, kw_only=True):
     speculative_draft_model_quantization: Literal["int8", "int4", "unquant"] | None = _speculation(
         None, "its precision", unset="by algorithm"
     )
+    speculative_draft_vocab_size: int | None = _speculation(
+        None, "draft only the tokens with ids below this, which is quicker", unset="all"
+    )
     speculative_num_steps: int | None = _speculation(
         None, "the most tokens on one path of a draft", unset="by algorithm"
     )
