@@ -34,6 +34,10 @@ _LOCAL_PATHS = [name for name, flag in FLAGS.items() if flag.is_path]
 
 def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
     """Checks the settings' names and types, and turns hub ids into local folders."""
+    return with_local_files(checked_config(settings))
+
+
+def checked_config(settings: Mapping[str, Any]) -> EngineConfig:
     known = EngineConfig.__struct_fields__
     if unknown := [name for name in settings if name not in known]:
         from tokenloom._protocol.spelling import suggestion
@@ -51,7 +55,15 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
             raise StartupError(f"{name} must be at least 1, not {count}.")
     if config.threads is not None and config.threads > _MAX_THREADS:
         raise StartupError(f"threads must be at most {_MAX_THREADS}, not {config.threads}.")
-    secret = _cluster_secret(config)
+    return msgspec.structs.replace(
+        config,
+        **{name: os.path.expanduser(path) for name in _LOCAL_PATHS if (path := getattr(config, name))},
+        cluster_secret=_cluster_secret(config),
+    )
+
+
+def with_local_files(config: EngineConfig) -> EngineConfig:
+    """Downloads what is not here yet."""
     named = config.tokenizer_path
     model = resolve_model(config.model_path, config.revision, config.is_embedding, check_servable, not named)
     tokenizer = model if named is None else resolve_tokenizer(named)
@@ -60,8 +72,6 @@ def resolve_config(settings: Mapping[str, Any]) -> EngineConfig:
         draft = str(resolve_model(draft))
     return msgspec.structs.replace(
         config,
-        **{name: os.path.expanduser(path) for name in _LOCAL_PATHS if (path := getattr(config, name))},
-        cluster_secret=secret,
         speculative_draft_model_path=draft,
         model_path=str(model),
         tokenizer_path=str(tokenizer),
