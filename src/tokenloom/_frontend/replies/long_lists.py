@@ -1,11 +1,11 @@
-"""Lists in an answer whose items are made only as they are sent, so a large answer is never in memory whole."""
+"""Lists in an answer whose items are made only as they are sent, so that it is never in memory whole."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import msgspec
 
+from tokenloom._frontend.offload import Turn
 from tokenloom._frontend.requests.budget import current_account
 
 _Source = TypeVar("_Source")
@@ -13,6 +13,7 @@ _Item = TypeVar("_Item")
 
 _EAGER_NUMBERS = 32 << 10  # of one call; an ordinary answer stays below this, and has only plain lists
 _PIECE_NUMBERS = 4 << 10
+_WRITE_BYTES = 64 << 10
 _MARK = b"\0"  # which JSON always escapes
 
 
@@ -37,13 +38,15 @@ _Part = tuple[Sequence[Any], Callable[[Any], object], int]
 
 
 class LongList:
-    """msgspec raises `TypeError` for an answer that holds one. `json_pieces` encodes it."""
+    """msgspec raises `TypeError` for an answer that holds one. `write_in_pieces` encodes it."""
 
     def __init__(self, parts: list[_Part]) -> None:
         self._parts = parts
 
     def __add__(self, later: "LongList | list[object]") -> "LongList":
-        return LongList(self._parts + (later._parts if isinstance(later, LongList) else [(later, as_it_is, 1)]))
+        return LongList(
+            self._parts + (later._parts if isinstance(later, LongList) else [(later, as_it_is, 1)])
+        )
 
     def __radd__(self, earlier: list[object]) -> "LongList":
         return LongList([(earlier, as_it_is, 1), *self._parts])
@@ -63,11 +66,26 @@ class LongList:
             yield batch
 
 
-Encode = Callable[[object], bytes]
+async def write_in_pieces(
+    write: Callable[[bytes], Awaitable[None]],
+    value: object,
+    frame: Callable[[Any], bytes] = msgspec.json.encode,
+) -> None:
+    """Writes what `frame` would make of a value that holds a `LongList`, and lets others run meanwhile."""
+    before, after = frame(msgspec.Raw(_MARK)).split(_MARK)
+    unwritten, turn = bytearray(before), Turn()
+    for piece in _pieces(value, slice(None)):
+        unwritten += piece
+        if len(unwritten) >= _WRITE_BYTES:
+            await write(bytes(unwritten))
+            unwritten.clear()
+        if turn.is_over:
+            await turn.give_way()
+    await write(bytes(unwritten + after))
 
 
-def json_pieces(value: object, frame: Callable[[object, Encode], bytes] | None = None) -> Iterator[bytes]:
-    """Joined, they are the JSON of `value`, or what `frame` makes of it. Each takes a few milliseconds."""
+def _pieces(value: object, part: slice) -> Iterator[bytes]:
+    """Joined, they are that part of the value's JSON."""
     found: list[LongList] = []
 
     def mark(unknown: object) -> msgspec.Raw:
@@ -76,20 +94,11 @@ def json_pieces(value: object, frame: Callable[[object, Encode], bytes] | None =
         found.append(unknown)
         return msgspec.Raw(_MARK)
 
-    encode = msgspec.json.Encoder(enc_hook=mark).encode
-    first, *others = (frame(value, encode) if frame else encode(value)).split(_MARK)
-    rest = (chain(_array_pieces(items), [after]) for items, after in zip(found, others, strict=True))
-    return chain([first], chain.from_iterable(rest))
-
-
-def _array_pieces(items: LongList) -> Iterator[bytes]:
-    yield b"["
-    for index, batch in enumerate(items.batches()):
-        if index:
-            yield b","
-        yield from json_pieces(batch, _without_brackets)
-    yield b"]"
-
-
-def _without_brackets(batch: object, encode: Encode) -> bytes:
-    return encode(batch)[1:-1]
+    first, *others = msgspec.json.encode(value, enc_hook=mark)[part].split(_MARK)
+    yield first
+    for items, after in zip(found, others, strict=True):
+        yield b"["
+        for index, batch in enumerate(items.batches()):
+            yield b"," if index else b""
+            yield from _pieces(batch, slice(1, -1))
+        yield b"]" + after
