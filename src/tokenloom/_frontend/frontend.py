@@ -1,7 +1,8 @@
 """The one object behind every API: HTTP, gRPC and `Engine`."""
 
+import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
@@ -46,6 +47,7 @@ _log = logging.getLogger("tokenloom")
 
 _Result = TypeVar("_Result")
 _NO_LIMIT_GB = 1e9
+_INLINE_IDS = 8192
 
 
 class WorkerLink(Protocol):
@@ -157,6 +159,26 @@ class Frontend:
             ids = await self._planner.encode(text, add_special_tokens, account)
             await account.add(costs.ID_BYTES * len(ids), "its tokens")
             return ids
+
+    async def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        """The text of a caller's ids. It may be far larger than they are."""
+
+        def measure() -> int:
+            counts, size = Counter[int](), self.info.vocab_size
+            for start in range(0, len(ids), _INLINE_IDS):  # other threads get their turns between these
+                counts.update(ids[start : start + _INLINE_IDS])
+                if wrong := [id for id in ids[start : start + _INLINE_IDS] if not 0 <= id < size]:
+                    message = f"Token id {wrong[0]} is outside the vocabulary of {size} tokens."
+                    raise RequestError(message, param="tokens")
+            return sum(count * len(self.tokenizer.token_bytes(id)) for id, count in counts.items())
+
+        work = partial(self.tokenizer.decode, ids, skip_special_tokens)
+        with closing(self._budget.join()) as account:
+            text_bytes = measure() if len(ids) <= _INLINE_IDS else await asyncio.to_thread(measure)
+            await account.add(costs.ANSWER_TEXT_FACTOR * text_bytes, "its text")
+            if len(ids) <= _INLINE_IDS:
+                return work()
+            return await offload_within(account, costs.decoding(len(ids), text_bytes), "its text", work)
 
     async def offload(self, size: int, what: str, work: Callable[[], _Result]) -> _Result:
         """Runs `work` on a thread, once the budget has room for the `size` bytes that it needs."""

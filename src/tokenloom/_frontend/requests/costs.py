@@ -12,6 +12,7 @@ from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.worker import Ready
 
 SMALL_BODY_FACTOR = 16
+ANSWER_TEXT_FACTOR = 8  # as a string, and then as JSON on its way out
 ID_BYTES = 40  # an integer and its place in a list
 PIXEL_BYTES = 8  # a picture as it was decoded, and one copy
 
@@ -42,6 +43,10 @@ def tokenizing(text: str) -> int:
     return 110 * len(data) + 100 * spaces + 260 * (len(data.translate(None, _LETTERS)) - spaces)
 
 
+def decoding(id_count: int, text_bytes: int) -> int:
+    return 100 * id_count + 6 * text_bytes
+
+
 def shared_options(options: CheckedOptions) -> int:
     """The replies that have them hold one copy."""
     sampling = options.sampling
@@ -60,7 +65,9 @@ class PlanCost(NamedTuple):
 
 def of_plan(plan: Plan, info: Ready, builds_replies_whole: bool) -> PlanCost:
     submit, params = plan.submit, plan.request.sampling
-    pair, number = (_BUILT_PAIR_BYTES, _BUILT_FLOAT_BYTES) if builds_replies_whole else (_PAIR_BYTES, _FLOAT_BYTES)
+    pair, number = (
+        (_BUILT_PAIR_BYTES, _BUILT_FLOAT_BYTES) if builds_replies_whole else (_PAIR_BYTES, _FLOAT_BYTES)
+    )
     reported = positions = 0  # bytes for each position, and the prompt's positions
     if (logprobs := submit.logprobs) is not None:
         reported = _OBJECT_BYTES + pair * (1 + logprobs.top + len(logprobs.token_ids))
