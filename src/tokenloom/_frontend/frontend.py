@@ -113,10 +113,13 @@ class Frontend:
         sampling = SamplingParams(max_new_tokens=0 if pooling else 1, temperature=0)
         return GenerationRequest(input_ids=[0], sampling=sampling, pooling=pooling)
 
-    async def generate(self, requests: list[GenerationRequest], *, accepted: bool = False) -> ReplyStream:
+    async def generate(
+        self, requests: list[GenerationRequest], *, accepted: bool = False, unlimited: bool = False
+    ) -> ReplyStream:
         """Starts every request, or raises `RequestError` and starts none.
 
-        A drain lets in requests that are `accepted`: the rest of a call that began before it.
+        A drain lets in requests that are `accepted`: the rest of a call that began before it. An
+        `unlimited` call may have any number of replies.
         """
         if requests and requests[0].pooling is None:
             self.require_generation()
@@ -128,7 +131,7 @@ class Frontend:
         try:
             tokenize = partial(self._planner.own_tokens, account=account)
             async with self._images.prepared(halves, tokenize, account) as ready:
-                plans = await self._planner.plan(ready, account)
+                plans = await self._planner.plan(ready, account, unlimited)
                 estimates = await self._reserve(plans, account)
                 # Nothing below waits, so what is checked here still holds when the requests are sent.
                 if not (accepted and self.healthy):
@@ -146,13 +149,6 @@ class Frontend:
         finally:
             del self._preparing[id(received)]
             account.close()
-
-    async def check(self, requests: list[GenerationRequest]) -> None:
-        """Raises `RequestError` for a prompt or an option that is not valid, and starts nothing."""
-        with closing(self._budget.join()) as account:
-            tokenize = partial(self._planner.own_tokens, account=account)
-            async with self._images.prepared(requests, tokenize, account) as ready:
-                await self._planner.plan(ready, account)
 
     async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         with closing(self._budget.join()) as account:

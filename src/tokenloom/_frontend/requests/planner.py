@@ -47,13 +47,13 @@ class Planner:
         self._sessions = sessions
 
     async def plan(
-        self, requests: list[GenerationRequest], account: Account
+        self, requests: list[GenerationRequest], account: Account, unlimited: bool
     ) -> list[tuple[Plan, OnSuccess | None]]:
         """Adds the prompts and options to the account, as it makes them."""
         reply_count = sum(max(request.sampling.n, 1) for request in requests)
         if not requests:
             raise RequestError("The batch holds no prompt.", param="prompt")
-        if len(requests) > 1 and reply_count > limits.MAX_REPLIES:
+        if len(requests) > 1 and reply_count > limits.MAX_REPLIES and not unlimited:
             raise RequestError(
                 f"The batch asks for {reply_count} replies; the limit is {limits.MAX_REPLIES}."
             )
@@ -72,7 +72,6 @@ class Planner:
             except RequestError as error:
                 if len(requests) > 1 and error.param is not None and given.pooling is None:
                     error.args = (f"Prompt {index}: {error}",)
-                    vars(error)["prompt_index"] = index
                 raise
         check_totals([plan for plan, _ in plans], self._info)
         return plans
@@ -138,7 +137,11 @@ class Planner:
         make = partial(plan_request, request, prompt, checked, self._info)
         plan = make() if request.input_embeds is None else await asyncio.to_thread(make)
         submit = plan.submit
-        if getattr(self._config, "tempered_logprobs", False) and submit.logprobs is not None and submit.sampling.temperature > 0:
+        if (
+            getattr(self._config, "tempered_logprobs", False)
+            and submit.logprobs is not None
+            and submit.sampling.temperature > 0
+        ):
             submit.logprobs = replace(submit.logprobs, tempered=True)
         if prompt is not request.input_ids:  # which came with the body
             await account.add(costs.ID_BYTES * len(prompt), "its prompts")
