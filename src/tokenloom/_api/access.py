@@ -2,39 +2,75 @@
 
 import hmac
 import ipaddress
+from collections.abc import Mapping
 
+from tokenloom._frontend.callers import ANYONE, Caller
 from tokenloom._protocol.errors import RequestError
+
+FLAG_KEY_NAMES = ("api-key", "admin-api-key")
+"""Beside named keys, the keys that these flags give are callers too, under the flags' names."""
 
 
 class Access:
     """`address` is the one that the server listens on. The admin key opens everything."""
 
-    def __init__(self, api_key: str | None, admin_key: str | None, address: str) -> None:
-        self._api_key = _as_bytes(api_key or "")
-        self._admin_key = _as_bytes(admin_key or "")
+    def __init__(
+        self,
+        api_key: str | None,
+        admin_key: str | None,
+        address: str,
+        named_keys: Mapping[str, Caller] | None = None,
+    ) -> None:
+        self._keys = {_as_bytes(key): caller for key, caller in (named_keys or {}).items()}
+        self._needs_key = bool(api_key or named_keys)
+        self._admin_key = _as_bytes(admin_key or api_key or "")
+        self._admin_kind = "admin" if admin_key else "API"
         self._is_loopback = ipaddress.ip_address(address).is_loopback
+        for name, key in zip(FLAG_KEY_NAMES, (api_key, admin_key), strict=True):
+            if key:
+                is_admin = _as_bytes(key) == self._admin_key
+                self._keys[_as_bytes(key)] = Caller(name, is_admin=is_admin) if named_keys else ANYONE
 
-    def check(self, authorization: bytes | str, admin: bool = False, from_web_page: bool = False) -> None:
-        """Raises `RequestError` (401 or 403) unless a call with this Authorization value may go on."""
+    @property
+    def trusts_its_address(self) -> bool:
+        """Whether nothing but loopback keeps strangers out, which does not stop a web page."""
+        return self._is_loopback and not self._needs_key
+
+    def check(
+        self,
+        authorization: bytes | str,
+        admin: bool = False,
+        from_web_page: bool = False,
+        api_key: bytes | str = b"",
+    ) -> Caller:
+        """Raises `RequestError` (401 or 403) unless a call with these two headers may go on.
+
+        Either may hold the key, since some clients fill the other with a dummy.
+        """
+        scheme, _, token = _as_bytes(authorization).partition(b" ")
+        given = [token.strip() if scheme.lower() == b"bearer" else b"", _as_bytes(api_key).strip()]
+        found = [key for each in given if each for key in self._keys if hmac.compare_digest(each, key)]
         if admin and self._admin_key:
-            if not _has_key(authorization, self._admin_key):
-                raise _wrong_key("admin")
-        elif self._api_key:
-            if not (_has_key(authorization, self._api_key) or _has_key(authorization, self._admin_key)):
-                raise _wrong_key("API")
-        elif admin and not self._is_loopback:
+            if self._admin_key not in found:
+                raise _wrong_key(self._admin_kind)
+            return self._keys[self._admin_key]
+        if self._needs_key and not found:
+            raise _wrong_key("API")
+        if admin and self._needs_key:
+            raise RequestError(
+                "This call bears on every caller, so no key of --api-keys may make it: "
+                "start the server with --admin-api-key.",
+                403,
+            )
+        if admin and not self._is_loopback:
             raise RequestError(
                 "This call reaches the server's files or weights, and the server listens beyond loopback "
                 "with no key: start it with --admin-api-key.",
                 403,
             )
-        elif admin and from_web_page:  # any site that the operator visits can send requests to loopback
+        if admin and from_web_page:  # any site that the operator visits can send requests to loopback
             raise RequestError("A web page may make this call only with a key: see --admin-api-key.", 403)
-
-
-def _has_key(authorization: bytes | str, key: bytes) -> bool:
-    scheme, _, given = _as_bytes(authorization).partition(b" ")
-    return bool(key) and scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key)
+        return self._keys[found[0]] if found else ANYONE
 
 
 def _wrong_key(kind: str) -> RequestError:

@@ -157,7 +157,20 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
         help="serve gRPC on --port, and only health and metrics over HTTP, on the next port",
     )
     add("--api-key", type=key, default=None, metavar="KEY", help="require this bearer token")
+    add(
+        "--api-keys",
+        default=None,
+        metavar="FILE",
+        help="require one of these named keys, each with its limits",
+    )
     add("--admin-api-key", type=key, default=None, metavar="KEY", help="the token for files and weights")
+    add(
+        "--cors-origins",
+        action="extend",
+        nargs="+",
+        metavar="ORIGIN",
+        help="web pages that may call the server",
+    )
     add("--log-level", type=str.lower, choices=["debug", "info", "warning", "error"], default="info")
     add(
         "--incremental-streaming-output",

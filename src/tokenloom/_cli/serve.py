@@ -37,16 +37,22 @@ def serve(arguments: argparse.Namespace) -> None:
         import uvloop
 
         from tokenloom._api.access import Access
-        from tokenloom._api.service import Service
+        from tokenloom._api.service import Service, Services
         from tokenloom._api.transport import server
+        from tokenloom._api.transport.browsers import Origins
         from tokenloom._api.transport.http import make_app
+        from tokenloom._cli.api_keys import read_api_keys
         from tokenloom._cli.terminal import LoadProgress
         from tokenloom._frontend.chat import Chat
+        from tokenloom._frontend.requests.budget import Budget
         from tokenloom._hub import resolve_adapter
 
         if grpc_port is not None:
             from tokenloom._api.grpc import GrpcServer
 
+        address, keys = listener.getsockname()[0], (arguments.api_key, arguments.admin_api_key)
+        named_keys = None if arguments.api_keys is None else read_api_keys(arguments.api_keys, keys)
+        access, origins = Access(*keys, address, named_keys), Origins(getattr(arguments, "cors_origins", ()))
         _start_log(arguments.log_level)
         with closing(LoadProgress(sys.stderr)) as progress:
             launch.wait(progress.show if arguments.log_level in ("debug", "info") else None)
@@ -55,16 +61,16 @@ def serve(arguments: argparse.Namespace) -> None:
             frontend = launch.frontend()
             await frontend.adapters.start(resolve_adapter)
             service = Service(frontend, Chat(frontend), arguments.incremental_streaming_output)
-            address = listener.getsockname()[0]
-            access = Access(arguments.api_key, arguments.admin_api_key, address)
+            services = Services.of(service)
+            budget = Budget(frontend.config.request_memory, frontend.config.queue_timeout)
             urls = [url_of(listener)]
             others: list[server.Listener] = []
             if grpc_port is not None:
-                others.append(grpc := GrpcServer(service, access, address, grpc_port))
+                others.append(grpc := GrpcServer(services, access, budget, address, grpc_port))
                 urls.append(grpc.url)
             await server.serve(
-                frontend,
-                make_app(service, access, probes_only=arguments.grpc_mode),
+                services,
+                make_app(services, access, budget, origins, probes_only=arguments.grpc_mode),
                 listener,
                 others=others,
                 early_connections=probe.hand_over,

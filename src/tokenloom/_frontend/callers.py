@@ -81,7 +81,9 @@ def calling(caller: Caller) -> Iterator[None]:
         yield
     finally:
         _call.reset(token)
-        if call.number is not None:
+        if call.number is None:
+            call.number = next(_numbers)  # a task that outlives the call must not open it
+        else:
             caller.open_calls -= 1
 
 

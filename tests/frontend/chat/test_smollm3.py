@@ -11,10 +11,11 @@ from transformers import AutoTokenizer
 from tests.frontend.chat.checkpoints import WEATHER, user
 from tests.frontend.scripted import ScriptedWorker, in_loop
 from tokenloom._api.access import Access
-from tokenloom._api.service import Service
+from tokenloom._api.service import Service, Services
 from tokenloom._api.transport.http import make_app
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.chat import Chat
+from tokenloom._frontend.requests.budget import Budget
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_tokenizer
 from tokenloom._protocol.worker import Finish
@@ -36,7 +37,8 @@ class Smol:
     async def ask(self, written, messages=(QUESTION,), stream=False, **fields):
         """What the worker was sent, and the client's view of a reply in which the model writes `written`."""
         worker = ScriptedWorker(self.tokenizer, vocabulary=VOCABULARY, context=2048)
-        app = make_app(Service(worker.frontend, Chat(worker.frontend)), Access(None, None, "127.0.0.1"))
+        services = Services.of(Service(worker.frontend, Chat(worker.frontend)))
+        app = make_app(services, Access(None, None, "127.0.0.1"), Budget(1))
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app))
         async with openai.AsyncOpenAI(
             base_url="http://127.0.0.1/v1", api_key="none", http_client=http

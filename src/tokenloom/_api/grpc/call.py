@@ -1,8 +1,8 @@
 """One gRPC call: its keys, its way to the handlers, and how it ends."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any, NoReturn
 
 import grpc
@@ -15,9 +15,11 @@ from tokenloom._api.access import Access
 from tokenloom._api.bodies import convert, supported_fields
 from tokenloom._api.error_replies import as_request_error, error_reply
 from tokenloom._api.routes import ROUTES
-from tokenloom._api.service import Route, Service
+from tokenloom._api.service import Route, Service, Services, serving
+from tokenloom._frontend.callers import ANYONE, Caller, calling
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.replies.reply_stream import unread_message
+from tokenloom._frontend.requests.budget import Budget
 from tokenloom._protocol.errors import RequestError
 
 Reply = dict[str, Any]
@@ -29,6 +31,8 @@ Method = Callable[["Call", Any], Any]
 _ROUTES = {path: route for route in ROUTES for path in route.paths}
 _OPEN_METHOD = "HealthCheck"  # it needs no key, like /health
 _LONGEST_DETAILS = 2000  # bytes; escaped, that still fits the 8 KiB of trailers that clients accept
+_FREE_MESSAGE_BYTES = 4 << 10
+_DECODED_SIZE = 40  # how much a message can grow as Python's objects
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -46,16 +50,33 @@ _CODES = {
 class Call:
     """Handlers are named by their HTTP paths, so the table of routes also says here who may call what."""
 
-    def __init__(self, service: Service, access: Access, authorization: str) -> None:
-        self.service = service
+    def __init__(
+        self, services: Services, access: Access, metadata: Mapping[str, str], held: AsyncExitStack
+    ) -> None:
+        self.services = services
         self._access = access
-        self._authorization = authorization
+        self._metadata = metadata
+        self._held = held  # until the call ends
+        self._in_use: Service | None = None
+
+    @property
+    def service(self) -> Service:
+        """The model that the call uses, or else the loaded one that it names."""
+        return self._in_use or self.services.loaded(self._metadata.get("model"))
 
     def route(self, path: str) -> Route:
         route = _ROUTES[path]
         if route.admin:
-            self._access.check(self._authorization, admin=True)
+            _check(self._access, self._metadata, admin=True)
         return route
+
+    async def use(self, path: str, model: str | None = None) -> Any:
+        """The first argument of the route's handler. A model stays loaded until the call ends."""
+        context = await serving(self.services, self.route(path), model or self._metadata.get("model"))
+        target = await self._held.enter_async_context(context)
+        if _ROUTES[path].scope == "model":
+            self._in_use = target
+        return target
 
     def body(self, path: str, fields: Mapping[str, Any]) -> Any:
         """The route's typed request, checked as if the fields had come as JSON."""
@@ -63,7 +84,8 @@ class Call:
         return convert(supported_fields(fields, kind.unsupported, kind.ignored), kind)
 
     async def answer(self, path: str, **fields: Any) -> Any:
-        return await self.route(path).handler(self.service, self.body(path, fields))
+        request = self.body(path, fields)
+        return await self.route(path).handler(await self.use(path), request)
 
     async def json(self, path: str, **fields: Any) -> Any:
         """The answer as an HTTP client would parse it."""
@@ -80,19 +102,27 @@ class Call:
         return {"success": True, "message": message_of(answer)}
 
 
+def _check(access: Access, metadata: Mapping[str, str], admin: bool = False) -> Caller:
+    return access.check(metadata.get("authorization", ""), admin, api_key=metadata.get("x-api-key", ""))
+
+
 def message_of(answer: Mapping[str, Any]) -> str:
     """What a control route says, in JSON or as plain text."""
     return str(answer.get("message") or answer.get("text") or "").strip()
 
 
 def service_handler(
-    schema: ServiceDescriptor, methods: Mapping[str, Method], service: Service, access: Access
+    schema: ServiceDescriptor,
+    methods: Mapping[str, Method],
+    services: Services,
+    access: Access,
+    budget: Budget,
 ) -> grpc.GenericRpcHandler:
     """gRPC answers UNIMPLEMENTED for a method of the schema that `methods` lacks."""
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for name, method in methods.items():
         described = schema.methods_by_name[name]
-        endpoint = _Endpoint(described, method, service, access)
+        endpoint = _Endpoint(described, method, services, access, budget)
         if described.server_streaming:
             handlers[name] = grpc.unary_stream_rpc_method_handler(endpoint.stream)
         else:
@@ -103,24 +133,28 @@ def service_handler(
 class _Endpoint:
     """gRPC cancels the task of a call that its client gives up, which aborts the work."""
 
-    def __init__(self, described: MethodDescriptor, method: Method, service: Service, access: Access) -> None:
+    def __init__(
+        self, described: MethodDescriptor, method: Method, services: Services, access: Access, budget: Budget
+    ) -> None:
         self._needs_key = described.name != _OPEN_METHOD
         self._request_type = GetMessageClass(described.input_type)
         self._reply_type = GetMessageClass(described.output_type)
         self._method = method
-        self._service = service
+        self._services = services
         self._access = access
+        self._budget = budget
 
     async def answer(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
         try:
-            return self._reply_type(**await self._begin(data, context)).SerializeToString()
+            async with self._begin(data, context) as answer:
+                return self._reply_type(**await answer).SerializeToString()
         except Exception as error:
             await _fail(context, error)
 
     async def stream(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
         """A write waits for the client, so a slow one leaves its backlog to the frontend, which merges it."""
         try:
-            async with aclosing(self._begin(data, context)) as replies:
+            async with self._begin(data, context) as answer, aclosing(answer) as replies:
                 async for reply in replies:
                     await self._write(context, reply)
         except grpc.aio.InternalError:  # how a write fails when the client has just left
@@ -129,30 +163,40 @@ class _Endpoint:
             await _fail(context, error)
 
     async def _write(self, context: grpc.aio.ServicerContext[bytes, bytes], reply: Reply) -> None:
-        seconds = self._service.frontend.config.slow_reader_timeout
+        seconds = self._services.slow_reader_timeout
         try:
             async with asyncio.timeout(seconds):
                 await context.write(self._reply_type(**reply).SerializeToString())
         except TimeoutError:
             raise RequestError(unread_message(seconds), 408) from None
 
-    def _begin(self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> Any:
-        headers = {
+    @asynccontextmanager
+    async def _begin(
+        self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]
+    ) -> AsyncIterator[Any]:
+        """Gives what the method returns. The block spans the whole call."""
+        metadata = {
             name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)
         }
-        authorization = headers.pop("authorization", "")
-        if self._needs_key:
-            self._access.check(authorization)
-        try:
-            request = self._request_type.FromString(data)
-        except DecodeError:
-            raise RequestError(f"The request is not a valid {self._request_type.DESCRIPTOR.name}.") from None
-        headers.update((name.lower(), value) for name, value in getattr(request, "trace_headers", {}).items())
-        continue_trace(headers)
-        return self._method(Call(self._service, self._access, authorization), request)
+        async with AsyncExitStack() as held:
+            held.enter_context(calling(_check(self._access, metadata) if self._needs_key else ANYONE))
+            account = held.enter_context(self._budget.account(builds_replies_whole=True))
+            if len(data) > _FREE_MESSAGE_BYTES:
+                await account.add(_DECODED_SIZE * len(data), "its message")
+            try:
+                request = self._request_type.FromString(data)
+            except DecodeError:
+                name = self._request_type.DESCRIPTOR.name
+                raise RequestError(f"The request is not a valid {name}.") from None
+            trace = {name: value for name, value in metadata.items() if name.startswith("trace")}
+            trace.update(
+                (name.lower(), value) for name, value in getattr(request, "trace_headers", {}).items()
+            )
+            continue_trace(trace)
+            yield self._method(Call(self._services, self._access, metadata, held), request)
 
 
 async def _fail(context: grpc.aio.ServicerContext[bytes, bytes], error: Exception) -> NoReturn:
-    reported = error_reply(as_request_error(error)).error
-    details = reported.message.encode()[:_LONGEST_DETAILS].decode(errors="ignore")
-    await context.abort(_CODES.get(reported.code, grpc.StatusCode.INTERNAL), details)
+    refusal = as_request_error(error)
+    details = error_reply(refusal).error.message.encode()[:_LONGEST_DETAILS].decode(errors="ignore")
+    await context.abort(_CODES.get(refusal.status, grpc.StatusCode.INTERNAL), details)

@@ -8,32 +8,32 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tokenloom._frontend.frontend import Frontend
+from tokenloom._api.service import Services
 
 _Reply = health_pb2.HealthCheckResponse
 
 
-async def state_changes(frontend: Frontend) -> AsyncGenerator[None, None]:
+async def state_changes(services: Services) -> AsyncGenerator[None, None]:
     """Yields now, and whenever the engine's state may have changed. It ends rather than hold up a drain."""
     changed = asyncio.Event()
-    frontend.health.watchers.append(changed.set)
+    services.watchers.append(changed.set)
     try:
         while True:
             changed.clear()
-            is_last = frontend.health.draining
+            is_last = services.draining
             yield
             if is_last:
                 return
             await changed.wait()
     finally:
-        frontend.health.watchers.remove(changed.set)
+        services.watchers.remove(changed.set)
 
 
 class StandardHealth(health_pb2_grpc.HealthServicer):
     """The library's servicer keeps a copy of the state, and its watches never end."""
 
-    def __init__(self, frontend: Frontend, service_names: Collection[str]) -> None:
-        self._frontend = frontend
+    def __init__(self, services: Services, service_names: Collection[str]) -> None:
+        self._services = services
         self._names = {"", *service_names}
 
     async def Check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> _Reply:
@@ -43,7 +43,7 @@ class StandardHealth(health_pb2_grpc.HealthServicer):
 
     async def Watch(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
         sent = None
-        async with aclosing(state_changes(self._frontend)) as changes:
+        async with aclosing(state_changes(self._services)) as changes:
             async for _ in changes:
                 if (status := self._status(request.service)) != sent:
                     sent = status
@@ -52,4 +52,4 @@ class StandardHealth(health_pb2_grpc.HealthServicer):
     def _status(self, name: str) -> _Reply:
         if name not in self._names:
             return _Reply(status=_Reply.SERVICE_UNKNOWN)
-        return _Reply(status=_Reply.SERVING if self._frontend.health.state == "ready" else _Reply.NOT_SERVING)
+        return _Reply(status=_Reply.SERVING if self._services.is_ready else _Reply.NOT_SERVING)

@@ -1,6 +1,5 @@
 """sglang.runtime.v1.SglangService: the HTTP API's operations, at the level of text."""
 
-import re
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -13,13 +12,15 @@ from google.protobuf import descriptor_pb2, descriptor_pool, struct_pb2
 from google.protobuf.descriptor import ServiceDescriptor
 
 from tokenloom._api.bodies import decode
-from tokenloom._api.error_replies import as_request_error, error_reply
+from tokenloom._api.error_replies import as_request_error
 from tokenloom._api.grpc.call import Call, Method, Reply, message_of
 from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_placement
 from tokenloom._api.grpc.health_service import state_changes
+from tokenloom._api.service import Route
 from tokenloom._api.sglang.generate import GenerateResult
 from tokenloom._frontend.offload import offload_if_large
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.peer_spellings import choice_regex
 
 
 def _load_schema() -> ServiceDescriptor:
@@ -88,7 +89,7 @@ async def _detokenize(call: Call, message: Any) -> Reply:
 
 
 async def _health_check(call: Call, message: Any) -> Reply:
-    return {"healthy": call.service.frontend.health.state == "ready"}
+    return {"healthy": call.services.is_ready}
 
 
 async def _model_info(call: Call, message: Any) -> Reply:
@@ -124,12 +125,12 @@ class _StateWatch:
         self._state: Reply = {}
 
     async def stream(self, call: Call, message: Any) -> AsyncGenerator[Reply, None]:
-        frontend, sent = call.service.frontend, 0
-        async with aclosing(state_changes(frontend)) as changes:
+        sent = 0
+        async with aclosing(state_changes(call.services)) as changes:
             async for _ in changes:
                 server_info = await _server_info(call, message)
                 state = await _health_check(call, message) | {
-                    "is_pause": frontend.control.paused is not None,
+                    "is_pause": call.service.frontend.control.paused is not None,
                     "model_info": await _model_info(call, message),
                 }
                 if state != self._state:
@@ -145,7 +146,6 @@ class _StateWatch:
 
 
 _HINTS = ("kv_hints", "session_id")  # they steer routers and caches, and cannot change the reply
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 async def text_generate(call: Call, message: Any) -> AsyncGenerator[Reply, None]:
@@ -200,7 +200,7 @@ def _sampling(fields: Fields) -> Fields:
     if "choice" in constraint:
         if not (values := constraint["choice"].get("values")):
             raise RequestError("choice holds no values.", param="choice")
-        constraint = {"regex": "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", value) for value in values)}
+        constraint = {"regex": choice_regex(values)}
     return rename(fields, seed="sampling_seed") | constraint
 
 
@@ -211,7 +211,7 @@ async def _openai_whole(path: str, call: Call, message: Any) -> Reply:
     try:
         return {"json_body": _encode(await _openai_answer(path, call, message)), "status_code": 200}
     except Exception as error:
-        body, status = _refusal(error)
+        body, status = _refusal(call.route(path), error)
         return {"json_body": body, "status_code": status}
 
 
@@ -226,17 +226,16 @@ async def _openai_streamed(path: str, call: Call, message: Any) -> AsyncGenerato
         else:
             last = _encode(answer)
     except Exception as error:
-        last, status = _refusal(error)
+        last, status = _refusal(call.route(path), error)
     yield {"json_chunk": last, "finished": True, "status_code": status}
 
 
 async def _openai_answer(path: str, call: Call, message: Any) -> object:
     route, data = call.route(path), message.json_body
-    return await route.handler(
-        call.service, await offload_if_large(data, lambda: decode(data, route.body_type))
-    )
+    request = await offload_if_large(data, lambda: decode(data, route.body_type))
+    return await route.handler(await call.use(path, request.model), request)
 
 
-def _refusal(error: Exception) -> tuple[bytes, int]:
-    reply = error_reply(as_request_error(error))
-    return _encode(reply), reply.error.code
+def _refusal(route: Route, error: Exception) -> tuple[bytes, int]:
+    refusal = as_request_error(error)
+    return _encode(route.dialect.error(refusal)), refusal.status

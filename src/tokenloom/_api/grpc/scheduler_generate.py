@@ -75,7 +75,7 @@ _SEED_IN_ID = re.compile(r"(?<![A-Za-z0-9])seed=(-?[0-9]{1,20})(?![0-9])")
 
 
 async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGenerator[Reply, None]:
-    frontend = call.service.frontend
+    frontend = (await call.use("/generate")).frontend
     fields = _body_fields(message, frontend.info.hidden_size)
     if message.lora_id:
         fields["lora_path"] = adapters.name_of(message.lora_id)

@@ -20,6 +20,7 @@ from tokenloom._api.grpc import scheduler_generate
 from tokenloom._api.grpc.call import Call, Method, Reply
 from tokenloom._api.grpc.fields import refuse, rename, set_fields
 from tokenloom._api.grpc.scheduler_generate import AdapterIds
+from tokenloom._api.service import Services
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -31,9 +32,9 @@ SCHEMA: ServiceDescriptor = sglang_scheduler_pb2.DESCRIPTOR.services_by_name["Sg
 _CHUNK_BYTES = 64 << 10
 
 
-def methods(frontend: Frontend) -> dict[str, Method]:
+def methods(services: Services) -> dict[str, Method]:
     # Read now, since a trainer may delete the first checkpoint before a router asks.
-    tokenizer_files = read_files(frontend.tokenizer.folder, model_folder(frontend.config.model_path))
+    tokenizer_files = _tokenizer_files(services.loaded().frontend) if services.is_single else None
     adapters = AdapterIds()
     return {
         "Generate": partial(scheduler_generate.generate, adapters),
@@ -62,7 +63,7 @@ async def _embed(call: Call, message: Any) -> Reply:
     if not any(message.token_type_ids):
         fields.pop("token_type_ids", None)
     refuse(fields, "token_type_ids", "is_cross_encoder", "texts")
-    _strip_padding(fields["input_ids"], call.service.frontend.tokenizer)
+    _strip_padding(fields["input_ids"], (await call.use("/encode")).frontend.tokenizer)
     embedding = (await call.answer("/encode", **fields)).embedding
     return {
         "embedding": embedding,
@@ -92,7 +93,13 @@ async def _abort(call: Call, message: Any) -> Reply:
     return {"success": True}
 
 
-async def _tokenizer(files: dict[str, bytes], call: Call, message: Any) -> AsyncGenerator[Reply, None]:
+def _tokenizer_files(frontend: Frontend) -> dict[str, bytes]:
+    return read_files(frontend.tokenizer.folder, model_folder(frontend.config.model_path))
+
+
+async def _tokenizer(files: dict[str, bytes] | None, call: Call, message: Any) -> AsyncGenerator[Reply, None]:
+    if files is None:
+        files = await asyncio.to_thread(_tokenizer_files, (await call.use("/tokenize")).frontend)
     data = await asyncio.to_thread(bundle, files)
     for start in range(0, len(data), _CHUNK_BYTES):
         end = start + _CHUNK_BYTES

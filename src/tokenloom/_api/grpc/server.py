@@ -8,8 +8,9 @@ from tokenloom._api.access import Access
 from tokenloom._api.grpc import runtime_service, scheduler_service
 from tokenloom._api.grpc.call import service_handler
 from tokenloom._api.grpc.health_service import StandardHealth
-from tokenloom._api.service import Service
+from tokenloom._api.service import Services
 from tokenloom._api.transport.connections import connection_limit
+from tokenloom._frontend.requests.budget import Budget
 from tokenloom._frontend.requests.limits import MAX_BODY_BYTES
 from tokenloom._protocol.errors import StartupError
 
@@ -26,18 +27,21 @@ _OPTIONS = (
 class GrpcServer:
     """Listens from construction on, and answers after `start`. `host` is a numeric address."""
 
-    def __init__(self, service: Service, access: Access, host: str, port: int) -> None:
+    def __init__(self, services: Services, access: Access, budget: Budget, host: str, port: int) -> None:
         most_connections = ("grpc.max_allowed_incoming_connections", connection_limit())
         self._server = grpc.aio.server(options=(*_OPTIONS, most_connections))
-        services = {
-            scheduler_service.SCHEMA: scheduler_service.methods(service.frontend),
+        schemas = {
+            scheduler_service.SCHEMA: scheduler_service.methods(services),
             runtime_service.SCHEMA: runtime_service.methods(),
         }
         self._server.add_generic_rpc_handlers(
-            [service_handler(schema, methods, service, access) for schema, methods in services.items()]
+            [
+                service_handler(schema, methods, services, access, budget)
+                for schema, methods in schemas.items()
+            ]
         )
-        names = [schema.full_name for schema in services]
-        health_pb2_grpc.add_HealthServicer_to_server(StandardHealth(service.frontend, names), self._server)
+        names = [schema.full_name for schema in schemas]
+        health_pb2_grpc.add_HealthServicer_to_server(StandardHealth(services, names), self._server)
         names += [health_pb2.DESCRIPTOR.services_by_name["Health"].full_name, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import GET, PlainText, Route, Service
-from tokenloom._frontend.monitor.stats import Stats
+from tokenloom._api.service import GET, PlainText, Route, Services
+from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.control import Load
 
 if TYPE_CHECKING:
@@ -43,45 +44,90 @@ _GAUGES = (
     ("spec_accept_length", "accept_length", "Tokens that a decode step yields, on average."),
     ("spec_accept_rate", "accept_rate", "The share of drafted tokens that were accepted."),
 )
+_KEY_COUNTERS = (
+    ("key_requests_total", "requests", "Requests that have ended."),
+    ("key_prompt_tokens_total", "prompt_tokens", "Prompt tokens, cached ones included."),
+    ("key_cached_tokens_total", "cached_tokens", "Prompt tokens that came from the prefix cache."),
+    ("key_generation_tokens_total", "generated_tokens", "Tokens generated."),
+)
 
 
-async def metrics(service: Service, request: Body) -> PlainText:
+async def metrics(services: Services, request: Body) -> PlainText:
     from prometheus_client import generate_latest
 
-    stats = service.frontend.monitor.stats
-    return PlainText(
-        generate_latest(_Snapshot(service.frontend.model_name, stats, await stats.loads())).decode()
-    )
+    frontends = services.frontends
+    loads = await asyncio.gather(*(frontend.monitor.stats.loads() for frontend in frontends))
+    return PlainText(generate_latest(_Snapshot(services, dict(zip(frontends, loads, strict=True)))).decode())
 
 
 class _Snapshot:
-    def __init__(self, model_name: str, stats: Stats, loads: list[Load]) -> None:
-        self._model_name = model_name
-        self._stats = stats
-        self._loads = loads
+    def __init__(self, services: Services, loads: dict[Frontend, list[Load]]) -> None:
+        self._services = services
+        self._loads = {frontend.model_name: each for frontend, each in loads.items()}
+        self._stats = {frontend.model_name: frontend.monitor.stats for frontend in loads}
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_engines()
+        yield from self._of_keys()
+        if not self._services.is_single:
+            yield from self._of_models()
+
+    def _of_engines(self) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
         for name, attribute, text in _COUNTERS:
             counter = CounterMetricFamily(f"sglang:{name}", text, labels=["model_name"])
-            counter.add_metric([self._model_name], getattr(self._stats, attribute))
+            for model, stats in self._stats.items():
+                counter.add_metric([model], getattr(stats, attribute))
             yield counter
         for name, attribute, text in _HISTOGRAMS:
-            values = getattr(self._stats, attribute)
-            buckets = zip([*map(str, values.bounds), "+Inf"], accumulate(values.counts), strict=True)
             histogram = HistogramMetricFamily(f"sglang:{name}", text, labels=["model_name"])
-            histogram.add_metric([self._model_name], list(buckets), values.sum)
+            for model, stats in self._stats.items():
+                values = getattr(stats, attribute)
+                buckets = zip([*map(str, values.bounds), "+Inf"], accumulate(values.counts), strict=True)
+                histogram.add_metric([model], list(buckets), values.sum)
             yield histogram
         for name, attribute, text in _GAUGES:
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=["model_name", "dp_rank"])
-            for load in self._loads:
-                is_speculative = name.startswith("spec_")
-                value = (
-                    (load.speculative or {}).get(attribute, 0) if is_speculative else getattr(load, attribute)
-                )
-                gauge.add_metric([self._model_name, str(load.dp_rank)], value)
+            for model, loads in self._loads.items():
+                for load in loads:
+                    drafts = load.speculative or {}
+                    value = drafts.get(attribute, 0) if name.startswith("spec_") else getattr(load, attribute)
+                    gauge.add_metric([model, str(load.dp_rank)], value)
             yield gauge
 
+    def _of_keys(self) -> Iterator[Metric]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-ROUTES = (Route(("/metrics",), GET, metrics, Body, "Report to Prometheus", needs_key=False),)
+        callers = {caller.name: caller for stats in self._stats.values() for caller in stats.by_key}
+        if not callers:
+            return
+        for name, attribute, text in _KEY_COUNTERS:
+            counter = CounterMetricFamily(f"tokenloom:{name}", text, labels=["model_name", "key"])
+            for model, stats in self._stats.items():
+                for caller, totals in stats.by_key.items():
+                    counter.add_metric([model, caller.name], getattr(totals, attribute))
+            yield counter
+        refused = CounterMetricFamily(
+            "tokenloom:key_refused_calls_total", "Calls that a key's limits refused.", labels=["key"]
+        )
+        open_calls = GaugeMetricFamily("tokenloom:key_open_calls", "Calls that run or wait.", labels=["key"])
+        for name, caller in callers.items():
+            refused.add_metric([name], caller.refused_calls)
+            open_calls.add_metric([name], caller.open_calls)
+        yield from (refused, open_calls)
+
+    def _of_models(self) -> Iterator[Metric]:
+        from prometheus_client.core import GaugeMetricFamily
+
+        loaded = GaugeMetricFamily("tokenloom:model_loaded", "1 while it is loaded.", labels=["model_name"])
+        memory = GaugeMetricFamily(
+            "tokenloom:model_memory_bytes", "Its part of the memory budget.", labels=["model_name"]
+        )
+        for model in self._services.offered:
+            loaded.add_metric([model.name], int(model.service is not None))
+            memory.add_metric([model.name], model.memory_bytes if model.service else 0)
+        yield from (loaded, memory)
+
+
+ROUTES = (Route(("/metrics",), GET, metrics, Body, "Report to Prometheus", needs_key=False, scope="server"),)

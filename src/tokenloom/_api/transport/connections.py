@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from http import HTTPStatus
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -60,7 +61,7 @@ class GuardedConnection(HttpToolsProtocol):
             return
         self._unparsed_bytes += len(data)
         self._recent_bytes += len(data)
-        super().data_received(data)
+        self._parse(data)
         if self._is_refused:
             return
         if self._unparsed_bytes > limits.MAX_HEAD_BYTES:
@@ -86,6 +87,8 @@ class GuardedConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
+        if self.parser.should_upgrade():
+            return
         if len(self.pipeline) >= limits.MAX_PIPELINED_REQUESTS:
             self._refuse(f"More than {limits.MAX_PIPELINED_REQUESTS} requests are pipelined.", 429)
             raise _StopParsing
@@ -97,13 +100,37 @@ class GuardedConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._is_receiving = False
         self._cancel_timer()
         super().on_message_complete()
 
-    def send_400_response(self, msg: str) -> None:
+    def _parse(self, data: bytes) -> None:
+        """The parser stops at an offer to change protocols, such as h2c, and would skip the request's body.
+
+        A server may ignore the offer, so a new parser reads the request again without it.
+        """
+        self._unset_keepalive_if_required()
+        while not self._is_refused:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                if self.parser.get_method() == b"CONNECT":
+                    break
+                data = self._head_without_offer() + data[offer.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+            except httptools.HttpParserError:
+                break
         if not self._is_refused:
             self._refuse("The request is not valid HTTP.", 400)
+
+    def _head_without_offer(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size

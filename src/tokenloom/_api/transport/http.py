@@ -1,26 +1,33 @@
 """Carries the handlers over HTTP. Answers go straight to ASGI's `send`: any layer would slow each token."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 
 from tokenloom._api.access import Access
 from tokenloom._api.bodies import Body, convert, decode
-from tokenloom._api.error_replies import as_request_error, error_reply
+from tokenloom._api.dialects import SGLANG, Dialect
+from tokenloom._api.error_replies import as_request_error
 from tokenloom._api.openapi import openapi
 from tokenloom._api.routes import ROUTES
-from tokenloom._api.service import Document, Events, PlainText, Route, Service
+from tokenloom._api.service import GET, Document, Events, PlainText, Route, Services, serving
+from tokenloom._api.transport.browsers import Headers, Origins, is_from_web_page, is_preflight
 from tokenloom._api.transport.query import Query, Upload, with_query
+from tokenloom._api.transport.request_body import ClientLeft, Receive, body_pieces
+from tokenloom._frontend.callers import ANYONE, Caller, OverLimit, calling
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.requests.budget import Account, Budget
+from tokenloom._frontend.requests.json_bodies import decode_within_budget
 from tokenloom._frontend.requests.limits import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
 from tokenloom._protocol.errors import RequestError
 
 Scope = dict[str, Any]
 Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 ASGIApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -31,151 +38,190 @@ _Headers = Iterable[tuple[bytes, bytes]]
 
 _TRACE = (("traceparent", b"traceparent"), ("tracestate", b"tracestate"))
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
-_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+_FREE_BODY_BYTES = 4 << 10  # a small call never waits for the budget before it is understood
 
 
-def make_app(service: Service, access: Access, probes_only: bool = False) -> ASGIApp:
-    routes = (*ROUTES, Route(("/openapi.json",), ("GET",), openapi, Body, "Describe this API"))
+def make_app(
+    services: Services,
+    access: Access,
+    budget: Budget,
+    origins: Origins | None = None,
+    probes_only: bool = False,
+) -> ASGIApp:
+    routes = (*ROUTES, Route(("/openapi.json",), GET, openapi, Body, "Describe this API", scope="server"))
     if probes_only:
         routes = tuple(route for route in routes if not route.needs_key)
     else:
         routes += (
-            Route(("/",), ("GET",), _page, Body, "Show the page, which holds no data", needs_key=False),
-            Route(("/page/state",), ("GET",), _page_state, Body, "Report to the page"),
+            Route(("/",), GET, _page, Body, "Show the page, which holds no data", False, scope="server"),
+            Route(("/page/state",), GET, _page_state, Body, "Report to the page", scope="server"),
         )
-    return _Router({path: _Endpoint(service, route, access) for route in routes for path in route.paths})
+    return _App(services, access, budget, origins or Origins(), routes)
 
 
-class _Router:
-    """A path is exact, or ends in `{name}`, which takes the rest. A framework is slow to import."""
-
-    def __init__(self, endpoints: Mapping[str, ASGIApp]) -> None:
-        self._exact = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
-        self._open_ended = {path: endpoint for path, endpoint in endpoints.items() if "{" in path}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, scope["path_params"] = self._find(scope["path"])
-        await endpoint(scope, receive, send)
-
-    def _find(self, path: str) -> tuple[ASGIApp, dict[str, str]]:
-        if path in self._exact:
-            return self._exact[path], {}
-        for pattern, endpoint in self._open_ended.items():
-            prefix, _, name = pattern.removesuffix("}").partition("{")
-            if path.startswith(prefix):
-                return endpoint, {name: path.removeprefix(prefix)}
-        return _not_found, {}
-
-
-async def _page(service: Service, request: Body) -> Document:
+async def _page(services: Services, request: Body) -> Document:
     from tokenloom._api import page
 
     return page.document()
 
 
-async def _page_state(service: Service, request: Body) -> object:
+async def _page_state(services: Services, request: Body) -> object:
     from tokenloom._api import page
 
-    return await page.state(service)
+    return await page.state(services.loaded(request.model))
 
 
-class _Endpoint:
-    def __init__(self, service: Service, route: Route, access: Access) -> None:
-        self._service = service
-        self._route = route
+class _Router:
+    """A path is exact, or ends in `{name}`, which takes the rest. A framework is slow to import."""
+
+    def __init__(self, routes: Sequence[Route]) -> None:
+        by_path: dict[str, dict[str, Route]] = {}
+        for route in routes:
+            methods = (*route.methods, "HEAD") if "GET" in route.methods else route.methods
+            for path in route.paths:
+                by_path.setdefault(path, {}).update(dict.fromkeys(methods, route))
+        self._exact = {path: each for path, each in by_path.items() if "{" not in path}
+        self._open_ended = {path: each for path, each in by_path.items() if "{" in path}
+
+    def find(self, path: str) -> tuple[dict[str, Route], dict[str, str]]:
+        """The route for each method, and the path's parameters."""
+        if path in self._exact:
+            return self._exact[path], {}
+        for pattern, by_method in self._open_ended.items():
+            prefix, _, name = pattern.removesuffix("}").partition("{")
+            if path.startswith(prefix):
+                return by_method, {name: path.removeprefix(prefix)}
+        return {}, {}
+
+
+class _App:
+    def __init__(
+        self, services: Services, access: Access, budget: Budget, origins: Origins, routes: Sequence[Route]
+    ) -> None:
+        self._services = services
         self._access = access
-        self._methods = (*route.methods, "HEAD") if "GET" in route.methods else route.methods
+        self._budget = budget
+        self._origins = origins
+        self._router = _Router(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] not in self._methods:
-            message = f"{scope['path']} takes {' or '.join(self._route.methods)}, not {scope['method']}."
-            allow = [(b"allow", ", ".join(self._methods).encode())]
-            return await _send_error(send, RequestError(message, 405), allow)
+        path, method, headers = scope["path"], scope["method"], dict(scope["headers"])
+        if for_page := self._origins.reply_headers(headers):
+            send = _with_headers(send, for_page)
+        by_method, scope["path_params"] = self._router.find(path)
+        route = by_method.get(method) or next(iter(by_method.values()), None)
         try:
-            headers = dict(scope["headers"])
-            if self._route.needs_key:
-                from_web_page = b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none"
-                self._access.check(headers.get(b"authorization", b""), self._route.admin, from_web_page)
-            request = await self._read_request(scope, receive, int(headers.get(b"content-length", 0)))
-            # Also when there are none: a connection's next request may inherit this one's context.
-            continue_trace({name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers})
-            await self._answer_while_connected(request, receive, send)
-        except _ClientLeft:
+            if is_preflight(method, headers):
+                await _send_whole(send, 200, b"text/plain", b"", self._origins.answer_preflight(headers))
+            elif route is None:
+                raise RequestError(f"There is no route {path!r}: see /openapi.json.", 404)
+            elif method not in by_method:
+                taken = " or ".join(each for each in by_method if each != "HEAD")
+                error = RequestError(f"{path} takes {taken}, not {method}.", 405)
+                await _send_error(send, route.dialect, error, [(b"allow", ", ".join(by_method).encode())])
+            else:
+                with calling(self._caller(route, method, headers)), self._budget.account() as account:
+                    request = await _read_request(route, scope, headers, receive, account)
+                    # Also when there are none: a connection's next request may inherit this one's context.
+                    trace = {name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers}
+                    continue_trace(trace)
+                    await _while_connected(self._answer(route, request, send), receive)
+        except ClientLeft:
             pass
         except Exception as error:
-            await _send_error(send, as_request_error(error))
+            await _send_error(send, route.dialect if route else SGLANG, as_request_error(error))
 
-    async def _read_request(self, scope: Scope, receive: Receive, declared_bytes: int) -> Body:
-        body_type = self._route.body_type
-        if issubclass(body_type, Upload):
-            upload = with_query(body_type(), scope["query_string"])
-            await upload.receive(_body_pieces(receive, declared_bytes, MAX_UPLOAD_BYTES))
-            return upload
-        data = b"".join([piece async for piece in _body_pieces(receive, declared_bytes, MAX_BODY_BYTES)])
-        if parameters := scope["path_params"]:
-            return convert(parameters, body_type)
+    def _caller(self, route: Route, method: str, headers: Headers) -> Caller:
+        if self._access.trusts_its_address and not route.admin:
+            has_effect, is_page = "POST" in route.methods, route.handler is _page
+            self._origins.refuse_other_pages(method, headers, has_effect, is_page)
+        if not route.needs_key:
+            return ANYONE
+        from_web_page = route.admin and is_from_web_page(method, headers)
+        authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+        return self._access.check(authorization, route.admin, from_web_page, api_key)
+
+    async def _answer(self, route: Route, request: Body, send: Send) -> None:
+        async with await serving(self._services, route, request.model) as target:
+            answer = await route.handler(target, request)
+            if isinstance(answer, AsyncGenerator):
+                await _send_events(send, route.dialect, answer)
+            elif isinstance(answer, Document):
+                await _send_whole(send, 200, answer.media_type, answer.body, answer.headers)
+            elif isinstance(answer, PlainText):
+                await _send_whole(send, 200, b"text/plain; charset=utf-8", answer.text.encode())
+            else:
+                await _send_whole(send, 200, b"application/json", _encode(answer))
+
+
+async def _read_request(
+    route: Route, scope: Scope, headers: Headers, receive: Receive, account: Account
+) -> Body:
+    body_type, query = route.body_type, scope["query_string"]
+    if issubclass(body_type, Upload):
+        upload = with_query(body_type(), query)
+        await upload.receive(body_pieces(receive, headers, MAX_UPLOAD_BYTES))
+        return upload
+    pieces, size = [], 0
+    async for piece in body_pieces(receive, headers, MAX_BODY_BYTES):
+        pieces.append(piece)
+        size += len(piece)
+        # An admin call must go through while a pause holds the whole budget.
+        if size > _FREE_BODY_BYTES and not route.admin:
+            await account.add(2 * len(piece), "its body")
+    data = b"".join(pieces)
+    pieces.clear()
+    if parameters := scope["path_params"]:
+        request = convert(parameters, body_type)
+    elif route.admin:
         request = await offload_if_large(data, lambda: decode(data, body_type))
-        return with_query(request, scope["query_string"]) if isinstance(request, Query) else request
-
-    async def _answer_while_connected(self, request: Body, receive: Receive, send: Send) -> None:
-        """A client that leaves cancels its handler, wherever that is waiting, which aborts the work."""
-        answering = asyncio.create_task(self._answer(request, send))
-        watching = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come
-        try:
-            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watching.cancel()
-            answering.cancel()
-        if answering.done():
-            answering.result()
-
-    async def _answer(self, request: Body, send: Send) -> None:
-        answer = await self._route.handler(self._service, request)
-        if isinstance(answer, AsyncGenerator):
-            await _send_events(send, answer)
-        elif isinstance(answer, Document):
-            await _send_whole(send, 200, answer.media_type, answer.body, answer.headers)
-        elif isinstance(answer, PlainText):
-            await _send_whole(send, 200, b"text/plain; charset=utf-8", answer.text.encode())
-        else:
-            await _send_whole(send, 200, b"application/json", _encode(answer))
+    else:
+        request = await decode_within_budget(account, data, lambda: decode(data, body_type))
+    if isinstance(request, Query) and not parameters:
+        return with_query(request, query)
+    if query and not request.model:
+        request.model = dict(parse_qsl(query.decode(errors="replace"))).get("model", request.model)
+    return request
 
 
-class _ClientLeft(Exception):
-    pass
-
-
-async def _body_pieces(receive: Receive, declared_bytes: int, limit: int) -> AsyncIterator[bytes]:
-    size = 0
-    while max(size, declared_bytes) <= limit:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise _ClientLeft
-        yield message["body"]
-        size += len(message["body"])
-        if not message["more_body"] and size <= limit:
-            return
-    raise RequestError(f"The request body is larger than {limit >> 20} MiB.", 413)
-
-
-async def _send_events(send: Send, events: Events[object]) -> None:
-    """The headers wait for the first event, so that a refusal is still an HTTP status."""
-    ending = b"data: [DONE]\n\n"
+async def _while_connected(answer: Awaitable[None], receive: Receive) -> None:
+    """A client that leaves cancels its handler, wherever that is waiting, which aborts the work."""
+    answering = asyncio.ensure_future(answer)
+    watching = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come
     try:
-        first = b"data: %b\n\n" % _encode(await anext(events))
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        answering.cancel()
+    if answering.done():
+        answering.result()
+
+
+def _with_headers(send: Send, extra: _Headers) -> Send:
+    def sending(message: Message) -> Awaitable[None]:
+        return send(message | {"headers": [*message["headers"], *extra]} if "headers" in message else message)
+
+    return sending
+
+
+async def _send_events(send: Send, dialect: Dialect, events: Events[object]) -> None:
+    """The headers wait for the first event, so that a refusal is still an HTTP status."""
+    frame, ending = dialect.frame, dialect.ending
+    try:
+        first = frame(await anext(events))
+        headers = [(b"content-type", dialect.stream_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         message = {"type": "http.response.body", "body": first, "more_body": True}
         try:
             await send(message)
             async for event in events:
-                message["body"] = b"data: %b\n\n" % _encode(event)
+                message["body"] = frame(event)
                 await send(message)
         except Exception as error:
-            ending = b"data: %b\n\n%b" % (_encode(error_reply(as_request_error(error))), ending)
+            ending = dialect.failure(as_request_error(error))
     finally:
         await events.aclose()
     await send({"type": "http.response.body", "body": ending})
@@ -187,10 +233,11 @@ async def _send_whole(send: Send, status: int, media_type: bytes, body: bytes, e
     await send({"type": "http.response.body", "body": body})
 
 
-async def _send_error(send: Send, error: RequestError, extra: _Headers = ()) -> None:
-    headers = [*_ERROR_HEADERS.get(error.status, ()), *extra]
-    await _send_whole(send, error.status, b"application/json", _encode(error_reply(error)), headers)
-
-
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    await _send_error(send, RequestError(f"There is no route {scope['path']!r}: see /openapi.json.", 404))
+async def _send_error(send: Send, dialect: Dialect, error: RequestError, extra: _Headers = ()) -> None:
+    headers = list(extra)
+    if error.status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
+    elif error.status == 429:
+        seconds = math.ceil(error.retry_seconds) if isinstance(error, OverLimit) else 1
+        headers.append((b"retry-after", b"%d" % seconds))
+    await _send_whole(send, error.status, b"application/json", _encode(dialect.error(error)), headers)

@@ -11,9 +11,11 @@ from typing import Protocol
 
 import uvicorn
 
+from tokenloom._api.service import Services
 from tokenloom._api.transport.connections import connection_type
 from tokenloom._api.transport.http import ASGIApp
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._protocol.errors import StartupError
 
 GRACE_SECONDS = 20  # under the 30 that Kubernetes allows before it kills
 _FLUSH_SECONDS = 2  # for the last events of the requests that the grace time cut short
@@ -23,7 +25,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so they
 
 
 class Listener(Protocol):
-    """Another way into the same frontend, such as gRPC."""
+    """Another way into the same models, such as gRPC."""
 
     async def start(self) -> None: ...
 
@@ -32,7 +34,7 @@ class Listener(Protocol):
 
 
 async def serve(
-    frontend: Frontend,
+    services: Services,
     app: ASGIApp,
     sock: socket.socket,
     *,
@@ -40,11 +42,14 @@ async def serve(
     early_connections: Callable[[], list[socket.socket]],
     on_ready: Callable[[], None],
 ) -> None:
-    """Returns after SIGINT or SIGTERM, once the live requests are done. A second signal ends them at once."""
+    """Returns after SIGINT or SIGTERM, once the live requests are done. A second signal ends them at once.
+
+    Raises `StartupError` if the server can never serve again, so that its supervisor starts another.
+    """
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=connection_type(frontend.config.slow_reader_timeout),
+        http=connection_type(services.slow_reader_timeout),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -54,26 +59,43 @@ async def serve(
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     try:
-        await _Server(config, frontend, others, early_connections, on_ready).serve([sock])
+        await _Server(config, services, others, early_connections, on_ready).serve([sock])
     except Exception as error:
-        frontend.monitor.save_crash_dump(f"The server failed with {type(error).__name__}: {error}.")
+        _save_crash_dumps(services, f"The server failed with {type(error).__name__}: {error}.")
         raise
     finally:
-        frontend.monitor.close()
-    frontend.draft_totals.log()
+        for frontend in services.frontends:
+            frontend.monitor.close()
+    for frontend in services.frontends:
+        frontend.draft_totals.log()
+    if services.failure is not None:
+        raise StartupError(f"The server cannot go on. {services.failure}")
+
+
+def _save_crash_dumps(services: Services, reason: str) -> None:
+    for frontend in services.frontends:
+        frontend.monitor.save_crash_dump(reason)
+
+
+async def _is_settled(frontend: Frontend) -> bool:
+    """Whether a pause or a sleep holds all its requests, which would therefore never finish."""
+    control = frontend.control
+    if control.paused == "wait" and not control.released:
+        return await control.has_drained(_DRAIN_WAIT_SECONDS)
+    return bool(control.released or control.paused)
 
 
 class _Server(uvicorn.Server):
     def __init__(
         self,
         config: uvicorn.Config,
-        frontend: Frontend,
+        services: Services,
         others: Sequence[Listener],
         early_connections: Callable[[], list[socket.socket]],
         on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
-        self._frontend = frontend
+        self._services = services
         self._others = others
         self._early_connections = early_connections
         self._on_ready = on_ready
@@ -86,7 +108,7 @@ class _Server(uvicorn.Server):
         """Unlike uvicorn's, these do not raise the signal again, so an orderly stop exits with 0."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        if self._frontend.config.crash_dump_folder is not None:
+        if any(model.config.crash_dump_folder is not None for model in self._services.offered):
             signal.signal(signal.SIGQUIT, self._on_quit)  # not through the loop, which may be what hangs
         yield
 
@@ -101,14 +123,14 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """Sleeps, where uvicorn's wakes ten times a second. The ports stay open to report the drain."""
+        self._services.watchers.append(self._stop_if_failed)
+        self._stop_if_failed()
         self._on_ready()
         await self._signalled.wait()
-        while self._has_moving_requests() and not self.force_exit and time.monotonic() < self._deadline:
-            control = self._frontend.control
-            if control.paused == "wait" and await control.has_drained(_DRAIN_WAIT_SECONDS):
-                break
+        while not self.force_exit and time.monotonic() < self._deadline and await self._has_moving_requests():
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        self._frontend.shut_down("The server is shutting down.")
+        self._services.drain()
+        self._services.shut_down("The server is shutting down.")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Readers that are behind get what is left of the grace time."""
@@ -118,13 +140,17 @@ class _Server(uvicorn.Server):
         await asyncio.gather(super().shutdown(sockets), *(other.stop(seconds) for other in self._others))
         hurry.cancel()
 
-    def _has_moving_requests(self) -> bool:
-        """Those that a pause or a sleep holds would never finish."""
-        control = self._frontend.control
-        if control.released or control.paused not in (None, "wait"):
-            return False
-        # A handler may be between batches.
-        return bool(self._frontend.unfinished_sequences or self.server_state.tasks)
+    async def _has_moving_requests(self) -> bool:
+        frontends = self._services.frontends
+        moving = [frontend for frontend in frontends if not await _is_settled(frontend)]
+        if any(frontend.unfinished_sequences for frontend in moving):
+            return True
+        # A handler may be between batches, or wait for its model.
+        return len(moving) == len(frontends) and bool(self.server_state.tasks)
+
+    def _stop_if_failed(self) -> None:
+        if self._services.failure is not None:
+            self._signalled.set()
 
     async def _stop_others_if_hurried(self) -> None:
         await self._hurried.wait()
@@ -136,7 +162,7 @@ class _Server(uvicorn.Server):
         return make(config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
 
     def _on_quit(self, *_: object) -> None:
-        self._frontend.monitor.save_crash_dump("The server was sent SIGQUIT.")
+        _save_crash_dumps(self._services, "The server was sent SIGQUIT.")
         os._exit(128 + signal.SIGQUIT)
 
     def _on_signal(self) -> None:
@@ -145,5 +171,5 @@ class _Server(uvicorn.Server):
             self._hurried.set()
         else:
             self._deadline = time.monotonic() + GRACE_SECONDS
-            self._frontend.health.drain()
+            self._services.drain()
             self._signalled.set()

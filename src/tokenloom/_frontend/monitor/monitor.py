@@ -3,10 +3,11 @@
 import logging
 from time import monotonic
 
+from tokenloom._frontend.callers import Caller, current_caller
 from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.monitor.health import Health
 from tokenloom._frontend.monitor.record import ReceivedRequest, ReplyRecord, RequestRecord, caller_headers
-from tokenloom._frontend.monitor.stats import Stats
+from tokenloom._frontend.monitor.stats import KeyTotals, Stats
 from tokenloom._frontend.monitor.throughput_log import ThroughputLog
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.config import EngineConfig
@@ -23,7 +24,7 @@ class Monitor:
         self.unwatched: set[str] = set()  # the rids of health probes
         self._control = control
         self._throughput = ThroughputLog(self.stats, health, config.log_interval)
-        self._records: dict[str, RequestRecord] = {}
+        self._records: dict[tuple[Caller, str], RequestRecord] = {}
         self._replies: dict[int, tuple[RequestRecord, ReplyRecord]] = {}
         self._dump = self._tracer = None
         if config.crash_dump_folder is not None:
@@ -43,9 +44,14 @@ class Monitor:
             return
         if not self._records:
             self._throughput.work_began()
-        record = self._records.get(rid)
+        caller = current_caller()
+        record = self._records.get((caller, rid))
         if record is None:
+            caller.spend(len(plan.submit.prompt))
+            if caller.name:
+                self.stats.by_key.setdefault(caller, KeyTotals())
             record = RequestRecord(
+                caller,
                 rid,
                 received.request,
                 plan,
@@ -54,7 +60,7 @@ class Monitor:
                 received.at,
                 monotonic(),
             )
-            self._records[rid] = record
+            self._records[caller, rid] = record
         record.replies.append(ReplyRecord(tokens))
         record.unfinished += 1
         self._replies[id] = record, record.replies[-1]
@@ -86,8 +92,14 @@ class Monitor:
                 replica.first_token_seconds += now - record.arrived_at
                 replica.prompt_tokens += len(record.plan.submit.prompt)
                 replica.cached_tokens += reply.cached_tokens
+                if record.caller.name:
+                    stats.by_key[record.caller].prompt_tokens += len(record.plan.submit.prompt)
+                    stats.by_key[record.caller].cached_tokens += reply.cached_tokens
             reply.last_token_at = now
             stats.generated_tokens += count
+            if record.caller.name:
+                stats.by_key[record.caller].generated_tokens += count
+                record.caller.spend(count)
 
     def on_finish(self, id: int, delta: Delta) -> None:
         entry = self._replies.pop(id, None)
@@ -98,6 +110,8 @@ class Monitor:
         record.weight_version = delta.weight_version  # it may have waited through an update
         stats.requests += 1
         stats.aborted_requests += delta.finish.type == "abort"
+        if record.caller.name:
+            stats.by_key[record.caller].requests += 1
         stats.retractions += delta.retractions
         stats.request_seconds.add(reply.ended_at - record.arrived_at)
         if delta.timings is not None:
@@ -126,7 +140,7 @@ class Monitor:
             self._tracer.close()
 
     def _retire(self, record: RequestRecord) -> None:
-        del self._records[record.rid]
+        del self._records[record.caller, record.rid]
         if not self._records:
             self._throughput.work_ended()
         if self._dump is not None:

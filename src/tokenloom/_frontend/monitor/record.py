@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokenloom._frontend.callers import Caller
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.generation import GenerationRequest
 from tokenloom._protocol.worker import Finish, Timings
@@ -17,6 +18,7 @@ class ReceivedRequest(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class RequestRecord:
+    caller: Caller
     rid: str
     request: GenerationRequest
     plan: Plan

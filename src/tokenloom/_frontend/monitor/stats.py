@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from time import monotonic
 
+from tokenloom._frontend.callers import Caller
 from tokenloom._frontend.control.operations import Control
 from tokenloom._protocol.control import Load
 from tokenloom._protocol.errors import RequestError
@@ -45,6 +46,14 @@ class ReplicaTotals:
     later_token_seconds: float = 0.0
 
 
+@dataclass(slots=True)
+class KeyTotals:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
 class Stats:
     """Totals since the start, over all replicas. Each of a request's `n` replies counts as a request."""
 
@@ -62,6 +71,7 @@ class Stats:
         self.request_seconds = Histogram(_BOUNDS)
         self.queue_seconds = Histogram(_BOUNDS)
         self.by_replica: defaultdict[int, ReplicaTotals] = defaultdict(ReplicaTotals)
+        self.by_key: dict[Caller, KeyTotals] = {}  # the named ones, from their first request on
         self._control = control
         self._loads: list[Load] = []
 
