@@ -138,8 +138,5 @@ def _text(headers: Headers, name: bytes) -> str:
 
 
 def _refusal(origin: str) -> RequestError:
-    shown = origin[:300] or "ORIGIN"
-    return RequestError(
-        f"A web page may call this server only if its origin is allowed: start it with --cors-origins {shown}.",
-        403,
-    )
+    flag = f"--cors-origins {origin[:300] or 'ORIGIN'}"
+    return RequestError(f"A web page may call this server only if it is started with '{flag}'.", 403)

@@ -39,6 +39,7 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
         "is_generation": info.pooler is None,
         **({"id2label": dict(enumerate(info.pooler.labels))} if info.pooler and info.pooler.labels else {}),
         "weight_version": weights.version,
+        "system_fingerprint": frontend.receipts.fingerprint(weights.identity),
         "disaggregation_mode": config.disaggregation_mode,
         "preferred_sampling_params": None,
         "load_format": "safetensors",
@@ -111,7 +112,9 @@ def _settings(frontend: Frontend) -> dict[str, Any]:
         "tokenizer_path": frontend.config.tokenizer_path or frontend.config.model_path,
         "weight_version": control.weights.version,
         "weights_identity": control.weights.identity,
+        "system_fingerprint": frontend.receipts.fingerprint(control.weights.identity),
     }
+    del settings["file_stamps"]
     if drafter_needs(frontend.config).drafts:
         totals = frontend.draft_totals.counts
         settings |= {
