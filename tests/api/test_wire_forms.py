@@ -25,7 +25,8 @@ class Client {
     public static void main(String[] words) throws Exception {
         var body = HttpRequest.BodyPublishers.ofString(words[1]);
         var request = HttpRequest.newBuilder(URI.create(words[0])).POST(body).build();
-        System.out.print(HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString()).body());
+        var client = HttpClient.newHttpClient();
+        System.out.print(client.send(request, HttpResponse.BodyHandlers.ofString()).body());
     }
 }
 """

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -21,6 +22,7 @@ from tokenloom._api.transport.request_body import ClientLeft, Receive, body_piec
 from tokenloom._frontend.callers import ANYONE, Caller, OverLimit, calling
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.replies.long_lists import write_in_pieces
 from tokenloom._frontend.requests.budget import Account, Budget
 from tokenloom._frontend.requests.json_bodies import decode_within_budget
 from tokenloom._frontend.requests.limits import MAX_BODY_BYTES, MAX_UPLOAD_BYTES
@@ -41,6 +43,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_NO_MORE = object()
 _FREE_BODY_BYTES = 4 << 10  # a small call never waits for the budget before it is understood
 
 
@@ -154,7 +157,7 @@ class _App:
             elif isinstance(answer, PlainText):
                 await _send_whole(send, 200, b"text/plain; charset=utf-8", answer.text.encode())
             else:
-                await _send_whole(send, 200, b"application/json", _encode(answer))
+                await _send_json(send, answer)
 
 
 async def _read_request(
@@ -211,20 +214,40 @@ async def _send_events(send: Send, dialect: Dialect, events: Events[object]) -> 
     """The headers wait for the first event, so that a refusal is still an HTTP status."""
     frame, ending = dialect.frame, dialect.ending
     try:
-        first = frame(await anext(events))
+        event = await anext(events)
         headers = [(b"content-type", dialect.stream_type), *_STREAM_HEADERS]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        message = {"type": "http.response.body", "body": first, "more_body": True}
+        message = {"type": "http.response.body", "body": b"", "more_body": True}
         try:
-            await send(message)
-            async for event in events:
-                message["body"] = frame(event)
-                await send(message)
+            while event is not _NO_MORE:
+                try:
+                    message["body"] = frame(event)
+                except TypeError:  # it holds a list that is made as it is written
+                    await write_in_pieces(partial(_send_piece, send), event, frame)
+                else:
+                    await send(message)
+                event = await anext(events, _NO_MORE)
         except Exception as error:
             ending = dialect.failure(as_request_error(error))
     finally:
         await events.aclose()
     await send({"type": "http.response.body", "body": ending})
+
+
+async def _send_json(send: Send, answer: object) -> None:
+    try:
+        body = _encode(answer)
+    except TypeError:  # it holds a list that is made as it is written
+        headers = [(b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await write_in_pieces(partial(_send_piece, send), answer)
+        await send({"type": "http.response.body"})
+    else:
+        await _send_whole(send, 200, b"application/json", body)
+
+
+async def _send_piece(send: Send, piece: bytes) -> None:
+    await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
 async def _send_whole(send: Send, status: int, media_type: bytes, body: bytes, extra: _Headers = ()) -> None:
