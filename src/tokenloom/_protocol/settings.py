@@ -257,6 +257,9 @@ class Settings(_Base, frozen=True, kw_only=True):
     default_chat_template_kwargs: dict[str, Any] | None = _chat(
         None, "template variables for requests that leave them out", "JSON", parse="json_object"
     )
+    tempered_logprobs: bool = _chat(
+        False, "report a sampled reply's logprobs after penalties and temperature"
+    )
     logit_processors: tuple[str, ...] = _chat(
         (),
         "functions that a request may name; an entry point's name also works",

@@ -59,13 +59,17 @@ class Residency:
             self._block(None, now)
         times = [at for model in self.residents if (at := self.expiry(model)) is not None]
         if blocked is not None:
-            times.append(max(self._closed_at + PATIENCE_SECONDS, now + 1))
+            is_open = self.may_enter(blocked)
+            times.append(now if is_open else max(self._closed_at + PATIENCE_SECONDS, now + 1))
         return moves._replace(again_at=min(times, default=None))
 
     def _place(self, model: Resident, now: float, moves: Moves) -> bool:
         """Returns whether later models may be placed."""
-        if model.phase in ("loading", "in"):
+        if model.phase == "loading":
             return True
+        if model.phase == "in":  # it was closed for an earlier load, and its calls go ahead of any later one
+            self._block(None, now)
+            return False
         self._block(model, now)
         if model.phase == "leaving":
             return False
@@ -77,7 +81,9 @@ class Residency:
             return True
         for other in held:
             other.is_closed = other.is_closed and not other.is_pinned()
-        movable = [other for other in held if other.phase != "in" or other.must_leave or not other.is_pinned()]
+        movable = [
+            other for other in held if other.phase != "in" or other.must_leave or not other.is_pinned()
+        ]
         if _size(movable) < lacking:
             moves.refuse.append(model)
             return True

@@ -2,7 +2,7 @@
 
 Format version 1: one file a matrix, holding `_MAGIC`, then the XXH3-128 digest of the key and the
 arrays, then the arrays' bytes. Entries are only ever a shortcut: one that is damaged, or of another
-version, is converted again from the checkpoint.
+version, is converted again from the checkpoint. A JSON note for each model lists its entries.
 """
 
 import contextlib
@@ -10,8 +10,9 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import msgspec
 import xxhash
 from numpy.typing import NDArray
 
@@ -21,6 +22,12 @@ _MAGIC = b"tokenloom packed weights 1\n"
 _DEFAULT_GIB = 16
 
 Arrays = Sequence[NDArray[Any]]
+
+
+class _Note(msgspec.Struct):
+    version: Literal[1]
+    model: str
+    entries: list[str]
 
 
 class WeightCache:
@@ -81,6 +88,39 @@ class WeightCache:
         except OSError:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+    def note_owner(self, model_path: str) -> None:
+        """Says whose the entries are that have been used, for `tokenloom list` and `remove`."""
+        if not (model_path and self._in_use and self._writable):
+            return
+        note = self._note(model_path)
+        entries = {entry.name for entry in (*self._in_use, *self._read_note(note)[1])}
+        partial = note.with_suffix(f".{os.getpid()}")
+        with contextlib.suppress(OSError):
+            partial.write_bytes(msgspec.json.encode(_Note(1, model_path, sorted(entries))))
+            partial.replace(note)
+
+    def owners(self) -> dict[str, list[Path]]:
+        """The entries by the path of their model. Those of which no note tells are under an empty path."""
+        owners = dict(map(self._read_note, sorted(self._folder.glob("*.owner"))))
+        noted = {entry for entries in owners.values() for entry in entries}
+        owners[""] = sorted(set(self._folder.glob("*.packed")) - noted)
+        return {path: entries for path, entries in owners.items() if entries}
+
+    def remove(self, model_path: str) -> None:
+        for file in (*self.owners().get(model_path, ()), self._note(model_path)):
+            file.unlink(missing_ok=True)
+
+    def _note(self, model_path: str) -> Path:
+        return self._folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(model_path))}.owner"
+
+    def _read_note(self, note: Path) -> tuple[str, list[Path]]:
+        try:
+            read = msgspec.json.decode(note.read_bytes(), type=_Note)
+        except (OSError, ValueError, msgspec.DecodeError):
+            return "", []
+        entries = [self._folder / Path(name).name for name in read.entries]
+        return read.model, [entry for entry in entries if entry.suffix == ".packed" and entry.exists()]
 
     def _evict_for(self, path: Path, size: int) -> bool:
         """Evict the oldest entries, but none of this model's: one too large then keeps a part cached."""
