@@ -57,6 +57,17 @@ def positive(text: str) -> float:
     return float(text)
 
 
+def duration(text: str) -> float:
+    """In seconds."""
+    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    try:
+        return min(non_negative(text[:-1] if unit else text) * (unit or 1), 1e9)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(
+            f"expected seconds, or a time such as 5m or 2h, not {text!r}"
+        ) from None
+
+
 def streams(text: str) -> int:
     """Each has a thread and a socket."""
     if count(text) > 1000:

@@ -6,16 +6,22 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tokenloom._cli.engine_flags import add_engine_flags, add_model, add_settings
-from tokenloom._cli.flag_types import count, key, port
+from tokenloom._cli.flag_types import count, duration, key, port, positive
 
-# Each is a module with `add_arguments`, imported only when it is the command.
+# Each is a module with `add_arguments`, imported only when it is the command, or else is in `_KEEPING`.
 _TOOLS = {
     "chat": "talk with a model in the terminal",
     "batch": "answer a file of requests",
     "audit": "check saved replies against their receipts",
+    "fit": "estimate a model's memory and speed on this machine, from its headers",
+    "pull": "download a model",
+    "list": "show the models that are on this machine",
+    "remove": "delete a model, or its converted weights",
     "bench": "measure the speed of any OpenAI-compatible server",
     "verify": "check that such a server always gives a request the same answer",
 }
+_KEEPING = ("pull", "list", "remove")
+_OF_SEVERAL_MODELS = ("models", "models_dir", "keep_alive", "max_memory")
 _INPUTS = {"batch": "IN.jsonl", "audit": "REPLIES.jsonl"}
 
 
@@ -31,14 +37,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="tokenloom", description="A fast LLM server for CPUs.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    _add_serve(commands.add_parser("serve", help="serve a model over HTTP", usage="%(prog)s MODEL [flags]"))
+    _add_serve(commands.add_parser("serve", help="serve models over HTTP", usage="%(prog)s MODEL... [flags]"))
     words = sys.argv[1:] if argv is None else argv
     for name, summary in _TOOLS.items():
         tool = commands.add_parser(name, help=summary)
         if words[:1] == [name]:
             from importlib import import_module
 
-            import_module(f"tokenloom._cli.{name}").add_arguments(tool)
+            module, adder = ("keeping", f"add_{name}") if name in _KEEPING else (name, "add_arguments")
+            getattr(import_module(f"tokenloom._cli.{module}"), adder)(tool)
     _add_profile(
         commands.add_parser("profile", help="show where a step's time goes", usage="%(prog)s MODEL [flags]")
     )
@@ -54,13 +61,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     command = commands.choices.get(getattr(arguments, "command", ""), parser)
     if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
         _refuse_unknown(command, "flag", flags[0], command._option_string_actions)
-    if unknown:
+    if unknown and words[:1] != ["serve"]:  # to which they are further models
         command.error(f"unrecognized arguments: {' '.join(unknown)}")
     if "config" in arguments:
         from tokenloom._cli.config_file import read_defaults
 
         command.set_defaults(**read_defaults(command, arguments))
-        arguments = parser.parse_args(words)
+        arguments, _ = parser.parse_known_args(words)
     if "version" in arguments:
         import tokenloom
 
@@ -70,16 +77,19 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.print_help(sys.stderr)
         parser.exit(2)
 
-    if arguments.command in ("replay", "bench", "verify"):
+    if arguments.command in ("replay", "bench", "verify", *_KEEPING):
         return arguments
     # argparse would say so before a mistyped --output gets its suggestion.
     if arguments.command == "batch" and "output" not in arguments:
         command.error("name the output with -o")
+    # A lone word is taken for the input.
     if arguments.command in _INPUTS and "model" not in arguments and "model_path" not in arguments:
-        command.error(
-            f"name both MODEL and {_INPUTS[arguments.command]}"
-        )  # a lone word is taken for the input
-    if ("model" in arguments) == ("model_path" in arguments):
+        command.error(f"name both MODEL and {_INPUTS[arguments.command]}")
+    if arguments.command == "serve" and (unknown or any(name in arguments for name in _OF_SEVERAL_MODELS)):
+        from tokenloom._cli.several import settle_models
+
+        settle_models(command, arguments, unknown)
+    elif ("model" in arguments) == ("model_path" in arguments):
         command.error("name the model once, as MODEL or with --model-path")
     if "model" in arguments:
         arguments.model_path = arguments.model
@@ -140,6 +150,15 @@ def _add_profile(parser: argparse.ArgumentParser) -> None:
 def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="flags in YAML, JSON or TOML; those given here win")
     _add_server(parser)
+    add = parser.add_argument_group("several models").add_argument
+    add("--models-dir", metavar="FOLDER", help="offer every model in it, each loaded at its first request")
+    add("--keep-alive", type=duration, metavar="TIME", help="unload a model that is idle this long, as in 5m")
+    add(
+        "--max-memory",
+        type=positive,
+        metavar="GB",
+        help="the whole server's limit (default: from free memory)",
+    )
     add_engine_flags(parser)
 
 

@@ -14,6 +14,19 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").translate(_VISIBLE)
 
 
+def size_text(size: int) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.2f} GB"
+    return f"{size / 1e6:,.{int(0 < size < 1e7)}f} MB"
+
+
+def as_table(rows: list[list[str]]) -> str:
+    """The first column is aligned to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    return printable("\n".join("  ".join(line).rstrip() for line in lines))
+
+
 _BAR_WIDTH = 24
 _TERMINAL_SECONDS = 0.05
 _LOG_SECONDS = 2.0

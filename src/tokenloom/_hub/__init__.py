@@ -12,7 +12,7 @@ from typing import Any
 from tokenloom._checkpoints.folder import is_gguf
 from tokenloom._checkpoints.quantized.config_files import OLDER_FILES, older_weights_name, scheme_in
 from tokenloom._files import read_json, read_text
-from tokenloom._hub.repository import Repository, is_settled
+from tokenloom._hub.repository import OpenRepository, Repository, is_settled
 from tokenloom._protocol.errors import StartupError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -39,13 +39,14 @@ def resolve_model(
     is_embedding: bool = False,
     check: Callable[[dict[str, Any]], None] | None = None,
     needs_tokenizer: bool = False,
+    open_repository: OpenRepository = Repository,
 ) -> Path:
     """The GGUF file, or the folder with the model's configuration, weights and, if it has one, tokenizer.
 
     `check` sees a folder's configuration before any weights are downloaded. A GGUF file is always checked,
     and with `needs_tokenizer` so is its tokenizer.
     """
-    if file := _resolve_gguf(name, revision, needs_tokenizer):
+    if file := _resolve_gguf(name, revision, needs_tokenizer, open_repository):
         return file
     if folder := _local_folder(name, revision, "model"):
         if not (folder / "config.json").exists():
@@ -53,9 +54,9 @@ def resolve_model(
             hint = f" To serve a GGUF file, name it: {files[0]}." if files else ""
             raise StartupError(f"The folder {name!r} is not a checkpoint: it has no config.json.{hint}")
         return folder
-    repository = Repository(name, revision, "model")
+    repository = open_repository(name, revision, "model")
     cached = repository.cached_folder()
-    if cached is None or not _has_weights(cached):
+    if cached is None or not has_weights(cached):
         return _download_model(repository, check)
     # Another program may have filled the cache with only the files that it needs.
     wanted = _side_files(cached, is_embedding or not _generates(cached))
@@ -67,6 +68,11 @@ def resolve_model(
             if _MODULES in wanted and not is_settled(cached, _MODULES):
                 print(f"Cannot ask the hub for {_MODULES}, so pooling takes its defaults.", file=sys.stderr)
     return cached
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether it names a whole repository."""
+    return bool(_HUB_ID.fullmatch(name)) and not name.endswith(".gguf") and not os.path.exists(name)
 
 
 def resolve_copy(folder: str, is_embedding: bool = False, tokenizer_only: bool = False) -> Path:
@@ -110,7 +116,9 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> Path:
     return folder
 
 
-def _resolve_gguf(name: str, revision: str | None, needs_tokenizer: bool) -> Path | None:
+def _resolve_gguf(
+    name: str, revision: str | None, needs_tokenizer: bool, open_repository: OpenRepository = Repository
+) -> Path | None:
     """None if the name is not that of a GGUF file."""
     path = os.path.expanduser(name)
     on_hub = None if os.path.exists(path) else _GGUF_ID.fullmatch(name)
@@ -119,7 +127,9 @@ def _resolve_gguf(name: str, revision: str | None, needs_tokenizer: bool) -> Pat
     from tokenloom._hub import gguf
 
     if on_hub:
-        file = gguf.download_gguf(on_hub[1], on_hub[2], revision, needs_tokenizer)
+        file = gguf.download_gguf(
+            open_repository(on_hub[1], revision, "model"), on_hub[1], on_hub[2], needs_tokenizer
+        )
     elif revision is not None:
         raise StartupError(f"--revision applies to a hub id, but {name!r} is a file.")
     else:
@@ -145,8 +155,8 @@ def _download_model(repository: Repository, check: Callable[[dict[str, Any]], No
     if not index and (older := older_weights_name(folder)) and not repository.fetch(_WEIGHTS):
         names = [older]
     for number, name in enumerate(names, 1):
-        if not (folder / name).exists():  # the library draws its own bar only on a terminal
-            print(f"Downloading {name} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        if not (folder / name).exists():
+            repository.announce(name, number, len(names))
             repository.fetch_required(name, hint)  # a repository of GGUF files may have a config too
     return folder
 
@@ -214,7 +224,7 @@ def _has_whole_tokenizer(folder: Path) -> bool:
     return _has_tokenizer(folder) and all(is_settled(folder, filename) for filename in extras)
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     index = folder / _WEIGHT_INDEX
     weights = _shard_names(index) if index.exists() else [_WEIGHTS]
     if (older := older_weights_name(folder)) and (folder / older).exists():

@@ -29,9 +29,8 @@ def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
     return model.path
 
 
-def download_gguf(hub_id: str, label: str, revision: str | None, needs_tokenizer: bool) -> Path:
+def download_gguf(repository: Repository, hub_id: str, label: str, needs_tokenizer: bool) -> Path:
     """`label` is how the file's name ends, such as Q4_K_M, or else its whole path in the repository."""
-    repository = Repository(hub_id, revision, "model")
     folder = repository.cached_folder(label)
     cached = folder and _choose((str(path.relative_to(folder)) for path in folder.rglob("*.gguf")), label)
     if not (folder and cached):
@@ -55,7 +54,7 @@ def _download(repository: Repository, hub_id: str, name: str, needs_tokenizer: b
     names = [*_projector(repository, name, model), *parts]
     paths = {}
     for number, each in enumerate(names, 1):
-        print(f"Downloading {each} ({number} of {len(names)})", file=sys.stderr, flush=True)
+        repository.announce(each, number, len(names))
         paths[each] = repository.fetch_required(each)
     return paths[parts[0]]
 

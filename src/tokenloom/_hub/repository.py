@@ -5,7 +5,10 @@ commit, that of the first file or of the cached folder, whatever is pushed meanw
 """
 
 import contextlib
+import errno
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -14,14 +17,26 @@ from urllib.parse import quote, urlsplit
 from tokenloom._protocol.errors import StartupError
 
 if TYPE_CHECKING:
+    from http.client import HTTPResponse
+
     from huggingface_hub import HfFileMetadata
 
 
 class Repository:
-    def __init__(self, hub_id: str, revision: str | None, what: str) -> None:
+    def __init__(
+        self,
+        hub_id: str,
+        revision: str | None,
+        what: str,
+        cache: Path | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """With `on_progress`, which is told the bytes so far and in all, weights are fetched resumably."""
+        self._cache = cache or cache_root()
+        self._on_progress = on_progress
         self._id = hub_id
         self._revision = revision
-        self._root = _cache_root() / f"models--{hub_id.replace('/', '--')}"
+        self._root = self._cache / f"models--{hub_id.replace('/', '--')}"
         self._commit: str | None = None
         self._title = f"the {what} {hub_id!r}" + (f" at revision {revision!r}" if revision else "")
 
@@ -73,6 +88,10 @@ class Repository:
                     note.parent.mkdir(parents=True, exist_ok=True)
                     note.touch()
 
+    def announce(self, filename: str, number: int, count: int) -> None:
+        """The library draws its own bar only on a terminal."""
+        print(f"Downloading {filename} ({number} of {count})", file=sys.stderr, flush=True)
+
     def fetch_required(self, filename: str, hint: str = "") -> Path:
         return self.fetch(filename) or self._lacks(filename, hint)
 
@@ -81,7 +100,9 @@ class Repository:
         from huggingface_hub import hf_hub_download
 
         with self._asking_for(filename):
-            path = Path(hf_hub_download(self._id, filename, revision=self._wanted, cache_dir=_cache_root()))
+            if is_weights(filename):
+                self._fetch_resumably(filename)
+            path = Path(hf_hub_download(self._id, filename, revision=self._wanted, cache_dir=self._cache))
             self.pin(path.parents[filename.count("/")])
             return path
         return None
@@ -92,21 +113,27 @@ class Repository:
     @contextlib.contextmanager
     def open_start(self, filename: str, length: int) -> Iterator[tuple[Callable[[int], bytes], int]]:
         """Streams up to `length` bytes of a file, and keeps none. Gives their reader, and the file's size."""
-        from urllib.request import Request, urlopen
-
-        from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
         found = self._locate(filename) or self._lacks(filename)
-        request = Request(found.location, headers={"Range": f"bytes=0-{length - 1}"})
-        is_hub = urlsplit(found.location).netloc == urlsplit(constants.ENDPOINT).netloc
-        for name, value in build_hf_headers(token=None if is_hub else False).items():
-            request.add_unredirected_header(name, value)  # the token is for the hub alone
-        with (
-            self._asking_for(filename),
-            urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as answer,
-        ):
+        with self._asking_for(filename), _open(found.location, f"0-{length - 1}") as answer:
             yield answer.read, found.size or 0
+
+    def _fetch_resumably(self, filename: str) -> None:
+        """Puts the file where the library looks before it downloads. Its own download is quicker."""
+        from tokenloom._hub.download import PARTIAL, download
+
+        if not (self._on_progress or any(self._root.glob(f"blobs/*{PARTIAL}"))):
+            return
+        found = self._locate(filename)
+        if not (found and found.size and found.etag and re.fullmatch(r"[\w-]+", found.etag)):
+            return
+        location, size, show = found.location, found.size, self._on_progress or (lambda done, total: None)
+        if not (blob := self._root / "blobs" / found.etag).exists():
+            download(
+                lambda start: _open(location, f"{start}-" if start else None),
+                blob,
+                size,
+                lambda done: show(done, size),
+            )
 
     def _locate(self, filename: str) -> "HfFileMetadata | None":
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -148,9 +175,35 @@ class Repository:
             reason = f"it is not a folder, its {filename} is not cached, and the hub {hub}"
         except Exception as error:  # the HTTP library's own errors, or a full disk
             reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                reason = (
+                    f"the disk of {self._cache} is too full for its {filename} ({error.strerror}); make room, "
+                    "as with tokenloom remove, or set HF_HOME to another disk, and try again"
+                )
         else:
             return
         raise StartupError(f"Cannot load {self._title}: {reason}.")
+
+
+OpenRepository = Callable[[str, str | None, str], Repository]
+
+
+def _open(location: str, byte_range: str | None) -> "HTTPResponse":
+    from urllib.request import Request, urlopen
+
+    from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    request = Request(location, headers={"Range": f"bytes={byte_range}"} if byte_range else {})
+    is_hub = urlsplit(location).netloc == urlsplit(constants.ENDPOINT).netloc
+    for name, value in build_hf_headers(token=None if is_hub else False).items():
+        request.add_unredirected_header(name, value)  # the token is for the hub alone
+    answer: HTTPResponse = urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    return answer
+
+
+def is_weights(filename: str) -> bool:
+    return filename.endswith((".safetensors", ".gguf"))
 
 
 def is_settled(folder: Path, filename: str) -> bool:
@@ -164,7 +217,7 @@ def _absences(folder: Path) -> Path:
     return folder.parents[1] / ".tokenloom_no_exist" / folder.name
 
 
-def _cache_root() -> Path:
+def cache_root() -> Path:
     """Where huggingface_hub keeps its files, found without the time that importing it takes."""
     environment = os.environ
     home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"

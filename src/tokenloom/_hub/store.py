@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenloom._checkpoints.gguf.model import part_names
+from tokenloom._hub import has_weights
+from tokenloom._hub.download import PARTIAL
 from tokenloom._hub.gguf import file_stem, is_model_file
+from tokenloom._protocol.errors import StartupError
 
 _DEEPEST = 4  # as in PUBLISHER/REPOSITORY/PRECISION/FILE.gguf
 _LABEL = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q|B?F|MXFP|NVFP)\d\w*)$", re.IGNORECASE)
@@ -48,7 +51,7 @@ def cached_models(repository: Path) -> list[Stored]:
         main = branch.read_text(errors="replace").strip() if branch.exists() else ""
         snapshots = sorted(repository.glob("snapshots/*"), key=lambda one: (one.name == main, _modified(one)))
         for snapshot in snapshots:
-            if _is_checkpoint(snapshot):
+            if _is_whole(snapshot):
                 found[hub_id] = snapshot
             files = [str(path.relative_to(snapshot)) for path in sorted(snapshot.rglob("*.gguf"))]
             found |= {f"{hub_id}:{label}": snapshot / name for label, name in gguf_labels(files).items()}
@@ -88,18 +91,27 @@ def stamp_of(model: Path) -> list[tuple[int, int]]:
     return [(status.st_size, status.st_mtime_ns) for status in _statuses(model)]
 
 
-def remove_gguf(repository: Path, model: Path) -> None:
-    """From every commit. What the other files share stays until the last of them goes."""
-    inside = model.relative_to(repository).parts[2:]
-    links = [file for one in repository.glob("snapshots/*") for file in files_of(one.joinpath(*inside))]
-    blobs = {link.resolve() for link in links}
-    for link in links:
-        link.unlink(missing_ok=True)
-    for blob in blobs - {file.resolve() for file in files_of(repository / "snapshots")}:
-        if blob.parent == (repository / "blobs").resolve():
-            blob.unlink(missing_ok=True)
-    if not cached_models(repository):
+def remove(repository: Path, gguf: Path | None = None) -> int:
+    """Removes one GGUF model at every commit, or else the whole repository. Returns the bytes that go."""
+    before, blobs = size_on_disk(repository), {file.resolve() for file in files_of(repository / "blobs")}
+    if gguf is not None:
+        inside = gguf.relative_to(repository).parts[2:]
+        links = [file for one in repository.glob("snapshots/*") for file in files_of(one.joinpath(*inside))]
+        targets = {link.resolve() for link in links}
+        for link in links:
+            link.unlink(missing_ok=True)
+        targets -= {file.resolve() for file in files_of(repository / "snapshots")}
+        for blob in files_of(repository / "blobs"):
+            if blob.resolve() in targets:
+                blob.unlink()
+    if gguf is None or not (cached_models(repository) or any(repository.glob(f"blobs/*{PARTIAL}"))):
         shutil.rmtree(repository)
+    # The library may keep a blob in a store that all repositories share.
+    cache = repository.parent.resolve()
+    for blob in blobs - {file.resolve() for file in cache.glob("*--*/blobs/*")}:
+        if blob.is_relative_to(cache / "blobs"):
+            blob.unlink(missing_ok=True)
+    return before - size_on_disk(repository)
 
 
 def _statuses(model: Path) -> Iterator[os.stat_result]:
@@ -118,3 +130,10 @@ def _starts_gguf(name: str) -> bool:
 
 def _is_checkpoint(folder: Path) -> bool:
     return os.path.exists(folder / "config.json") and any(folder.glob("*.safetensors"))
+
+
+def _is_whole(snapshot: Path) -> bool:
+    try:
+        return has_weights(snapshot)
+    except StartupError:
+        return False
