@@ -12,7 +12,7 @@ from tokenloom._protocol.images import ImageInput
 
 class ImageUrl(msgspec.Struct):
     url: str
-    detail: Literal["auto", "high", "low"] | None = None
+    detail: Literal["auto", "high", "low", "original"] | None = None
 
 
 class ContentPart(msgspec.Struct):
@@ -77,10 +77,13 @@ class NamedToolChoice(msgspec.Struct):
     allowed_tools: AllowedTools | None = None
 
 
+ToolChoice = Literal["none", "auto", "required"] | NamedToolChoice
+
+
 class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     messages: list[Message]
     tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
@@ -89,6 +92,11 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     reasoning_effort: str | None = None  # "none" turns thinking off, and any other value turns it on
     thinking_budget: int | None = None  # the most tokens in a thought
     think_first: bool = False  # a schema or a forced call leaves the model free to think before it
+    always_list_tools: bool = False  # also under a `tool_choice` of "none"
+
+    @property
+    def listed_tools(self) -> list[Tool]:
+        return self.tools if self.tool_choice != "none" or self.always_list_tools else []
 
     @property
     def must_call(self) -> bool:
@@ -101,6 +109,14 @@ class Conversation(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def allows_several_calls(self) -> bool:
         choice = self.tool_choice
         return self.parallel_tool_calls and (isinstance(choice, str) or choice.type == "allowed_tools")
+
+    @property
+    def may_think_first(self) -> bool:
+        return self.think_first or self.thinking_budget is not None
+
+    def final_text(self) -> str:
+        content = self.messages[-1].content or ""
+        return content if isinstance(content, str) else "".join(part.text or "" for part in content)
 
     def parts(self) -> Iterator[ContentPart]:
         for message in self.messages:

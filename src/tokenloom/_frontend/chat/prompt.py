@@ -1,12 +1,27 @@
-"""Writes a conversation as the text of a prompt."""
+"""Writes a conversation as the text of a prompt, and sees to it that the template leaves none of it out."""
 
-import json
-from itertools import groupby
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
-from tokenloom._frontend.chat.formats import ToolFormat
-from tokenloom._frontend.chat.template import PlainMessage, Template
+from tokenloom._frontend.chat.render_limits import MOST_SECONDS
+from tokenloom._frontend.chat.reply_format import ReplyFormat
+from tokenloom._frontend.chat.template import CallSpelling, PlainMessage, RunawayTemplate, Template
+from tokenloom._frontend.chat.turns import (
+    IMAGE,
+    RESHAPINGS,
+    Call,
+    Reshaping,
+    Shape,
+    Turn,
+    calls_as_text,
+    results_as_user,
+    tools_as_text,
+)
 from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.errors import RequestError
 
@@ -14,48 +29,165 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_
 
 # Put after a message that is to be continued, to find its end. The space shows whether the template trims.
 _END_MARK = "tokenloom0continues "
-
-
-class _ImageMark(str):
-    """Stands among a message's texts for an image, and gives way to its mark wherever they are joined."""
-
-
-_IMAGE = _ImageMark("tokenloom0image0mark")
+_PART_MARK = re.compile(r"tokenloom0part\d+x")
+_READS_REASONING = re.compile(r"""\.reasoning\b|['"]reasoning['"]""")
 
 
 def write_prompt(
-    conversation: Conversation, template: Template, tool_format: ToolFormat, image_mark: str
+    conversation: Conversation,
+    variables: Mapping[str, Any],
+    template: Template,
+    form: ReplyFormat,
+    image_mark: str,
 ) -> str:
     if not conversation.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
-    variables = _variables(conversation)
-    history = conversation.messages
-    if "tool_calls" not in template.source:
-        history = _with_calls_as_text(history, tool_format)
+    turns = [_turn(message, template) for message in conversation.messages]
     if conversation.continue_final_message:
-        history = [*history[:-1], _marked(history[-1])]
-
-    def render(messages: list[Message], tools: list[Tool] | None = None) -> str:
-        return template.render([_plain(m, template) for m in messages], {**variables, "tools": tools})
-
-    def is_same_without_tools(prompt: str) -> bool:
-        try:
-            return prompt == render(history)
-        except RequestError:
-            return False
-
-    tools = conversation.tools if conversation.tool_choice != "none" else []
-    prompt = render(history, tools or None)
-    if tools and is_same_without_tools(prompt):
-        prompt = render(_with_instructions(history, _describe(tools, tool_format), template))
+        turns[-1] = _with_end_mark(turns[-1])
+    shape = Shape(
+        turns,
+        conversation.listed_tools,
+        form.tools,
+        lambda: template.prints("system", as_parts=False) or template.prints("system", as_parts=True),
+    )
+    writer = _Writer(template, _variables(conversation, variables), form.spelling, shape)
+    always: list[Reshaping] = []
+    if "tool_calls" not in template.source:
+        always = [calls_as_text, results_as_user] if form.tools is form.common_tools else [calls_as_text]
+    prompt = writer.write(always)
     if image_mark and conversation.images():
-        prompt = prompt.replace(_IMAGE, image_mark)
+        prompt = prompt.replace(IMAGE, image_mark)
     return _cut_at_mark(prompt) if conversation.continue_final_message else prompt
 
 
-def _variables(conversation: Conversation) -> dict[str, Any]:
+class _Writer:
+    """Renders a copy in which every part ends in a mark of its own, and reshapes until all marks come out."""
+
+    def __init__(
+        self, template: Template, variables: dict[str, Any], spelling: CallSpelling, shape: Shape
+    ) -> None:
+        self._template = template
+        self._variables = variables
+        self._spelling = spelling
+        self._shape = shape
+        self._parts: dict[str, str] = {}  # the name of each mark's part
+        self._marked = replace(shape, turns=[self._mark(at, turn) for at, turn in enumerate(shape.turns)])
+        self._deadline = time.thread_time() + MOST_SECONDS
+
+    def write(self, always: list[Reshaping]) -> str:
+        prompt, refusal = self._attempt(always)
+        if self._shape.tools and not refusal and tools_as_text not in always and self._ignores_tools(prompt, always):
+            always = [*always, tools_as_text]
+            prompt, refusal = self._attempt(always)
+        lost = None if refusal else self._lost(always)
+        if not refusal and not lost:
+            return prompt
+        steps, still_lost = self._search(always, lost)
+        if still_lost == [] and not (attempt := self._attempt(steps))[1]:
+            if self._shape.tools and tools_as_text not in steps and self._ignores_tools(attempt[0], steps):
+                return self.write([*always, tools_as_text])
+            return attempt[0]
+        if parts := still_lost or lost:
+            message = f"The chat template leaves out {parts[0]}, however the conversation is arranged."
+            raise RequestError(message, param="messages")
+        assert refusal
+        raise refusal
+
+    def _search(self, always: list[Reshaping], lost: list[str] | None) -> tuple[list[Reshaping], list[str] | None]:
+        """Takes each reshaping that helps. One that is refused says nothing, so all are then kept on trial."""
+        steps, on_trial = list(always), []
+        shape = _reshaped(self._marked, steps)
+        for step in RESHAPINGS:
+            if lost == []:
+                break
+            if (changed := step(shape)) == shape:
+                continue
+            now = self._lost([*steps, step])
+            if lost is None or (now is not None and len(now) < len(lost)):
+                on_trial += [step] if now is None else []
+                steps, shape, lost = [*steps, step], changed, now
+        if lost is None:
+            return steps, None
+        for step in reversed(on_trial):
+            at = len(steps) - 1 - steps[::-1].index(step)
+            fewer = steps[:at] + steps[at + 1 :]
+            if (now := self._lost(fewer)) is not None and len(now) <= len(lost):
+                steps, lost = fewer, now
+        if lost and len(steps) > len(always):  # what was tried too early may help now
+            return self._search(steps, lost)
+        return steps, lost
+
+    def _ignores_tools(self, prompt: str, steps: list[Reshaping]) -> bool:
+        without, refusal = self._attempt([*steps, lambda shape: replace(shape, tools=[])])
+        return not refusal and prompt == without
+
+    def _lost(self, steps: list[Reshaping]) -> list[str] | None:
+        """The parts that do not reach the prompt, or None if the template refuses."""
+        prompt, refusal = self._attempt(steps, self._marked)
+        found = set(_PART_MARK.findall(prompt.lower()))
+        return None if refusal else [part for mark, part in self._parts.items() if mark not in found]
+
+    def _attempt(self, steps: list[Reshaping], shape: Shape | None = None) -> tuple[str, RequestError | None]:
+        if time.thread_time() > self._deadline:
+            raise RunawayTemplate(f"The chat template was stopped after {MOST_SECONDS:.0f} seconds.")
+        shape = _reshaped(shape or self._shape, steps)
+        messages = [self._plain(turn) for turn in shape.turns]
+        tools: list[Tool] | None = shape.tools or None
+        try:
+            return self._template.render(messages, {**self._variables, "tools": tools}), None
+        except RunawayTemplate:
+            raise
+        except RequestError as error:
+            return "", error
+
+    def _mark(self, at: int, turn: Turn) -> Turn:
+        def new_mark(part: str) -> str:
+            mark = f"tokenloom0part{len(self._parts)}x"
+            self._parts[mark] = f"messages[{at}]{part}"
+            return mark
+
+        texts = [
+            text + new_mark(f".content[{index}]" if len(turn.texts or ()) > 1 else "")
+            if text.strip() and text is not IMAGE
+            else text
+            for index, text in enumerate(turn.texts or ())
+        ]
+        calls = []
+        for index, call in enumerate(turn.calls):
+            mark, given = new_mark(f".tool_calls[{index}]"), call.arguments
+            marked = given | {"mark": mark} if isinstance(given, dict) else f"{given}{mark}"
+            calls.append(Call(call.id, call.name, marked))
+        return replace(turn, texts=None if turn.texts is None else tuple(texts), calls=tuple(calls))
+
+    def _plain(self, turn: Turn) -> PlainMessage:
+        """The dict that the template reads. As in transformers, what is null is left out."""
+        fields = {
+            "role": turn.role,
+            "content": None if turn.texts is None else _content(turn.texts, turn.role, self._template),
+            "name": turn.name,
+            "tool_calls": [self._plain_call(call) for call in turn.calls] or None,
+            "tool_call_id": turn.call_id,
+            "reasoning_content": turn.reasoning,
+            "thinking": turn.reasoning,
+            "reasoning": turn.reasoning and _READS_REASONING.search(self._template.source) and turn.reasoning,
+        }
+        plain = {key: value for key, value in fields.items() if value is not None}
+        return plain | {"content": None} if turn.calls and self._spelling.null_content and not turn.text else plain
+
+    def _plain_call(self, call: Call) -> dict[str, Any]:
+        arguments = (call.text or call.as_json()) if self._spelling.text_arguments else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        return {**({} if call.id is None else {"id": call.id}), "type": "function", "function": function}
+
+
+def _reshaped(shape: Shape, steps: Sequence[Reshaping]) -> Shape:
+    return reduce(lambda so_far, step: step(so_far), steps, shape)
+
+
+def _variables(conversation: Conversation, given: Mapping[str, Any]) -> dict[str, Any]:
     for name in _OWN_VARIABLES:
-        if name in conversation.chat_template_kwargs:
+        if name in given:
             raise RequestError(
                 f"Give {name} as a field of the request, not in chat_template_kwargs.",
                 param="chat_template_kwargs",
@@ -68,45 +200,35 @@ def _variables(conversation: Conversation) -> dict[str, Any]:
             "continue_final_message and add_generation_prompt cannot both be true.",
             param="continue_final_message",
         )
-    return {**conversation.chat_template_kwargs, "add_generation_prompt": opens_turn}
+    return {**given, "add_generation_prompt": opens_turn}
 
 
-def _plain(message: Message, template: Template) -> PlainMessage:
-    """The dict that the template reads. As in transformers, what is null is left out."""
+def _turn(message: Message, template: Template) -> Turn:
     role = "system" if message.role == "developer" and "developer" not in template.source else message.role
     reasoning = message.reasoning if message.reasoning_content is None else message.reasoning_content
-    fields = {
-        "role": role,
-        "content": None if message.content is None else _content(_texts(message), role, template),
-        "name": message.name,
-        "tool_calls": [_plain_call(call) for call in message.tool_calls] if message.tool_calls else None,
-        "tool_call_id": message.tool_call_id,
-        "reasoning_content": reasoning,
-        "thinking": reasoning,
-    }
-    return {key: value for key, value in fields.items() if value is not None}
+    texts = None if message.content is None else (message.content,)
+    if isinstance(message.content, list):
+        is_thought = [role == "assistant" and part.type in ("thinking", "reasoning") for part in message.content]
+        parts = list(zip(message.content, is_thought, strict=True))
+        texts = tuple(_text_of(part) for part, thought in parts if not thought)
+        if thoughts := [_thought_of(part) for part, thought in parts if thought]:
+            reasoning = "\n".join(dict.fromkeys(filter(None, [reasoning, *thoughts])))
+    calls = tuple(map(_call, message.tool_calls or ()))
+    return Turn(role, texts, message.name, calls, message.tool_call_id, reasoning)  # type: ignore[arg-type]
 
 
-def _content(texts: list[str], role: str, template: Template) -> str | list[dict[str, str]]:
+def _content(texts: Sequence[str], role: str, template: Template) -> str | list[dict[str, str]]:
     fits_a_string = (
-        len(texts) <= 1
-        and not any(text is _IMAGE for text in texts)
-        and template.prints(role, as_parts=False)
+        len(texts) <= 1 and not any(text is IMAGE for text in texts) and template.prints(role, as_parts=False)
     )
     if not fits_a_string and template.prints(role, as_parts=True):
-        return [{"type": "image"} if text is _IMAGE else {"type": "text", "text": text} for text in texts]
+        return [{"type": "image"} if text is IMAGE else {"type": "text", "text": text} for text in texts]
     return "\n".join(texts)
-
-
-def _texts(message: Message) -> list[str]:
-    if isinstance(message.content, list):
-        return [_text_of(part) for part in message.content]
-    return [] if message.content is None else [message.content]
 
 
 def _text_of(part: ContentPart) -> str:
     if part.type == "image_url":
-        return _IMAGE
+        return IMAGE
     if part.type not in ("text", "refusal"):
         message = f"Content of type {part.type!r} is not supported: send text or image_url."
         raise RequestError(message, param="messages")
@@ -116,61 +238,27 @@ def _text_of(part: ContentPart) -> str:
     return text
 
 
-def _plain_call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": _arguments(call)}
-    return {**({} if call.id is None else {"id": call.id}), "type": "function", "function": function}
+def _thought_of(part: ContentPart) -> str:
+    if isinstance(part.thinking, list):
+        return "".join(inner.text or "" for inner in part.thinking)
+    return part.thinking or part.text or ""
 
 
-def _arguments(call: ToolCall) -> Any:
-    """OpenAI's clients send JSON text, and templates expect the object."""
-    arguments = call.function.arguments or {}
+def _call(call: ToolCall) -> Call:
+    """OpenAI's clients send JSON text, and most templates expect the object."""
+    given = call.function.arguments or {}
+    if not isinstance(given, str):
+        return Call(call.id, call.function.name, given)
     try:
-        return load_shallow(arguments) if isinstance(arguments, str) else arguments
+        return Call(call.id, call.function.name, load_shallow(given), given)
     except ValueError:
-        return arguments  # what the model wrote, cut short or malformed
+        return Call(call.id, call.function.name, given, given)
 
 
-def _with_calls_as_text(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
-    """For a template that knows no tools: calls become the assistant's text, and results the user's."""
-    rewritten: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        if are_results:  # as one message, since roles may have to alternate
-            results = ["\n".join(["<tool_response>", *_texts(result), "</tool_response>"]) for result in run]
-            rewritten.append(Message("user", "\n".join(results)))
-        else:
-            rewritten += [_calls_as_text(one, tool_format) if one.tool_calls else one for one in run]
-    return rewritten
-
-
-def _calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
-    calls = [
-        (call.function.name, json.dumps(_arguments(call), ensure_ascii=False))
-        for call in message.tool_calls or ()
-    ]
-    text = "\n".join(filter(None, [*_texts(message), tool_format.write(calls)]))
-    return Message(message.role, text, message.name)
-
-
-def _describe(tools: list[Tool], tool_format: ToolFormat) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = tool_format.write([("FUNCTION", '{"PARAMETER": "VALUE"}')])
-    return f"These functions are available to you:\n{listing}\n\nTo call one, answer in this form:\n{example}"
-
-
-def _with_instructions(messages: list[Message], instructions: str, template: Template) -> list[Message]:
-    first, *rest = messages
-    takes_system = template.prints("system", as_parts=False) or template.prints("system", as_parts=True)
-    if first.role not in ("system", "developer") and takes_system:
-        return [Message("system", instructions), *messages]
-    return [Message(first.role, "\n".join([instructions, "", *_texts(first)]), first.name), *rest]
-
-
-def _marked(message: Message) -> Message:
-    texts = _texts(message)
-    if not texts or texts[-1] is _IMAGE or message.tool_calls:
+def _with_end_mark(turn: Turn) -> Turn:
+    if not turn.texts or turn.texts[-1] is IMAGE or turn.calls:
         raise RequestError("The final message has no text to continue.", param="continue_final_message")
-    parts = [ContentPart("text", text) for text in (*texts[:-1], texts[-1] + _END_MARK)]
-    return Message(message.role, parts, message.name, None, message.tool_call_id, message.reasoning_content)
+    return replace(turn, texts=(*turn.texts[:-1], turn.texts[-1] + _END_MARK))
 
 
 def _cut_at_mark(prompt: str) -> str:

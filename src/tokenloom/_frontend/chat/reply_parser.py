@@ -1,30 +1,13 @@
 """Splits one reply's text, which arrives in pieces, into reasoning, content and tool calls."""
 
-import re
-from collections.abc import Collection
 from typing import Literal
 
 import msgspec
 
 from tokenloom._frontend.chat.formats import ReasoningFormat
+from tokenloom._frontend.chat.markup import Markers
 from tokenloom._frontend.chat.tool_parser import ToolCallParser, ToolCallPiece
 from tokenloom._protocol.worker import Finish
-
-
-class Markers:
-    """A set of markers, none of which contains another."""
-
-    def __init__(self, markers: Collection[str]) -> None:
-        self.pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
-        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        self._longest = max(map(len, self._beginnings), default=0)
-
-    def split_undecided(self, text: str) -> tuple[str, str]:
-        """Splits off the longest end of `text` that later text could turn into a marker."""
-        for start in range(max(0, len(text) - self._longest), len(text)):
-            if text[start:] in self._beginnings:
-                return text[:start], text[start:]
-        return text, ""
 
 
 class MarkerRemover:
@@ -33,22 +16,32 @@ class MarkerRemover:
         self._undecided = ""
 
     def feed(self, text: str, final: bool) -> str:
-        *kept, rest = self._markers.pattern.split(self._undecided + text)
-        rest, self._undecided = (rest, "") if final else self._markers.split_undecided(rest)
-        return "".join(kept) + rest
+        text, kept, at = self._undecided + text, [], 0
+        while True:
+            end = len(text) if final else self._markers.undecided_from(text, at)
+            marker = self._markers.pattern.search(text, at)
+            if marker is None or marker.start() >= end:
+                self._undecided = text[end:]
+                return "".join(kept) + text[at:end]
+            kept.append(text[at : marker.start()])
+            at = marker.end()
 
 
 class ReasoningParser:
     """The result does not depend on how the text is cut. White space around the reasoning is dropped."""
 
-    def __init__(self, reasoning_format: ReasoningFormat, *, already_open: bool) -> None:
+    def __init__(
+        self, reasoning_format: ReasoningFormat, *, already_open: bool, continues: bool = False
+    ) -> None:
+        """With `continues`, the prompt holds the thought's first words."""
         self._format = reasoning_format
         self._closer = Markers([reasoning_format.closer])
         self._already_open = already_open
-        self._state: Literal["start", "opened", "reasoning", "closed", "answer"] = "start"
+        self._state: Literal["start", "opened", "reasoning", "closed", "answer"]
+        self._state = "reasoning" if continues else "start"
         self._undecided = ""  # may be the beginning of a marker
         self._blanks: list[str] = []  # white space that is kept only if more of the same part follows
-        self.has_begun = False
+        self.has_begun = continues
 
     @property
     def is_over(self) -> bool:
@@ -73,15 +66,16 @@ class ReasoningParser:
         return reasoning, text
 
     def _read_start(self, text: str, final: bool) -> str:
-        opener, visible = self._format.opener, text.lstrip()
-        if not final and visible != opener and opener.startswith(visible):
+        """Some models write the closer alone when they do not think."""
+        markers, visible = (self._format.opener, self._format.closer), text.lstrip()
+        if not final and any(visible != marker and marker.startswith(visible) for marker in markers):
             self._blanks.append(text[: len(text) - len(visible)])
             self._undecided = visible
             return ""
         blanks, self._blanks = "".join(self._blanks), []
-        if self._already_open or visible.startswith(opener):
+        if self._already_open or visible.startswith(markers):
             self._state, self.has_begun = "opened", True
-            return visible.removeprefix(opener)
+            return visible.removeprefix(self._format.opener)
         self._state = "answer"
         return blanks + text
 
@@ -90,7 +84,8 @@ class ReasoningParser:
         if closer:
             self._state = "closed"
         elif not final:
-            reasoning, self._undecided = self._closer.split_undecided(reasoning)
+            end = self._closer.undecided_from(reasoning)
+            reasoning, self._undecided = reasoning[:end], reasoning[end:]
         visible = reasoning.rstrip()
         blanks = reasoning[len(visible) :]
         if visible:
@@ -107,16 +102,46 @@ class Reply(msgspec.Struct):
     tool_calls: list[ToolCallPiece] = []
 
 
+class CallsInThought:
+    """A call in a thought is only a draft if the thought closes, and is the reply's if it never does."""
+
+    def __init__(self, tools: ToolCallParser) -> None:
+        self._tools = tools
+        self._thought: list[str] = []  # the characters that have not been given out
+        self._before_calls = 0  # how many of them are known to be no call
+
+    def feed(self, text: str) -> str:
+        """Returns the reasoning that is certain."""
+        self._thought += text
+        for char in text:
+            if self._tools.calls:
+                break
+            self._before_calls += len(self._tools.feed(char, False)[0])
+        count, self._before_calls = self._before_calls, 0
+        certain = "".join(self._thought[:count])
+        del self._thought[:count]
+        return certain
+
+    def rest(self) -> tuple[str, bool]:
+        """What was held back, and whether it begins with a call."""
+        rest, self._thought = "".join(self._thought), []
+        return rest, bool(self._tools.calls)
+
+
 class ReplyParser:
     def __init__(
         self,
         special_tokens: MarkerRemover | None,
         reasoning: ReasoningParser | None,
         tools: ToolCallParser | None,
+        calls_in_thought: CallsInThought | None = None,
+        framing: MarkerRemover | None = None,
     ) -> None:
         self._special_tokens = special_tokens
         self.reasoning = reasoning
         self._tools = tools
+        self._calls_in_thought = calls_in_thought
+        self._framing = framing
         self.called_tools = False
 
     def feed(self, text: str, final: bool) -> Reply:
@@ -124,9 +149,19 @@ class ReplyParser:
         reply = Reply(self._special_tokens.feed(text, final) if self._special_tokens else text)
         if self.reasoning:
             reply.reasoning, reply.content = self.reasoning.feed(reply.content, final)
+            if self._calls_in_thought:
+                reply.reasoning = self._calls_in_thought.feed(reply.reasoning)
+                if final or self.reasoning.is_over:
+                    (rest, is_call), self._calls_in_thought = self._calls_in_thought.rest(), None
+                    if is_call and not self.reasoning.is_over:
+                        reply.content = rest
+                    else:
+                        reply.reasoning += rest
         if self._tools:
             reply.content, reply.tool_calls = self._tools.feed(reply.content, final)
             self.called_tools |= bool(reply.tool_calls)
+        if self._framing:
+            reply.content = self._framing.feed(reply.content, final)
         return reply
 
     def ends_in_calls(self, finish: Finish | None) -> bool:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenloom._files import read_optional_json, read_text
+from tokenloom._frontend.chat.render_limits import Runaway, limited
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.images import ImageFormat, Tiling
 
@@ -18,10 +19,22 @@ PlainMessage = dict[str, Any]
 _PROBE = "tokenloom0probe"
 
 
+class RunawayTemplate(RequestError):
+    """It took too much time or memory, so there is no use in trying it on a variant of the input."""
+
+
+class CallSpelling(NamedTuple):
+    """How a template wants a message with calls, where that is not as in transformers."""
+
+    null_content: bool = False
+    text_arguments: bool = False
+
+
 class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._special_tokens = special_tokens
+        self.end_token = special_tokens.get("eos_token")
         self._probed: dict[tuple[str, bool], bool] = {}
 
     @cached_property
@@ -38,11 +51,13 @@ class Template:
         try:
             try:
                 return self._render(messages, variables)
-            except Exception:
-                if all("content" in message for message in messages):
+            except Exception as error:
+                if isinstance(error, RunawayTemplate) or all("content" in message for message in messages):
                     raise
                 # Templates older than tool calls join `content` to a string without looking.
                 return self._render([{"content": "", **message} for message in messages], variables)
+        except RunawayTemplate:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error).rstrip(".")
             raise RequestError(f"The chat template failed: {reason}.", param="messages") from None
@@ -62,6 +77,8 @@ class Template:
         messages = {"user": [probe], "system": [probe, user]}.get(role, [user, probe])
         try:
             prompt = self._render(messages, {})
+        except RunawayTemplate:
+            raise
         except Exception:
             return False
         printed_the_list = f"{_PROBE}'}}" in prompt or f'{_PROBE}"}}' in prompt
@@ -69,7 +86,12 @@ class Template:
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
-        return self._compiled.render({**self._special_tokens, **defaults, **variables, "messages": messages})
+        given, compiled = {**self._special_tokens, **defaults, **variables, "messages": messages}, self._compiled
+        try:
+            with limited(given):
+                return compiled.render(given)
+        except Runaway as error:
+            raise RunawayTemplate(f"The chat template {error}.", error.status, "messages") from None
 
 
 def checkpoint_templates(

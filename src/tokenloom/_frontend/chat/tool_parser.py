@@ -1,16 +1,16 @@
 """Picks tool calls out of a reply while it is being written."""
 
-from collections.abc import Collection, Generator
-from typing import TypeVar
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenloom._frontend.chat.formats import CALL_ID_MARKER, ToolFormat
+from tokenloom._frontend.chat.formats import OBJECT_HEAD, ToolFormat
+from tokenloom._frontend.chat.markup import NAME, SLOTS
+from tokenloom._frontend.chat.parameter_parser import ParameterParser
+from tokenloom._frontend.chat.scanner import END, Reading, Scanner, visible_pieces
 
-_Result = TypeVar("_Result")
-_Reading = Generator[None, str, _Result]  # is sent one character at a time
-
-_END = ""  # the character after the last
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 
 
@@ -23,21 +23,49 @@ class ToolCallPiece(msgspec.Struct):
     arguments: str = ""
 
 
+class _Head(NamedTuple):
+    """A way for a call to begin."""
+
+    form: ToolFormat
+    markup: str
+    keys: tuple[str, str] | None  # of the name and the arguments, if a JSON object follows the markup
+
+    @classmethod
+    def of(cls, form: ToolFormat, head: str) -> "_Head":
+        if form.parameters is None and (found := OBJECT_HEAD.search(head)):
+            return cls(form, head[: found.start()].strip().removesuffix("["), (found[1], found[2]))
+        return cls(form, head.strip(), None)
+
+    @property
+    def only_at_start(self) -> bool:
+        return not self.markup or self.markup[0] in SLOTS
+
+
 class ToolCallParser:
-    """Reads each character once, so the cost is linear and the result does not depend on the cuts.
+    """The cost is linear in the text, and the result does not depend on how it is cut.
 
     Text that may be a call is held until it names a known function. From then on it is a call, and its
-    arguments stream out as written. If it turns out to be anything else, it is released as content.
+    arguments stream out. If it turns out to be anything else, it is released as content.
     """
 
-    def __init__(self, tool_format: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        names: Collection[str],
+        *,
+        parallel: bool,
+        schemas: Mapping[str, Any] | None = None,
+        other_formats: Sequence[ToolFormat] = (),
+    ) -> None:
         self._format = tool_format
+        self._heads = [_Head.of(form, head) for form in (tool_format, *other_formats) for head in form.heads]
+        self._first_chars = {head.markup[0] for head in self._heads if not head.only_at_start}
         self._names = names
+        self._schemas = schemas or {}
         self._parallel = parallel
-        self._calls = 0
-        self._char = _END  # the next character, not yet consumed
-        self._held: list[str] = []  # consumed, and not yet known to be content or a call
-        self._blanks: list[str] = []  # white space before `_held`; dropped next to a call
+        self.calls = 0
+        self._text = Scanner(names)
+        self._blanks: list[str] = []  # white space before what is held; dropped next to a call
         self._has_content = False
         self._content: list[str] = []
         self._pieces: list[ToolCallPiece] = []
@@ -50,171 +78,156 @@ class ToolCallParser:
         for char in text:
             self._reader.send(char)
         if final:
-            self._reader.send(_END)
+            self._reader.send(END)
         self._flush_arguments()
         content, pieces = "".join(self._content), self._pieces
         self._content, self._pieces = [], []
         return content, pieces if self._parallel else [piece for piece in pieces if piece.index == 0]
 
-    def _read_reply(self) -> _Reading[None]:
-        self._char = yield
-        opener = self._format.opener
-        while self._char != _END:
-            if self._char.isspace():
-                yield from self._take(self._blanks)
-            elif self._char == opener[0]:
-                if (yield from self._match(opener)):
-                    yield from self._read_run()
-            elif self._char == "{" and self._format.opener_is_optional and not self._has_content:
-                yield from self._read_run()
-            else:
-                self._held.append(self._char)
-                self._release()
-                self._char = yield
-            self._release()
-        if not self._calls:
+    def _read_reply(self) -> Reading[None]:
+        text = self._text
+        text.char = yield
+        while text.char != END:
+            if text.char.isspace():
+                yield from text.take(self._blanks)
+            elif (self._has_content and text.char not in self._first_chars) or not (
+                yield from self._read_calls()
+            ):
+                self._release(text.char)
+                yield from text.take([])
+        if not self.calls:
             self._content += self._blanks
         yield
 
-    def _read_run(self) -> _Reading[None]:
-        """Reads the calls after an opener. What is held afterwards is not part of any."""
-        yield from self._skip_blanks()
-        if self._char == "[":
-            yield from self._take(self._held)
-            yield from self._skip_blanks()
-        is_call = yield from (self._read_object() if self._char == "{" else self._read_name_first())
-        while is_call and (yield from self._read_separator()):
-            yield from self._skip_blanks()
-            is_call = yield from self._read_object()
-
-    def _read_separator(self) -> _Reading[bool]:
-        """Reads what follows a call. Returns whether it announces another."""
-        self._held.clear()
-        while self._char.isspace():
-            yield from self._take(self._blanks)
-        if self._char in (",", ";"):
-            yield from self._take(self._held)
-            return True
-        if (yield from self._match(self._format.closer or "]")) or self._char == _END:
-            self._held.clear()
-            self._blanks.clear()
+    def _read_calls(self) -> Reading[bool]:
+        """Reads a run of calls, or an object that turns out to be none. Returns whether it read anything."""
+        calls = self.calls
+        for head in self._heads:
+            if not (head.only_at_start and self._has_content) and (yield from self._read_call(head)):
+                break
+        else:
             return False
-        # A model may leave the closer out, and the next opener can begin as the closer does.
-        begun, opener = "".join(self._held), self._format.opener
-        return bool(begun) and opener.startswith(begun) and (yield from self._match(opener[len(begun) :]))
+        while self.calls > calls:
+            calls = self.calls
+            self._text.held.clear()
+            yield from self._read_after_call(head)
+        self._release("".join(self._text.held))
+        self._text.held.clear()
+        return True
 
-    def _read_object(self) -> _Reading[bool]:
-        """Reads `{"name": ..., "arguments": ...}`, in either order. Returns whether it was a call."""
+    def _read_after_call(self, first: _Head) -> Reading[None]:
+        """Reads markup up to and through the next call. A model may leave any of the markup out."""
+        form, text = first.form, self._text
+        heads = [_Head.of(form, form.next_head)] if form.next_head else []
+        tail = re.sub(r"^[^{}]*\}", "", form.tail) if first.keys else form.tail
+        if first.keys:
+            heads += [_Head(form, separator, first.keys) for separator in (",", ";", "")]
+            tail = "]" + tail
+        left = visible_pieces(tail + form.closer + form.turn_end)
+        while True:
+            for head in heads:
+                if (yield from self._read_call(head)):
+                    return
+            for at, piece in enumerate(left):
+                if (yield from text.match(piece, or_end=True)) and text.held:
+                    text.held.clear()
+                    left, heads = left[at + 1 :], heads[: bool(form.next_head)]
+                    break
+            else:
+                return
+
+    def _read_call(self, head: _Head) -> Reading[bool]:
+        """Returns whether it read anything: a call, or an object that is then held."""
+        text, mark = self._text, self._text.mark()
+        if not (yield from text.match(head.markup)):
+            return False
+        if head.keys:
+            if head.markup:
+                yield from text.match("[")
+            if (yield from text.match("{")):
+                yield from self._read_object(head.keys)
+                return True
+        elif head.form.parameters:
+            if (yield from self._has_parameters(head.form)):
+                name = self._begin_call(text.slots[NAME])
+                parser = ParameterParser(text, head.form.parameters, head.form.tail, self._arguments)
+                yield from parser.read(self._schemas.get(name))
+                return True
+        else:
+            yield from text.skip_blanks()
+            if text.char == "{" or (text.char == END and not head.only_at_start):
+                self._begin_call(text.slots[NAME])
+                yield from text.json_value(self._arguments)
+                return True
+        text.rewind(mark)
+        return False
+
+    def _has_parameters(self, form: ToolFormat) -> Reading[bool]:
+        """Whether a parameter or the call's end comes next."""
+        assert form.parameters
+        for markup in "".join(visible_pieces(form.tail)[:1]), form.parameters.head:
+            if (yield from self._text.peek(markup, or_end=True)):
+                return True
+        return False
+
+    def _read_object(self, keys: tuple[str, str]) -> Reading[None]:
+        """Reads the members of `{"name": ..., "arguments": ...}`, in any order."""
+        text = self._text
         is_call = has_arguments = False
         held_arguments = ""
-        has_member = yield from self._match("{")
+        has_member = True
         while has_member:
             key = _string((yield from self._hold_value()))
-            yield from self._skip_blanks()
-            if key is None or not (yield from self._match(":")):
+            if key is None or not (yield from text.match(":")):
                 break
-            yield from self._skip_blanks()
-            wants_arguments = key in _ARGUMENT_KEYS and not has_arguments
+            yield from text.skip_blanks()
+            wants_arguments = key in (keys[1], *_ARGUMENT_KEYS) and not has_arguments
             has_arguments |= wants_arguments
-            if wants_arguments and is_call and self._char == "{":
-                yield from self._read_value(self._arguments)
+            if wants_arguments and is_call and text.char == "{":
+                yield from text.json_value(self._arguments)
             elif wants_arguments:
                 held_arguments = _as_arguments((yield from self._hold_value()))
-            elif key == "name" and not is_call:
+            elif key == keys[0] and not is_call:
                 name = _string((yield from self._hold_value()))
                 if name is None or name not in self._names:
-                    return False
+                    return
                 self._begin_call(name)
                 is_call = True
             else:
                 yield from self._hold_value()
-            yield from self._skip_blanks()
-            has_member = yield from self._match(",")
-        is_whole = yield from self._match("}")
+            has_member = yield from text.match(",")
+        is_whole = yield from text.match("}")
         if is_call:
             self._arguments.append(held_arguments or ("{}" if is_whole and not has_arguments else ""))
-        return is_call
 
-    def _read_name_first(self) -> _Reading[bool]:
-        """Reads `name[ARGS]{...}`. Returns whether it was a call."""
-        marker = self._format.arguments_marker
-        if not marker:
-            return False
-        start = len(self._held)
-        while self._char not in ("{", _END) and not self._char.isspace():
-            yield from self._take(self._held)
-        head = "".join(self._held[start:])
-        name = head.removesuffix(marker).partition(CALL_ID_MARKER)[0]
-        if not head.endswith(marker) or name not in self._names:
-            return False
-        self._begin_call(name)
-        yield from self._skip_blanks()
-        yield from self._read_value(self._arguments)
-        return True
+    def _hold_value(self) -> Reading[str]:
+        text = self._text
+        yield from text.skip_blanks()
+        start = text.mark()
+        yield from text.json_value(text.held)
+        return "".join(text.held[start:])
 
-    def _hold_value(self) -> _Reading[str]:
-        yield from self._skip_blanks()
-        start = len(self._held)
-        yield from self._read_value(self._held)
-        return "".join(self._held[start:])
-
-    def _read_value(self, into: list[str]) -> _Reading[None]:
-        """Consumes one JSON value, looking only at its strings and brackets."""
-        depth, in_string, escaped = 0, False, False
-        while (char := self._char) != _END:
-            if in_string:
-                in_string = escaped or char != '"'
-                escaped = not escaped and char == "\\"
-            elif char == '"':
-                in_string = True
-            elif char in "{[":
-                depth += 1
-            elif depth == 0 and (char in ",}]" or char.isspace()):
-                return
-            elif char in "}]":
-                depth -= 1
-            into.append(char)
-            self._char = yield
-            if depth == 0 and not in_string and char in '"}]':
-                return
-
-    def _match(self, literal: str) -> _Reading[bool]:
-        """Holds as much of `literal` as comes next. Returns whether all of it did."""
-        for expected in literal:
-            if self._char != expected:
-                return False
-            yield from self._take(self._held)
-        return True
-
-    def _skip_blanks(self) -> _Reading[None]:
-        while self._char.isspace():
-            yield from self._take(self._held)
-
-    def _take(self, into: list[str]) -> _Reading[None]:
-        into.append(self._char)
-        self._char = yield
-
-    def _begin_call(self, name: str) -> None:
+    def _begin_call(self, name: str) -> str:
         self._flush_arguments()
-        self._pieces.append(ToolCallPiece(self._calls, self._format.new_call_id(), name))
-        self._calls += 1
+        self._pieces.append(ToolCallPiece(self.calls, self._format.new_call_id(), name))
+        self.calls += 1
         self._blanks.clear()
+        return name
 
     def _flush_arguments(self) -> None:
         if arguments := "".join(self._arguments):
             if not self._pieces:
-                self._pieces.append(ToolCallPiece(self._calls - 1))
+                self._pieces.append(ToolCallPiece(self.calls - 1))
             self._pieces[-1].arguments += arguments
         self._arguments.clear()
 
-    def _release(self) -> None:
-        if self._held:
-            if self._has_content or not self._calls:
+    def _release(self, content: str) -> None:
+        if content:
+            if self._has_content or not self.calls:
                 self._content += self._blanks
-            self._content += self._held
+            self._content.append(content)
             self._has_content = True
             self._blanks.clear()
-            self._held.clear()
 
 
 def _string(json_text: str) -> str | None:
