@@ -10,13 +10,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Self
+from typing import Annotated, Any, BinaryIO, NamedTuple, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom._checkpoints.folder import is_gguf
+from tokenloom._checkpoints.folder import file_stamp, is_gguf
 from tokenloom._checkpoints.quantized.config_files import older_weights_name, scheme_in
 from tokenloom._checkpoints.quantized.matrices import Field, Matrices
 from tokenloom._checkpoints.tensor import Tensor
@@ -40,6 +40,16 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
+class Stretch(NamedTuple):
+    """The bytes of one stored tensor, or of a whole file."""
+
+    path: Path
+    offset: int
+    size: int
+    stamp: str  # differs whenever the bytes may
+    form: str = ""  # a tensor's type and shape
+
+
 class Checkpoint:
     """`source` is a model's folder, or a safetensors or GGUF file. Later `overlays` replace tensors by name.
 
@@ -61,8 +71,7 @@ class Checkpoint:
             files += [(f"{layer.name}.", path) for path in _weight_files(layer)]
         for prefix, path in [*files, *(("", path) for path in overlays)]:
             start, entries = _read_header(path)
-            status = path.stat()
-            stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            stamp = file_stamp(path)
             for name, entry in entries.items():
                 self._entries[prefix + name.replace(_COMPILED, "")] = entry, path, start, stamp
         if source.is_dir() and (scheme := scheme_in(source)):
@@ -118,6 +127,11 @@ class Checkpoint:
         entry, path, start, stamp = self._entry(name)
         first, end = entry.data_offsets
         return Field(name, entry.dtype, entry.shape, path, start + first, end - first, f"{stamp} {name}")
+
+    def _stretch(self, name: str) -> Stretch:
+        field = self._field(name)
+        form = f"{field.type} {'x'.join(map(str, field.shape))}"
+        return Stretch(field.path, field.offset, field.size, field.identity, form)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return (self._gguf.get(self._prefix + name) or self._entry(name)[0]).shape

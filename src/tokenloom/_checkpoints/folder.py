@@ -1,7 +1,7 @@
 """Where a model's small files are, whether it is a folder or a GGUF file."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 
@@ -16,6 +16,12 @@ def is_gguf(path: str | Path) -> bool:
             return file.read(4) == b"GGUF"
     except OSError:
         return False
+
+
+def file_stamp(path: Path) -> str:
+    """Differs whenever the file's bytes may."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def model_folder(path: str | Path) -> Path:
@@ -36,3 +42,12 @@ def keep_file(folder: str | Path, name: str) -> Callable[[], bytes]:
     path = Path(folder, name)
     content = path.read_bytes() if path.is_file() else b""
     return lambda: content
+
+
+class KeptFiles:
+    def __init__(self, folder: str | Path, names: Iterable[str]) -> None:
+        self._readers = {name: keep_file(folder, name) for name in names}
+
+    def contents(self) -> dict[str, bytes]:
+        """Of those that were there."""
+        return {name: content for name, read in self._readers.items() if (content := read())}

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenloom._checkpoints.checkpoint import Checkpoint
-from tokenloom._checkpoints.folder import model_folder
+from tokenloom._checkpoints.checkpoint import Checkpoint, Stretch
+from tokenloom._checkpoints.folder import file_stamp, model_folder
+from tokenloom._checkpoints.quantized.config_files import OLDER_FILES
+from tokenloom._checkpoints.remembered import remembered
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats
-from tokenloom._files import read_json
+from tokenloom._files import read_json, read_optional_json
 from tokenloom._graph.weights import Dtype, is_float
 from tokenloom._protocol.errors import StartupError
 
@@ -24,6 +27,13 @@ _LIMITS = ("put_min", "put_max")  # of the inputs and outputs in Gemma 4's tower
 # The type of a value's bits, and the mask of its exponent, which is all ones only in NaN and infinity.
 _EXPONENTS = {"f32": ("<u4", 0x7F800000), "f16": ("<u2", 0x7C00), "bf16": ("<u2", 0x7F80)}
 _BLOCK_VALUES = 1 << 18  # so that temporaries stay in cache
+_DIGESTS_VERSION = "1"  # of the entries that are remembered
+_MAX_REMEMBERED = 256
+
+
+class _Content(msgspec.Struct):
+    identity: str
+    digests: dict[str, str]  # of each stored tensor, or of each GGUF file
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Revision(Checkpoint):
     """Notes the tensors that a model takes. Those of overlays are converted to the folder's types."""
 
     def __init__(self, folder: Path, overlays: Sequence[Path] = (), by_content: bool = False) -> None:
-        """`by_content` gives an identity that machines agree on, for the price of reading every tensor."""
+        """`by_content` gives `stored_names` that machines agree on."""
         self.by_content = by_content
         self._settings = json.dumps(read_json(model_folder(folder) / "config.json"), sort_keys=True)
         super().__init__(folder, overlays)
@@ -53,6 +63,7 @@ class Revision(Checkpoint):
         self._base = Checkpoint(folder) if overlays else None
         self._used: dict[str, Tensor] = {}  # by full name, and shared with every view
         self._optional: set[str] = set()  # those of them that the model can do without
+        self._known: dict[str, str] = {}  # digests, by `Stretch.stamp`
 
     def as_saved(self) -> Checkpoint:
         return (self._base or Checkpoint(self.folder)).under(self._prefix.removesuffix("."))
@@ -87,31 +98,116 @@ class Revision(Checkpoint):
         return tensor
 
     def identity(self) -> str:
-        """Names the files' contents, once the model has been described."""
-        return self._content_digests[0] if self.by_content else self._stamp()
+        """A SHA-256 of the config and of every stored tensor, whatever their files. Describe the model first.
 
-    def identities(self) -> list[str]:
-        """The `identity` and, if there is an optional part, the one that these files have without it."""
-        if not self._optional:
-            return [self.identity()]
-        return (
-            list(self._content_digests) if self.by_content else [self._stamp(), self._stamp(self._optional)]
-        )
+        Tensors that this server leaves unused count too, so that speculation does not change it.
+        """
+        return self._content.identity
+
+    def tensor_digests(self) -> dict[str, str]:
+        """Of the tensors in use that a trainer can send."""
+        return {name: digest for name, digest in self._content.digests.items() if name in self._used}
 
     @cached_property
-    def _content_digests(self) -> tuple[str, str]:
+    def _content(self) -> _Content:
+        stretches = self._stretches()
+
+        def derive() -> bytes:
+            return msgspec.json.encode(self._hash(stretches))
+
+        key = "\n".join([_DIGESTS_VERSION, self._config, *(each.stamp for each in stretches.values())])
+        entry = derive() if self.overlays else remembered("digest", key, derive, _MAX_REMEMBERED)
+        content = msgspec.json.decode(entry, type=_Content)
+        self._known = {each.stamp: content.digests[name] for name, each in stretches.items()}
+        return content
+
+    @cached_property
+    def _config(self) -> str:
+        if self._gguf:
+            return ""  # its own bytes hold it
+        older = [read_optional_json(self.folder / name) for name in OLDER_FILES]
+        return "\n".join([self._settings, json.dumps(older, sort_keys=True)])
+
+    def _stretches(self) -> dict[str, Stretch]:
+        if self._gguf:
+            return self._gguf_files()
+        base = self._base or self  # a state dict may add a copy of tied weights, which is left out
+        stretches = {name: self._stretch(name) for name in self._entries if name in base or name in self._used}
+        for name, tensor in self._used.items():
+            if isinstance(tensor, _Converted):
+                form = base._stretch(name).form
+                stretches[name] = stretches[name]._replace(stamp=tensor.identity, form=form)
+        return stretches
+
+    def _gguf_files(self) -> dict[str, Stretch]:
+        from tokenloom._checkpoints.gguf.model import part_names
+
+        used = {self._used[name].path for name in self._added if name in self._used}
+        others = {tensor.path for name, tensor in self._gguf.items() if name not in self._added}
+        parts = list(map(Path, part_names(str(self.folder))))
+        paths = [*parts, *sorted((used | others) - set(parts))]  # the rest are `mmproj` files
+        return {
+            f"file {number}": Stretch(path, 0, path.stat().st_size, file_stamp(path))
+            for number, path in enumerate(paths)
+        }
+
+    def _hash(self, stretches: dict[str, Stretch]) -> _Content:
+        from tokenloom._checkpoints import content  # imports hashlib, which a later start can do without
+
+        digests = {name: self._known[each.stamp] for name, each in stretches.items() if each.stamp in self._known}
+        for name, tensor in self._used.items():
+            if isinstance(tensor, _Converted) and name not in digests:
+                digests[name] = content.digest_of_bytes(tensor.read().ravel().data)
+        digests |= content.digests_of({name: stretches[name] for name in stretches.keys() - digests.keys()})
+        self._check_files_at_rest()
+        listing = [[name, stretches[name].form, digests[name]] for name in sorted(digests)]
+        return _Content(content.digest_of(json.dumps([self._config, listing]).encode()), digests)
+
+    @cached_property
+    def stored_names(self) -> list[str]:
+        """What KV on a disk or a peer, and older batches, call the tensors in use.
+
+        If there is an optional part, a second name is the one that these files have without it.
+        """
+        parts = [(), self._optional] if self._optional else [()]
+        stamps = [self._stamp(without) for without in parts]
+        if not self.by_content:
+            return stamps
+        key = " ".join([_DIGESTS_VERSION, "kv", self.identity(), *sorted(self._used), "|", *sorted(self._optional)])
+        return remembered("digest", key, self._hash_in_use, _MAX_REMEMBERED).decode().split()[: len(parts)]
+
+    def _hash_in_use(self) -> bytes:
         whole, text = (xxhash.xxh3_128(self._settings.encode()) for _ in range(2))
         for name, tensor in sorted(self._used.items()):
             for piece in f"\n{name} {tensor.dtype} {tensor.shape}\n".encode(), tensor.read().data:
                 whole.update(piece)
                 if self._optional and name not in self._optional:
                     text.update(piece)
-        return whole.hexdigest(), text.hexdigest()
+        self._check_files_at_rest()
+        return f"{whole.hexdigest()} {text.hexdigest()}".encode()
 
     def _stamp(self, without: Collection[str] = ()) -> str:
         tensors = (tensor for name, tensor in self._used.items() if name not in without)
         stamps = [self._settings, *sorted(tensor.identity for tensor in tensors)]
         return xxhash.xxh3_128_hexdigest("\n".join(stamps).encode(errors="surrogateescape"))
+
+    def successor(self, folder: Path, overlays: Sequence[Path]) -> "Revision":
+        """It does not hash again what it shares with this one."""
+        revision = Revision(folder, overlays, self.by_content)
+        revision._known = self._known
+        return revision
+
+    def check_tensors(self, overlays: Sequence[Path], names: Collection[str]) -> None:
+        """Raises `StartupError` for most of what would keep these tensors from replacing ours."""
+        sent = Revision(self.folder, overlays)
+        for name, tensor in self._used.items():
+            sent.tensor(name, *tensor.shape)
+        # The embeddings may come in another bucket than the output weights that are tied to them.
+        shapes = {sent._used[name].shape for name in names if name in sent._used}
+        sent._check_names(
+            [name for name in names if not name.endswith(_OUTPUT_WEIGHTS) or sent.shape(name) in shapes]
+        )
+        sent._check_finite(sent._used.keys() & names)
 
     def check_replaces(self, old: "Revision", changed: Collection[str] | None = None) -> None:
         """Raises `StartupError` unless this is a sound successor, in which only `changed` differ if given."""
@@ -127,14 +223,19 @@ class Revision(Checkpoint):
         }
         if changed is not None:
             self._check_names(changed)
-            if fresh - set(changed) or self._settings != old._settings:
+            now, then = self._content.digests, old._content.digests
+            others = fresh - set(changed)
+            if any(now.get(name) != then.get(name) for name in others) or self._config != old._config:
                 raise StartupError(
                     f"The files in {self.folder} have changed since they were loaded: update from disk first."
                 )
-        for name in sorted(fresh):
+        self._check_finite(fresh)
+        self._check_files_at_rest()
+
+    def _check_finite(self, names: Collection[str]) -> None:
+        for name in sorted(names):
             if not (name.endswith(_LIMITS) or _is_finite(self._used[name])):
                 raise StartupError(f"Tensor {name} holds a value that is NaN or infinite.")
-        self._check_files_at_rest()
 
     def _check_names(self, names: Collection[str]) -> None:
         for name in names:

@@ -12,6 +12,7 @@ from tokenloom._protocol.errors import StartupError
 if TYPE_CHECKING:
     import tokenizers
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from tokenloom._checkpoints.folder import KeptFiles
+from tokenloom._checkpoints.tokenizer_config import TOKENIZER_FILES
 from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.dispatcher import Dispatcher, PrefillReplica
 from tokenloom._cluster.replica import Replica
@@ -44,6 +46,7 @@ class Cluster:
         self._info = info
         self._replicas = replicas
         self._host = host
+        self._tokenizer = KeptFiles(config.tokenizer_path or config.model_path, TOKENIZER_FILES)
         self._routed = replicas[: config.dp_size]  # all but the prefill replica
         self._prefill = PrefillReplica(replicas[-1]) if len(replicas) > config.dp_size else None
         self._router = Router(config, self._routed)
@@ -119,7 +122,8 @@ class Cluster:
 
     def _end_soon(self, output: Output) -> None:
         """Delivers it later, since the frontend may be in the middle of a step's outputs."""
-        self._loop.call_soon(self._deliver, StepOutputs([output], self.state.weight_version))
+        step = StepOutputs([output], self.state.weight_version, None, self.state.weights_identity)
+        self._loop.call_soon(self._deliver, step)
 
     def _call(self, call: Call) -> None:
         if call.command.aborts_requests:
@@ -166,7 +170,7 @@ class Cluster:
         faults, delay, deadline = 0, _FIRST_DELAY_SECONDS, self._loop.time() + _LONGEST_OUTAGE_SECONDS
         while True:
             try:
-                await Restart(replica, self._host, self._info, self._calls).run()
+                await Restart(replica, self._host, self._info, self._calls, self._tokenizer).run()
                 break
             except RestartFailed as failure:
                 replica.outage, is_fault = failure.death.cause, failure.death.kind != "outside"

@@ -35,9 +35,8 @@ def plan_replicas(config: EngineConfig) -> list[tuple[EngineConfig, Placement]]:
         prefill = replace(config, disaggregation_mode="prefill", disaggregation_bootstrap_port=0, dp_size=1)
         configs = [*[replace(config, disaggregation_mode="decode")] * config.dp_size, prefill]
     count = len(configs)
-    memory_share = 1.0 if config.device == "cuda" else 1 / count  # each has a GPU to itself
     return [
-        (own, Placement(replica=replica, replicas_here=count, memory_share=memory_share))
+        (own, Placement(replica=replica, replicas_here=count, memory_share=1 / count))
         for replica, own in enumerate(configs)
     ]
 

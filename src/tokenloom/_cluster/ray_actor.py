@@ -30,7 +30,7 @@ class WorkerActor:
         config = msgspec.json.decode(config_json, type=EngineConfig)
         secret = config.cluster_secret or os.environ[SECRET_VARIABLE]
         placement = msgspec.json.decode(placement_json, type=Placement)
-        if config.device == "cpu" and not placement.is_restart:
+        if config.device != "cuda" and not placement.is_restart:
             placement = replace(placement, memory_share=_share_of_node())
 
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()

@@ -42,15 +42,18 @@ class RayHost:
         except StartupError:
             self.close()
             raise
+        self._gpus = _gpus_for_each(config, replica_count)
         self._actors = ray.remote(WorkerActor).options(
             num_cpus=self._cpus,
-            num_gpus=config.tp_size if config.device == "cuda" else 0,
+            num_gpus=self._gpus,
             scheduling_strategy="SPREAD",
             max_concurrency=2,
         )
 
     def start(self, config: EngineConfig, placement: Placement) -> "RayWorker":
         placement = replace(placement, replicas_here=1, memory_share=1.0, most_threads=self._cpus)
+        if config.device == "auto" and not self._gpus:  # or it might take a GPU that Ray has not given it
+            config = replace(config, device="cpu", mem_fraction_static=None, cuda_graph_max_bs_decode=None)
         return RayWorker(self._actors, config, placement)
 
     def close(self) -> None:
@@ -164,3 +167,11 @@ def _cpus_for_each(config: EngineConfig, replica_count: int) -> int:
     raise StartupError(
         f"The Ray cluster has {sum(nodes)} CPUs, which is too few for {replica_count} replicas."
     )
+
+
+def _gpus_for_each(config: EngineConfig, replica_count: int) -> int:
+    """With `--device auto`, every replica has GPUs or none has, since they must compute the same bits."""
+    if config.device == "auto":
+        nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+        return config.tp_size if sum(node // config.tp_size for node in nodes) >= replica_count else 0
+    return config.tp_size if config.device == "cuda" else 0

@@ -4,6 +4,7 @@ import asyncio
 
 from msgspec.structs import replace
 
+from tokenloom._checkpoints.folder import KeptFiles
 from tokenloom._cluster.broadcast import Broadcast
 from tokenloom._cluster.link import Link, encode
 from tokenloom._cluster.replica import Replica
@@ -25,7 +26,8 @@ class RestartFailed(Exception):
 
 
 class Restart:
-    def __init__(self, replica: Replica, host: Host, info: Ready, calls: Broadcast) -> None:
+    def __init__(self, replica: Replica, host: Host, info: Ready, calls: Broadcast, tokenizer: KeptFiles) -> None:
+        self._tokenizer = tokenizer
         self._replica = replica
         self._host = host
         self._info = info
@@ -73,8 +75,9 @@ class Restart:
         )
         if (port := info.bootstrap_port) and not config.disaggregation_bootstrap_port:
             config = replace(config, disaggregation_bootstrap_port=port)  # the router has been told this one
+        files = await asyncio.to_thread(self._tokenizer.contents)
         placement = replace(
-            replica.placement, memory_share=1.0, is_restart=True, image_tiling=info.image_tiling
+            replica.placement, memory_share=1.0, is_restart=True, image_tiling=info.image_tiling, tokenizer_files=files
         )
         replica.worker = self._host.start(config, placement)
         if replica.worker.started is not None:

@@ -26,8 +26,9 @@ LIVE_SETTINGS = (
 
 class WeightsInfo(msgspec.Struct):
     version: str
-    identity: str  # changes with any file that the weights are read from
+    identity: str  # a hash of their content and their config
     retracted: int = 0  # the number of requests that the command interrupted
+    has_tower: bool = True
 
 
 class Load(msgspec.Struct, kw_only=True):
@@ -159,6 +160,20 @@ class PrepareWeights(Command, frozen=True):
     delays_steps = True
     # A restarted worker reads weights no faster than the others, so it could never overtake a run of updates.
     waits_for_restarts = True
+
+
+class CheckTensors(Command, frozen=True):
+    """Checks tensors that a later `PrepareWeights` will bring, and loads nothing."""
+
+    files: dict[str, str]  # by the tensor's name
+
+    delays_steps = True
+
+
+class GetTensorDigests(Command, frozen=True):
+    """Is answered with a digest of each tensor in use, by name."""
+
+    answer_type = dict[str, str]
 
 
 class CommitWeights(Command, frozen=True):

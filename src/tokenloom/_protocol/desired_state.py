@@ -33,6 +33,7 @@ class DesiredState(msgspec.Struct, frozen=True, kw_only=True):
     source: PrepareWeights  # the files of the weights that serve
     weight_version: str
     weights_identity: str
+    has_tower: bool = True  # false once weights without one have come
     prepared: PrepareWeights | None = None  # weights that are loaded but not yet committed
     adapters: Mapping[str, LoadAdapter] = {}  # by digest
     paused: PauseMode | None = None
@@ -110,4 +111,4 @@ class DesiredState(msgspec.Struct, frozen=True, kw_only=True):
         if answer is None:
             return self
         info = msgspec.convert(answer, WeightsInfo)
-        return replace(self, weight_version=info.version, weights_identity=info.identity)
+        return replace(self, weight_version=info.version, weights_identity=info.identity, has_tower=info.has_tower)

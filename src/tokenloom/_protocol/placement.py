@@ -18,3 +18,4 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     busy_slot: int = 0  # this worker's byte in it
     is_restart: bool = False
     image_tiling: ImageFormat | None = None  # of the worker that this one replaces
+    tokenizer_files: dict[str, bytes] = {}  # for a restart: by name, as they were when the server started

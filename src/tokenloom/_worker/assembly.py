@@ -1,9 +1,10 @@
 """Loads the model, and joins the parts of a worker around it."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom._backends.registry import settle_device
@@ -18,8 +19,10 @@ from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._executor.sampling.logit_processors import LogitProcessor, load_processors
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.placement import Placement
-from tokenloom._protocol.worker import Loading, Ready
+from tokenloom._protocol.pooling import Pooling
+from tokenloom._protocol.worker import Loading, Ready, Sampling, Submit
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
 from tokenloom._worker.adapters import Adapters
@@ -39,6 +42,7 @@ class Parts(NamedTuple):
     """Only the stepper's executor keeps the model, or it could not be freed."""
 
     stepper: Stepper
+    weights: Weights
     commands: Commands
     ready: Ready
     before_exit: Callable[[], None] | None  # safe in any thread, and in a signal handler
@@ -58,7 +62,7 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
         config,
         lambda done, total: link.send(Loading(done, total)),
         revision,
-        memory_share=placement.memory_share,
+        memory_share=1.0 if config.device == "cuda" else placement.memory_share,  # a GPU is not shared
         opener=leader.opener(revision) if leader else None,
         image_tiling=placement.image_tiling,
     )
@@ -66,7 +70,7 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
 
     adapters = Adapters(config.max_lora_rank)
     build_executor = partial(_build_executor, processors, adapters)
-    stepper = _build_stepper(config, settings, model, build_executor(model, drafter), link)
+    stepper = _build_stepper(config, placement, settings, model, build_executor(model, drafter), link)
     weights = Weights(config, revision, model, stepper, build_executor, leader, placement.image_tiling)
     commands, control = Commands(), Control(config, placement.replica, stepper, weights, adapters)
     control.register(commands)
@@ -76,12 +80,12 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
     if has_transfers:
         from tokenloom._worker.pages.transfers import PageTransfers
 
-        transfers = PageTransfers(config, placement.replica, model, stepper, weights, link.wake)
+        transfers = PageTransfers(config, placement, model, stepper, weights, link.wake)
         transfers.register(commands, control)
         ready.bootstrap_port = transfers.port
         if config.hicache_storage_dir is not None:
             before_exit = transfers.finish
-    return Parts(stepper, commands, ready, before_exit)
+    return Parts(stepper, weights, commands, ready, before_exit)
 
 
 def _start_leader(config: EngineConfig) -> "ShardLeader | None":
@@ -104,19 +108,43 @@ def _build_executor(
 
 
 def _build_stepper(
-    config: EngineConfig, settings: Settings, model: LoadedModel, executor: Executor, link: Link
+    config: EngineConfig, placement: Placement, settings: Settings, model: LoadedModel, executor: Executor, link: Link
 ) -> Stepper:
     if model.pooler and not model.pooler.is_causal:
         settings = settings.for_encoder()
-    compiler = GrammarCompiler(_tokenizer_folder(config), model.vocab_size, model.eos_token_ids)
+    if config.device == "cuda":
+        _run_first_step(Scheduler(settings, model.page_count, model.groups), executor, bool(model.pooler))
+    with _tokenizer_folder(config, placement) as folder:
+        compiler = GrammarCompiler(folder, model.vocab_size, model.eos_token_ids)
     kind = OverlappingStepper if may_overlap(config) else Stepper
     return kind(Scheduler(settings, model.page_count, model.groups), executor, compiler, link.wake)
 
 
-def _tokenizer_folder(config: EngineConfig) -> str:
-    """A worker that restarts after updates may find the first checkpoint gone."""
-    named = config.tokenizer_path
-    return named if named and os.path.exists(named) else config.model_path
+def _run_first_step(scheduler: Scheduler, executor: Executor, pools: bool) -> None:
+    """Launches kernels and takes the pool's memory, so that a fault is the start's and not a request's."""
+    pooling = Pooling(0, 1) if pools else None
+    probe = Submit(id=0, prompt=[0], max_new_tokens=0 if pools else 1, sampling=Sampling(seed=0), pooling=pooling)
+    scheduler.add(probe, monotonic())
+    executor.add(probe, None)
+    try:
+        executor.run(scheduler.plan(monotonic()), scheduler)
+    except Exception as error:
+        raise StartupError(f"The first step on the GPU failed with {type(error).__name__}: {error}.") from error
+    executor.flush()
+
+
+@contextmanager
+def _tokenizer_folder(config: EngineConfig, placement: Placement) -> Iterator[str]:
+    """A worker that restarts is handed the files, since their folder may have gone or changed."""
+    if not placement.tokenizer_files:
+        yield config.tokenizer_path or config.model_path
+        return
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(prefix="tokenloom-tokenizer-") as folder:
+        for name, content in placement.tokenizer_files.items():
+            Path(folder, name).write_bytes(content)
+        yield folder
 
 
 def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, processors: list[str]) -> Ready:
@@ -134,7 +162,7 @@ def _describe(config: EngineConfig, model: LoadedModel, revision: Revision, proc
         isa=model.isa,
         numerics=model.numerics,
         weights_identity=revision.identity(),
-        text_identity=revision.identities()[-1],
+        file_stamps=revision.stored_names,
         logit_processors=processors,
         takes_embeds=model.takes_embeds,
         pooler=model.pooler.info if model.pooler else None,

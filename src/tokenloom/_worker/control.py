@@ -10,12 +10,14 @@ from tokenloom._backends.runner import QueueingRunner
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import (
     AwaitDrain,
+    CheckTensors,
     CommitWeights,
     Configure,
     Continue,
     DiscardWeights,
     FlushCache,
     GetLoad,
+    GetTensorDigests,
     Load,
     MemoryPart,
     Pause,
@@ -61,6 +63,8 @@ class Control:
         commands.on(PrepareWeights, self._prepare)
         commands.on(CommitWeights, self._weights.commit)
         commands.on(DiscardWeights, self._weights.discard)
+        commands.on(CheckTensors, self._weights.check_tensors)
+        commands.on(GetTensorDigests, self._weights.tensor_digests)
 
     def _pause(self, command: Pause) -> None:
         if command.mode == "abort":
@@ -99,17 +103,23 @@ class Control:
                 if not command.parts:
                     raise
         elif "kv_cache" in command.parts:
-            stepper.scheduler.retract_all()
-            stepper.scheduler.flush(despite_waiting=True)
-            stepper.executor.release_kv()
+            self._release_kv()
         weights.return_memory()
         self._released = command.parts
         self._set_gates()
         return weights.info()
 
+    def _release_kv(self) -> None:
+        self._stepper.scheduler.retract_all()
+        self._stepper.scheduler.flush(despite_waiting=True)
+        self._stepper.executor.release_kv()
+
     def _prepare(self, command: PrepareWeights) -> str:
-        if self._config.device == "cuda" and not self._released:
-            cast(QueueingRunner, self._stepper.executor.runner).take_kv()  # steps may run before the commit
+        if self._config.device == "cuda" and self._weights.is_loaded:
+            if self._released or self._paused not in (None, "wait"):
+                self._release_kv()  # which makes room, and no KV would outlive the commit
+            else:
+                cast(QueueingRunner, self._stepper.executor.runner).take_kv()  # steps may run meanwhile
         return self._weights.prepare(command)
 
     def _flush(self, command: FlushCache) -> None:

@@ -12,7 +12,7 @@ from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.executor import Executor
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.control import CommitWeights, DiscardWeights, PrepareWeights, WeightsInfo
+from tokenloom._protocol.control import CheckTensors, CommitWeights, DiscardWeights, GetTensorDigests, PrepareWeights, WeightsInfo
 from tokenloom._protocol.errors import StartupError, TokenloomError
 from tokenloom._protocol.images import ImageFormat
 from tokenloom._worker.memory import return_memory
@@ -70,20 +70,22 @@ class Weights:
         self.info()
 
     @property
-    def identity(self) -> str:
-        return self._revision.identity()
-
-    @property
-    def identities(self) -> list[str]:
-        return self._revision.identities()
+    def stored_names(self) -> list[str]:
+        return self._revision.stored_names
 
     def info(self, retracted: int = 0) -> WeightsInfo:
         """Names the weights that serve, and gives that version to the stepper for its outputs."""
-        version, identity = self._name.version, self._revision.identity()
-        if identity != self._name.identity:
-            version += f"+{identity[:8]}"
+        version, self.identity = self._name.version, self._revision.identity()
+        if self.identity != self._name.identity:
+            version += f"+{self.identity[:8]}"
         self._stepper.weight_version = version
-        return WeightsInfo(version, identity, retracted)
+        return WeightsInfo(version, self.identity, retracted, self._has_tower)
+
+    def check_tensors(self, command: CheckTensors) -> None:
+        self._revision.check_tensors([Path(file) for file in command.files.values()], command.files)
+
+    def tensor_digests(self, command: GetTensorDigests) -> dict[str, str]:
+        return self._revision.tensor_digests()
 
     def prepare(self, command: PrepareWeights) -> str:
         self._prepared = None
@@ -137,7 +139,7 @@ class Weights:
 
     def _load(self, folder: Path, overlays: list[Path], changed: tuple[str, ...] | None) -> _Candidate:
         try:
-            revision = Revision(folder, overlays, self._revision.by_content)
+            revision = self._revision.successor(folder, overlays)
             config = replace(self._config, model_path=str(folder))
             opener = self._leader.opener(revision) if self._leader else None
             tiling = self._image_tiling
@@ -150,6 +152,7 @@ class Weights:
             if changed is not None and self._has_tower and not model.vision:
                 raise StartupError(f"The tensors do not fit the model. {model.image_refusal}")
             revision.check_replaces(self._revision, changed)
+            _ = revision.identity(), revision.stored_names  # now, while the files are as they were read
             return _Candidate(revision, model, load_drafter(config, model))
         except TokenloomError:
             raise

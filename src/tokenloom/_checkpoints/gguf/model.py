@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 
+from tokenloom._checkpoints.folder import file_stamp
 from tokenloom._checkpoints.gguf.header import MAX_ENTRIES, Array, Entry, Header, parse_header
 from tokenloom._protocol.errors import StartupError
 
@@ -101,11 +102,9 @@ def open_gguf(path: Path) -> GgufModel:
     stamps = []
     try:
         for part in map(Path, part_names(str(path))):
-            if not stat.S_ISREG((status := part.stat()).st_mode):
+            if not stat.S_ISREG(part.stat().st_mode):
                 raise StartupError(f"{part} is not a regular file.")
-            stamps.append(
-                (part, f"{part.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-            )
+            stamps.append((part, file_stamp(part)))
         return _open(tuple(stamps))
     except OSError as error:
         name = error.filename or path

@@ -27,7 +27,7 @@ class Adapters:
         self._config = config
         self._control = control
         self._find_folder: Callable[[str], Path] = Path
-        self._base_names = {config.served_model_name, config.model_path, "default"}
+        self._base_names = {config.served_model_name, config.model_path, "default", *config.model_aliases}
         self._base_prefixes = tuple(f"{base}:" for base in self._base_names if base)
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()

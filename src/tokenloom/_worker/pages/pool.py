@@ -40,11 +40,11 @@ class Pool:
 
     def identity(self) -> bytes:
         """Stands for all that shapes a page but its prefix. It changes with the weights."""
-        return self._identity_with(self._weights.identity)
+        return self._identity_with(self._weights.stored_names[0])
 
     def identities(self) -> list[bytes]:
         """Its own, then that of a server which leaves out the tower, and whose pages thus hold no image."""
-        return [self._identity_with(name) for name in self._weights.identities]
+        return [self._identity_with(name) for name in self._weights.stored_names]
 
     def _identity_with(self, weights: str) -> bytes:
         return blake2b(f"{weights} {self._arithmetic}".encode(), digest_size=32).digest()

@@ -7,6 +7,7 @@ from tokenloom._models.loader import LoadedModel
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.control import RefuseRooms
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.placement import Placement
 from tokenloom._protocol.worker import Finish, Submit
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._worker.commands import Commands
@@ -29,7 +30,7 @@ class PageTransfers:
     def __init__(
         self,
         config: EngineConfig,
-        replica: int,
+        placement: Placement,
         model: LoadedModel,
         stepper: Stepper,
         weights: Weights,
@@ -51,12 +52,12 @@ class PageTransfers:
         self._measured = stepper.last_chunks
         self._settled_at = 0.0
         buffer = Buffer(pool.batch_pages, wake)
-        self._prefill = PrefillSide(config, replica, pool, stepper, wake) if mode == "prefill" else None
+        self._prefill = PrefillSide(config, placement.replica, pool, stepper, wake) if mode == "prefill" else None
         self._decode = DecodeSide(config, pool, buffer) if mode == "decode" else None
         self._side = self._prefill or self._decode
         pool_pages = model.page_count // (1 + model.groups.window_pages)
         self._tier = (
-            Tier(config, pool, pool_pages, buffer, wake) if config.enable_hierarchical_cache else None
+            Tier(config, pool, pool_pages, buffer, wake, placement.is_restart) if config.enable_hierarchical_cache else None
         )
         self._storage = self._tier.storage if self._tier else None
 

@@ -15,6 +15,9 @@ from msgspec.structs import replace
 from tokenloom._frontend.control.trainer.messages import Broadcast, Join
 from tokenloom._protocol.errors import RequestError
 
+# Trainers set these, as SGLang does, and the ranks of one group must agree on them.
+_NCCL_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+
 
 class Receivers:
     """Its methods block, so they run on a thread. Any failure closes it. `close` interrupts the others."""
@@ -90,7 +93,7 @@ class Receivers:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenloom._frontend.control.trainer", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_NCCL_DEFAULTS | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 process_group=0,

@@ -4,9 +4,11 @@ docs/scheduling.md describes the format. An entry is only ever a shortcut: whate
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,10 +23,12 @@ _FIELD_BYTES = 32 + 32 + 16  # of a header, after its magic line
 _NAME = re.compile(r"[0-9a-f]{64}")
 _KEPT_SHARE = 0.9  # of the limit, after an eviction, so that the folder is not listed for every entry
 _USAGE_DIGITS = 20
+_DISK_FAULTS = (errno.EROFS, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE)
 
 
 class Disk:
-    def __init__(self, folder: Path, limit_bytes: int, page_bytes: int, state_bytes: int = 0) -> None:
+    def __init__(self, folder: Path, limit_bytes: int, page_bytes: int, state_bytes: int = 0, is_restart: bool = False) -> None:
+        """Refuses a path that cannot be meant. A folder that fails is only logged, as it may recover."""
         self._folder = folder.absolute()
         self._limit = limit_bytes
         self._kinds = (_PAGE_MAGIC, page_bytes), (_STATE_MAGIC, state_bytes)  # by `is_state`
@@ -35,7 +39,10 @@ class Disk:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             os.close(_open_private(self._folder / "kv-usage", os.O_RDWR | os.O_CREAT))
         except (OSError, ValueError) as error:
-            raise StartupError(f"hicache_storage_dir {str(folder)!r} cannot be used: {error}.") from None
+            problem = f"hicache_storage_dir {str(folder)!r} cannot be used: {error}."
+            if not (is_restart or os.path.isdir(folder) or getattr(error, "errno", None) in _DISK_FAULTS):
+                raise StartupError(problem) from None
+            print(f"{problem} The server goes on without writing there.", file=sys.stderr, flush=True)
         self._has_counted = False
 
     def has(self, identity: bytes, digest: bytes) -> bool:
