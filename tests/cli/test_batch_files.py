@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom._cli.batch.input_output import Input, Output
+from tokenloom._cli.batch.input_output import Input, Output, line_digest
 from tokenloom._cli.batch.lines import Refusal, Request, parse_line
 from tokenloom._files import read_lines
 from tokenloom._protocol.errors import RequestError, StartupError
@@ -69,8 +69,8 @@ def source(tmp_path):
 def finish(path, source, model=MODEL):
     with closing(Output(path, source)) as output:
         output.begin(model)
-        for number, line in list(source.lines())[output.done :]:
-            output.write(number, None, RequestError("Bad.") if line == "bad" else {"echo": line})
+        for number, line in output.unanswered():
+            output.write(number, line_digest(line), None, RequestError("Bad.") if line == "bad" else {"echo": line})
     assert (output.done, output.failed) == (3, 1)
     return path.read_bytes()
 

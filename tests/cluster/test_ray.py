@@ -133,7 +133,7 @@ def test_a_node_finds_its_own_copy_of_a_hub_model(model_dir):
 
 def test_machines_agree_on_weights_by_their_content(model, tmp_path):
     def identity(folder):
-        revision = Revision(folder, by_content=True)
+        revision = Revision(folder)
         revision.tensor("model.norm.weight", 128)
         return revision.identity()
 

@@ -271,7 +271,7 @@ def test_a_windowed_models_pages_are_stored_as_if_it_had_one_group(models, plain
     pages, groups = tables_of(whole.groups, 192)
     assert groups is None
     whole.runner.forward([Span(prompt[:192], 0, pages)], [])
-    facts = f"{revision.identity()} {whole.numerics} auto None 32 {whole.page_bytes}"
+    facts = f"{revision.stored_names[0]} {whole.numerics} auto None 32 {whole.page_bytes}"
     identity, digest = blake2b(facts.encode(), digest_size=32).hexdigest(), root_digest(None)
     for index, row in enumerate(whole.runner.read_pages(pages)):
         digest = next_digest(digest, prompt[32 * index : 32 * index + 32])

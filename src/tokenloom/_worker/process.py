@@ -13,12 +13,10 @@ import msgspec
 
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWorker
-from tokenloom._worker.assembly import assemble
-from tokenloom._worker.commands import Commands
+from tokenloom._worker.assembly import Parts, assemble
 from tokenloom._worker.link import Link
 from tokenloom._worker.placement import take_placement
 from tokenloom._worker.profiling.profiler import Profiler
-from tokenloom._worker.stepping.stepper import Stepper
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
 
@@ -38,7 +36,7 @@ def main(address: str) -> NoReturn:
         gc.freeze()
         gc.set_threshold(50_000)
         link.send(parts.ready)
-        serve(link, parts.stepper, parts.commands, placement.replica)
+        serve(link, parts, placement.replica)
     except StartupError as error:
         message = str(error)
     except Exception as error:
@@ -75,12 +73,13 @@ class _SubmitHeader(msgspec.Struct):
     id: int
 
 
-def serve(link: Link, stepper: Stepper, commands: Commands, replica: int) -> NoReturn:
+def serve(link: Link, parts: Parts, replica: int) -> NoReturn:
+    stepper, weights, commands = parts.stepper, parts.weights, parts.commands
     profiler = Profiler(stepper, commands, replica)
     while True:
         while (frame := link.receive()) is not None:
-            _handle(frame, link, stepper, commands)
-        _send_ended(link, stepper)  # now, since the step ahead may be a long one
+            _handle(frame, link, parts)
+        _send_ended(link, parts)  # now, since the step ahead may be a long one
         if commands.open:
             for result in commands.finished():
                 link.send(result)
@@ -88,15 +87,16 @@ def serve(link: Link, stepper: Stepper, commands: Commands, replica: int) -> NoR
             link.wait()
         else:
             # Even with no outputs, it shows progress.
-            link.send(StepOutputs(profiler.step(), stepper.weight_version))
+            link.send(StepOutputs(profiler.step(), stepper.weight_version, None, weights.identity))
 
 
-def _send_ended(link: Link, stepper: Stepper) -> None:
-    if ended := stepper.settle():
-        link.send(StepOutputs(ended, stepper.weight_version))
+def _send_ended(link: Link, parts: Parts) -> None:
+    if ended := parts.stepper.settle():
+        link.send(StepOutputs(ended, parts.stepper.weight_version, None, parts.weights.identity))
 
 
-def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> None:
+def _handle(frame: bytes, link: Link, parts: Parts) -> None:
+    stepper = parts.stepper
     try:
         message = _decode(frame)
     except (msgspec.ValidationError, RecursionError) as error:
@@ -110,7 +110,7 @@ def _handle(frame: bytes, link: Link, stepper: Stepper, commands: Commands) -> N
         stepper.abort(message.ids)
     else:
         stepper.catch_up()
-        _send_ended(link, stepper)  # under the weight version that they were made with
-        if result := commands.run(message):
-            _send_ended(link, stepper)  # whoever hears the answer has heard of the requests that it ended
+        _send_ended(link, parts)  # under the weight version that they were made with
+        if result := parts.commands.run(message):
+            _send_ended(link, parts)  # whoever hears the answer has heard of the requests that it ended
             link.send(result)

@@ -51,7 +51,7 @@ def test_dense_layers_are_part_of_the_weights_identity(tmp_path):
     folder = save_modules(tmp_path, "bert", Pooling(64, "cls"), Dense(64, 50))
 
     def identity():
-        revision = Revision(folder, by_content=True)
+        revision = Revision(folder)
         load_model(EngineConfig(model_path=str(folder), threads=1), lambda done, total: None, revision)
         return revision.identity()
 

@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-import msgspec
-
 from tokenloom._api.bodies import Body
 from tokenloom._api.service import EITHER, GET, POST, PlainText, Route, Service, admin_route
 from tokenloom._api.transport.query import Query
@@ -106,7 +104,8 @@ class StartProfileRequest(Body):
 
 
 async def start_profile(service: Service, request: StartProfileRequest) -> PlainText:
-    await service.frontend.control.start_profile(**msgspec.structs.asdict(request))
+    options = {name: getattr(request, name) for name in StartProfileRequest.__annotations__}
+    await service.frontend.control.start_profile(**options)
     return PlainText("Start profiling.\n")
 
 
@@ -120,12 +119,12 @@ ROUTES = (
     admin_route("/stop_profile", stop_profile, Body, "Finish the profile", EITHER),
     admin_route("/pause_generation", pause_generation, PauseRequest, "Make requests wait"),
     admin_route("/continue_generation", continue_generation, ContinueRequest, "End a pause"),
-    Route(("/is_paused",), GET, is_paused, Body, "Tell whether generation is paused"),
+    Route(("/is_paused",), GET, is_paused, Body, "Tell whether generation is paused", scope="loaded"),
     admin_route("/release_memory_occupation", release_memory, MemoryRequest, "Sleep", EITHER),
     admin_route("/resume_memory_occupation", resume_memory, MemoryRequest, "Wake", EITHER),
-    Route(("/is_sleeping",), GET, is_sleeping, Body, "Tell whether memory is released"),
-    Route(("/flush_cache",), EITHER, flush_cache, FlushRequest, "Empty the prefix cache"),
+    Route(("/is_sleeping",), GET, is_sleeping, Body, "Tell whether memory is released", scope="loaded"),
+    Route(("/flush_cache",), EITHER, flush_cache, FlushRequest, "Empty the prefix cache", scope="loaded"),
     Route(("/abort_request",), POST, abort_request, AbortRequest, "End one request or all"),
     Route(("/open_session",), EITHER, open_session, OpenSessionRequest, "Open a session"),
-    Route(("/close_session",), EITHER, close_session, CloseSessionRequest, "Close a session"),
+    Route(("/close_session",), EITHER, close_session, CloseSessionRequest, "Close a session", scope="loaded"),
 )

@@ -13,7 +13,6 @@ class EncodeRequest(PoolingOptions, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     dimensions: int | None = None
-    model: str | None = None  # may name an adapter
 
 
 class EncodeReply(msgspec.Struct):
@@ -45,6 +44,6 @@ async def _answer(
 
 
 ROUTES = (
-    Route(("/encode",), ("POST", "PUT"), encode, EncodeRequest, "Embed texts, natively"),
-    Route(("/classify",), ("POST", "PUT"), classify, EncodeRequest, "Get class logits"),
+    Route(("/encode",), ("POST", "PUT"), encode, EncodeRequest, "Embed texts, natively", task="embed"),
+    Route(("/classify",), ("POST", "PUT"), classify, EncodeRequest, "Get class logits", task="classify"),
 )

@@ -1,6 +1,9 @@
 """/generate."""
 
 import time
+from base64 import b64encode
+from itertools import accumulate
+from struct import pack
 from typing import Any
 
 import msgspec
@@ -24,6 +27,7 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     cached_tokens: int
     num_retractions: int
     weight_version: str
+    system_fingerprint: str
     seed: int
     dp_rank: int | None = None
     cached_tokens_details: dict[str, int] | None = None
@@ -45,6 +49,11 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     input_token_ids_logprobs: list[list[Triple] | None] | None = None
     output_token_ids_logprobs: list[list[Triple] | None] | None = None
     hidden_states: list[Any] | None = None
+    accepted_prediction_tokens: int | None = None
+    rejected_prediction_tokens: int | None = None
+    top_p_token_ids: str | None = None  # int32 in base64: the tokens that each was drawn from
+    top_p_token_offsets: str | None = None  # where each token's run of those begins, and the last one's end
+    receipt: dict[str, Any] | None = None
 
 
 class GenerateResult(msgspec.Struct, omit_defaults=True):
@@ -86,6 +95,7 @@ class _ResultWriter:
         self._started = time.perf_counter()
         self._request_of_choice: list[GenerationRequest] = []
         self._token_counts: dict[int, int] = {}
+        self._kept_tokens: dict[int, list[bytes]] = {}
 
     def leave_prompt_logprobs_to_prefill(self) -> None:
         """A router puts the prefill server's `input_token_logprobs` in front of ours, and merges no more."""
@@ -109,6 +119,7 @@ class _ResultWriter:
             cached_tokens=delta.cached_tokens,
             num_retractions=delta.retractions,
             weight_version=delta.weight_version,
+            system_fingerprint=delta.fingerprint,
             seed=delta.seed,
             dp_rank=delta.dp_rank,
         )
@@ -122,6 +133,10 @@ class _ResultWriter:
             meta.e2e_latency = time.perf_counter() - self._started
             meta.timings = delta.timings
             meta.weight_versions = delta.weight_versions
+            meta.receipt = delta.receipt
+            if counts := delta.prediction:
+                meta.accepted_prediction_tokens = counts.accepted
+                meta.rejected_prediction_tokens = counts.rejected
             if drafts := delta.drafts:
                 meta.spec_verify_ct = drafts.steps
                 meta.spec_num_correct_drafts = drafts.accepted
@@ -131,6 +146,8 @@ class _ResultWriter:
                 meta.spec_correct_drafts_histogram = drafts.histogram
         if request.logprobs is not None:
             self._write_logprobs(meta, delta, bool(request.logprobs.top), bool(request.logprobs.token_ids))
+            if request.logprobs.kept_tokens:
+                self._write_kept_tokens(meta, delta)
         if rows := delta.hidden_states:
             prompt_rows = len(delta.prompt_ids)
             if request.hidden_states == "last":
@@ -152,6 +169,15 @@ class _ResultWriter:
         if chosen:
             meta.input_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in prompt]
             meta.output_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in reply]
+
+    def _write_kept_tokens(self, meta: MetaInfo, delta: Delta) -> None:
+        """As slime reads them: all at once, with the reply's end."""
+        runs = self._kept_tokens.setdefault(delta.index, [])
+        runs += [entry.kept.ids for entry in delta.logprobs or () if entry.kept]
+        if delta.finish is not None and runs:
+            offsets = [0, *accumulate(len(run) // 4 for run in runs)]
+            meta.top_p_token_ids = b64encode(b"".join(runs)).decode()
+            meta.top_p_token_offsets = b64encode(pack(f"<{len(offsets)}i", *offsets)).decode()
 
     def _row(self, entry: TokenLogprob, alternatives: list[tuple[float, int]]) -> list[Triple] | None:
         return None if entry.logprob is None else [self._triple(*alternative) for alternative in alternatives]

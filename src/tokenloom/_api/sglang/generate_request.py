@@ -7,18 +7,19 @@ import msgspec
 
 from tokenloom._api.bodies import Paired, convert, supported_fields
 from tokenloom._api.service import check_batch_size, joined_salt
+from tokenloom._protocol import peer_spellings
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
+from tokenloom._protocol.prediction import Prediction
 from tokenloom._protocol.worker import LogprobOptions
 
 _Value = TypeVar("_Value")
 
 _UNSUPPORTED_SAMPLING: dict[str, tuple[object, ...]] = {
-    "spaces_between_special_tokens": (True, False),  # tokenizer.json tokenizers never add any
+    **peer_spellings.UNSUPPORTED,
     "stop_regex": ([],),
     "stream_interval": (1,),
-    "structural_tag": (),
 }
 
 
@@ -45,7 +46,8 @@ class GenerateRequest(Paired, kw_only=True):
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     lora_path: str | list[str | None] | None = None
-    model: str | None = None  # matters only if it names an adapter
+    return_receipt: bool = False  # these two are also among the `sampling_params`
+    prediction: Prediction | None = None
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         "audio_data": ([],),
@@ -76,7 +78,7 @@ class GenerateRequest(Paired, kw_only=True):
         params = self.sampling_params
         sampling = each(
             "sampling_params",
-            [_sampling(one) for one in params] if isinstance(params, list) else _sampling(params),
+            [*map(self._sampling, params)] if isinstance(params, list) else self._sampling(params),
         )
         if all(isinstance(token, int) for token in self.token_ids_logprob):
             watched: list[Any] = [self.token_ids_logprob] * count
@@ -94,7 +96,7 @@ class GenerateRequest(Paired, kw_only=True):
                 **{field: prompts[i]},
                 images=image_inputs(images[i]),
                 sampling=sampling[i],
-                logprobs=_logprobs(wanted[i], starts[i], tops[i], watched[i] or []),
+                logprobs=_logprobs(wanted[i], starts[i], tops[i], watched[i] or [], sampling[i]),
                 hidden_states=_hidden_states(states[i]),
                 logit_processor=processors[i],
                 rid=rids[i],
@@ -137,9 +139,10 @@ def _sampling(fields: dict[str, Any]) -> SamplingParams:
     return convert(given, SamplingParams, "sampling_params")
 
 
-def _logprobs(wanted: bool, start: int, top: int, token_ids: list[int]) -> LogprobOptions | None:
+def _logprobs(wanted: bool, start: int, top: int, token_ids: list[int], sampling: SamplingParams) -> LogprobOptions | None:
     if wanted:
-        return LogprobOptions(prompt_start=None if start == -1 else start, top=top, token_ids=token_ids)
+        kept = bool((sampling.custom_params or {}).get("return_top_p_token_ids"))  # as slime asks for them
+        return LogprobOptions(None if start == -1 else start, top, token_ids, kept_tokens=kept)
     if top or token_ids:
         name = "top_logprobs_num" if top else "token_ids_logprob"
         raise RequestError(f"{name} needs return_logprob to be true.", param=name)

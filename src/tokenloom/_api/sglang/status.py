@@ -122,9 +122,9 @@ async def set_internal_state(service: Service, request: InternalStateRequest) ->
 ROUTES = (
     Route(("/health", "/ready"), GET, health, Body, "Check that the engine is up", needs_key=False),
     Route(("/health_generate",), GET, health_generate, Body, "Generate one token", needs_key=False),
-    Route(("/v1/loads",), GET, loads, LoadsRequest, "Report each replica's load"),
-    Route(("/get_load",), GET, get_load, Body, "Report the load, for older routers"),
-    Route(("/get_internal_state",), GET, get_internal_state, Body, "List the live settings"),
+    Route(("/v1/loads",), GET, loads, LoadsRequest, "Report each replica's load", scope="loaded"),
+    Route(("/get_load",), GET, get_load, Body, "Report the load, for older routers", scope="loaded"),
+    Route(("/get_internal_state",), GET, get_internal_state, Body, "List the live settings", scope="loaded"),
     admin_route(
         "/set_internal_state",
         set_internal_state,
@@ -132,6 +132,6 @@ ROUTES = (
         "Change live settings",
         ("POST", "PUT"),
     ),
-    Route(("/model_info", "/get_model_info"), GET, model_info, Body, "Describe the model"),
-    Route(("/server_info", "/get_server_info"), GET, server_info, Body, "List the settings in force"),
+    Route(("/model_info", "/get_model_info"), GET, model_info, Body, "Describe the model", scope="loaded"),
+    Route(("/server_info", "/get_server_info"), GET, server_info, Body, "List the settings in force", scope="loaded"),
 )

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import Unsuccessful
-from tokenloom._api.service import Service, admin_route
+from tokenloom._api.service import GET, Route, Service, admin_route
 from tokenloom._api.transport.query import Upload
 from tokenloom._frontend.control.tensor_staging import split_safetensors
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
@@ -81,8 +81,11 @@ async def update_from_tensor(service: Service, request: TensorUpdateRequest) -> 
 
 def _tensors_taken(service: Service, count: int) -> Updated:
     control = service.frontend.control
-    waits = control.weights.is_collecting
-    message = "The tensors wait for /end_weight_update." if waits else "The weights are updated."
+    message = "The weights are updated."
+    if control.weights.is_collecting:
+        message = "The tensors wait for /end_weight_update."
+    elif control.weights.is_deferring:
+        message = "The tensors are loaded when generation continues."
     return Updated(True, message, control.weight_version, count)
 
 
@@ -107,6 +110,26 @@ async def update_version(service: Service, request: VersionRequest) -> Updated:
     return Updated(True, "The weights are renamed.", version, new_version=version)
 
 
+class CheckerRequest(Body):
+    action: Literal["snapshot", "reset_tensors", "compare"]
+
+
+async def check_weights(service: Service, request: CheckerRequest) -> Updated:
+    weights = service.frontend.control.weights
+    action, message = {
+        "snapshot": (weights.take_snapshot, "The snapshot is taken."),
+        "reset_tensors": (weights.expect_all, "Every tensor must be sent before the comparison."),
+        "compare": (weights.compare, "The weights equal the snapshot."),
+    }[request.action]
+    with _reporting_failure():
+        await action()
+    return Updated(True, message, weights.version)
+
+
+async def get_version(service: Service, request: Body) -> dict[str, str]:
+    return {"weight_version": service.frontend.control.weight_version}
+
+
 @contextlib.contextmanager
 def _reporting_failure() -> Iterator[None]:
     try:
@@ -121,11 +144,13 @@ class GroupRequest(Body, kw_only=True):
 
 class InitRequest(GroupRequest, kw_only=True):
     master_address: str
-    master_port: int
+    master_port: int | Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,5}\Z")]  # AReaL sends a string
     rank_offset: int
     world_size: int
     backend: str = "nccl"
     timeout: float = DEFAULT_SECONDS
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"pp_rank": (0,)}
 
 
 class UpdateRequest(GroupRequest, kw_only=True):
@@ -141,7 +166,8 @@ class UpdateRequest(GroupRequest, kw_only=True):
 
 async def init_group(service: Service, request: InitRequest) -> Updated:
     control = service.frontend.control
-    place = request.master_address, request.master_port, request.rank_offset, request.world_size
+    address = request.master_address.removeprefix("[").removesuffix("]")  # AReaL writes IPv6 as in a URL
+    place = address, int(request.master_port), request.rank_offset, request.world_size
     with _reporting_failure():
         await control.trainers.join(Join(*place, request.group_name, request.backend, request.timeout))
     return Updated(True, "The group is complete.", control.weight_version)
@@ -180,4 +206,6 @@ ROUTES = (
     ),
     admin_route("/destroy_weights_update_group", destroy_group, GroupRequest, "Leave the group"),
     admin_route("/update_weight_version", update_version, VersionRequest, "Rename the weights"),
+    admin_route("/weights_checker", check_weights, CheckerRequest, "Compare the weights with a snapshot"),
+    Route(("/get_weight_version", "/weight_version"), GET, get_version, Body, "Name the weights", scope="loaded"),
 )

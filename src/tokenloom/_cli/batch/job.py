@@ -6,7 +6,6 @@ import sys
 import time
 from collections import deque
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -14,7 +13,7 @@ import xxhash
 
 from tokenloom._api.error_replies import as_request_error
 from tokenloom._api.service import Service
-from tokenloom._cli.batch.input_output import Input, Output
+from tokenloom._cli.batch.input_output import Input, Output, line_digest
 from tokenloom._cli.batch.lines import Refusal, parse_line
 from tokenloom._cli.engine_flags import engine_settings, prepare_process
 from tokenloom._cli.terminal import ProgressBar, printable
@@ -29,6 +28,8 @@ _WINDOW_CHARACTERS = 64 << 20
 _ERRORS_SHOWN = 20
 # Refusals that are not the line's fault, and what gets past them.
 _REMEDIES = {429: "run again with a lower --parallel or a higher --max-queued-requests", 503: "run again"}
+# They came after the first release, so they count only when they are set.
+_LATER_SETTINGS = ("truncate_inputs", "preferred_sampling_params", "default_chat_template_kwargs", "tempered_logprobs")
 
 _Answer = tuple[str | int | None, object]
 
@@ -53,7 +54,10 @@ def run_job(arguments: argparse.Namespace) -> int:
 
 
 def _model_digests(frontend: Frontend, arguments: argparse.Namespace) -> list[str]:
-    """Cover what can change an answer, and not what only changes the speed. The second omits the tower."""
+    """Cover what can change an answer, and not what only changes the speed.
+
+    The first is of the weights' content. The others are of their files, as the first release made them.
+    """
     config, template = frontend.config, frontend.config.chat_template
     facts = (
         frontend.info.numerics,
@@ -70,8 +74,10 @@ def _model_digests(frontend: Frontend, arguments: argparse.Namespace) -> list[st
         getattr(arguments, "served_model_name", None),  # the config's would tell two spellings of MODEL apart
         arguments.max_tokens,
         *([config.image_max_tokens] if config.image_max_tokens else []),  # earlier digests stay
+        *([config.kv_format] if config.kv_format != "bfloat16" else []),
+        *({name: value} for name in _LATER_SETTINGS if (value := getattr(config, name))),
     )
-    identities = frontend.control.weights.identity, frontend.info.text_identity
+    identities = frontend.control.weights.identity, *frontend.info.file_stamps
     return [xxhash.xxh3_64_hexdigest(msgspec.json.encode((identity, *facts))) for identity in identities]
 
 
@@ -85,7 +91,7 @@ class _Job:
         self._parallel = parallel
         self._max_tokens = max_tokens
         self._slots = asyncio.Semaphore(parallel)
-        self._window: deque[tuple[int, int, asyncio.Task[_Answer]]] = deque()  # number, length and answer
+        self._window: deque[tuple[int, str, asyncio.Task[_Answer]]] = deque()  # number, line and answer
         self._window_characters = 0
         self._bar = ProgressBar(sys.stderr, "Answering")
         self._errors_shown = 0
@@ -94,8 +100,8 @@ class _Job:
     async def run(self) -> None:
         try:
             self._show_progress()
-            for number, line in islice(self._source.lines(), self._output.done, None):
-                self._window.append((number, len(line), asyncio.create_task(self._answer(line))))
+            for number, line in self._output.unanswered():
+                self._window.append((number, line, asyncio.create_task(self._answer(line))))
                 self._window_characters += len(line)
                 while (
                     len(self._window) >= _WINDOW_ROUNDS * self._parallel
@@ -120,14 +126,14 @@ class _Job:
                 return parsed.custom_id, as_request_error(error)
 
     async def _write_oldest(self) -> None:
-        number, length, task = self._window.popleft()
-        self._window_characters -= length
+        number, line, task = self._window.popleft()
+        self._window_characters -= len(line)
         custom_id, answer = await task
         if isinstance(answer, RequestError):
             if remedy := _REMEDIES.get(answer.status):  # written down, it would never be tried again
                 raise StartupError(f"Stopped at line {number}; {remedy} to go on from there. {answer}")
             self._show_error(number, answer)
-        self._output.write(number, custom_id, answer)
+        self._output.write(number, line_digest(line), custom_id, answer)
         self._show_progress()
 
     def _show_error(self, number: int, error: RequestError) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, get_args
 
 import msgspec
@@ -81,7 +82,8 @@ class Control:
         if mode not in get_args(PauseMode):
             raise RequestError(f"mode must be one of {', '.join(get_args(PauseMode))}.", param="mode")
         seconds = SLOW_SECONDS if timeout is None else _checked_timeout(timeout)
-        await self.call(Pause(mode))
+        async with self.weights.settled() if mode == "wait" else nullcontext():  # in which steps run
+            await self.call(Pause(mode))
         if mode == "wait":
             try:
                 async with asyncio.timeout(seconds):
@@ -99,7 +101,8 @@ class Control:
         return True
 
     async def continue_generation(self) -> None:
-        await self.call(Continue())
+        async with self.weights.settled():
+            await self.call(Continue())
 
     async def release_memory(self, tags: Iterable[str] | None = None) -> None:
         parts = _parts(tags)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenloom._frontend.receipts.receipt import VERSION, ImageDigest, Receipt, Settings, logprobs_digest
+from tokenloom._frontend.receipts.receipt import VERSION, ImageDigest, Settings, logprobs_digest
 from tokenloom._frontend.receipts.receipt import image_digest as image_digest
 from tokenloom._frontend.requests.validation import Plan
 from tokenloom._protocol.config import EngineConfig
@@ -46,9 +46,12 @@ class Receipts:
             submit.logprobs = submit.logprobs or LogprobOptions()
 
     def recorder(self, plan: Plan, sample_index: int) -> "Recorder":
-        if plan.request.sampling.return_receipt:
-            return _ReceiptRecorder(self, plan, sample_index)
-        return Recorder(self, plan.submit.adapter)
+        """Call it for a plan's samples in order, since they share what may be large in a receipt."""
+        if not plan.request.sampling.return_receipt:
+            return Recorder(self, plan.submit.adapter)
+        if sample_index == 0:
+            self._latest_settings = _settings(plan)
+        return _ReceiptRecorder(self, plan, sample_index, self._latest_settings)
 
 
 class Recorder:
@@ -70,8 +73,9 @@ class Recorder:
 
 
 class _ReceiptRecorder(Recorder):
-    def __init__(self, receipts: Receipts, plan: Plan, sample_index: int) -> None:
+    def __init__(self, receipts: Receipts, plan: Plan, sample_index: int, settings: dict[str, Any]) -> None:
         super().__init__(receipts, plan.submit.adapter)
+        self._settings = settings
         self._plan = plan
         self._sample_index = sample_index
         self._tokens: list[int] = []
@@ -87,35 +91,43 @@ class _ReceiptRecorder(Recorder):
         if self._plan.request.logprobs is None:
             delta.logprobs = None
         if delta.finish is not None and delta.finish.status is None:
-            delta.receipt = _as_json(self._receipt(delta.finish.type))
+            delta.receipt = self._receipt(delta.finish.type)
 
-    def _receipt(self, finish_reason: str) -> Receipt:
-        plan = self._plan
-        request, submit = plan.request, plan.submit
-        settings = Settings(
-            sampling=_as_json(submit.sampling, "seed", "sample_index"),
-            max_new_tokens=submit.max_new_tokens,
-            stop_token_ids=submit.stop_token_ids,
-            stop=plan.stop_strings,
-            no_stop_trim=request.sampling.no_stop_trim,
-            skip_special_tokens=request.sampling.skip_special_tokens,
-            logprobs=_as_json(submit.logprobs, "prompt_start", "top", "token_ids"),
-            reading=request.reading,
-        )
-        return Receipt(
-            version=VERSION,
-            fingerprint=self._fingerprint,
-            earlier_fingerprints=sorted(self._fingerprints - {self._fingerprint}),
-            adapter=submit.adapter,
-            prompt_ids=submit.prompt,
-            images=[ImageDigest(*image) for image in request.image_digests],
-            settings=settings,
-            seed=plan.seed,
-            sample_index=self._sample_index,
-            token_ids=self._tokens,
-            finish_reason=finish_reason,
-            logprobs_sha256=logprobs_digest(self._logprobs),
-        )
+    def _receipt(self, finish_reason: str) -> dict[str, Any]:
+        """A `Receipt` as JSON."""
+        request, submit = self._plan.request, self._plan.submit
+        optional = {
+            "earlier_fingerprints": sorted(self._fingerprints - {self._fingerprint}),
+            "adapter": submit.adapter,
+            "images": [_as_json(ImageDigest(*image)) for image in request.image_digests],
+        }
+        return {
+            "version": VERSION,
+            "fingerprint": self._fingerprint,
+            **{name: value for name, value in optional.items() if value},
+            "prompt_ids": submit.prompt,
+            "settings": self._settings,
+            "seed": self._plan.seed,
+            "sample_index": self._sample_index,
+            "token_ids": self._tokens,
+            "finish_reason": finish_reason,
+            "logprobs_sha256": logprobs_digest(self._logprobs),
+        }
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    request, submit = plan.request, plan.submit
+    settings = Settings(
+        sampling=_as_json(submit.sampling, "seed", "sample_index"),
+        max_new_tokens=submit.max_new_tokens,
+        stop_token_ids=submit.stop_token_ids,
+        stop=plan.stop_strings,
+        no_stop_trim=request.sampling.no_stop_trim,
+        skip_special_tokens=request.sampling.skip_special_tokens,
+        logprobs=_as_json(submit.logprobs, "prompt_start", "top", "token_ids"),
+        reading=request.reading,
+    )
+    return _as_json(settings)
 
 
 def _as_json(value: object, *without: str) -> dict[str, Any]:
