@@ -1,7 +1,8 @@
 """Turns `Engine`'s arguments into the frontend's requests, checking names and types as HTTP does."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypedDict, TypeVar
 
 import msgspec
@@ -10,6 +11,8 @@ from tokenloom._frontend.chat import Conversation
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
+from tokenloom._protocol.peer_spellings import respelled
+from tokenloom._protocol.response_format import ResponseFormat
 from tokenloom._protocol.spelling import suggestion
 from tokenloom._protocol.worker import LogprobOptions
 
@@ -19,6 +22,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping of `text`, `input_ids` or `input_embeds` and its own options."""
 Prompts = Prompt | Sequence[Prompt]
 Messages = Sequence[Mapping[str, Any]]
+Conversations = Messages | Sequence[Messages]
 
 
 class Options(TypedDict, total=False):
@@ -43,6 +47,7 @@ class Options(TypedDict, total=False):
     no_stop_trim: bool
     skip_special_tokens: bool
     json_schema: str | dict[str, Any] | None
+    response_format: Mapping[str, Any] | None
     regex: str | None
     ebnf: str | None
     prediction: str | Sequence[int] | Mapping[str, Any] | None
@@ -72,12 +77,16 @@ class ChatOptions(Options, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool
     separate_reasoning: bool
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    think_first: bool
 
 
 class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"}):
     """One prompt and its options, flat, so that a type error names the argument as the caller wrote it."""
 
     sampling_seed: int | None = None
+    response_format: ResponseFormat | None = None
     text: str | None = None
     input_ids: list[int] | None = None
     input_embeds: list[list[float]] | None = None
@@ -111,30 +120,53 @@ def convert(value: object, kind: type[_T]) -> _T:
         raise RequestError(f"An argument is not valid: {error}.") from None
 
 
+@contextmanager
+def naming(kind: str, index: int, count: int) -> Iterator[None]:
+    """Has a refusal say which of a call's several prompts it is about."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{kind} {index}: {error}",)
+        raise
+
+
 def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[GenerationRequest]:
-    _check_names(options, OPTION_NAMES)
+    options = _own_spelling(options, OPTION_NAMES)
     given = _plain(prompts)
     is_batch = isinstance(given, list | tuple) and not (given and isinstance(_plain(given[0]), int))
     batch = given if is_batch else [given]
-    rid = options.get("rid")
-    rids = batch_rids(rid, len(batch)) if isinstance(rid, str) else [rid] * len(batch)
     requests = []
-    for prompt, own_rid in zip(batch, rids, strict=True):
+    for index, (prompt, rid) in enumerate(zip(batch, _rids(options, len(batch)), strict=True)):
         if not isinstance(prompt, Mapping):
             prompt = {"text" if isinstance(prompt, str) else "input_ids": prompt}
-        _check_names(prompt, [*_PROMPT_KEYS, *OPTION_NAMES])
-        requests.append(_to_request({**options, "rid": own_rid, **prompt}))
+        with naming("Prompt", index, len(batch)):
+            own = _own_spelling(prompt, [*_PROMPT_KEYS, *OPTION_NAMES])
+            requests.append(_to_request({**options, "rid": rid, **own}))
     return requests
 
 
-def to_chat(messages: Messages, options: Mapping[str, Any]) -> tuple[Conversation, GenerationRequest]:
-    """The conversation, and a request that lacks only its prompt."""
-    _check_names(options, [*OPTION_NAMES, *_CHAT_KEYS])
+def to_chats(
+    messages: Conversations, options: Mapping[str, Any]
+) -> tuple[list[Conversation], list[GenerationRequest]]:
+    """The conversations, and for each a request that lacks only its prompt."""
+    options = _own_spelling(options, [*OPTION_NAMES, *_CHAT_KEYS])
     if options.get("image_data") is not None:
         raise RequestError("A chat takes images as image_url parts, not as image_data.", param="image_data")
     about_chat = {name: value for name, value in options.items() if name in _CHAT_KEYS}
     others = {name: value for name, value in options.items() if name not in _CHAT_KEYS}
-    return convert({"messages": messages, **about_chat}, Conversation), _to_request(others)
+    is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    batch = messages if is_batch else [messages]
+    conversations = []
+    for index, one in enumerate(batch):
+        with naming("Conversation", index, len(batch)):
+            conversations.append(convert({"messages": one, **about_chat}, Conversation))
+    return conversations, [_to_request({**others, "rid": rid}) for rid in _rids(options, len(batch))]
+
+
+def _rids(options: Mapping[str, Any], count: int) -> Sequence[object]:
+    rid = options.get("rid")
+    return batch_rids(rid, count) if isinstance(rid, str) else [rid] * count
 
 
 def _plain(value: Any) -> Any:
@@ -142,11 +174,17 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _check_names(given: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in given:
+def _own_spelling(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """vLLM's and llama.cpp's names become ours, and any other name is refused."""
+    fields = {name: value for name, value in given.items() if name in known}
+    for name, value in respelled({name: _plain(given[name]) for name in given if name not in known}).items():
         if name not in known:
             hint = suggestion(str(name), known, likeness=0.45) or "."
             raise RequestError(f"There is no option {name!r}{hint}", param=name)
+        if fields.get(name) is not None:
+            raise RequestError(f"{name} is also given under another server's name for it.", param=name)
+        fields[name] = None if (name, value) == ("max_new_tokens", -1) else value
+    return fields
 
 
 def _to_request(fields: dict[str, Any]) -> GenerationRequest:
@@ -160,12 +198,13 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
     given = convert(fields, _Arguments)
     logprobs = LogprobOptions(given.logprob_start_len, given.top_logprobs_num, given.token_ids_logprob or [])
     states = given.return_hidden_states
+    sampling = SamplingParams(**{name: getattr(given, name) for name in SamplingParams.__struct_fields__})
     return GenerationRequest(
         text=given.text,
         input_ids=given.input_ids,
         input_embeds=given.input_embeds,
         images=images,
-        sampling=SamplingParams(**{name: getattr(given, name) for name in SamplingParams.__struct_fields__}),
+        sampling=sampling,
         logprobs=logprobs if given.return_logprob or logprobs != LogprobOptions() else None,
         hidden_states="last" if states == "last" else "all" if states else None,
         logit_processor=given.custom_logit_processor,

@@ -5,13 +5,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Self
 
-from tokenloom._engine.arguments import Messages, Prompts, to_chat, to_requests
+import msgspec
+
+from tokenloom._engine.arguments import Conversations, Prompts, naming, to_chats, to_requests
 from tokenloom._engine.runtime import Runtime
 from tokenloom._frontend.chat import Conversation, Reply, ReplyParser, ToolCallPiece
-from tokenloom._frontend.offload import offload_if_large
 from tokenloom._frontend.replies.reply_stream import ReplyStream, raise_if_failed
+from tokenloom._protocol import worker
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
-from tokenloom._protocol.worker import DraftCounts, Timings, TokenLogprob
+from tokenloom._protocol.prediction import PredictionCounts
+from tokenloom._protocol.worker import DraftCounts, Timings
+
+
+class TokenLogprob(msgspec.Struct, array_like=True):
+    """Log-softmax of the model's raw logits: before temperature, penalties, bias and grammar.
+
+    With `tempered_logprobs`, those of a sampled reply are taken after them.
+    """
+
+    token: int
+    logprob: float | None  # None for the first prompt position reported
+    top: list[tuple[float, int]] = []
+    chosen: list[tuple[float, int]] = []  # for `token_ids_logprob`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -42,6 +57,17 @@ class Completion:
     hidden_states: list[list[float]] | None = field(repr=False)
     timings: Timings | None = field(repr=False, compare=False)
     drafts: DraftCounts | None = field(repr=False, compare=False)
+    prediction: PredictionCounts | None = field(default=None, repr=False, compare=False)
+    system_fingerprint: str = field(default="", repr=False, compare=False)
+    """Models with the same fingerprint give the same logits for the same tokens."""
+    receipt: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """With `return_receipt`, the JSON from which `Engine.audit` checks the reply."""
+
+
+def _unpacked(entries: list[worker.TokenLogprob] | None) -> list[TokenLogprob] | None:
+    if entries is None:
+        return None
+    return [TokenLogprob(entry.token, entry.logprob, entry.top, entry.chosen) for entry in entries]
 
 
 def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
@@ -65,30 +91,33 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         weight_versions=delta.weight_versions,
         dp_rank=delta.dp_rank,
         prompt_ids=delta.prompt_ids,
-        logprobs=delta.logprobs,
-        prompt_logprobs=delta.prompt_logprobs,
-        hidden_states=delta.hidden_states,
+        logprobs=_unpacked(delta.logprobs),
+        prompt_logprobs=_unpacked(delta.prompt_logprobs),
+        hidden_states=None if delta.hidden_states is None else [list(row) for row in delta.hidden_states],
         timings=delta.timings,
         drafts=delta.drafts,
+        prediction=delta.prediction,
+        system_fingerprint=delta.fingerprint,
+        receipt=delta.receipt,
     )
 
 
 class Call:
     def __init__(
-        self, runtime: Runtime, requests: list[GenerationRequest], conversation: Conversation | None
+        self, runtime: Runtime, requests: list[GenerationRequest], conversations: list[Conversation] | None
     ) -> None:
         self._runtime = runtime
         self._requests = requests
-        self._conversation = conversation
+        self._conversations = conversations
 
     @classmethod
     def for_prompts(cls, runtime: Runtime, prompts: Prompts, options: Mapping[str, Any]) -> Self:
         return cls(runtime, to_requests(prompts, options), None)
 
     @classmethod
-    def for_chat(cls, runtime: Runtime, messages: Messages, options: Mapping[str, Any]) -> Self:
-        conversation, request = to_chat(messages, options)
-        return cls(runtime, [request], conversation)
+    def for_chat(cls, runtime: Runtime, messages: Conversations, options: Mapping[str, Any]) -> Self:
+        conversations, requests = to_chats(messages, options)
+        return cls(runtime, requests, conversations)
 
     async def results(self) -> list[Completion]:
         reply_stream, parsers = await self._start()
@@ -103,10 +132,13 @@ class Call:
             reply_stream.close()
 
     async def _start(self) -> tuple[ReplyStream, list[ReplyParser | None]]:
-        if self._conversation is None:
-            reply_stream = await self._runtime.frontend.generate(self._requests)
+        generate = partial(self._runtime.frontend.generate, unlimited=True)
+        if self._conversations is None:
+            reply_stream = await generate(self._requests)
             return reply_stream, [None] * reply_stream.reply_count
-        prepare = partial(self._runtime.chat.prepare, self._conversation, self._requests[0])
-        prepared = await offload_if_large(self._conversation, prepare)
-        reply_stream = await self._runtime.frontend.generate([prepared.request])
-        return reply_stream, [prepared.new_parser() for _ in range(reply_stream.reply_count)]
+        chat, chats = self._runtime.chat, []
+        for index, pair in enumerate(zip(self._conversations, self._requests, strict=True)):
+            with naming("Conversation", index, len(self._requests)):
+                chats.append(await chat.offload(partial(chat.prepare, *pair)))
+        reply_stream = await generate([each.request for each in chats])
+        return reply_stream, [each.new_parser() for each in chats for _ in range(each.request.sampling.n)]

@@ -2,13 +2,13 @@
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tokenloom._engine import arrays
-from tokenloom._engine.arguments import ChatOptions, Messages, Options, Prompts, convert
+from tokenloom._engine.arguments import ChatOptions, Conversations, Options, Prompts, convert
 from tokenloom._engine.arrays import InputOptions, ScoreOptions, Text, Texts
 from tokenloom._engine.completion import Call, Completion
 from tokenloom._engine.runtime import Runtime
@@ -19,6 +19,9 @@ from tokenloom._frontend.control.trainer.messages import Join
 from tokenloom._frontend.monitor import info
 from tokenloom._hub import resolve_model
 from tokenloom._protocol.control import PauseMode
+
+if TYPE_CHECKING:
+    from tokenloom._frontend.receipts.auditing import Verdict
 
 
 class Engine:
@@ -65,28 +68,39 @@ class Engine:
             async for piece in pieces:
                 yield piece
 
-    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[Completion]:
-        """`n` replies to a conversation. Messages and tools have the shapes of OpenAI's API."""
+    def chat(self, messages: Conversations, **options: Unpack[ChatOptions]) -> list[Completion]:
+        """`n` replies to a conversation, or to each of a list. Messages and tools have OpenAI's shapes."""
         return self._runtime.run(Call.for_chat(self._runtime, messages, options).results)
 
-    async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[Completion]:
+    async def achat(self, messages: Conversations, **options: Unpack[ChatOptions]) -> list[Completion]:
         """`chat` for an event loop."""
         return await self._runtime.run_async(Call.for_chat(self._runtime, messages, options).results)
 
     def stream_chat(
-        self, messages: Messages, **options: Unpack[ChatOptions]
+        self, messages: Conversations, **options: Unpack[ChatOptions]
     ) -> Generator[Completion, None, None]:
         """The pieces of `chat`'s replies as they come."""
         yield from self._runtime.iterate(Call.for_chat(self._runtime, messages, options).stream)
 
     async def astream_chat(
-        self, messages: Messages, **options: Unpack[ChatOptions]
+        self, messages: Conversations, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Completion, None]:
         """`stream_chat` for an event loop."""
         call = Call.for_chat(self._runtime, messages, options)
         async with aclosing(self._runtime.iterate_async(call.stream)) as pieces:
             async for piece in pieces:
                 yield piece
+
+    def audit(self, replies: Any, *, images: Iterable[Any] = ()) -> list["Verdict"]:
+        """Checks replies against their receipts, and gives a verdict for each.
+
+        `replies` are `Completion`s, the server's answers, lines of a batch's output or bare receipts.
+        `images` are those of their prompts, as paths, data: URLs, bytes or Pillow images.
+        """
+        return self._runtime.run(self._audit(replies, images))
+
+    async def aaudit(self, replies: Any, *, images: Iterable[Any] = ()) -> list["Verdict"]:
+        return await self._runtime.run_async(self._audit(replies, images))
 
     def embed(
         self, texts: Texts, *, dimensions: int | None = None, **options: Unpack[InputOptions]
@@ -284,6 +298,11 @@ class Engine:
     def set_internal_state(self, **settings: Any) -> None:
         """Changes the scheduler's settings while it runs: all that are given, or none."""
         self._runtime.run(partial(self._control.set_settings, settings))
+
+    def _audit(self, replies: Any, images: Iterable[Any]) -> Callable[[], Awaitable[list["Verdict"]]]:
+        from tokenloom._engine.audit import audit  # seldom needed, so no start waits for it
+
+        return audit(self._runtime, replies, images)
 
     @property
     def _control(self) -> Control:

@@ -21,6 +21,7 @@ _UNSUPPORTED_SAMPLING: dict[str, tuple[object, ...]] = {
     "stop_regex": ([],),
     "stream_interval": (1,),
 }
+_OPENAI_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 
 
 class GenerateRequest(Paired, kw_only=True):
@@ -131,12 +132,16 @@ class GenerateRequest(Paired, kw_only=True):
                 return "input_embeds", [convert(self.input_embeds, list[list[float]], "input_embeds")], False
         raise RequestError("Give exactly one of text, input_ids and input_embeds.", param="text")
 
-
-def _sampling(fields: dict[str, Any]) -> SamplingParams:
-    given = supported_fields(fields, _UNSUPPORTED_SAMPLING)
-    if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
-        given["max_new_tokens"] = fields["max_new_tokens"]
-    return convert(given, SamplingParams, "sampling_params")
+    def _sampling(self, fields: dict[str, Any]) -> SamplingParams:
+        fields = peer_spellings.respelled(fields, _OPENAI_NAMES)
+        given = supported_fields(fields, _UNSUPPORTED_SAMPLING, peer_spellings.IGNORED)
+        if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
+            given["max_new_tokens"] = None if fields["max_new_tokens"] == -1 else fields["max_new_tokens"]
+        response_format = given.pop("response_format", None)
+        params = convert(given, SamplingParams, "sampling_params")
+        params.return_receipt |= self.return_receipt
+        params.prediction = params.prediction or self.prediction
+        return params
 
 
 def _logprobs(wanted: bool, start: int, top: int, token_ids: list[int], sampling: SamplingParams) -> LogprobOptions | None:
