@@ -81,4 +81,4 @@ async def test_hidden_states_end_at_the_stop_string(tokenizer, wanted, rows):
     generation = await worker.frontend.generate([request(stop="b", hidden_states=wanted)])
     worker.say(tokenizer.encode("a b c"), hidden_states=struct.pack("<6f", *range(6)))
     worker.say(tokenizer.encode(" d"), Finish("length"), hidden_states=struct.pack("<2f", 6, 7))
-    assert (await generation.results())[0].hidden_states == rows
+    assert list(map(list, (await generation.results())[0].hidden_states)) == rows

@@ -173,7 +173,7 @@ class Revision(Checkpoint):
         stamps = [self._stamp(without) for without in parts]
         if not self.by_content:
             return stamps
-        key = " ".join([_DIGESTS_VERSION, "kv", self.identity(), *sorted(self._used), "|", *sorted(self._optional)])
+        key = " ".join([_DIGESTS_VERSION, self._settings, self.identity(), *sorted(self._used), "|", *sorted(self._optional)])
         return remembered("digest", key, self._hash_in_use, _MAX_REMEMBERED).decode().split()[: len(parts)]
 
     def _hash_in_use(self) -> bytes:

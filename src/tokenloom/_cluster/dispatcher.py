@@ -37,7 +37,7 @@ class PrefillReplica:
         for_prefill, for_decode = pair(submit, port)
         if for_prefill is not None:
             self.running.add(submit.id)
-            self.replica.send(encode(for_prefill))
+            self.replica.send(encode(self.replica.without_repeats(for_prefill)))
             self.replica.watchdog.expect()
         return for_decode
 
@@ -191,7 +191,7 @@ class Dispatcher:
             messages = [self._prefill.start(submit)]
         replica.add(sequence)
         for message in messages:
-            replica.send(encode(message))
+            replica.send(encode(replica.without_repeats(message) if isinstance(message, Submit) else message))
         replica.watchdog.expect()
 
     def _end(self, sequence: TrackedSequence, finish: Finish) -> None:

@@ -8,6 +8,7 @@ import zmq
 
 from tokenloom._cluster.worker import Death, Worker
 from tokenloom._protocol.errors import StartupError
+from tokenloom._protocol.repeats import Repeats
 from tokenloom._protocol.worker import Failed, FromWorker, ToWorker
 
 # These are plain integers because every step uses them, and arithmetic on zmq's enums takes microseconds.
@@ -22,6 +23,7 @@ encode: Callable[[ToWorker], bytes] = msgspec.msgpack.Encoder().encode
 class Link:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
+        self.repeats = Repeats()
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.SNDHWM, 0)

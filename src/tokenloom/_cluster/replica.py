@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # replicas are made before their workers load
     from tokenloom._cluster.worker import Worker
     from tokenloom._protocol.config import EngineConfig
     from tokenloom._protocol.placement import Placement
-    from tokenloom._protocol.worker import Ready
+    from tokenloom._protocol.worker import Ready, Submit
     from tokenloom._watchdog import Watchdog
 
 
@@ -37,6 +37,10 @@ class Replica:
     def send(self, frame: bytes) -> None:
         if self.link is not None:
             self.link.send(frame)
+
+    def without_repeats(self, submit: Submit) -> Submit:
+        """The result must be the next `Submit` that is sent."""
+        return submit if self.link is None else self.link.repeats.leave_out(submit)
 
     def add(self, sequence: TrackedSequence) -> None:
         sequence.replica = self.index

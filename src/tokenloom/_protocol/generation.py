@@ -1,5 +1,6 @@
 """What every API hands to the frontend, and what it gets back."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -101,7 +102,7 @@ class Delta(msgspec.Struct, kw_only=True):
     tokens: list[int] = []
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first delta
-    hidden_states: list[list[float]] | None = None  # rows: the prompt's first, then one a step
+    hidden_states: list[Sequence[float]] | None = None  # rows: the prompt's first, then one a step
     embedding: bytes | None = None  # little-endian float32, with `finish`
     finish: Finish | None = None
     timings: Timings | None = None

@@ -32,7 +32,7 @@ class Repeats:
     def fill_in(self, submit: Submit) -> None:
         if (repeat := submit.repeat) is not None:
             if (last := self._last) is None or last.id != repeat.of:  # that one could not be decoded
-                raise RequestError("The request is not valid: an earlier reply of it was refused.")
+                raise RequestError("an earlier reply of it was refused")
             for name in repeat.fields:
                 target, source = (submit, last) if name in _OF_SUBMIT else (submit.sampling, last.sampling)
                 setattr(target, name, getattr(source, name))

@@ -7,11 +7,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from time import monotonic
 from typing import NoReturn
 
 import msgspec
 
 from tokenloom._protocol.errors import RequestError, StartupError
+from tokenloom._protocol.repeats import Repeats
 from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWorker
 from tokenloom._worker.assembly import Parts, assemble
 from tokenloom._worker.link import Link
@@ -19,6 +21,7 @@ from tokenloom._worker.placement import take_placement
 from tokenloom._worker.profiling.profiler import Profiler
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
+_INTAKE_SECONDS = 0.1  # between two steps, which the running streams wait for
 
 
 def main(address: str) -> NoReturn:
@@ -76,9 +79,14 @@ class _SubmitHeader(msgspec.Struct):
 def serve(link: Link, parts: Parts, replica: int) -> NoReturn:
     stepper, weights, commands = parts.stepper, parts.weights, parts.commands
     profiler = Profiler(stepper, commands, replica)
+    repeats = Repeats()
     while True:
+        deadline = None
         while (frame := link.receive()) is not None:
-            _handle(frame, link, parts)
+            deadline = deadline or monotonic() + _INTAKE_SECONDS
+            _handle(frame, repeats, link, parts)
+            if monotonic() > deadline and stepper.has_work:
+                break
         _send_ended(link, parts)  # now, since the step ahead may be a long one
         if commands.open:
             for result in commands.finished():
@@ -95,11 +103,13 @@ def _send_ended(link: Link, parts: Parts) -> None:
         link.send(StepOutputs(ended, parts.stepper.weight_version, None, parts.weights.identity))
 
 
-def _handle(frame: bytes, link: Link, parts: Parts) -> None:
+def _handle(frame: bytes, repeats: Repeats, link: Link, parts: Parts) -> None:
     stepper = parts.stepper
     try:
         message = _decode(frame)
-    except (msgspec.ValidationError, RecursionError) as error:
+        if isinstance(message, Submit):
+            repeats.fill_in(message)
+    except (msgspec.ValidationError, RecursionError, RequestError) as error:
         # Only a `Submit` carries a caller's values, such as `custom_params`, whose types may be wrong.
         header = msgspec.msgpack.decode(frame, type=_SubmitHeader)
         stepper.refuse(header.id, RequestError(f"The request is not valid: {error}."))

@@ -5,7 +5,9 @@ import msgspec
 from tokenloom._api.pooling_options import InputInfo, PoolingOptions, split_batch
 from tokenloom._api.service import Route, Service
 from tokenloom._frontend.pooling.vectors import floats, pool
+from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.generation import Delta
 from tokenloom._protocol.pooling import Task
 
 
@@ -39,8 +41,11 @@ async def _answer(
         raise RequestError("Give exactly one of text and input_ids.", param="text")
     request.lora_path = service.frontend.adapters.choose(request.model, request.lora_path)
     results = await pool(service.frontend, request.to_call(inputs, task, request.dimensions))
-    replies = [EncodeReply(floats(result), InputInfo.of(result)) for result in results]
-    return replies if is_batch else replies[0]
+    return lazily(results, _reply, len(results[0].embedding or b"") // 4) if is_batch else _reply(results[0])
+
+
+def _reply(result: Delta) -> EncodeReply:
+    return EncodeReply(floats(result), InputInfo.of(result))
 
 
 ROUTES = (

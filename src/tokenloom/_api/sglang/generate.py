@@ -10,6 +10,8 @@ import msgspec
 
 from tokenloom._api.service import Events, Route, Service
 from tokenloom._api.sglang.generate_request import GenerateRequest
+from tokenloom._frontend.offload import offload_if_costly
+from tokenloom._frontend.replies.long_lists import as_it_is, lazily
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
@@ -67,7 +69,7 @@ class GenerateResult(msgspec.Struct, omit_defaults=True):
 async def generate(
     service: Service, request: GenerateRequest
 ) -> GenerateResult | list[GenerateResult] | Events[GenerateResult]:
-    requests, is_batch = request.split_batch()
+    requests, is_batch = await offload_if_costly(request.split_batch)
     for one in requests:
         one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
     is_list = is_batch or requests[0].sampling.n > 1
@@ -77,8 +79,10 @@ async def generate(
         writer.leave_prompt_logprobs_to_prefill()
     if request.stream:
         return _stream(service, requests, writer, is_list)
-    results = [writer.write(result) for result in await service.results(requests)]
-    return results if is_list else results[0]
+    results = await service.results(requests)
+    if not is_list:
+        return writer.write(results[0])
+    return lazily(results, writer.write, 64 + 2 * max(len(result.tokens) for result in results))
 
 
 class _ResultWriter:
@@ -145,30 +149,34 @@ class _ResultWriter:
                 meta.spec_accept_length = count / drafts.steps
                 meta.spec_correct_drafts_histogram = drafts.histogram
         if request.logprobs is not None:
-            self._write_logprobs(meta, delta, bool(request.logprobs.top), bool(request.logprobs.token_ids))
+            self._write_logprobs(meta, delta, request.logprobs.top, len(request.logprobs.token_ids))
             if request.logprobs.kept_tokens:
                 self._write_kept_tokens(meta, delta)
         if rows := delta.hidden_states:
             prompt_rows = len(delta.prompt_ids)
             if request.hidden_states == "last":
-                meta.hidden_states = rows[-1]
+                meta.hidden_states = lazily(rows[-1], as_it_is, 1)
+            elif is_first:
+                first: list[Any] = [lazily(rows[:prompt_rows], list, len(rows[0]))]
+                meta.hidden_states = first + lazily(rows[prompt_rows:], list, len(rows[0]))
             else:
-                meta.hidden_states = [rows[:prompt_rows], *rows[prompt_rows:]] if is_first else rows
-        prompt_ids = delta.prompt_ids if is_first and self._body.return_prompt_token_ids else None
+                meta.hidden_states = lazily(rows, list, len(rows[0]))
+        wants_ids = is_first and self._body.return_prompt_token_ids
+        prompt_ids = lazily(delta.prompt_ids, as_it_is, 1) if wants_ids else None
         return GenerateResult(delta.text, delta.tokens, meta, None, prompt_ids)
 
-    def _write_logprobs(self, meta: MetaInfo, delta: Delta, top: bool, chosen: bool) -> None:
+    def _write_logprobs(self, meta: MetaInfo, delta: Delta, top: int, chosen: int) -> None:
         prompt, reply = delta.prompt_logprobs or [], delta.logprobs or []
         scored = [] if self._omits_prompt_logprobs else prompt
-        meta.input_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in scored]
-        meta.output_token_logprobs = [self._triple(entry.logprob, entry.token) for entry in reply]
+        meta.input_token_logprobs = lazily(scored, self._own, 3)
+        meta.output_token_logprobs = lazily(reply, self._own, 3)
         meta.output_token_logprobs_length = meta.completion_tokens
         if top:
-            meta.input_top_logprobs = [self._row(entry, entry.top) for entry in prompt]
-            meta.output_top_logprobs = [self._row(entry, entry.top) for entry in reply]
+            meta.input_top_logprobs = lazily(prompt, self._top, 3 * top)
+            meta.output_top_logprobs = lazily(reply, self._top, 3 * top)
         if chosen:
-            meta.input_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in prompt]
-            meta.output_token_ids_logprobs = [self._row(entry, entry.chosen) for entry in reply]
+            meta.input_token_ids_logprobs = lazily(prompt, self._chosen, 3 * chosen)
+            meta.output_token_ids_logprobs = lazily(reply, self._chosen, 3 * chosen)
 
     def _write_kept_tokens(self, meta: MetaInfo, delta: Delta) -> None:
         """As slime reads them: all at once, with the reply's end."""
@@ -178,6 +186,15 @@ class _ResultWriter:
             offsets = [0, *accumulate(len(run) // 4 for run in runs)]
             meta.top_p_token_ids = b64encode(b"".join(runs)).decode()
             meta.top_p_token_offsets = b64encode(pack(f"<{len(offsets)}i", *offsets)).decode()
+
+    def _own(self, entry: TokenLogprob) -> Triple:
+        return self._triple(entry.logprob, entry.token)
+
+    def _top(self, entry: TokenLogprob) -> list[Triple] | None:
+        return self._row(entry, entry.top)
+
+    def _chosen(self, entry: TokenLogprob) -> list[Triple] | None:
+        return self._row(entry, entry.chosen)
 
     def _row(self, entry: TokenLogprob, alternatives: list[tuple[float, int]]) -> list[Triple] | None:
         return None if entry.logprob is None else [self._triple(*alternative) for alternative in alternatives]

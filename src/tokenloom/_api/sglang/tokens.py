@@ -1,7 +1,6 @@
 """/tokenize and /detokenize."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,7 +10,8 @@ from tokenloom._api.openai.models import check_model
 from tokenloom._api.service import POST, Route, Service, check_batch_size
 from tokenloom._frontend.chat import Conversation
 from tokenloom._frontend.chat.conversation import Message, Tool
-from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.offload import offload_if_costly, offload_if_large
+from tokenloom._frontend.replies.long_lists import as_it_is, lazily
 from tokenloom._protocol.errors import RequestError
 
 
@@ -54,7 +54,7 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
             for text in texts:
                 batch.append(await frontend.encode(text, request.add_special_tokens))
                 await asyncio.sleep(0)  # a long batch must not stall the streams
-            return Tokens(batch, [len(ids) for ids in batch], context_length)
+            return Tokens([lazily(ids, as_it_is, 1) for ids in batch], [len(ids) for ids in batch], context_length)
         case None, list(messages):
             conversation = Conversation(
                 messages=messages,
@@ -63,30 +63,24 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
             )
-            prompt = await offload_if_large(conversation, lambda: service.chat.render(conversation))
+            prompt = await service.chat.offload(lambda: service.chat.render(conversation))
             ids = await frontend.encode(prompt, add_special_tokens=False)
         case _:
             raise RequestError("Give exactly one of prompt and messages.", param="prompt")
-    return Tokens(ids, len(ids), context_length)
+    return Tokens(lazily(ids, as_it_is, 1), len(ids), context_length)
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Text:
     check_model(service.frontend, request.model)
     is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
-    batch = convert(request.tokens if is_batch else [request.tokens], list[list[int]], "tokens")
+    lists = request.tokens if is_batch else [request.tokens]
+    batch = await offload_if_costly(lambda: convert(lists, list[list[int]], "tokens"))
     check_batch_size(len(batch), "tokens")
-    size = service.frontend.info.vocab_size
     texts = []
     for ids in batch:
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            wrong = min(ids) if min(ids) < 0 else max(ids)
-            raise RequestError(
-                f"Token id {wrong} is outside the vocabulary of {size} tokens.", param="tokens"
-            )
-        decode = partial(service.frontend.tokenizer.decode, ids, request.skip_special_tokens)
-        texts.append(await offload_if_large(ids, decode))
+        texts.append(await service.frontend.decode(ids, request.skip_special_tokens))
         await asyncio.sleep(0)
-    return Text(texts if is_batch else texts[0])
+    return Text(lazily(texts, as_it_is, max(map(len, batch))) if is_batch else texts[0])
 
 
 ROUTES = (

@@ -17,6 +17,7 @@ from tokenloom._frontend.receipts.saved_replies import SavedReply
 from tokenloom._frontend.replies.reply_builder import ReplyBuilder
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.requests.defaults import Defaults
+from tokenloom._frontend.requests.options import check_options
 from tokenloom._frontend.requests.validation import Plan, plan_request, prompt_too_long
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Audit, Delta, GenerationRequest, SamplingParams
@@ -125,7 +126,8 @@ class Auditor:
         )
         tokens = [token if self._is_token(token) else 0 for token in receipt.token_ids]
         logprobs = _decoded(settings.logprobs | {"top": 0, "token_ids": []}, LogprobOptions)
-        return plan_request(request, receipt.prompt_ids, info, Defaults()), Audit(tokens, sampling, logprobs)
+        options = check_options(request, info, Defaults())
+        return plan_request(request, receipt.prompt_ids, options, info), Audit(tokens, sampling, logprobs)
 
     def _replay(self, plan: Plan, picks: Sequence[TokenLogprob], finish: Finish | None) -> Delta:
         """The reply that a caller would have got, had the worker sent these tokens."""

@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokenloom._frontend.replies.detokenizer import Detokenizer
 from tokenloom._frontend.replies.stop_strings import StopStrings
@@ -119,13 +119,13 @@ class _HiddenStates:
         self._last_only = last_only
         self.last_row: list[float] | None = None  # kept back until the reply ends
 
-    def add(self, data: bytes, rows_to_cut: int) -> list[list[float]] | None:
+    def add(self, data: bytes, rows_to_cut: int) -> list[Sequence[float]] | None:
         values = array("f", data)
         if sys.byteorder == "big":
             values.byteswap()
         starts = range(0, len(values) - rows_to_cut * self._width, self._width)
         if not self._last_only:
-            return [values[start : start + self._width].tolist() for start in starts]
+            return [values[start : start + self._width] for start in starts]  # an eighth of a list's memory
         if starts:
             self.last_row = values[starts[-1] : starts[-1] + self._width].tolist()
         return None
