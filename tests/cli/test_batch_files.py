@@ -70,7 +70,9 @@ def finish(path, source, model=MODEL):
     with closing(Output(path, source)) as output:
         output.begin(model)
         for number, line in output.unanswered():
-            output.write(number, line_digest(line), None, RequestError("Bad.") if line == "bad" else {"echo": line})
+            output.write(
+                number, line_digest(line), None, RequestError("Bad.") if line == "bad" else {"echo": line}
+            )
     assert (output.done, output.failed) == (3, 1)
     return path.read_bytes()
 

@@ -132,7 +132,9 @@ class Revision(Checkpoint):
         if self._gguf:
             return self._gguf_files()
         base = self._base or self  # a state dict may add a copy of tied weights, which is left out
-        stretches = {name: self._stretch(name) for name in self._entries if name in base or name in self._used}
+        stretches = {
+            name: self._stretch(name) for name in self._entries if name in base or name in self._used
+        }
         for name, tensor in self._used.items():
             if isinstance(tensor, _Converted):
                 form = base._stretch(name).form
@@ -154,7 +156,9 @@ class Revision(Checkpoint):
     def _hash(self, stretches: dict[str, Stretch]) -> _Content:
         from tokenloom._checkpoints import content  # imports hashlib, which a later start can do without
 
-        digests = {name: self._known[each.stamp] for name, each in stretches.items() if each.stamp in self._known}
+        digests = {
+            name: self._known[each.stamp] for name, each in stretches.items() if each.stamp in self._known
+        }
         for name, tensor in self._used.items():
             if isinstance(tensor, _Converted) and name not in digests:
                 digests[name] = content.digest_of_bytes(tensor.read().ravel().data)
@@ -173,7 +177,16 @@ class Revision(Checkpoint):
         stamps = [self._stamp(without) for without in parts]
         if not self.by_content:
             return stamps
-        key = " ".join([_DIGESTS_VERSION, self._settings, self.identity(), *sorted(self._used), "|", *sorted(self._optional)])
+        key = " ".join(
+            [
+                _DIGESTS_VERSION,
+                self._settings,
+                self.identity(),
+                *sorted(self._used),
+                "|",
+                *sorted(self._optional),
+            ]
+        )
         return remembered("digest", key, self._hash_in_use, _MAX_REMEMBERED).decode().split()[: len(parts)]
 
     def _hash_in_use(self) -> bytes:

@@ -96,4 +96,6 @@ def _table(results: list[dict[str, Any]], counts: Counter[str]) -> str:
     if max(counts["differs"], counts["unchecked"]) > _FAULTS_SHOWN:
         lines.append("There are more, which --json lists.")
     summary = f"{counts['same']:,} of {len(results):,} replies are this model's"
-    return "\n".join([*lines, f"{summary}, {counts['differs']:,} differ and {counts['unchecked']:,} cannot be checked."])
+    return "\n".join(
+        [*lines, f"{summary}, {counts['differs']:,} differ and {counts['unchecked']:,} cannot be checked."]
+    )

@@ -26,7 +26,9 @@ class RestartFailed(Exception):
 
 
 class Restart:
-    def __init__(self, replica: Replica, host: Host, info: Ready, calls: Broadcast, tokenizer: KeptFiles) -> None:
+    def __init__(
+        self, replica: Replica, host: Host, info: Ready, calls: Broadcast, tokenizer: KeptFiles
+    ) -> None:
         self._tokenizer = tokenizer
         self._replica = replica
         self._host = host
@@ -77,7 +79,11 @@ class Restart:
             config = replace(config, disaggregation_bootstrap_port=port)  # the router has been told this one
         files = await asyncio.to_thread(self._tokenizer.contents)
         placement = replace(
-            replica.placement, memory_share=1.0, is_restart=True, image_tiling=info.image_tiling, tokenizer_files=files
+            replica.placement,
+            memory_share=1.0,
+            is_restart=True,
+            image_tiling=info.image_tiling,
+            tokenizer_files=files,
         )
         replica.worker = self._host.start(config, placement)
         if replica.worker.started is not None:

@@ -111,4 +111,6 @@ class DesiredState(msgspec.Struct, frozen=True, kw_only=True):
         if answer is None:
             return self
         info = msgspec.convert(answer, WeightsInfo)
-        return replace(self, weight_version=info.version, weights_identity=info.identity, has_tower=info.has_tower)
+        return replace(
+            self, weight_version=info.version, weights_identity=info.identity, has_tower=info.has_tower
+        )

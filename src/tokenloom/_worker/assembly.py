@@ -108,7 +108,12 @@ def _build_executor(
 
 
 def _build_stepper(
-    config: EngineConfig, placement: Placement, settings: Settings, model: LoadedModel, executor: Executor, link: Link
+    config: EngineConfig,
+    placement: Placement,
+    settings: Settings,
+    model: LoadedModel,
+    executor: Executor,
+    link: Link,
 ) -> Stepper:
     if model.pooler and not model.pooler.is_causal:
         settings = settings.for_encoder()
@@ -123,13 +128,17 @@ def _build_stepper(
 def _run_first_step(scheduler: Scheduler, executor: Executor, pools: bool) -> None:
     """Launches kernels and takes the pool's memory, so that a fault is the start's and not a request's."""
     pooling = Pooling(0, 1) if pools else None
-    probe = Submit(id=0, prompt=[0], max_new_tokens=0 if pools else 1, sampling=Sampling(seed=0), pooling=pooling)
+    probe = Submit(
+        id=0, prompt=[0], max_new_tokens=0 if pools else 1, sampling=Sampling(seed=0), pooling=pooling
+    )
     scheduler.add(probe, monotonic())
     executor.add(probe, None)
     try:
         executor.run(scheduler.plan(monotonic()), scheduler)
     except Exception as error:
-        raise StartupError(f"The first step on the GPU failed with {type(error).__name__}: {error}.") from error
+        raise StartupError(
+            f"The first step on the GPU failed with {type(error).__name__}: {error}."
+        ) from error
     executor.flush()
 
 

@@ -92,7 +92,7 @@ class Control:
         )
 
     def _set_released(self, command: SetReleased) -> WeightsInfo:
-        stepper, weights = self._stepper, self._weights
+        weights = self._weights
         if "weights" in command.parts:
             weights.release()  # and the KV, which lives in the same runners
         elif not weights.is_loaded:

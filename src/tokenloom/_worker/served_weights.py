@@ -12,7 +12,14 @@ from tokenloom._executor.drafting.interface import Drafter
 from tokenloom._executor.executor import Executor
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.control import CheckTensors, CommitWeights, DiscardWeights, GetTensorDigests, PrepareWeights, WeightsInfo
+from tokenloom._protocol.control import (
+    CheckTensors,
+    CommitWeights,
+    DiscardWeights,
+    GetTensorDigests,
+    PrepareWeights,
+    WeightsInfo,
+)
 from tokenloom._protocol.errors import StartupError, TokenloomError
 from tokenloom._protocol.images import ImageFormat
 from tokenloom._worker.memory import return_memory

@@ -167,7 +167,9 @@ def test_a_tower_that_does_not_fit_is_left_out_unless_a_flag_asks_for_it(tmp_pat
 
     def loaded(**settings):
         config = EngineConfig(model_path=str(whole), threads=1, max_total_tokens=64, **settings)
-        return load_model(config, lambda done, total: None, revision := Revision(whole)), revision.stored_names[0]
+        return load_model(
+            config, lambda done, total: None, revision := Revision(whole)
+        ), revision.stored_names[0]
 
     text, identity = loaded(image_max_tokens=0)
     assert loaded()[1] != identity

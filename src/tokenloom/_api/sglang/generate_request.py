@@ -12,6 +12,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
 from tokenloom._protocol.prediction import Prediction
+from tokenloom._protocol.response_format import ResponseFormat, one_schema
 from tokenloom._protocol.worker import LogprobOptions
 
 _Value = TypeVar("_Value")
@@ -137,14 +138,17 @@ class GenerateRequest(Paired, kw_only=True):
         given = supported_fields(fields, _UNSUPPORTED_SAMPLING, peer_spellings.IGNORED)
         if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
             given["max_new_tokens"] = None if fields["max_new_tokens"] == -1 else fields["max_new_tokens"]
-        response_format = given.pop("response_format", None)
+        response_format = convert(given.pop("response_format", None), ResponseFormat | None, "response_format")
         params = convert(given, SamplingParams, "sampling_params")
+        params.json_schema = one_schema(response_format, params.json_schema)
         params.return_receipt |= self.return_receipt
         params.prediction = params.prediction or self.prediction
         return params
 
 
-def _logprobs(wanted: bool, start: int, top: int, token_ids: list[int], sampling: SamplingParams) -> LogprobOptions | None:
+def _logprobs(
+    wanted: bool, start: int, top: int, token_ids: list[int], sampling: SamplingParams
+) -> LogprobOptions | None:
     if wanted:
         kept = bool((sampling.custom_params or {}).get("return_top_p_token_ids"))  # as slime asks for them
         return LogprobOptions(None if start == -1 else start, top, token_ids, kept_tokens=kept)

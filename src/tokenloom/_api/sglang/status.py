@@ -133,5 +133,12 @@ ROUTES = (
         ("POST", "PUT"),
     ),
     Route(("/model_info", "/get_model_info"), GET, model_info, Body, "Describe the model", scope="loaded"),
-    Route(("/server_info", "/get_server_info"), GET, server_info, Body, "List the settings in force", scope="loaded"),
+    Route(
+        ("/server_info", "/get_server_info"),
+        GET,
+        server_info,
+        Body,
+        "List the settings in force",
+        scope="loaded",
+    ),
 )

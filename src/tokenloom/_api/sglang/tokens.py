@@ -10,7 +10,7 @@ from tokenloom._api.openai.models import check_model
 from tokenloom._api.service import POST, Route, Service, check_batch_size
 from tokenloom._frontend.chat import Conversation
 from tokenloom._frontend.chat.conversation import Message, Tool
-from tokenloom._frontend.offload import offload_if_costly, offload_if_large
+from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.replies.long_lists import as_it_is, lazily
 from tokenloom._protocol.errors import RequestError
 
@@ -54,7 +54,9 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
             for text in texts:
                 batch.append(await frontend.encode(text, request.add_special_tokens))
                 await asyncio.sleep(0)  # a long batch must not stall the streams
-            return Tokens([lazily(ids, as_it_is, 1) for ids in batch], [len(ids) for ids in batch], context_length)
+            return Tokens(
+                [lazily(ids, as_it_is, 1) for ids in batch], [len(ids) for ids in batch], context_length
+            )
         case None, list(messages):
             conversation = Conversation(
                 messages=messages,

@@ -207,5 +207,7 @@ ROUTES = (
     admin_route("/destroy_weights_update_group", destroy_group, GroupRequest, "Leave the group"),
     admin_route("/update_weight_version", update_version, VersionRequest, "Rename the weights"),
     admin_route("/weights_checker", check_weights, CheckerRequest, "Compare the weights with a snapshot"),
-    Route(("/get_weight_version", "/weight_version"), GET, get_version, Body, "Name the weights", scope="loaded"),
+    Route(
+        ("/get_weight_version", "/weight_version"), GET, get_version, Body, "Name the weights", scope="loaded"
+    ),
 )

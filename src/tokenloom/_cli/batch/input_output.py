@@ -93,7 +93,9 @@ class Output:
 
     def unanswered(self) -> Iterator[tuple[int, str]]:
         corrected, last = set(self.corrected), self._last_number
-        return ((number, line) for number, line in self._source.lines() if number > last or number in corrected)
+        return (
+            (number, line) for number, line in self._source.lines() if number > last or number in corrected
+        )
 
     def begin(self, model_digest: str, *also_continued: str) -> None:
         if self._model not in (None, model_digest, *also_continued):
@@ -172,7 +174,9 @@ class Output:
         self._whole_bytes += len(record)
 
     def _another_input(self, number: int | None) -> StartupError:
-        detail = f", whose line {number} differs. Only lines that failed may change, in place" if number else ""
+        detail = (
+            f", whose line {number} differs. Only lines that failed may change, in place" if number else ""
+        )
         return StartupError(f"{self.path} was begun with another input{detail}: {_ADVICE}.")
 
     def _not_ours(self, start: bytes) -> StartupError:

@@ -29,7 +29,12 @@ _ERRORS_SHOWN = 20
 # Refusals that are not the line's fault, and what gets past them.
 _REMEDIES = {429: "run again with a lower --parallel or a higher --max-queued-requests", 503: "run again"}
 # They came after the first release, so they count only when they are set.
-_LATER_SETTINGS = ("truncate_inputs", "preferred_sampling_params", "default_chat_template_kwargs", "tempered_logprobs")
+_LATER_SETTINGS = (
+    "truncate_inputs",
+    "preferred_sampling_params",
+    "default_chat_template_kwargs",
+    "tempered_logprobs",
+)
 
 _Answer = tuple[str | int | None, object]
 

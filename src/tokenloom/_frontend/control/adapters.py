@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tokenloom._files import read_text
 from tokenloom._frontend.control.operations import Control
-from tokenloom._frontend.requests.limits import MAX_ADAPTER_BYTES
 from tokenloom._frontend.requests.checks import check_name
+from tokenloom._frontend.requests.limits import MAX_ADAPTER_BYTES
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.control import LoadAdapter, UnloadAdapter
 from tokenloom._protocol.errors import RequestError, StartupError

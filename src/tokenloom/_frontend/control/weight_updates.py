@@ -10,7 +10,14 @@ from pathlib import Path
 from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.tensor_staging import RawTensor, TensorStaging
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.control import CheckTensors, CommitWeights, DiscardWeights, GetTensorDigests, PrepareWeights, WeightsInfo
+from tokenloom._protocol.control import (
+    CheckTensors,
+    CommitWeights,
+    DiscardWeights,
+    GetTensorDigests,
+    PrepareWeights,
+    WeightsInfo,
+)
 from tokenloom._protocol.errors import RequestError, StartupError
 
 _MAX_VERSION_CHARACTERS = 256
@@ -169,7 +176,9 @@ class WeightUpdates:
         changed = [name for name in now if now[name] != then.get(name)]
         for names, fault in (self._unsent, "were not sent"), (changed, "differ from the snapshot"):
             if names:
-                raise RequestError(f"{len(names)} tensors {fault}, among them {', '.join(sorted(names)[:8])}.")
+                raise RequestError(
+                    f"{len(names)} tensors {fault}, among them {', '.join(sorted(names)[:8])}."
+                )
         if self.identity != identity:
             raise RequestError("The weights or their config differ from the snapshot.")
 
@@ -202,7 +211,9 @@ class WeightUpdates:
         deferred = self._deferred = self._deferred or _Deferred(self.version)
         try:
             await self._calls.ask(CheckTensors(update.files))
-            await self._calls.ask(CommitWeights(update.version or self._next_version(), self.identity, update.abort))
+            await self._calls.ask(
+                CommitWeights(update.version or self._next_version(), self.identity, update.abort)
+            )
         except RequestError:
             self._staging.remove(update.files.values())
             self._deferred = deferred if deferred.files else None

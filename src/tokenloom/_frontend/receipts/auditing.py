@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, Literal
 
 import msgspec
@@ -96,8 +95,8 @@ class Auditor:
             picks, finish = result.prompt_logprobs or [], result.finish
         for position, (pick, token) in enumerate(zip(picks, receipt.token_ids, strict=False)):
             if pick.token != token:
-                message = f"Token {position} is {self._named(token)}, but the model picks {self._named(pick.token)}."
-                return Verdict("token", message, position)
+                theirs, own = self._named(token), self._named(pick.token)
+                return Verdict("token", f"Token {position} is {theirs}, but the model picks {own}.", position)
         return self._compare(reply, receipt, self._replay(plan, picks, finish), picks)
 
     def _plan(self, receipt: Receipt) -> tuple[Plan, Audit]:
@@ -143,16 +142,20 @@ class Auditor:
     ) -> Verdict:
         count = len(ours.tokens)
         if count < len(receipt.token_ids):
-            message = f"Token {count} is {self._named(receipt.token_ids[count])}, but the reply ends before it."
+            message = (
+                f"Token {count} is {self._named(receipt.token_ids[count])}, but the reply ends before it."
+            )
             return Verdict("token", message, count)
         assert ours.finish is not None
         if ours.finish.type != receipt.finish_reason:
             ending = "go on" if ours.finish.type == "abort" else f"end by {ours.finish.type!r}"
-            message = f"The reply ends by {receipt.finish_reason!r:.40} after {count} tokens, where it would {ending}."
+            message = f"After {count} tokens it ends by {receipt.finish_reason!r:.40}, but would {ending}."
             return Verdict("ending", message, count)
         logprobs = [pick.logprob for pick in picks]
         if logprobs_digest(logprobs) != receipt.logprobs_sha256:
-            return Verdict("logprobs", "The tokens are the model's picks, but their logprobs have another digest.")
+            return Verdict(
+                "logprobs", "The tokens are the model's picks, but their logprobs have another digest."
+            )
         if (verdict := self._contradiction(reply, receipt)) is not None:
             return verdict
         if reply.logprobs and count and reply.logprobs[-count:] != logprobs:
@@ -161,11 +164,10 @@ class Auditor:
 
     def _contradiction(self, reply: SavedReply, receipt: Receipt) -> Verdict | None:
         if reply.token_ids not in (None, receipt.token_ids):
-            position = len(commonprefix([reply.token_ids, receipt.token_ids]))  # type: ignore[type-var]
+            position = _first_difference(reply.token_ids or [], receipt.token_ids)
             return Verdict("token", f"Token {position} of the reply is not the model's pick.", position)
         if reply.fingerprint not in (None, receipt.fingerprint):
-            message = f"The reply's fingerprint is {reply.fingerprint:.80}, but its receipt's is {receipt.fingerprint}."
-            return Verdict("fingerprint", message)
+            return _other_fingerprint(replace(receipt, fingerprint=reply.fingerprint), receipt.fingerprint)
         for name in ("seed", "prompt_ids", "finish_reason"):
             if getattr(reply, name) not in (None, "tool_calls", getattr(receipt, name)):
                 return Verdict("receipt", f"The reply's {name} is not that of its receipt.")
@@ -181,15 +183,20 @@ class Auditor:
             ours = self._chat.parser_for(settings.reading).feed(text, final=True)
         if reply.may_echo and said != text:
             decode = self._frontend.tokenizer.decode
-            echoes = [decode(receipt.prompt_ids[first:], skips) for first in (0, 1) for skips in (True, False)]
+            echoes = [
+                decode(receipt.prompt_ids[first:], skips) for first in (0, 1) for skips in (True, False)
+            ]
             said = text if said in [echo + text for echo in echoes] else said
         for part, theirs, own in ("reasoning", reply.reasoning, ours.reasoning), ("text", said, ours.content):
             if theirs is not None and theirs != own:
-                at = len(commonprefix([theirs, own]))
+                at = _first_difference(theirs, own)
                 quotes = f"{theirs[at : at + 30]!r} where its tokens say {own[at : at + 30]!r}"
                 return Verdict("text", f"From character {at}, the {part} has {quotes}.")
         calls = [(call.name, _parsed(call.arguments)) for call in ours.tool_calls]
-        if reply.calls is not None and [(name, _parsed(arguments)) for name, arguments in reply.calls] != calls:
+        if (
+            reply.calls is not None
+            and [(name, _parsed(arguments)) for name, arguments in reply.calls] != calls
+        ):
             return Verdict("text", "The tool calls are not those that the tokens make.")
         return Verdict()
 
@@ -197,7 +204,9 @@ class Auditor:
         return 0 <= token < self._frontend.info.vocab_size
 
     def _named(self, token: int) -> str:
-        return f"{token} {self._frontend.tokenizer.token_text(token)!r}" if self._is_token(token) else str(token)
+        return (
+            f"{token} {self._frontend.tokenizer.token_text(token)!r}" if self._is_token(token) else str(token)
+        )
 
 
 def _read(fields: dict[str, Any] | None) -> Receipt | RequestError:
@@ -220,7 +229,7 @@ def _decoded(fields: dict[str, Any], kind: Any) -> Any:
         raise RequestError(f"The receipt is damaged: {error}.") from None
 
 
-def _other_fingerprint(receipt: Receipt, ours: str, lacks_adapter: bool) -> Verdict:
+def _other_fingerprint(receipt: Receipt, ours: str, lacks_adapter: bool = False) -> Verdict:
     theirs = receipt.fingerprint
     cause = "The weights, config, precision, KV format or numerics differ."
     if lacks_adapter:
@@ -235,6 +244,11 @@ def _image_inputs(receipt: Receipt, images: dict[str, Any]) -> list[ImageInput]:
         if image.sha256 not in images:
             raise RequestError(f"The image with SHA-256 {image.sha256:.64} is not among the images given.")
     return [ImageInput(images[image.sha256], image.low_detail) for image in receipt.images]
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    shorter = min(len(one), len(other))
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
 
 
 def _parsed(arguments: Any) -> Any:

@@ -33,7 +33,9 @@ def replies_in(saved: Any) -> list[SavedReply]:
     try:
         return [msgspec.convert(fields, SavedReply) for fields in _fields_of_replies(saved)]
     except (AttributeError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise RequestError(f"It does not have the shape of a reply ({type(error).__name__}: {error}).") from None
+        raise RequestError(
+            f"It does not have the shape of a reply ({type(error).__name__}: {error})."
+        ) from None
 
 
 def _fields_of_replies(saved: Any) -> list[_Json]:

@@ -52,12 +52,16 @@ class PageTransfers:
         self._measured = stepper.last_chunks
         self._settled_at = 0.0
         buffer = Buffer(pool.batch_pages, wake)
-        self._prefill = PrefillSide(config, placement.replica, pool, stepper, wake) if mode == "prefill" else None
+        self._prefill = (
+            PrefillSide(config, placement.replica, pool, stepper, wake) if mode == "prefill" else None
+        )
         self._decode = DecodeSide(config, pool, buffer) if mode == "decode" else None
         self._side = self._prefill or self._decode
         pool_pages = model.page_count // (1 + model.groups.window_pages)
         self._tier = (
-            Tier(config, pool, pool_pages, buffer, wake, placement.is_restart) if config.enable_hierarchical_cache else None
+            Tier(config, pool, pool_pages, buffer, wake, placement.is_restart)
+            if config.enable_hierarchical_cache
+            else None
         )
         self._storage = self._tier.storage if self._tier else None
 

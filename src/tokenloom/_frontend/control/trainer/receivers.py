@@ -93,7 +93,9 @@ class Receivers:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenloom._frontend.control.trainer", str(theirs.fileno())],
-                env=_NCCL_DEFAULTS | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_NCCL_DEFAULTS
+                | os.environ
+                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 process_group=0,

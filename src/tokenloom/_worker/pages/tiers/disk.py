@@ -27,7 +27,9 @@ _DISK_FAULTS = (errno.EROFS, errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE
 
 
 class Disk:
-    def __init__(self, folder: Path, limit_bytes: int, page_bytes: int, state_bytes: int = 0, is_restart: bool = False) -> None:
+    def __init__(
+        self, folder: Path, limit_bytes: int, page_bytes: int, state_bytes: int = 0, is_restart: bool = False
+    ) -> None:
         """Refuses a path that cannot be meant. A folder that fails is only logged, as it may recover."""
         self._folder = folder.absolute()
         self._limit = limit_bytes

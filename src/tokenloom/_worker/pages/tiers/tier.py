@@ -30,7 +30,13 @@ class Tier:
     """
 
     def __init__(
-        self, config: EngineConfig, pool: Pool, page_count: int, buffer: Buffer, wake: Callable[[], None], is_restart: bool = False
+        self,
+        config: EngineConfig,
+        pool: Pool,
+        page_count: int,
+        buffer: Buffer,
+        wake: Callable[[], None],
+        is_restart: bool = False,
     ) -> None:
         self.costs = Costs()
         self.storage: Storage | None = None
@@ -41,7 +47,9 @@ class Tier:
         self._states: set[bytes] = set()  # those of `_pages` that are states
         if config.hicache_storage_dir is not None:
             limit = int((config.hicache_storage_size or DEFAULT_HICACHE_STORAGE_GB) * _GB)
-            disk = Disk(Path(config.hicache_storage_dir), limit, pool.page_bytes, pool.state_bytes, is_restart)
+            disk = Disk(
+                Path(config.hicache_storage_dir), limit, pool.page_bytes, pool.state_bytes, is_restart
+            )
             self.storage = Storage(disk, pool, self.costs.disk, wake)
         elif not self._capacity:
             raise StartupError(f"hicache_size or hicache_ratio is below one page, {pool.page_bytes} bytes.")
