@@ -12,7 +12,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
 from tokenloom._protocol.peer_spellings import respelled
-from tokenloom._protocol.response_format import ResponseFormat, one_schema
+from tokenloom._protocol.response_format import ResponseFormat
 from tokenloom._protocol.spelling import suggestion
 from tokenloom._protocol.worker import LogprobOptions
 
@@ -199,7 +199,10 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
     logprobs = LogprobOptions(given.logprob_start_len, given.top_logprobs_num, given.token_ids_logprob or [])
     states = given.return_hidden_states
     sampling = SamplingParams(**{name: getattr(given, name) for name in SamplingParams.__struct_fields__})
-    sampling.json_schema = one_schema(given.response_format, sampling.json_schema)
+    if given.response_format is not None:
+        if given.json_schema is not None:
+            raise RequestError("Give response_format or json_schema, not both.", param="response_format")
+        sampling.json_schema = given.response_format.schema_text()
     return GenerationRequest(
         text=given.text,
         input_ids=given.input_ids,

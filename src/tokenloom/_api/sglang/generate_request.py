@@ -12,7 +12,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams, batch_rids
 from tokenloom._protocol.images import image_inputs
 from tokenloom._protocol.prediction import Prediction
-from tokenloom._protocol.response_format import ResponseFormat, one_schema
+from tokenloom._protocol.response_format import ResponseFormat
 from tokenloom._protocol.worker import LogprobOptions
 
 _Value = TypeVar("_Value")
@@ -138,9 +138,14 @@ class GenerateRequest(Paired, kw_only=True):
         given = supported_fields(fields, _UNSUPPORTED_SAMPLING, peer_spellings.IGNORED)
         if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
             given["max_new_tokens"] = None if fields["max_new_tokens"] == -1 else fields["max_new_tokens"]
-        response_format = convert(given.pop("response_format", None), ResponseFormat | None, "response_format")
+        response_format = convert(
+            given.pop("response_format", None), ResponseFormat | None, "response_format"
+        )
         params = convert(given, SamplingParams, "sampling_params")
-        params.json_schema = one_schema(response_format, params.json_schema)
+        if response_format is not None:
+            if params.json_schema is not None:
+                raise RequestError("Give one schema, not two.", param="json_schema")
+            params.json_schema = response_format.schema_text()
         params.return_receipt |= self.return_receipt
         params.prediction = params.prediction or self.prediction
         return params
