@@ -1,4 +1,4 @@
-"""What `tokenloom fit` estimates from headers: a model's memory, its context and its speed on this machine."""
+"""What `tokenloom fit` estimates from headers: a model's memory, context and speed on this machine."""
 
 import statistics
 from collections import Counter

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom._api.access import FLAG_KEY_NAMES
-from tokenloom._cli.config_file import _read
+from tokenloom._cli.config_file import read_entries
 from tokenloom._cli.flag_types import count
 from tokenloom._frontend.callers import Caller
 from tokenloom._protocol.errors import StartupError
@@ -20,7 +20,7 @@ def read_api_keys(file: str, other_keys: tuple[str | None, ...] = ()) -> dict[st
     path = Path(os.path.expanduser(file))
     callers: dict[str, Caller] = {}
     names = set(FLAG_KEY_NAMES)
-    for name, value in _read(path):
+    for name, value in read_entries(path, "keys file", "names to keys"):
         try:
             key, caller = _entry(name, value)
             if name in names:

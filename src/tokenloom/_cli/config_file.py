@@ -30,7 +30,7 @@ def read_defaults(parser: argparse.ArgumentParser, given: argparse.Namespace) ->
     checker = copy.copy(parser)
     checker.prog = f"{parser.prog}: in {path}"
     try:
-        entries = _read(path)
+        entries = read_entries(path)
     except StartupError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     lists = [value for key, value in entries if key == "models" and value is not None]
@@ -113,15 +113,18 @@ def _items(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read(path: Path) -> _Entries:
-    text = read_text(path, "config file")
+def read_entries(
+    path: Path, role: str = "config file", content: str = "the names of flags to their values"
+) -> _Entries:
+    """A mapping in YAML, JSON or TOML, with any repeated keys. `role` and `content` describe it in errors."""
+    text = read_text(path, role)
     kind = {".json": "JSON", ".toml": "TOML"}.get(path.suffix.lower(), "YAML")
     try:
         entries = {"JSON": _json_entries, "TOML": _toml_entries, "YAML": _yaml_entries}[kind](text)
     except (ValueError, RecursionError) as error:
-        raise StartupError(f"The config file {path} is not valid {kind}: {error}.") from None
+        raise StartupError(f"The {role} {path} is not valid {kind}: {error}.") from None
     if entries is None:
-        raise StartupError(f"The config file {path} must map the names of flags to their values.")
+        raise StartupError(f"The {role} {path} must map {content}.")
     return entries
 
 

@@ -1,4 +1,4 @@
-"""`tokenloom fit`: whether a model suits this machine, and in which precision, before any weight is fetched."""
+"""`tokenloom fit`: whether a model suits this machine, and in which precision, from its headers alone."""
 
 import argparse
 import json
@@ -80,7 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
         figures |= {"recommended": best and best.choice, "command": command}
         print(json.dumps({"format": "tokenloom-fit", "version": 1, **figures}, indent=2))
         return 0
-    facts = f"{size_text(room)} of memory, {machine.device.threads} threads, {machine.bytes_per_second / 1e9:.0f} GB/s"
+    bandwidth = f"{machine.bytes_per_second / 1e9:.0f} GB/s"
+    facts = f"{size_text(room)} of memory, {machine.device.threads} threads, {bandwidth}"
     lines = [f"Estimates for {config.model_path} on this machine ({facts}):", "", _table(estimates), ""]
     lines += [f"{label} cannot be served. {cause}" for label, cause in refused.items()]
     lines += [f"Recommended: {best.choice}, {reason}.", f"  {command}"] if best else ["Nothing fits."]

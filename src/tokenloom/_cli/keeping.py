@@ -86,7 +86,7 @@ def _convert(config: EngineConfig) -> None:
         load_model(config, lambda done, total: progress.show(Loading(done, total)))
     if not _converted(WeightCache.from_environment().owners(), Path(config.model_path)):
         print(
-            "No converted weights were kept: the model is quantized already, or the cache is off or its disk full.",
+            "Nothing was converted: the model is quantized already, or the cache is off or its disk is full.",
             file=sys.stderr,
         )
 
@@ -150,7 +150,8 @@ def _remove_one(cache: WeightCache, name: str, only_converted: bool) -> str:
         if not (owners := [owner for owner in cache.owners() if _is_same(owner, path)]):
             where = "is your own file, and has no converted weights" if path.exists() else "is not here"
             raise StartupError(f"{name!r} {where}; see tokenloom list.")
-        return f"Removed {size_text(_remove_converted(cache, owners))} converted from {name}. Its own files stay."
+        converted = size_text(_remove_converted(cache, owners))
+        return f"Removed {converted} converted from {name}. Its own files stay."
     file = next((path for own, path in store.cached_models(repository) if own.lower() == name.lower()), None)
     if has_label and file is None:
         raise StartupError(f"{name!r} is not here; see tokenloom list.")

@@ -18,7 +18,7 @@ _OF_ONE_MODEL = (
 
 
 def settle_models(parser: argparse.ArgumentParser, arguments: argparse.Namespace, further: list[str]) -> None:
-    """Sets `named_models` and leaves the shared settings, unless there is just one model that stays loaded."""
+    """Sets `named_models` and leaves the shared settings, unless one model is to stay loaded alone."""
     given = vars(arguments)
     names = [given.pop(name) for name in ("model", "model_path") if name in given]
     if len(names) > 1 or (names and "models" in given):

@@ -1,4 +1,4 @@
-"""Downloads one large file so that an interruption loses nothing. huggingface_hub starts such a file afresh."""
+"""Downloads a large file so that an interruption loses nothing. huggingface_hub would start afresh."""
 
 import errno
 import fcntl
@@ -17,7 +17,7 @@ _PIECE_BYTES = 1 << 20
 def download(
     open_from: Callable[[int], HTTPResponse], blob: Path, size: int, on_progress: Callable[[int], None]
 ) -> None:
-    """`open_from` asks for the bytes from an offset on. `blob` is named after the hub's digest of the file."""
+    """`open_from` asks for the bytes from an offset on. `blob` is named after its digest on the hub."""
     partial = blob.with_name(blob.name + PARTIAL)
     partial.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("a+b", buffering=0) as file:

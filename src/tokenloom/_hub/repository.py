@@ -177,8 +177,8 @@ class Repository:
             reason = f"downloading its {filename} failed ({' '.join(str(error).split())})"
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 reason = (
-                    f"the disk of {self._cache} is too full for its {filename} ({error.strerror}); make room, "
-                    "as with tokenloom remove, or set HF_HOME to another disk, and try again"
+                    f"the disk of {self._cache} is too full for its {filename} ({error.strerror}); make "
+                    "room, as with tokenloom remove, or set HF_HOME to another disk, and try again"
                 )
         else:
             return

@@ -31,8 +31,8 @@ def footprint_of(config: EngineConfig, opened: OpenedModel, draft: EngineConfig 
     elif config.enable_hierarchical_cache:
         tier_ratio = DEFAULT_HICACHE_RATIO if config.hicache_ratio is None else config.hicache_ratio
 
-    reads_whole = config.chunked_prefill_size < 0 or not opened.model.is_causal
-    rows = max(config.chunked_prefill_size, opened.context_length if reads_whole else 0)
+    chunk = config.chunked_prefill_size or 512
+    rows = max(chunk, opened.context_length if chunk < 0 or not opened.model.is_causal else 0)
     tokenizer = common.vocab_size * _BYTES_FOR_EACH_WORD
     step = rows * common.hidden_size * _VALUES_IN_A_ROW * 4 + (_TOWER_STEP_BYTES if opened.vision else 0)
     if not opened.pooled:

@@ -49,11 +49,18 @@ class Offered(Generic[ServiceT]):
             return self.service.frontend.health.state
         return "loading" if self.is_loading else "failed" if self.failure else "unloaded"
 
-    def has_adapter(self, name: str) -> bool:
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Their paths by name. A model that is not loaded has those that it will load with."""
         if self.service is not None:
-            return self.service.frontend.adapters.named_by(name) is not None
-        at_start = {entry.partition("=")[0] for entry in self.config.lora_paths}
-        return name in at_start or name.removeprefix(f"{self.name}:") in at_start
+            return {name: adapter.path for name, adapter in self.service.frontend.adapters.loaded.items()}
+        entries = [entry.partition("=") for entry in self.config.lora_paths]
+        return {name: path or name for name, _, path in entries}
+
+    def adapter_named(self, name: str) -> str | None:
+        if self.service is not None:
+            return self.service.frontend.adapters.named_by(name)
+        return next((own for own in (name, name.removeprefix(f"{self.name}:")) if own in self.adapters), None)
 
 
 def is_named(config: EngineConfig, name: str) -> bool:
@@ -164,7 +171,7 @@ class Models(Generic[ServiceT]):
         for spelling in dict.fromkeys([name, name.removesuffix(LATEST)]) if name else ():
             named = [model for model in self.offered if model.name == spelling]
             named = named or [model for model in self.offered if is_named(model.config, spelling)]
-            if named := named or [model for model in self.offered if model.has_adapter(spelling)]:
+            if named := named or [model for model in self.offered if model.adapter_named(spelling)]:
                 return named[0]
         return None
 

@@ -4,11 +4,15 @@ import time
 from typing import Literal, Protocol
 
 import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import GET, Route, Service
+from tokenloom._api.dialects import OPENAI
+from tokenloom._api.service import GET, Route, Service, Services
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._serving.models import ANY_NAME, LATEST, is_named, not_served
+from tokenloom._protocol.footprint import ModelTask
+from tokenloom._serving.models import ANY_NAME, LATEST, Offered, is_named, not_served
 
 _STARTED = int(time.time())
 
@@ -21,6 +25,8 @@ class ModelCard(msgspec.Struct, kw_only=True):
     root: str
     parent: str | None = None  # the base model, for an adapter
     max_model_len: int
+    task: ModelTask | UnsetType = UNSET  # these two only where there are several models
+    state: str | UnsetType = UNSET
 
 
 class ModelList(msgspec.Struct, kw_only=True):
@@ -56,31 +62,35 @@ def choose_model(frontend: Frontend, request: _NamesModel) -> str:
     return request.lora_path or frontend.model_name
 
 
-async def list_models(service: Service, request: Body) -> ModelList:
-    frontend = service.frontend
-    return ModelList(
-        data=[_card(frontend), *(_adapter_card(frontend, name) for name in frontend.adapters.loaded)]
-    )
+async def list_models(services: Services, request: Body) -> ModelList:
+    await services.refresh()
+    return ModelList(data=[card for model in services.offered for card in _cards(services, model).values()])
 
 
-async def retrieve_model(service: Service, request: ModelRequest) -> ModelCard:
-    if adapter := service.frontend.adapters.named_by(request.model):
-        return _adapter_card(service.frontend, adapter)
-    check_model(service.frontend, request.model)
-    return _card(service.frontend)
+async def retrieve_model(services: Services, request: ModelRequest) -> ModelCard:
+    model = await services.find(request.model)
+    return _cards(services, model)[model.adapter_named(request.model) or model.name]
 
 
-def _adapter_card(frontend: Frontend, name: str) -> ModelCard:
-    path = frontend.adapters.loaded[name].path
-    return msgspec.structs.replace(_card(frontend), id=name, root=path, parent=frontend.model_name)
-
-
-def _card(frontend: Frontend) -> ModelCard:
-    name = frontend.model_name
-    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=frontend.info.context_length)
+def _cards(services: Services, model: Offered[Service]) -> dict[str, ModelCard]:
+    """The model's, and then those of its adapters."""
+    name = model.name
+    card = ModelCard(id=name, created=_STARTED, root=name, max_model_len=model.context_length)
+    if not services.is_single:
+        card.task, card.state = model.task, model.state
+    adapters = {own: replace(card, id=own, root=path, parent=name) for own, path in model.adapters.items()}
+    return {name: card} | adapters
 
 
 ROUTES = (
-    Route(("/v1/models",), GET, list_models, Body, "List the served model"),
-    Route(("/v1/models/{model}",), GET, retrieve_model, ModelRequest, "Describe a model"),
+    Route(("/v1/models",), GET, list_models, Body, "List the models", dialect=OPENAI, scope="server"),
+    Route(
+        ("/v1/models/{model}",),
+        GET,
+        retrieve_model,
+        ModelRequest,
+        "Describe a model",
+        dialect=OPENAI,
+        scope="server",
+    ),
 )
