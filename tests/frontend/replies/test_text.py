@@ -94,6 +94,34 @@ def test_stop_strings_agree_with_a_search_of_the_whole_text():
         assert finder.matched == (text[start:end] or None)
 
 
+def test_replies_that_share_stop_strings_hold_back_just_what_may_begin_one():
+    rng = random.Random(3)
+    for _ in range(300):
+        stops = ["".join(rng.choices("ab", k=rng.randint(1, 7))) for _ in range(rng.randint(1, 6))]
+        automaton = StopAutomaton(stops)
+        for _ in range(3):
+            finder, text, shown = StopStrings(automaton, False), "", ""
+            for _ in range(10):
+                part = "".join(rng.choices("aab", k=rng.randrange(5)))
+                text, shown = text + part, shown + finder.add(part, may_stop=False)
+                held = max(size for stop in stops for size in range(len(stop)) if text.endswith(stop[:size]))
+                assert shown == text[: len(text) - held]
+
+
+def test_stop_strings_that_nearly_match_cost_a_few_steps_a_character():
+    class Counted(list):
+        def __getitem__(self, index):
+            steps.append(index)
+            return super().__getitem__(index)
+
+    steps = []
+    automaton = StopAutomaton(["-" * (1023 - index) + "x" + "-" * index for index in range(64)])
+    automaton._children = Counted(automaton._children)
+    finder = StopStrings(automaton, False)
+    assert "".join(finder.add("-" * 64) for _ in range(100)) == "-" * (6400 - 1023)
+    assert len(steps) < 5 * 6400
+
+
 def test_only_a_possible_stop_string_is_held_back():
     finder = StopStrings(StopAutomaton(["8, 9"]), keep_match=False)
     assert [finder.add(part) for part in ["7,", " 8", ",", " 10"]] == ["7,", " ", "", "8, 10"]

@@ -92,3 +92,13 @@ def test_a_long_session_forgets_its_oldest_turns():
     assert len(session.history(SessionParams(id="s", rid="b"))[1]) == length
     with pytest.raises(RequestError, match="'a'"):
         session.history(SessionParams(id="s", rid="a"))
+
+
+def test_a_callers_largest_session_forgets_first(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CALLER_SESSION_TOKENS", 100)
+    sessions = Sessions()
+    small, large = (sessions.find(sessions.open(name, None, False)) for name in "sl")
+    small.record("a", [], parent=None, replace=False, prompt=[1] * 10)
+    for rid in "abcd":
+        large.record(rid, [], parent=None, replace=False, prompt=[1] * 25)
+    assert (small.held_tokens, large.held_tokens) == (10, 50)
