@@ -9,7 +9,6 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 import msgspec
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.error_replies import ErrorReply
 from tokenloom._api.routes import ROUTES
 from tokenloom._api.service import PlainText, Route, Service
 from tokenloom._api.transport.query import Query, Upload
@@ -35,12 +34,13 @@ def _describe() -> dict[str, Any]:
     paths: dict[str, Any] = {}
     for route in ROUTES:
         answers = {kind: {"schema": schema(of)} for kind, of in _answer_types(route).items()}
+        failure = schema(get_type_hints(route.dialect.error)["return"])
         operation: dict[str, Any] = {
             "summary": route.summary,
             "security": [{"key": []}, {}] if route.needs_key else [],
             "responses": {
                 "200": {"description": "Success", "content": answers},
-                "default": {"description": "Failure", "content": _json(schema(ErrorReply))},
+                "default": {"description": "Failure", "content": _json(failure)},
             },
         }
         for path in route.paths:
@@ -53,9 +53,9 @@ def _describe() -> dict[str, Any]:
                 parameters += [
                     {"name": one.name, "in": "query", "schema": schema(one.type)} for one in fields
                 ]
-            paths[path] = {"parameters": parameters} if parameters else {}
+            paths.setdefault(path, {"parameters": parameters} if parameters else {})
             for method in route.methods:
-                has_body = method != "GET" and route.body_type is not Body
+                has_body = method not in ("GET", "DELETE") and route.body_type is not Body
                 body = {"requestBody": {"content": _json(schema(route.body_type))}} if has_body else {}
                 if issubclass(route.body_type, Upload):
                     body = {"requestBody": {"content": {"application/octet-stream": {}}}}
@@ -88,7 +88,7 @@ def _answer_types(route: Route) -> dict[str, Any]:
         if option is PlainText:
             by_kind["text/plain"] = [str]
         elif get_origin(option) is AsyncGenerator:
-            by_kind["text/event-stream"] = [get_args(option)[0]]
+            by_kind[route.dialect.stream_type.decode()] = [get_args(option)[0]]
         else:
             by_kind.setdefault("application/json", []).append(option)
     return {kind: reduce(or_, types) for kind, types in by_kind.items()}

@@ -22,7 +22,6 @@ IGNORED = frozenset(
     {
         # These concern only speed, or what else is reported.
         "cache_prompt",
-        "disable_fallback",
         "guided_decoding_backend",
         "id_slot",
         "n_cache_reuse",
@@ -50,8 +49,6 @@ IGNORED = frozenset(
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "disable_additional_properties": (False,),
-    "disable_any_whitespace": (False,),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "min_keep": (0, 1),

@@ -1,26 +1,30 @@
-"""/v1/embeddings and, in SGLang's shapes, /v1/classify, /v1/rerank and /v1/score."""
+"""/v1/embeddings and, in SGLang's shapes, /v1/classify and /v1/score."""
 
 import os
 import time
 from base64 import b64encode
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
 from tokenloom._api.bodies import Routed
+from tokenloom._api.dialects import OPENAI
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
-from tokenloom._api.pooling_options import InputInfo, Inputs, InputUsage, PoolingOptions, split_batch
-from tokenloom._api.service import POST, Route, Service, check_batch_size
-from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities, relevance
+from tokenloom._api.pooling_options import Inputs, InputUsage, PoolingOptions, split_batch
+from tokenloom._api.service import POST, Route, Service
+from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities
 from tokenloom._frontend.pooling.vectors import floats, pool, require_pooler
+from tokenloom._protocol.errors import RequestError
+
+_QUERY, _DOCUMENT = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
 
 
 class EmbeddingRequest(PoolingOptions, kw_only=True):
     input: Inputs
-    model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    input_type: str | None = None  # chooses the prompt for queries or documents, if the model has one
 
 
 class Embedding(msgspec.Struct):
@@ -35,28 +39,48 @@ class EmbeddingList(msgspec.Struct, kw_only=True):
     model: str
     usage: InputUsage
     metadata: Metadata
+    system_fingerprint: str
 
 
 async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingList:
     frontend = service.frontend
     model = choose_model(frontend, request)
     inputs, _ = split_batch(request.input, "input")
-    results = await pool(frontend, request.to_call(inputs, "embed", request.dimensions))
+    call = request.to_call(frontend, inputs, "embed", request.dimensions)
+    prompts = require_pooler(frontend, "embed").prompts
+    if isinstance(inputs[0], list):
+        _check_vocabulary(inputs, frontend.info.vocab_size)
+    elif (kind := request.input_type) and call.prompt_name is None:
+        names = (kind, *(_QUERY if kind in _QUERY else _DOCUMENT if kind in _DOCUMENT else ()))
+        call.prompt_name = next((name for name in names if prompts.get(name)), None)
+    results = await pool(frontend, call)
     as_text = request.encoding_format == "base64"
     data = [
         Embedding(index, b64encode(result.embedding or b"").decode() if as_text else floats(result))
         for index, result in enumerate(results)
     ]
-    metadata = Metadata(results[0].weight_version)
-    return EmbeddingList(data=data, model=model, usage=InputUsage.of(results), metadata=metadata)
+    return EmbeddingList(
+        data=data,
+        model=model,
+        usage=InputUsage.of(results),
+        metadata=Metadata(results[0].weight_version),
+        system_fingerprint=results[0].fingerprint,
+    )
 
 
-_Count = Annotated[int, msgspec.Meta(ge=1)]
+def _check_vocabulary(inputs: list[str | list[int]], size: int) -> None:
+    for ids in inputs:
+        if isinstance(ids, list) and (highest := max(ids, default=0)) >= size:
+            raise RequestError(
+                f"Token id {highest} in input is outside the vocabulary of {size} tokens, so these may be "
+                "another tokenizer's ids. Send text: give LangChain's OpenAIEmbeddings "
+                "check_embedding_ctx_length=False.",
+                param="input",
+            )
 
 
 class ClassifyRequest(PoolingOptions, kw_only=True):
     input: Inputs
-    model: str | None = None
 
 
 class Classification(msgspec.Struct):
@@ -73,24 +97,8 @@ class ClassificationList(msgspec.Struct, kw_only=True):
     model: str
     data: list[Classification]
     metadata: Metadata
+    system_fingerprint: str
     usage: InputUsage
-
-
-class RerankRequest(PoolingOptions, kw_only=True):
-    query: str
-    documents: list[str]
-    model: str | None = None
-    top_n: _Count | None = None
-    top_k: _Count | None = None  # the routers' name for it
-    return_documents: bool = True
-    instruct: str | None = None  # for a reranker that is asked in a prompt
-
-
-class RankedDocument(msgspec.Struct, omit_defaults=True):
-    score: float
-    index: int
-    meta_info: InputInfo
-    document: str | None = None
 
 
 class ScoreRequest(Routed, kw_only=True):
@@ -100,7 +108,6 @@ class ScoreRequest(Routed, kw_only=True):
     apply_softmax: bool = False
     item_first: bool = False
     temperature: float = 1.0
-    model: str | None = None
     priority: int = 0
     lora_path: str | None = None
 
@@ -109,6 +116,7 @@ class Scores(msgspec.Struct, kw_only=True):
     object: Literal["scoring"] = "scoring"
     scores: list[list[float]]  # by item, then by label
     metadata: Metadata
+    system_fingerprint: str
     model: str
     usage: InputUsage
 
@@ -117,7 +125,8 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
     frontend = service.frontend
     model = choose_model(frontend, request)
     labels = require_pooler(frontend, "classify").labels
-    results = await pool(frontend, request.to_call(split_batch(request.input, "input")[0], "classify"))
+    inputs, _ = split_batch(request.input, "input")
+    results = await pool(frontend, request.to_call(frontend, inputs, "classify"))
     rows = [probabilities(frontend, result) for result in results]
     return ClassificationList(
         id=f"classify-{os.urandom(16).hex()}",
@@ -129,25 +138,8 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
         ],
         usage=InputUsage.of(results),
         metadata=Metadata(results[0].weight_version),
+        system_fingerprint=results[0].fingerprint,
     )
-
-
-async def rerank(service: Service, request: RerankRequest) -> list[RankedDocument]:
-    if request.model != "unknown":  # what a router writes when its client named none
-        choose_model(service.frontend, request)
-    documents = request.documents
-    check_batch_size(len(documents), "documents")
-    scored = await relevance(
-        service.frontend, request.query, documents, request.to_call(documents, "classify"), request.instruct
-    )
-    ranked = [
-        RankedDocument(
-            score, index, InputInfo.of(result), documents[index] if request.return_documents else None
-        )
-        for index, (score, result) in enumerate(scored)
-    ]
-    ranked.sort(key=lambda entry: -entry.score)
-    return ranked[: request.top_n][: request.top_k]
 
 
 async def score(service: Service, request: ScoreRequest) -> Scores:
@@ -167,14 +159,14 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
     return Scores(
         scores=[scores for scores, _ in scored],
         metadata=Metadata(scored[0][1].weight_version),
+        system_fingerprint=scored[0][1].fingerprint,
         model=model,
         usage=InputUsage.of([result for _, result in scored]),
     )
 
 
 ROUTES = (
-    Route(("/v1/embeddings",), POST, embeddings, EmbeddingRequest, "Embed texts"),
-    Route(("/v1/classify",), POST, classify, ClassifyRequest, "Get class probabilities"),
-    Route(("/v1/rerank",), ("POST", "PUT"), rerank, RerankRequest, "Rank documents"),
+    Route(("/v1/embeddings",), POST, embeddings, EmbeddingRequest, "Embed texts", dialect=OPENAI, task="embed"),
+    Route(("/v1/classify",), POST, classify, ClassifyRequest, "Get class probabilities", task="classify"),
     Route(("/v1/score",), POST, score, ScoreRequest, "Get label tokens' probabilities"),
 )

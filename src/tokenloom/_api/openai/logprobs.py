@@ -1,4 +1,4 @@
-"""OpenAI's two layouts of logprobs."""
+"""OpenAI's two layouts of logprobs, and vLLM's for those of a prompt."""
 
 import msgspec
 
@@ -23,20 +23,47 @@ class ChatLogprobs(msgspec.Struct):
     refusal: None = None
 
 
-def chat_logprobs(entries: list[TokenLogprob], tokenizer: Tokenizer) -> ChatLogprobs:
+def chat_logprobs(
+    entries: list[TokenLogprob], tokenizer: Tokenizer, top: int | None = None, as_ids: bool = False
+) -> ChatLogprobs:
     def describe(logprob: float, token: int) -> tuple[str, float, list[int]]:
-        spelling = tokenizer.token_bytes(token)
-        return _label(spelling), logprob, list(spelling)
+        return _label(token, tokenizer, as_ids), logprob, list(tokenizer.token_bytes(token))
 
     return ChatLogprobs(
         [
             ChatTokenLogprob(
                 *describe(entry.logprob or 0.0, entry.token),
-                [TopLogprob(*describe(*alternative)) for alternative in entry.top],
+                [TopLogprob(*describe(*alternative)) for alternative in entry.top[:top]],
             )
             for entry in entries
         ]
     )
+
+
+class RankedLogprob(msgspec.Struct):
+    logprob: float
+    rank: int  # a token that is not among the top ones has the rank after theirs
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
+
+
+def prompt_logprobs(
+    entries: list[TokenLogprob] | None, tokenizer: Tokenizer, top: int | None
+) -> PromptLogprobs | None:
+    """The prompt's own token comes first in each entry."""
+
+    def ranked(entry: TokenLogprob, logprob: float) -> dict[int, RankedLogprob]:
+        best = entry.top[:top]
+        found = {entry.token: RankedLogprob(logprob, len(best) + 1, tokenizer.token_text(entry.token))}
+        for rank, (value, token) in enumerate(best, 1):
+            found[token] = RankedLogprob(value, rank, tokenizer.token_text(token))
+        return found
+
+    if entries is None or top is None:
+        return None
+    return [None if entry.logprob is None else ranked(entry, entry.logprob) for entry in entries]
 
 
 class CompletionLogprobs(msgspec.Struct):
@@ -49,7 +76,9 @@ class CompletionLogprobs(msgspec.Struct):
 class CompletionLogprobWriter:
     """Lays out one choice's logprobs, keeping count of where each token starts in the choice's text."""
 
-    def __init__(self, tokenizer: Tokenizer, skips_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skips_special_tokens: bool, top: int, as_ids: bool) -> None:
+        self._top = top
+        self._as_ids = as_ids
         self._tokenizer = tokenizer
         self._unprinted = tokenizer.special_ids if skips_special_tokens else frozenset()
         self._offset = 0
@@ -74,7 +103,7 @@ class CompletionLogprobWriter:
 
     def _write(self, into: CompletionLogprobs, entry: TokenLogprob) -> bytes:
         spelling = self._tokenizer.token_bytes(entry.token)
-        into.tokens.append(_label(spelling))
+        into.tokens.append(_label(entry.token, self._tokenizer, self._as_ids))
         into.text_offset.append(self._offset)
         if entry.logprob is None:
             into.token_logprobs.append(None)
@@ -82,15 +111,18 @@ class CompletionLogprobWriter:
             return spelling
         top: dict[str, float] = {}
         # OpenAI lists the token itself among its alternatives. Of two that read alike, the likelier stays.
-        for logprob, token in (*entry.top, (entry.logprob, entry.token)):
-            top.setdefault(_label(self._tokenizer.token_bytes(token)), logprob)
+        for logprob, token in (*entry.top[: self._top], (entry.logprob, entry.token)):
+            top.setdefault(_label(token, self._tokenizer, self._as_ids), logprob)
         into.token_logprobs.append(entry.logprob)
         into.top_logprobs.append(top)
         return spelling
 
 
-def _label(spelling: bytes) -> str:
+def _label(token: int, tokenizer: Tokenizer, as_id: bool) -> str:
     """Parts of characters are spelled out, or they would all be the same key."""
+    if as_id:
+        return f"token_id:{token}"
+    spelling = tokenizer.token_bytes(token)
     try:
         return spelling.decode()
     except UnicodeDecodeError:

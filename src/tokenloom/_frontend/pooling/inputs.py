@@ -4,13 +4,21 @@ import tokenizers
 
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.tokenizer import Tokenizer
-from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.errors import PromptTooLong, RequestError
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
 
 Input = str | tuple[str, str] | list[int]
 
 _CHARACTERS_PER_TOKEN = 32  # so generous that only a text far past the limit is sampled first
 _CUT_TOKENS = 64  # that the edge of a sample may have changed
+
+
+def input_too_long(index: int, count: int | str, limit: int) -> PromptTooLong:
+    message = (
+        f"Input {index} has {count} tokens, but the limit is {limit}; set truncate to cut it, "
+        "or start the server with --truncate-inputs."
+    )
+    return PromptTooLong(message, count, limit, "input")
 
 
 class InputReader:
@@ -112,10 +120,7 @@ class InputReader:
 
     def _require_truncation(self, count: str, index: int) -> None:
         if not self._truncate:
-            raise RequestError(
-                f"Input {index} has {count} tokens, but the limit is {self._limit}; set truncate to cut it.",
-                param="input",
-            )
+            raise input_too_long(index, count, self._limit)
 
     def _positions(self, ids: list[int], start: int) -> tuple[int, int]:
         stop = len(ids)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.pooling.inputs import Input
+from tokenloom._frontend.pooling.inputs import Input, input_too_long
 from tokenloom._frontend.pooling.judging import Judge, judge_of
 from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_finished, require_pooler
 from tokenloom._frontend.requests import limits
@@ -44,8 +44,8 @@ async def relevance(
     """A reranker's score for each document, in order. `options` lacks only its inputs."""
     if judge := judge_of(frontend):
         instruction = judge.instruction(instruct, options.prompt_name)
-        _check_repeats(query + (instruction or ""), len(documents))
-        prompts = await _judge_prompts(frontend, judge, instruction, query, documents, options.truncate)
+        check_repeats(query + (instruction or ""), len(documents))
+        prompts = await _judge_prompts(frontend, judge, instruction, query, documents, options)
         return await _judged(frontend, judge, prompts, options)
     if frontend.info.pooler is None:
         raise RequestError(
@@ -57,7 +57,7 @@ async def relevance(
         raise RequestError("instruct is not supported by a cross-encoder.", param="instruct")
     if info.size != 1:
         raise RequestError(f"Reranking needs a cross-encoder with one label, and this model has {info.size}.")
-    _check_repeats(query, len(documents))
+    check_repeats(query, len(documents))
     call = msgspec.structs.replace(options, inputs=[(query, document) for document in documents])
     return [(_activate(floats(result), info.relevance)[0], result) for result in await pool(frontend, call)]
 
@@ -76,7 +76,7 @@ async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list
         raise RequestError(f"temperature must be above 0, not {given.temperature}.", param="temperature")
     if given.temperature != 1 and not given.apply_softmax:
         raise RequestError("temperature applies only with apply_softmax.", param="temperature")
-    _check_repeats(given.query, len(given.items))
+    check_repeats(given.query, len(given.items))
     requests = [_label_request(given, item) for item in given.items]
     results = require_finished(await (await frontend.generate(requests)).results())
     scores = []
@@ -95,18 +95,16 @@ async def _judge_prompts(
     instruction: str | None,
     query: str,
     documents: list[str],
-    truncate: bool,
+    options: PoolingCall,
 ) -> list[list[int]]:
     limit = frontend.info.max_sequence_tokens - (judge.answers is not None)  # the answer takes a position
+    limit = min(limit, options.max_tokens or limit)
     ending = await frontend.encode(judge.ending(instruction, query), False)
     prompts = []
     for index, document in enumerate(documents):
         ids = await frontend.encode(judge.write(instruction, query, document), False)
-        if len(ids) > limit and not (truncate and limit > len(ending)):
-            raise RequestError(
-                f"Input {index} has {len(ids)} tokens, but the limit is {limit}; set truncate to cut it.",
-                param="input",
-            )
+        if len(ids) > limit and not (options.truncate and limit > len(ending)):
+            raise input_too_long(index, len(ids), limit)
         prompts.append(ids if len(ids) <= limit else ids[: limit - len(ending)] + ending)
         await asyncio.sleep(0)  # other requests get their turns
     return prompts
@@ -162,12 +160,12 @@ def _label_request(given: LabelQuery, item: str | list[int]) -> GenerationReques
     return request
 
 
-def _check_repeats(query: str | list[int], count: int) -> None:
-    if len(query) * count > limits.MAX_REPEATED_QUERY:
+def check_repeats(shared: str | list[int], count: int, param: str = "query") -> None:
+    if len(shared) * count > limits.MAX_REPEATED_QUERY:
         raise RequestError(
-            f"The query's length, {len(query)}, times the {count} inputs that it goes with "
+            f"The {param}'s length, {len(shared)}, times the {count} inputs that it goes with "
             f"is above the limit of {limits.MAX_REPEATED_QUERY}.",
-            param="query",
+            param=param,
         )
 
 

@@ -25,6 +25,7 @@ class PoolingCall(msgspec.Struct, kw_only=True):
     inputs: list[Input]
     task: Task | None = None  # None takes either
     truncate: bool = False
+    max_tokens: int | None = None  # of each input, if fewer than the model takes
     dimensions: int | None = None
     prompt_name: str | None = None
     rids: list[str] | None = None
@@ -90,6 +91,7 @@ def _reader(frontend: Frontend, call: PoolingCall) -> InputReader:
             raise RequestError("prompt_name applies to text, and not to token ids.", param="prompt_name")
         prompt = info.prompts[call.prompt_name]
     limit, dimensions = frontend.info.max_sequence_tokens, call.dimensions or info.default_dimensions
+    limit = min(limit, call.max_tokens or limit)
     return InputReader(frontend.tokenizer, info, limit, prompt, call.truncate, dimensions)
 
 
