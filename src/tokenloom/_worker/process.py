@@ -16,6 +16,7 @@ from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.repeats import Repeats
 from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWorker
 from tokenloom._worker.assembly import Parts, assemble
+from tokenloom._worker.core_sharing import CoreSharing
 from tokenloom._worker.link import Link
 from tokenloom._worker.placement import take_placement
 from tokenloom._worker.profiling.profiler import Profiler
@@ -32,6 +33,7 @@ def main(address: str) -> NoReturn:
     ending = _Ending()
     try:
         config, placement = take_placement(config_line)
+        sharing = CoreSharing(placement)
         parts = assemble(config, placement, link)
         if parts.before_exit is not None:
             ending.wait_for(parts.before_exit)
@@ -39,7 +41,7 @@ def main(address: str) -> NoReturn:
         gc.freeze()
         gc.set_threshold(50_000)
         link.send(parts.ready)
-        serve(link, parts, placement.replica)
+        serve(link, parts, sharing, placement.replica)
     except StartupError as error:
         message = str(error)
     except Exception as error:
@@ -76,7 +78,7 @@ class _SubmitHeader(msgspec.Struct):
     id: int
 
 
-def serve(link: Link, parts: Parts, replica: int) -> NoReturn:
+def serve(link: Link, parts: Parts, sharing: CoreSharing, replica: int) -> NoReturn:
     stepper, weights, commands = parts.stepper, parts.weights, parts.commands
     profiler = Profiler(stepper, commands, replica)
     repeats = Repeats()
@@ -92,8 +94,10 @@ def serve(link: Link, parts: Parts, replica: int) -> NoReturn:
             for result in commands.finished():
                 link.send(result)
         if not stepper.has_work:
+            sharing.rest()
             link.wait()
         else:
+            sharing.work()
             # Even with no outputs, it shows progress.
             link.send(StepOutputs(profiler.step(), stepper.weight_version, None, weights.identity))
 

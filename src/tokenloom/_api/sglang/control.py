@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import EITHER, GET, POST, PlainText, Route, Service, admin_route
+from tokenloom._api.service import EITHER, GET, POST, PlainText, Route, Service, Services, admin_route
 from tokenloom._api.transport.query import Query
 from tokenloom._protocol.control import PauseMode
 
@@ -75,8 +75,9 @@ async def flush_cache(service: Service, request: FlushRequest) -> PlainText:
     return PlainText("Cache flushed.\n")
 
 
-async def abort_request(service: Service, request: AbortRequest) -> PlainText:
-    service.frontend.abort(request.rid, request.abort_all)
+async def abort_request(services: Services, request: AbortRequest) -> PlainText:
+    for frontend in [services.loaded(request.model).frontend] if request.model else services.frontends:
+        frontend.abort(request.rid, request.abort_all)
     return PlainText()
 
 
@@ -124,7 +125,7 @@ ROUTES = (
     admin_route("/resume_memory_occupation", resume_memory, MemoryRequest, "Wake", EITHER),
     Route(("/is_sleeping",), GET, is_sleeping, Body, "Tell whether memory is released", scope="loaded"),
     Route(("/flush_cache",), EITHER, flush_cache, FlushRequest, "Empty the prefix cache", scope="loaded"),
-    Route(("/abort_request",), POST, abort_request, AbortRequest, "End one request or all"),
+    Route(("/abort_request",), POST, abort_request, AbortRequest, "End one request or all", scope="server"),
     Route(("/open_session",), EITHER, open_session, OpenSessionRequest, "Open a session"),
     Route(("/close_session",), EITHER, close_session, CloseSessionRequest, "Close a session", scope="loaded"),
 )

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.service import GET, PlainText, Route, Service, admin_route
+from tokenloom._api.model_health import model_health
+from tokenloom._api.service import GET, PlainText, Route, Service, Services, admin_route
 from tokenloom._api.transport.query import Query
 from tokenloom._frontend.monitor import info
 from tokenloom._protocol.errors import RequestError
@@ -19,13 +20,21 @@ _PROBE_SECONDS = 20
 _LOOK_SECONDS = 0.25
 
 
-async def health(service: Service, request: Body) -> PlainText:
+async def health(services: Services, request: Body) -> PlainText:
     """The message of a 503 names the state."""
-    service.frontend.health.require_ready()
-    return PlainText()
+    return await model_health(services, request.model)
 
 
-async def health_generate(service: Service, request: Body) -> PlainText:
+async def health_generate(services: Services, request: Body) -> PlainText:
+    """It loads no model, and probes the named one or else each that is ready."""
+    is_named = request.model and not services.is_single
+    for model in [await services.find(request.model)] if is_named else list(services.offered):
+        if model.service is not None and (is_named or services.is_single or model.state == "ready"):
+            await _probe(model.service)
+    return await health(services, request)
+
+
+async def _probe(service: Service) -> None:
     """Probes only an idle engine: the watchdog checks a busy one, and a suspended one would not answer."""
     frontend = service.frontend
     frontend.health.require_ready()
@@ -45,7 +54,6 @@ async def health_generate(service: Service, request: Body) -> PlainText:
         finally:
             probe.cancel()
             frontend.monitor.unwatched.remove(rid)
-    return await health(service, request)
 
 
 async def _generate_a_token(service: Service, rid: str) -> None:
@@ -120,8 +128,24 @@ async def set_internal_state(service: Service, request: InternalStateRequest) ->
 
 
 ROUTES = (
-    Route(("/health", "/ready"), GET, health, Body, "Check that the engine is up", needs_key=False),
-    Route(("/health_generate",), GET, health_generate, Body, "Generate one token", needs_key=False),
+    Route(
+        ("/health", "/ready"),
+        GET,
+        health,
+        Body,
+        "Check that the engine is up",
+        needs_key=False,
+        scope="server",
+    ),
+    Route(
+        ("/health_generate",),
+        GET,
+        health_generate,
+        Body,
+        "Generate one token",
+        needs_key=False,
+        scope="server",
+    ),
     Route(("/v1/loads",), GET, loads, LoadsRequest, "Report each replica's load", scope="loaded"),
     Route(("/get_load",), GET, get_load, Body, "Report the load, for older routers", scope="loaded"),
     Route(("/get_internal_state",), GET, get_internal_state, Body, "List the live settings", scope="loaded"),

@@ -10,6 +10,7 @@ import msgspec
 from tokenloom._api.bodies import Body
 from tokenloom._api.error_replies import Unsuccessful
 from tokenloom._api.service import GET, Route, Service, admin_route
+from tokenloom._api.sglang import trl
 from tokenloom._api.transport.query import Upload
 from tokenloom._frontend.control.tensor_staging import split_safetensors
 from tokenloom._frontend.control.trainer.groups import DEFAULT_GROUP, DEFAULT_SECONDS
@@ -196,6 +197,7 @@ async def destroy_group(service: Service, request: GroupRequest) -> Updated:
 
 
 ROUTES = (
+    *trl.ROUTES,
     admin_route("/update_weights_from_disk", update_from_disk, DiskUpdateRequest, "Load weights"),
     admin_route("/update_weights_from_tensor", update_from_tensor, TensorUpdateRequest, "Take tensors"),
     admin_route("/begin_weight_update", begin_update, BeginRequest, "Start to collect tensors"),
