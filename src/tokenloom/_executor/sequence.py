@@ -8,6 +8,8 @@ from tokenloom._executor.prompt_extras import PromptReadout, SuppliedEmbeddings
 from tokenloom._executor.sampling.grammar_mask import GrammarMask
 from tokenloom._executor.sampling.logit_edits import LogitEdit, MinimumLength, preference_edits
 from tokenloom._executor.sampling.logit_processors import LogitProcessor, ProcessorEdit
+from tokenloom._executor.sampling.sharing import token_set
+from tokenloom._executor.sampling.thinking import ThoughtCloser
 from tokenloom._protocol.worker import DraftCounts, Submit
 
 _GREEDY_BELOW = 1e-6  # dividing by a smaller temperature could overflow
@@ -47,7 +49,7 @@ class SequenceState:
         self.adapter = 0  # a `Span.adapter`
         self.length = len(request.prompt)
         self.max_length = self.length + request.max_new_tokens
-        self.stop_tokens = frozenset(request.stop_token_ids)
+        self.stop_tokens = token_set(request.stop_token_ids)
         self.draw = (  # the fields of a `Draw` between its row and its position
             sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
             sampling.top_k if 0 < sampling.top_k < vocab_size else -1,
@@ -65,6 +67,8 @@ class SequenceState:
             self.edits.append(ProcessorEdit(name, processors[name], request))
         if sampling.min_new_tokens > 0 and grammar is None:
             self.edits.append(MinimumLength(sampling.min_new_tokens, request.stop_token_ids))
+        if sampling.thinking is not None:
+            self.edits.append(ThoughtCloser(sampling.thinking, grammar))
         self.logprobs = request.logprobs
         self.wants_states = request.hidden_states is not None
         self.readout = PromptReadout.of(request)

@@ -1,5 +1,6 @@
 """What the frontend and a worker send each other: token ids and numbers, as msgpack over ZMQ."""
 
+import struct
 from typing import Any, Literal
 
 import msgspec
@@ -105,14 +106,31 @@ class KeptTokens(msgspec.Struct, array_like=True):
     logprobs: bytes  # little-endian float32: after temperature, and normalised over these tokens
 
 
-class TokenLogprob(msgspec.Struct, array_like=True):
+_PAIR = struct.Struct("<fi")  # a fifteenth of the memory of a tuple, and nothing to decode
+
+
+class TokenLogprob(msgspec.Struct, array_like=True, gc=False):
     """Log-softmax of the model's raw logits: before temperature, penalties, bias and grammar."""
 
     token: int
     logprob: float | None  # None for the first prompt position reported
-    top: list[tuple[float, int]] = []
-    chosen: list[tuple[float, int]] = []  # for `LogprobOptions.token_ids`
+    packed_top: bytes = b""
+    packed_chosen: bytes = b""  # for `LogprobOptions.token_ids`
     kept: KeptTokens | None = None
+
+    @classmethod
+    def packed(cls, tokens: list[int], values: list[float], top_count: int) -> "TokenLogprob":
+        """The lists hold the token itself, then the top ones, then the chosen ones. Values are float32."""
+        pairs = b"".join(map(_PAIR.pack, values[1:], tokens[1:]))
+        return cls(tokens[0], values[0], pairs[: _PAIR.size * top_count], pairs[_PAIR.size * top_count :])
+
+    @property
+    def top(self) -> list[tuple[float, int]]:
+        return list(_PAIR.iter_unpack(self.packed_top))
+
+    @property
+    def chosen(self) -> list[tuple[float, int]]:
+        return list(_PAIR.iter_unpack(self.packed_chosen))
 
 
 class Timings(msgspec.Struct):

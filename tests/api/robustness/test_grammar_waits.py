@@ -8,7 +8,7 @@ import pytest
 from tests.executor.fake_runner import fake_harness
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.worker import Grammar
-from tokenloom._worker.stepping import grammar_queue
+from tokenloom._executor.sampling import remote_matcher
 
 SLOW = Grammar("regex", "a{3}")
 
@@ -32,7 +32,7 @@ def compiler(tiny_model):
 
 
 def test_a_compilation_past_its_time_is_refused_and_spares_the_others(compiler, monkeypatch):
-    monkeypatch.setattr(grammar_queue, "MAX_COMPILE_SECONDS", 0.01)
+    monkeypatch.setattr(remote_matcher, "MAX_COMPILE_SECONDS", 0.01)
     harness = fake_harness(vocab_size=301, compiler=compiler)
     plain = harness.submit([8, 9], 10)
     for _ in range(2):  # the second joins a compilation that is overdue already
@@ -51,7 +51,7 @@ def test_loading_the_tokenizer_does_not_count_as_compiling(compiler, monkeypatch
         time.sleep(1.5)
         return load()
 
-    monkeypatch.setattr(grammar_queue, "MAX_COMPILE_SECONDS", 1.0)
+    monkeypatch.setattr(remote_matcher, "MAX_COMPILE_SECONDS", 1.0)
     monkeypatch.setattr(compiler, "_load_tokenizer", load_slowly)
     compiler.gate.set()
     assert fake_harness(vocab_size=301, compiler=compiler).run([1], 5, grammar=SLOW).finish.type == "stop"

@@ -10,28 +10,19 @@ import msgspec
 
 from tokenloom._checkpoints.folder import keep_file
 from tokenloom._checkpoints.tokenizer_config import TokenizerConfig, add_tokens
+from tokenloom._executor.sampling.remote_matcher import Vocabulary
+from tokenloom._grammars.checks import tried_definition
+from tokenloom._grammars.definition import compile_definition
+from tokenloom._grammars.process import one_line
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-    from llguidance._lib import JsonCompileOptions
+
+TRIAL_SECONDS = 0.5  # of CPU time; ordinary grammars take a few milliseconds
 
 _CACHED_GRAMMARS = 128
-_MAX_REASON_CHARACTERS = 300
-_MAX_FORCED_BYTES = 16 << 10
-
-# These override a schema's own options, so that no keyword is skipped or approximated.
-_JSON_OPTIONS: "JsonCompileOptions" = {
-    **JSON_SPACING,
-    "whitespace_pattern": None,
-    "lenient": False,
-    "coerce_one_of": False,
-}
-
-# llguidance words these faults without naming the keyword that has them.
-_SCHEMA_KEYWORDS = {"regex parse error": "pattern", "Pointer": "$ref"}
 
 
 class GrammarCompiler:
@@ -46,12 +37,16 @@ class GrammarCompiler:
         self._lock = Lock()
         self._loading = Lock()
         self._loaded: LLTokenizer | None = None
+        self.vocabulary: Vocabulary  # once the tokenizer is loaded
 
     def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer]":
-        """A matcher of the caller's own, and its tokenizer. Raises `RequestError`."""
+        """A matcher of the caller's own, and its tokenizer. Raises `RequestError`.
+
+        A thread cannot be stopped, so a child process tries the grammar first. Raises `Stopped` if it is slow.
+        """
         if cached := self.cached_matcher(grammar):
             return cached
-        compiled = self._compile(grammar)
+        compiled = compile_definition(grammar.kind, tried_definition(grammar, TRIAL_SECONDS), self._tokenizer)
         own = compiled.deep_copy()
         with self._lock:
             self._compiled[grammar] = compiled
@@ -79,8 +74,6 @@ class GrammarCompiler:
             return self._loaded
 
     def _load_tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
         if not (content := self._tokenizer_json()):
             raise RequestError("Structured output needs a model with a tokenizer.json.")
         try:
@@ -89,8 +82,8 @@ class GrammarCompiler:
             added = definition.get("added_tokens", ())
             definition["added_tokens"] = [token for token in added if token["id"] < self._vocab_size]
             _hide_special_spellings(definition)
-            text = msgspec.json.encode(definition).decode()
-            return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None)
+            self.vocabulary = Vocabulary(msgspec.json.encode(definition), self._vocab_size, self._eos_token_ids)
+            return self.vocabulary.tokenizer()
         except ValueError as error:
             raise RequestError(
                 f"Structured output cannot use this model's tokenizer: {one_line(str(error))}."
@@ -108,28 +101,6 @@ class GrammarCompiler:
             definition = json.loads(tokenizer.to_str())
         return definition
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        tokenizer = self._tokenizer
-        try:
-            definition = _definition(grammar)
-        except Exception as error:  # the GBNF converter raises bare `Exception`s
-            raise _refusal(grammar, str(error)) from error
-        matcher = LLMatcher(tokenizer, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # works out the forced text too, and does so without the GIL
-        if matcher.is_error():
-            raise _refusal(grammar, matcher.get_error())
-        check_forced_text(matcher)
-        return matcher
-
-
-def check_forced_text(matcher: "LLMatcher") -> None:
-    """llguidance tokenizes all the text that must come next again in every step, which others wait for."""
-    if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
-        raise RequestError(f"The grammar forces more than {_MAX_FORCED_BYTES} bytes of text in a row.")
-
 
 def _hide_special_spellings(definition: dict[str, Any]) -> None:
     """Otherwise forced text that happens to spell a special token becomes that token, which no text matches.
@@ -142,31 +113,3 @@ def _hide_special_spellings(definition: dict[str, Any]) -> None:
             spelling, token["content"] = token["content"], "\ue000" + token["content"]
             if isinstance(vocabulary, dict) and spelling in vocabulary:
                 vocabulary[token["content"]] = vocabulary.pop(spelling)
-
-
-def _definition(grammar: Grammar) -> str:
-    from llguidance import LLMatcher
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    match grammar.kind:
-        case "json_schema":
-            schema = "{}" if grammar.text.strip() == "true" else grammar.text
-            return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
-        case "regex":
-            return LLMatcher.grammar_from_regex(grammar.text)
-        case "ebnf":
-            return LLMatcher.grammar_from_lark(any_to_lark(grammar.text))
-        case "lark":
-            return LLMatcher.grammar_from_lark(grammar.text)
-
-
-def _refusal(grammar: Grammar, reason: str) -> RequestError:
-    place = ""
-    if grammar.kind == "json_schema":
-        place = next((f' at "{word}"' for sign, word in _SCHEMA_KEYWORDS.items() if sign in reason), "")
-    name = "grammar" if grammar.kind == "lark" else grammar.kind
-    return RequestError(f"The {name} cannot be enforced{place}: {one_line(reason)}.")
-
-
-def one_line(reason: str) -> str:
-    return " ".join(reason.split())[:_MAX_REASON_CHARACTERS].rstrip(".")

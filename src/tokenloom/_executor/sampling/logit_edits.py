@@ -7,8 +7,10 @@ from collections import Counter, deque
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom._backends.runner import Floats
+from tokenloom._executor.sampling.sharing import shared, token_array
 from tokenloom._protocol.worker import Submit
 
 
@@ -25,16 +27,16 @@ class RepetitionPenalty:
 
     def __init__(self, penalty: float, prompt: list[int]) -> None:
         self._penalty = np.float32(penalty)
-        self._seen = set(prompt)
-        self._tokens = np.fromiter(self._seen, np.intp)
+        self._in_prompt, self._tokens = _distinct(prompt)
+        self._in_reply: set[int] = set()
 
     def apply(self, logits: Floats) -> None:
         values = logits[self._tokens]
         logits[self._tokens] = np.where(values < 0, values * self._penalty, values / self._penalty)
 
     def accept(self, token: int) -> None:
-        if token not in self._seen:
-            self._seen.add(token)
+        if token not in self._in_prompt and token not in self._in_reply:
+            self._in_reply.add(token)
             self._tokens = np.append(self._tokens, token)
 
 
@@ -69,9 +71,7 @@ class OccurrencePenalty:
 
 class Bias:
     def __init__(self, biases: dict[int, float]) -> None:
-        self._tokens = np.fromiter(biases, np.intp)
-        with np.errstate(over="ignore"):  # a bias below float32's range is -inf, and bans its token
-            self._biases = np.array(list(biases.values())).astype(np.float32)
+        self._tokens, self._biases = _bias_arrays(biases)
 
     def apply(self, logits: Floats) -> None:
         logits[self._tokens] += self._biases
@@ -83,7 +83,7 @@ class Bias:
 class MinimumLength:
     def __init__(self, min_new_tokens: int, stop_tokens: list[int]) -> None:
         self._missing = min_new_tokens
-        self._stop_tokens = stop_tokens
+        self._stop_tokens = token_array(stop_tokens)
 
     def apply(self, logits: Floats) -> None:
         if self._missing > 0:
@@ -108,3 +108,15 @@ def preference_edits(request: Submit) -> list[LogitEdit]:
     if sampling.logit_bias:
         edits.append(Bias(sampling.logit_bias))
     return edits
+
+
+@shared
+def _distinct(tokens: list[int]) -> tuple[frozenset[int], NDArray[np.intp]]:
+    distinct = frozenset(tokens)
+    return distinct, np.fromiter(distinct, np.intp)
+
+
+@shared
+def _bias_arrays(biases: dict[int, float]) -> tuple[NDArray[np.intp], Floats]:
+    with np.errstate(over="ignore"):  # a bias below float32's range is -inf, and bans its token
+        return np.fromiter(biases, np.intp), np.array(list(biases.values())).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Fits JSON schemas to grammars: relaxes what none can hold, and tightens what they would hold too loosely."""
+"""Fits JSON schemas to grammars: relaxes what none can hold, and tightens what would be too loose."""
 
 import json
 from functools import lru_cache
