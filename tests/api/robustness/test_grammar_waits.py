@@ -6,9 +6,9 @@ import time
 import pytest
 
 from tests.executor.fake_runner import fake_harness
+from tokenloom._executor.sampling import remote_matcher
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._protocol.worker import Grammar
-from tokenloom._executor.sampling import remote_matcher
 
 SLOW = Grammar("regex", "a{3}")
 

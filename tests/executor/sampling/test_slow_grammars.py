@@ -41,14 +41,18 @@ def replies_of(harness):
         harness.submit([5], 3, grammar=DIGITS, **options),  # is cut short
         harness.submit([5], 4, grammar=DIGITS, **options),  # is complete with its last token
         harness.submit([5], 9, grammar=DIGITS, reply=[33, 34], **options),
-        harness.submit([5], 40, grammar=Grammar("regex", "[a-z]+"), min_new_tokens=35, logit_bias={END: 99}, **options),
+        harness.submit(
+            [5], 40, grammar=Grammar("regex", "[a-z]+"), min_new_tokens=35, logit_bias={END: 99}, **options
+        ),
     ]
     harness.drain()
     return replies
 
 
 @pytest.mark.parametrize(("groups", "page_count"), [(None, 2), (GROUPS["both"], 64)])
-def test_a_reply_is_the_same_when_its_masks_come_from_another_process(compiler, monkeypatch, groups, page_count):
+def test_a_reply_is_the_same_when_its_masks_come_from_another_process(
+    compiler, monkeypatch, groups, page_count
+):
     expected = replies_of(fake_harness(vocab_size=VOCAB_SIZE, compiler=compiler))
     assert [reply.finish.type for reply in expected[2:]] == ["length", "stop", "stop", "stop"]
     monkeypatch.setattr(grammar_mask, "SLOW_SECONDS", -1.0)
@@ -61,7 +65,9 @@ def test_a_reply_is_the_same_when_its_masks_come_from_another_process(compiler, 
 
 def test_others_go_on_while_a_slow_mask_is_computed(compiler):
     harness = fake_harness(vocab_size=VOCAB_SIZE, compiler=compiler)
-    slow = [harness.submit([5], 500, grammar=AMBIGUOUS, temperature=1.0, top_k=9, seed=seed) for seed in range(3)]
+    slow = [
+        harness.submit([5], 500, grammar=AMBIGUOUS, temperature=1.0, top_k=9, seed=seed) for seed in range(3)
+    ]
     while not harness.stepper.scheduler.held_back:
         harness.step()
     before = len(slow[0].tokens)
@@ -88,7 +94,9 @@ def test_slow_compilations_are_stopped_and_hold_up_no_other_grammar(compiler, mo
     assert (quick.finish.type, [reply.finish for reply in slow]) == ("stop", [None] * 4)
     monkeypatch.setattr(grammar_queue, "MAX_WAIT_SECONDS", 0.01)
     harness.drain()
-    assert {(reply.finish.status, "not ready within" in reply.finish.message) for reply in slow} == {(503, True)}
+    assert {(reply.finish.status, "not ready within" in reply.finish.message) for reply in slow} == {
+        (503, True)
+    }
     wait_until(lambda: not hosts(), "the process is stopped")
 
 
@@ -100,4 +108,6 @@ def test_a_slow_compilation_has_a_limit_and_is_served_below_it(compiler, monkeyp
     monkeypatch.setattr(remote_matcher, "MAX_COMPILE_SECONDS", 0.5)
     replies = [harness.submit([5], 9, grammar=chain(9000)) for _ in range(30)]
     harness.drain()
-    assert {reply.finish.message for reply in replies} == {"The grammar took longer than 0.5 seconds to compile."}
+    assert {reply.finish.message for reply in replies} == {
+        "The grammar took longer than 0.5 seconds to compile."
+    }

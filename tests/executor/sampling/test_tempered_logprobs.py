@@ -41,7 +41,9 @@ def test_tempered_logprobs_follow_the_edits_and_leave_tokens_and_prompt(temperat
         assert (entry.logprob, entry.kept) == (row(entry)[entry.token], None)
 
 
-@pytest.mark.parametrize("draw", [(0.7, -1, 0.9, 0.0), (1.0, 5, 0.99, 0.0), (1.3, -1, 1.0, 0.3), (0.0, -1, 0.5, 0.0)])
+@pytest.mark.parametrize(
+    "draw", [(0.7, -1, 0.9, 0.0), (1.0, 5, 0.99, 0.0), (1.3, -1, 1.0, 0.3), (0.0, -1, 0.5, 0.0)]
+)
 def test_the_kept_tokens_are_those_that_the_sampler_draws(draw):
     device = _core.Device(1)
     logits = np.random.default_rng(0).standard_normal((1, 300), np.float32)
@@ -50,7 +52,9 @@ def test_the_kept_tokens_are_those_that_the_sampler_draws(draw):
     entry = kept_logprob(device, logits[0], draw, token, LogprobOptions())
     kept, logprobs = np.frombuffer(entry.kept.ids, "<i4"), np.frombuffer(entry.kept.logprobs, "<f4")
     assert sorted(kept) == sorted(drawn)
-    np.testing.assert_allclose(logprobs, log_softmax(logits[0, kept].astype(float) / (draw[0] or 1)), atol=1e-5)
+    np.testing.assert_allclose(
+        logprobs, log_softmax(logits[0, kept].astype(float) / (draw[0] or 1)), atol=1e-5
+    )
     assert draw[0] == 0 or entry.logprob == logprobs[list(kept).index(token)]
 
 

@@ -26,7 +26,9 @@ def script(logits, prompt, reply, params):
 
 def run(tokenizer, markers, budget, text, is_open=False, harness=None, **options):
     harness = harness or fake_harness(vocab_size=VOCAB_SIZE, processors={"script": script})
-    thinking = None if budget is None else thinking_budget(tokenizer, VOCAB_SIZE, budget, *markers, is_open=is_open)
+    thinking = (
+        None if budget is None else thinking_budget(tokenizer, VOCAB_SIZE, budget, *markers, is_open=is_open)
+    )
     params = {"tokens": tokenizer.encode(text, False)}
     return harness.run([5], 24, thinking=thinking, logit_processor="script", custom_params=params, **options)
 
@@ -43,7 +45,9 @@ def test_a_thought_is_closed_once_at_its_budget(tokenizer, markers, is_open, bud
 
 
 @pytest.mark.parametrize("markers", MARKERS)
-@pytest.mark.parametrize("text", ["{0}Hm.{1}\nSo it is, and so on and so forth", "No thought, only {0} in passing"])
+@pytest.mark.parametrize(
+    "text", ["{0}Hm.{1}\nSo it is, and so on and so forth", "No thought, only {0} in passing"]
+)
 def test_a_reply_within_its_budget_is_left_alone(tokenizer, markers, text):
     text = text.format(*markers)
     assert run(tokenizer, markers, 8, text) == run(tokenizer, markers, None, text)
@@ -67,5 +71,7 @@ def test_under_a_grammar_the_closer_waits_for_a_whole_character(model_dir, token
     harness = fake_harness(vocab_size=VOCAB_SIZE, processors={"script": script}, compiler=compiler)
     grammar = Grammar("lark", 'start: thought "yes"\nthought[lazy]: /(?s:.*)<\\/think>/')
     assert len(tokenizer.encode("龘", False)) > 1
-    reply = run(tokenizer, MARKERS[0], 1, "龘龘龘", True, harness, grammar=grammar, temperature=1.0, top_k=top_k)
+    reply = run(
+        tokenizer, MARKERS[0], 1, "龘龘龘", True, harness, grammar=grammar, temperature=1.0, top_k=top_k
+    )
     assert (tokenizer.decode(reply.tokens), reply.finish.type) == ("龘</think>yes", "stop")

@@ -42,7 +42,7 @@ class GrammarCompiler:
     def matcher(self, grammar: Grammar) -> "tuple[LLMatcher, LLTokenizer]":
         """A matcher of the caller's own, and its tokenizer. Raises `RequestError`.
 
-        A thread cannot be stopped, so a child process tries the grammar first. Raises `Stopped` if it is slow.
+        A thread cannot be stopped, so a child process tries the grammar first: a slow one raises `Stopped`.
         """
         if cached := self.cached_matcher(grammar):
             return cached
@@ -82,7 +82,9 @@ class GrammarCompiler:
             added = definition.get("added_tokens", ())
             definition["added_tokens"] = [token for token in added if token["id"] < self._vocab_size]
             _hide_special_spellings(definition)
-            self.vocabulary = Vocabulary(msgspec.json.encode(definition), self._vocab_size, self._eos_token_ids)
+            self.vocabulary = Vocabulary(
+                msgspec.json.encode(definition), self._vocab_size, self._eos_token_ids
+            )
             return self.vocabulary.tokenizer()
         except ValueError as error:
             raise RequestError(

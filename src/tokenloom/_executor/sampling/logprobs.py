@@ -80,7 +80,9 @@ def _normalizer(runner: Runner, row: Floats) -> float:
     return runner.log_normalizers(row[None], [0])[0]
 
 
-def _kept_tokens(scaled: Floats, normalizer: float, top_k: int, top_p: float, min_p: float) -> NDArray[np.intp]:
+def _kept_tokens(
+    scaled: Floats, normalizer: float, top_k: int, top_p: float, min_p: float
+) -> NDArray[np.intp]:
     """Sorts ever more of the likeliest tokens until one is cut, since sorting them all is slow."""
     most, count = top_k if top_k > 0 else len(scaled), 64
     while True:

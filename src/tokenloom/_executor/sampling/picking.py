@@ -179,7 +179,10 @@ def _score_unedited(
     wanted = [
         (row, token, options, _divisor(pick.sequence))
         for row, token in zip(rows, tokens, strict=True)
-        if token >= 0 and (pick := picks.get(row)) and not pick.reads_row and (options := pick.sequence.logprobs)
+        if token >= 0
+        and (pick := picks.get(row))
+        and not pick.reads_row
+        and (options := pick.sequence.logprobs)
     ]
     if wanted:
         scored, *columns = zip(*wanted, strict=True)

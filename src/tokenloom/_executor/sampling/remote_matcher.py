@@ -130,7 +130,9 @@ class MatcherHost:
         try:
             return process.ask(question, MatcherState, MAX_MASK_SECONDS)
         except Stopped:
-            raise RequestError(f"The grammar took longer than {MAX_MASK_SECONDS:g} seconds for a token.") from None
+            raise RequestError(
+                f"The grammar took longer than {MAX_MASK_SECONDS:g} seconds for a token."
+            ) from None
 
 
 class RemoteMatcher:
