@@ -50,6 +50,7 @@ class Scheduler:
             open_sequences.reading,
             open_sequences.decoding,
         )
+        self.held_back: set[int] = set()  # while these decode, they keep their pages and get no chunk
         self._read_in_step: list[tuple[Sequence, int]] = []
         self._arrival_count = 0
         self._stalled_at: object = None  # the `_admission_state` in which no sequence could start
@@ -57,8 +58,10 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """False while every sequence waits for pages from outside, or for memory that such pages take."""
-        return bool(self._decoding or (self.sequences and not self._is_stalled()))
+        """False while every sequence is held back, or waits for pages from outside or for memory."""
+        if self._ready_to_decode():
+            return True
+        return len(self.sequences) > len(self._decoding) and not self._is_stalled()
 
     @property
     def queue_timeout(self) -> float | None:
@@ -178,7 +181,7 @@ class Scheduler:
                 self._plan_groups()
 
         chunks = []
-        for sequence in self._decoding:
+        for sequence in self._ready_to_decode():
             start = sequence.computed
             sequence.computed = start + 1
             chunks.append(Chunk(sequence.id, sequence.tokens[start:], start, sequence.pages, sequence.groups))
@@ -229,6 +232,10 @@ class Scheduler:
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
         self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
+
+    def _ready_to_decode(self) -> list[Sequence]:
+        held_back = self.held_back
+        return [each for each in self._decoding if each.id not in held_back] if held_back else self._decoding
 
     def _plan_groups(self) -> None:
         """Find blocks for the chunks of prompts, and then pages for their snapshots."""

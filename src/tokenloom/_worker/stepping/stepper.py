@@ -48,6 +48,7 @@ class Stepper:
         self._executor: Executor | None = executor
         self._suspended: dict[int, Suspended] = {}  # the scheduler's sequences, while there is no executor
         self._grammars = GrammarQueue(compiler, on_grammar_compiled)
+        scheduler.held_back = self._grammars.masks.waiting
         self._ended: list[Output] = []
         self._admits = self._steps = True
 
@@ -134,10 +135,7 @@ class Stepper:
         now = monotonic()
         for sequence_id in sequence_ids:
             if sequence_id in self.scheduler.sequences:
-                output = self.scheduler.abort(sequence_id, ABORTED, now)
-                suspended = self._suspended.pop(sequence_id, None)
-                output.drafts = suspended.drafts if suspended else self.executor.remove(sequence_id)
-                self._ended.append(output)
+                self._end_scheduled(sequence_id, ABORTED, now)
             elif sequence_id in self._grammars.held:
                 self._end_unscheduled(sequence_id, ABORTED, now - self._grammars.held.pop(sequence_id))
             elif sequence_id in self.held:
@@ -164,6 +162,10 @@ class Stepper:
 
     def settle(self) -> list[Output]:
         """Queue the requests whose grammars are ready, and return those that ended outside a step."""
+        if self._grammars.masks.has_news:
+            for sequence_id, finish in self._grammars.masks.take_news():
+                if sequence_id in self.scheduler.sequences:
+                    self._end_scheduled(sequence_id, finish, monotonic())
         if self._grammars.has_compiled and self._executor is not None:
             queue_timeout = self.scheduler.queue_timeout if self._steps else None
             for request, submitted_at, result in self._grammars.take_compiled(queue_timeout):
@@ -195,9 +197,6 @@ class Stepper:
     def _enqueue(self, request: Submit, submitted_at: float, grammar: GrammarMask | None) -> None:
         try:
             self.executor.check_tower(request)  # the weights may have changed while its grammar was compiled
-            if grammar is not None:
-                for token in request.reply or ():
-                    grammar.advance(token)
             self.scheduler.add(request, submitted_at)
         except RequestError as error:
             self.refuse(request.id, error)
@@ -206,6 +205,12 @@ class Stepper:
                 self.executor.resume(Suspended(request, grammar), request.reply)
             else:
                 self.executor.add(request, grammar)
+
+    def _end_scheduled(self, sequence_id: int, finish: Finish, now: float) -> None:
+        output = self.scheduler.abort(sequence_id, finish, now)
+        suspended = self._suspended.pop(sequence_id, None)
+        output.drafts = suspended.drafts if suspended else self.executor.remove(sequence_id)
+        self._ended.append(output)
 
     def _end_unscheduled(self, sequence_id: int, finish: Finish, queued: float) -> None:
         if self.transfers is not None:
