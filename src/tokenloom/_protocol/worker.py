@@ -209,8 +209,7 @@ class Ready(_Message, kw_only=True):
     isa: str
     numerics: str
     device: str = "cpu"
-    weights_identity: str = ""  # changes with any file that the weights are read from
-    text_identity: str = ""  # the `weights_identity` of a server that leaves out an optional tower
+    weights_identity: str = ""  # a hash of the weights' content and the config
     file_stamps: list[str] = []  # name the files as they lie on disk, as a batch of format 1 does
     logit_processors: list[str] = []
     takes_embeds: bool = True

@@ -140,7 +140,7 @@ async def test_an_abort_reaches_a_call_that_waits_and_replies_not_yet_sent(token
         worker.frontend.abort("r7")
     with budget.account():
         waiting = asyncio.create_task(worker.frontend.generate([request(n=128) for _ in range(8)]))
-        for _ in range(4):
+        for _ in range(10):
             await settle()
         worker.frontend.abort(abort_all=True)
         with pytest.raises(RequestError, match="aborted"):

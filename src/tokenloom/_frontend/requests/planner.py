@@ -137,11 +137,7 @@ class Planner:
         make = partial(plan_request, request, prompt, checked, self._info)
         plan = make() if request.input_embeds is None else await asyncio.to_thread(make)
         submit = plan.submit
-        if (
-            getattr(self._config, "tempered_logprobs", False)
-            and submit.logprobs is not None
-            and submit.sampling.temperature > 0
-        ):
+        if self._config.tempered_logprobs and submit.logprobs is not None and submit.sampling.temperature > 0:
             submit.logprobs = replace(submit.logprobs, tempered=True)
         if prompt is not request.input_ids:  # which came with the body
             await account.add(costs.ID_BYTES * len(prompt), "its prompts")
