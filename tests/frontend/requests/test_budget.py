@@ -143,8 +143,8 @@ async def test_an_abort_reaches_a_call_that_waits_and_replies_not_yet_sent(token
         for _ in range(10):
             await settle()
         worker.frontend.abort(abort_all=True)
-        with pytest.raises(RequestError, match="aborted"):
-            await waiting
+    with pytest.raises(RequestError, match="aborted"):
+        await waiting
     assert worker.aborted == [sent.id for sent in worker.submits] == list(range(7 * 128))
     for id in worker.aborted:
         worker.say([], Finish("abort"), id=id)

@@ -33,7 +33,7 @@ class Budget:
     def __init__(self, gigabytes: float | None, longest_wait: float | None = None) -> None:
         self.total = int((gigabytes or DEFAULT_REQUEST_MEMORY_GB) * 1e9)
         self.used = 0
-        self._longest_wait = longest_wait
+        self._longest_wait = longest_wait or limits.DEFAULT_BUDGET_WAIT
         self._by_caller: Counter[Caller] = Counter()
         self._waiters: list[_Waiter] = []
 
