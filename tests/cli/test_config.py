@@ -175,3 +175,71 @@ def test_serve_imports_none_of_the_tools():
     parser = {"_cli.flags", "_cli.engine_flags", "_cli.flag_types", "_cli.signals"}
     assert {name for name in ours if name.startswith(("_cli.", "_bench", "_api.page"))} == parser
     assert not ours & {"yaml", "difflib"}
+
+
+SEVERAL = {
+    "a.yaml": """quantization: int8
+threads: 3
+models:
+  - model: org/chat
+    revision: 1.10
+    threads: 1
+    lora-paths: {sql: /sql}
+    default-chat-template-kwargs: {enable_thinking: false}
+  - org/embedder
+""",
+    "a.toml": """quantization = "int8"
+threads = 3
+[[models]]
+model = "org/chat"
+revision = "1.10"
+threads = 1
+lora-paths = ["sql=/sql"]
+default-chat-template-kwargs = {enable_thinking = false}
+[[models]]
+model = "org/embedder"
+""",
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_a_config_file_gives_each_model_its_settings(tmp_path, name):
+    (tmp_path / name).write_text(SEVERAL[name])
+    words = ["serve", "--config", str(tmp_path / name)]
+    own = {"model_path": "org/chat", "revision": "1.10", "lora_paths": ["sql=/sql"]}
+    own["default_chat_template_kwargs"] = {"enable_thinking": False}
+    arguments = parse_arguments(words)
+    assert arguments.named_models == [own | {"threads": 1}, {"model_path": "org/embedder"}]
+    assert engine_settings(arguments) == {"quantization": "int8", "threads": 3}
+    assert parse_arguments([*words, "--threads", "2"]).named_models[0] == own
+    alone = parse_arguments([*words, "other"])
+    assert alone.model_path == "other" and "named_models" not in alone
+
+
+def test_models_may_stand_between_flags_and_one_keeps_its_own_settings():
+    several = parse_arguments(["serve", "a", "--port", "1", "b", "c", "--model-aliases", "*"])
+    assert [own["model_path"] for own in several.named_models] == ["a", "b", "c"]
+    one = parse_arguments(
+        ["serve", "a", "--served-model-name", "x", "--models-dir", "d", "--keep-alive", "5m"]
+    )
+    assert one.named_models == [{"model_path": "a", "served_model_name": "x"}]
+    assert (engine_settings(one), one.keep_alive) == ({}, 300)
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        ("models: [{model: a, port: 1}]", "", "port cannot be set for one"),
+        ("models: [{threads: 1}]", "", "needs the key model"),
+        ("models: a", "", "takes a list"),
+        ("models: &a [*a]", "", "takes a list"),
+        ("models: [a]\nmodel: b", "", "once"),
+        ("default-chat-template-kwargs: &a {b: *a}", "m", "JSON does not have"),
+        ("", "a b --served-model-name x", "--served-model-name is for one model"),
+        ("", "--keep-alive 5m", "name a MODEL"),
+        ("", "m --keep-alive soon", "such as 5m"),
+    ],
+)
+def test_a_bad_list_of_models_gets_one_line(tmp_path, capsys, text, words, cause):
+    (tmp_path / "a.yaml").write_text(text)
+    assert cause in refusal(capsys, "serve", *words.split(), "--config", tmp_path / "a.yaml")

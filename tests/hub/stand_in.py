@@ -47,15 +47,16 @@ class _Handler(BaseHTTPRequestHandler):
         }
         error = next((code for code, passed in checks.items() if not passed), None)
         body = b"" if error else files[name]
-        is_part = not error and self.headers.get("Range", "").startswith("bytes=0-")
+        first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")
+        is_part = bool(first) and not error and (hub.resumes or first == "0")
         self.send_response(404 if error else 206 if is_part else 200)
         if not error:
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
         elif hub.explains_errors:
             self.send_header("X-Error-Code", error)
         if is_part:
-            size, body = len(body), body[: int(self.headers["Range"].removeprefix("bytes=0-")) + 1]
-            self.send_header("Content-Range", f"bytes 0-{len(body) - 1}/{size}")
+            size, body = len(body), body[int(first) : int(last or len(body)) + 1]
+            self.send_header("Content-Range", f"bytes {first}-{int(first) + len(body) - 1}/{size}")
         self.send_header("X-Repo-Commit", commit)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -63,6 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
             if not (error or is_part or is_listing):
                 hub.downloads.append(name)
                 hub.after_download()
+            if name.endswith((".safetensors", ".gguf")) and not last:
+                body = body[: max(hub.weight_bytes_allowed - hub.weight_bytes_sent, 0)]
+                hub.weight_bytes_sent += len(body)
             with contextlib.suppress(ConnectionError):  # the reader of a header leaves early
                 self.wfile.write(body)
 
@@ -80,6 +84,7 @@ class _Hub(ThreadingHTTPServer):
         self.files = dict.fromkeys(COMMITS.values(), files)
         self.requests, self.downloads = [], []
         self.explains_errors, self.lists_files = True, False
+        self.resumes, self.weight_bytes_sent, self.weight_bytes_allowed = True, 0, sys.maxsize
         self.after_download = lambda: None
 
     def push(self, files):
@@ -87,11 +92,13 @@ class _Hub(ThreadingHTTPServer):
 
     def resolve(self, *arguments, **variables):
         """The model's path, or the refusal. huggingface_hub reads its settings on import, hence a process."""
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         command = [sys.executable, "-c", _RESOLVE, *arguments]
-        return subprocess.check_output(
-            command, env=environment | self.variables | variables, text=True
-        ).strip()
+        return subprocess.check_output(command, env=self.environment() | variables, text=True).strip()
+
+    def environment(self):
+        return {
+            name: value for name, value in os.environ.items() if not name.startswith("HF_")
+        } | self.variables
 
 
 @contextlib.contextmanager

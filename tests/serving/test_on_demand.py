@@ -1,0 +1,80 @@
+"""Models that load at their first request, and leave for room or after a time."""
+
+import json
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.support import PROJECT, TOKENLOOM, copy_model, start_server, wait_until, worker_processes
+
+ASK = {"prompt": "Hi", "max_tokens": 2, "seed": 1}
+
+
+def as_embedder(model, folder):
+    config = json.loads((model / "config.json").read_text()) | {"architectures": ["LlamaModel"]}
+    return copy_model(model, folder, {"config.json": json.dumps(config).encode()})
+
+
+def states(client):
+    return {card["id"]: card["state"] for card in client.get("/v1/models").json()["data"]}
+
+
+def ask(client, model):
+    return client.post("/v1/completions", json=ASK | {"model": model})
+
+
+def test_mixed_requests_under_a_cap_that_holds_two_of_four_models(tiny_model, tmp_path):
+    models = [tiny_model, tiny_model, *[as_embedder(tiny_model, tmp_path / "embedder")] * 2]
+    command = [sys.executable, PROJECT / "benchmarks/on_demand.py", *models, "--requests", "24"]
+    printed = subprocess.check_output(command, text=True)
+    assert int(re.search(r"24 requests succeeded.* (\d+) unloadings", printed)[1]) >= 2
+
+
+def test_a_folder_is_offered_as_it_changes_and_a_broken_model_harms_no_other(tiny_model, tmp_path):
+    copy_model(tiny_model, tmp_path / "team/good", {})
+    copy_model(tiny_model, tmp_path / "cut", {"model.safetensors": b"\x10" + bytes(9)})
+    copy_model(tiny_model, tmp_path / "wordless", {"tokenizer.json": b"{"})  # found only as it loads
+    with (
+        start_server("--keep-alive", "1s", model=f"--models-dir={tmp_path}") as server,
+        httpx.Client(base_url=server.url, timeout=120) as client,
+    ):
+        assert states(client) == {"cut": "failed", "team/good": "unloaded", "wordless": "unloaded"}
+        assert client.get("/server_info").status_code == 409 and not worker_processes(server.process.pid)
+        for name, cause in ("cut", "truncated"), ("wordless", "tokenizer"):
+            reply = ask(client, name)
+            assert reply.status_code == 503 and cause in reply.text
+            assert client.get("/health", params={"model": name}).status_code == 503
+        assert ask(client, "HuggingFaceTB/SmolLM2-135M-Instruct").status_code == 404  # though it is cached
+        first = ask(client, None).json()
+        assert first["model"] == "team/good" and client.get("/health").status_code == 200
+
+        client.post(
+            "/update_weight_version", json={"model": "team/good", "new_version": "2"}
+        ).raise_for_status()
+        copy_model(tiny_model, tmp_path / "late", {})
+        assert ask(client, "late").json()["choices"] == first["choices"]
+        wait_until(lambda: states(client)["late"] == "unloaded", "the idle model has left")
+        wait_until(lambda: len(worker_processes(server.process.pid)) == 1, "its worker has ended")
+        assert states(client)["team/good"] == "ready"  # it would lose its version
+
+        (tmp_path / "late/config.json").unlink()
+        assert "late" not in states(client)
+        workers = worker_processes(server.process.pid)
+    assert server.process.returncode == 0 and not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max-memory", "0.1"], "No model can be served. Not enough memory"),
+        (["--models-dir", "absent"], "not a folder"),
+        (["--keep-alive", "1", "--device", "cuda"], "--device cuda needs a server with one model"),
+    ],
+)
+def test_a_server_that_can_serve_nothing_does_not_start(tiny_model, flags, cause):
+    command = [*TOKENLOOM, "serve", tiny_model, "--port", "0", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1 and cause in ended.stderr.splitlines()[-1]

@@ -1,0 +1,58 @@
+"""Other names for a model, and options for the requests that give none."""
+
+import json
+
+import httpx
+import pytest
+
+from tests.support import copy_model, start_server
+from tokenloom import Engine, StartupError
+
+PREFERRED = {"temperature": 2, "seed": 5, "max_tokens": 9, "presence_penalty": -2}
+TEMPLATE = "{{ greeting }} {{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def chat(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("defaults")
+    files = {"chat_template.jinja": TEMPLATE.encode(), "generation_config.json": b'{"temperature": 0.01}'}
+    (folder / "a.yaml").write_text(
+        f"served-model-name: own\nmodel-aliases: [other, '*']\npreferred-sampling-params: {json.dumps(PREFERRED)}\n"
+        "default-chat-template-kwargs:\n  greeting: hello\n  mood: calm\n"
+    )
+    with start_server(
+        "--config", folder / "a.yaml", model=copy_model(tiny_model, folder / "m", files)
+    ) as server:
+
+        def chat(**options):
+            body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "logprobs": True}
+            return httpx.post(f"{server.url}/v1/chat/completions", json=body | options, timeout=120).json()
+
+        yield chat
+
+
+@pytest.mark.parametrize("name", ["other", "own:latest", "gpt-4o"])
+def test_any_name_gets_the_model(chat, name):
+    assert chat(model=name)["model"] == "own"
+
+
+def test_the_operator_fills_in_and_a_request_wins(chat):
+    filled = chat()
+    assert filled["usage"]["completion_tokens"] == 9 and filled["choices"] == chat(**PREFERRED)["choices"]
+    for own in {"temperature": 0.01}, {"seed": 6}, {"max_tokens": 3}, {"presence_penalty": 0}:
+        assert chat(**{"max_tokens": 60} | own)["choices"] != chat(max_tokens=60)["choices"], own
+    assert chat(min_tokens=12)["usage"]["completion_tokens"] == 12
+
+
+def test_template_variables_are_merged_by_name(chat):
+    assert chat()["usage"]["prompt_tokens"] == len("hello calmHi")
+    assert chat(chat_template_kwargs={"mood": "x"})["usage"]["prompt_tokens"] == len("hello xHi")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"top_p": 7}, "top_p must be"), ({"regex": "a"}, "cannot set 'regex'"), ({"seed": "x"}, "not valid")],
+)
+def test_a_bad_default_stops_the_start(tiny_model, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        Engine(tiny_model, preferred_sampling_params=options)
