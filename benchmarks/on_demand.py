@@ -96,9 +96,7 @@ def main() -> None:
     )
     print(f"{len(results)} requests succeeded in {seconds:.0f} s, with {log.count('Unloaded')} unloadings.")
     print(f"The median took {waits[len(waits) // 2]:.1f} s, and the longest {waits[-1]:.1f} s.")
-    print(
-        f"The most memory was {peak / 1e9:.2f} GB. Equal requests got {'equal' if repeats else 'OTHER'} replies."
-    )
+    print(f"Memory peaked at {peak / 1e9:.2f} GB. Equal requests got {'equal' if repeats else 'OTHER'} bits.")
     sys.exit(not (repeats and peak <= cap))
 
 

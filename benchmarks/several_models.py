@@ -84,13 +84,11 @@ def main() -> None:
                 longest[call].append(slowest * lone[call])
     for call in models:
         bits = "the same bits" if same[call] else "OTHER BITS"
-        print(
-            f"{call.__name__}: {bits}, {statistics.median(idle[call]):.0%} of its lone speed while the others idle"
-        )
+        print(f"{call.__name__}: {bits}, {statistics.median(idle[call]):.0%} of lone speed, others idle")
     for call in (chat, embed):
         share, slowest = statistics.median(busy[call]), max(longest[call])
         print(
-            f"{call.__name__}, both busy: {share:.2f} of its lone speed; its longest call took {slowest:.1f} lone ones"
+            f"{call.__name__}, both busy: {share:.2f} of lone speed, slowest call {slowest:.1f}x a lone one"
         )
     print(f"The shares add up to {statistics.median(map(float.__add__, busy[chat], busy[embed])):.2f}.")
     sys.exit(not all(same.values()))

@@ -17,7 +17,8 @@ def chat(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("defaults")
     files = {"chat_template.jinja": TEMPLATE.encode(), "generation_config.json": b'{"temperature": 0.01}'}
     (folder / "a.yaml").write_text(
-        f"served-model-name: own\nmodel-aliases: [other, '*']\npreferred-sampling-params: {json.dumps(PREFERRED)}\n"
+        f"served-model-name: own\nmodel-aliases: [other, '*']\n"
+        f"preferred-sampling-params: {json.dumps(PREFERRED)}\n"
         "default-chat-template-kwargs:\n  greeting: hello\n  mood: calm\n"
     )
     with start_server(
