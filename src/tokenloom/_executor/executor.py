@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from tokenloom._backends.runner import Runner
+from tokenloom._executor.audit import Audit, original_request
 from tokenloom._executor.batch import GenerationBatch
 from tokenloom._executor.drafting.speculator import PageLender, Speculator
 from tokenloom._executor.drafting.verification import keep_accepted, pick_accepted
@@ -28,7 +29,8 @@ class Executor:
         adapters: Mapping[str, int] | None = None,
         pooler: Pooler | None = None,
     ) -> None:
-        self._speculator = speculator
+        self._speculator = speculator  # None while nothing is drafted
+        self._for_predictions = speculator or Speculator(None)
         self._adapters = {} if adapters is None else adapters  # the runner's number for each digest
         self._runner = runner
         self._vocab_size = vocab_size
@@ -71,6 +73,14 @@ class Executor:
             sequence.embeddings = self._images.features(request)
         if self._pooler is not None:
             self._pooler.add(request)
+        if request.audit_start is not None:
+            own_grammar = grammar and grammar.copy()  # an audit that is suspended starts again
+            original = SequenceState(
+                original_request(request), self._vocab_size, self._processors, own_grammar
+            )
+            sequence.readout = Audit(original, request.prompt)
+        if request.prediction:
+            self._speculator = self._for_predictions
         if self._speculator is not None:
             self._speculator.add(request, sequence)
 
@@ -79,7 +89,12 @@ class Executor:
         del self._sequences[sequence_id]
         if self._pooler is not None:
             self._pooler.remove(sequence_id)
-        return None if self._speculator is None else self._speculator.remove(sequence_id)
+        if self._speculator is None:
+            return None
+        counts = self._speculator.remove(sequence_id)
+        if self._speculator.is_idle:
+            self._speculator = None
+        return counts
 
     def suspend(self, sequence_id: int) -> Suspended:
         """Remove a sequence that another executor will `resume`."""

@@ -1,6 +1,6 @@
 """What a request may add to the reading of its prompt: embeddings in, logprobs and states out."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +35,21 @@ class SuppliedEmbeddings:
         return SpanInputs([0] * len(rows) + tokens[len(rows) :], rows)
 
 
-class PromptReadout:
+class Readout(Protocol):
     """Gathers results from the prompt's positions before its last, for the request's first output."""
+
+    @property
+    def next_position(self) -> int:
+        """The first position whose result is still wanted; at most the prompt's last."""
+
+    def read(self, runner: Runner, output_offset: int, end: int) -> None:
+        """Take the positions before `end`. Position p is the step's output `p + output_offset`."""
+
+    def fill(self, output: Output) -> None: ...
+
+
+class PromptReadout:
+    """The `Readout` of logprobs and hidden states."""
 
     def __init__(self, scorer: PromptScorer | None, wants_states: bool, prompt_length: int) -> None:
         self._scorer = scorer
@@ -45,7 +58,7 @@ class PromptReadout:
         self._last = prompt_length - 1
 
     @classmethod
-    def of(cls, request: Submit) -> "PromptReadout | None":
+    def of(cls, request: Submit) -> Readout | None:
         options, scorer = request.logprobs, None
         if options is not None and options.prompt_start is not None:
             scorer = PromptScorer(request.prompt, options.prompt_start, options)
@@ -54,14 +67,12 @@ class PromptReadout:
 
     @property
     def next_position(self) -> int:
-        """The first position whose result is still wanted; at most the prompt's last."""
         if self._states is not None:
             return self._state_count
         assert self._scorer is not None
         return min(self._scorer.next_position, self._last)
 
     def read(self, runner: Runner, output_offset: int, end: int) -> None:
-        """Take the positions before `end`. Position p is the step's output `p + output_offset`."""
         count = min(end, self._last) - self._state_count
         if self._states is not None and count > 0:
             self._states.append(runner.hidden_states(self._state_count + output_offset, count).tobytes())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from tokenloom._files import read_json, read_text
 from tokenloom._graph.graph import Graph
 from tokenloom._models.budget import Budget, PoolSize
 from tokenloom._models.model import Model, Settings, describe_model
+from tokenloom._models.short_output import with_short_output
 from tokenloom._models.towers.opening import log_no_images, open_tower, tower_flag
 from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.cache_groups import CacheGroups
@@ -66,6 +67,7 @@ class LoadedModel:
     isa: str
     numerics: str
     takes_embeds: bool
+    companion: Callable[[Graph, Quantization | None], Backend]  # for a model that shares this one's threads
     eagle_head: LoadedHead | None = None
     pooler: "LoadedPooler | None" = None
     vision: Tower | None = None
@@ -78,6 +80,64 @@ class LoadedModel:
     @property
     def image_tiling(self) -> ImageFormat | None:
         return self.vision.tiling if self.vision else None
+
+
+class OpenedModel(NamedTuple):
+    """What is known before any matrix is read."""
+
+    architecture: str
+    model: Model
+    pooled: "PooledModel | None"
+    common: _CommonConfig
+    graph: Graph
+    head: "Head | MultiTokenHead | None"
+    backends: list[Backend]  # the model's, and then its head's
+    vision: Tower | None
+    image_refusal: str
+    context_length: int
+
+
+def open_model(
+    config: EngineConfig,
+    checkpoint: Checkpoint | None = None,
+    opener: Callable[[EngineConfig, Graph], Backend] | None = None,
+    is_draft: bool = False,
+    image_tiling: ImageFormat | None = None,
+) -> OpenedModel:
+    folder = model_folder(config.model_path)
+    settings = read_json(folder / "config.json")
+    head = _open_head(config, settings)
+    try:
+        architecture, model, pooled = _describe(config, settings, checkpoint)
+        common = msgspec.convert(model.settings, _CommonConfig)
+        graph = model.pooling() if pooled else model.generating(head.retained(model) if head else None)
+        if is_draft:
+            graph = with_short_output(graph, config.speculative_draft_vocab_size)
+        head_graph = (
+            with_short_output(head.graph(model), config.speculative_draft_vocab_size) if head else None
+        )
+    except (msgspec.ValidationError, ArithmeticError) as error:
+        raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
+    backend = (opener or open_backend)(config, replace(graph, frees_windows=not is_draft))
+    backends = [backend]
+    if head_graph:
+        backends.append(backend.companion(head_graph, _draft_quantization(config)))
+    vision, image_refusal = (
+        (None, "")
+        if is_draft
+        else open_tower(config, settings, checkpoint, None if pooled else model, backend, image_tiling)
+    )
+
+    context_length = config.context_length or (
+        pooled.context_length if pooled else common.max_position_embeddings
+    )
+    model.check_context(context_length)
+    groups = backend.cache_groups()
+    if is_draft and groups.state_pages:
+        raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
+    return OpenedModel(
+        architecture, model, pooled, common, graph, head, backends, vision, image_refusal, context_length
+    )
 
 
 def load_model(
@@ -98,43 +158,23 @@ def load_model(
     A draft model has only the full group, so that its pages can follow the target's.
     The pool has room for at least that many `states`.
     """
-    folder = model_folder(config.model_path)
-    settings = read_json(folder / "config.json")
-    head = _open_head(config, settings)
-    try:
-        architecture, model, pooled = _open_model(config, settings, checkpoint)
-        common = msgspec.convert(model.settings, _CommonConfig)
-        graph = model.pooling() if pooled else model.generating(head.retained(model) if head else None)
-        head_graph = head.graph(model) if head else None
-    except (msgspec.ValidationError, ArithmeticError) as error:
-        raise StartupError(f"{folder / 'config.json'} is not supported: {error}.") from error
-    backend = (opener or open_backend)(config, replace(graph, frees_windows=not is_draft))
-    backends = [backend]
-    if head_graph:
-        backends.append(backend.companion(head_graph, _draft_quantization(config)))
-    vision, image_refusal = (
-        (None, "")
-        if is_draft
-        else open_tower(config, settings, checkpoint, None if pooled else model, backend, image_tiling)
+    architecture, model, pooled, common, _, head, backends, vision, image_refusal, context_length = (
+        open_model(config, checkpoint, opener, is_draft, image_tiling)
     )
+    backend, groups = backends[0], backends[0].cache_groups()
     with_tower = [*backends, *(vision.backends if vision else ())]
-
-    context_length = config.context_length or (
-        pooled.context_length if pooled else common.max_position_embeddings
-    )
-    model.check_context(context_length)
-    groups = backend.cache_groups()
-    if is_draft and groups.state_pages:
-        raise StartupError(f"{common.model_type} has recurrent layers, which a draft model may not have.")
     if pool is None:
+        logit_count = 0 if pooled else common.vocab_size
         try:
-            pool = Budget(with_tower, groups, memory_share, states).choose(config, context_length)
+            pool = Budget(with_tower, groups, memory_share, states).choose(
+                config, context_length, logit_count
+            )
         except StartupError as error:
             if not (vision and model.optional_tower):
                 raise
             if tower_flag(config) or image_tiling:
                 raise StartupError(f"{error} --image-max-tokens 0 leaves out its vision tower.") from None
-            pool = Budget(backends, groups, memory_share, states).choose(config, context_length)
+            pool = Budget(backends, groups, memory_share, states).choose(config, context_length, logit_count)
             vision, with_tower = None, backends
             log_no_images(image_refusal := f"Its vision tower does not fit. {error}")
             if checkpoint:
@@ -152,6 +192,9 @@ def load_model(
     except MemoryError as error:
         raise StartupError("Not enough memory: the system refused to map the weights and KV pool.") from error
     eos = common.eos_token_id
+    token_ids = head.token_ids if head else None
+    if token_ids is not None:
+        token_ids = token_ids[: config.speculative_draft_vocab_size]
     return LoadedModel(
         runner=runner,
         model_type=common.model_type,
@@ -168,10 +211,11 @@ def load_model(
         isa=backend.isa,
         numerics=backend.numerics,
         takes_embeds=model.takes_embeds,
+        companion=backend.companion,
         pooler=pooler,
         vision=vision,
         image_refusal=image_refusal,
-        eagle_head=LoadedHead(head_runner, head.token_ids) if head and head_runner else None,
+        eagle_head=LoadedHead(head_runner, token_ids) if head_runner else None,
     )
 
 
@@ -180,7 +224,7 @@ def _draft_quantization(config: EngineConfig) -> Quantization | None:
     return None if chosen == "unquant" else chosen
 
 
-def _open_model(
+def _describe(
     config: EngineConfig, settings: Settings, checkpoint: Checkpoint | None
 ) -> "tuple[str, Model, PooledModel | None]":
     """Also returns the architecture, which is refused before a fault in the weight files is."""

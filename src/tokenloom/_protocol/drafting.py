@@ -6,7 +6,11 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import StartupError
 
 _LENGTHS = ("speculative_num_steps", "speculative_num_draft_tokens")
-_MODEL = ("speculative_draft_model_path", "speculative_draft_model_quantization")
+_MODEL = (
+    "speculative_draft_model_path",
+    "speculative_draft_model_quantization",
+    "speculative_draft_vocab_size",
+)
 DRAFTER_OPTIONS = (*_LENGTHS, *_MODEL, "speculative_eagle_topk")
 
 

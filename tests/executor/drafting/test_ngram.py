@@ -5,8 +5,9 @@ from tokenloom._protocol.worker import Sampling, Submit
 GREEDY = (0.0, -1, 1.0, 0.0, 0, 0)
 
 
-def start(drafter, prompt, salt=None):
-    drafter.add(Submit(id=0, prompt=prompt, max_new_tokens=99, sampling=Sampling(seed=0), cache_salt=salt))
+def start(drafter, prompt, salt=None, caller=""):
+    owner = {"cache_salt": salt, "caller": caller}
+    drafter.add(Submit(id=0, prompt=prompt, max_new_tokens=99, sampling=Sampling(seed=0), **owner))
 
 
 def propose(drafter, tokens, least_chance=0.0):
@@ -14,9 +15,9 @@ def propose(drafter, tokens, least_chance=0.0):
     return draft.tokens
 
 
-def draft(tokens, drafter=None, salt=None, **options):
+def draft(tokens, drafter=None, salt=None, caller="", **options):
     drafter = drafter or NgramDrafter(4)
-    start(drafter, tokens, salt)
+    start(drafter, tokens, salt, caller)
     return propose(drafter, tokens, **options)
 
 
@@ -58,3 +59,14 @@ def test_the_store_drops_its_oldest_replies():
     store.add("b", "12345")
     assert store.find("b", "bcx") is None
     assert store.find("b", "abc") == ("uvabcz", 5)
+
+
+def test_one_caller_neither_reads_nor_crowds_out_the_replies_of_another():
+    drafter = NgramDrafter(4)
+    start(drafter, [50], caller="ann")
+    drafter.remove(0, [50, 1, 2, 3, 4, 5])
+    for _ in range(20):
+        start(drafter, [50], caller="bob")
+        drafter.remove(0, list(range(100, 4200)))
+    assert draft([1, 2, 3], drafter, caller="bob") == []
+    assert draft([1, 2, 3], drafter, caller="ann") == [4, 5]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from tests.executor.harness import Harness
-from tests.support import copy_model
+from tests.support import copy_model, download_model
 from tokenloom._executor.drafting import factory
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
@@ -93,6 +93,8 @@ def test_replies_keep_their_bits(config, model, run_cases, plain, algorithm):
         ({"algorithm": "STANDALONE", "eagle_topk": 2}, "speculative_eagle_topk does not apply"),
         ({"algorithm": "STANDALONE"}, "needs speculative_draft_model_path"),
         ({"algorithm": "EAGLE3"}, "needs speculative_draft_model_path"),
+        ({"draft_vocab_size": 100}, "speculative_draft_vocab_size does not apply"),
+        ({"algorithm": "NEXTN", "draft_vocab_size": 0}, "speculative_draft_vocab_size must be"),
         ({"num_steps": 0}, "speculative_num_steps must be"),
         ({"num_draft_tokens": 300}, "speculative_num_draft_tokens must be"),
     ],
@@ -102,19 +104,25 @@ def test_a_bad_setting_is_refused_by_name(config, settings, named):
         factory.check_speculation(replace(config, **{f"speculative_{k}": v for k, v in settings.items()}))
 
 
-@pytest.mark.parametrize(
-    ("file", "content", "named"),
-    [
-        ("config.json", {"vocab_size": 32000}, "vocab_size of 32000"),
-        ("tokenizer.json", {"model": {"vocab": {"a": 0}}}, "another vocabulary"),
-    ],
-)
-def test_a_draft_model_with_another_vocabulary_is_refused(config, model_dir, tmp_path, file, content, named):
-    draft = copy_model(model_dir, tmp_path, {file: json.dumps(content).encode()})
-    with pytest.raises(StartupError, match=named):
+def test_another_vocabulary_is_refused_without_its_tokenizer(config, model_dir, tmp_path):
+    draft = copy_model(model_dir, tmp_path, {"config.json": b'{"vocab_size": 32000}', "tokenizer.json": None})
+    with pytest.raises(StartupError, match=r"vocab_size of 32000.*has no tokenizer.json"):
         factory.check_speculation(
             replace(config, speculative_algorithm="STANDALONE", speculative_draft_model_path=str(draft))
         )
+
+
+def test_a_model_with_another_tokenizer_and_a_short_output_drafts(config, model, run_cases, plain):
+    settings = {"speculative_algorithm": "STANDALONE", "speculative_draft_vocab_size": 20000}
+    draft = str(download_model("openai-community/gpt2"))
+    config = replace(config, speculative_draft_model_path=draft, **settings)
+    factory.check_speculation(config)
+    drafter = factory.load_drafter(config, model)
+    drafter.weighs_own_drafts, drafter.max_depth = True, 3  # so that n-grams do not stand in for it
+    replies = run_cases(drafter)
+    assert replies == plain
+    assert replies[0].drafts.accept_length > 1.5
+    assert drafter._runner.logits(0, 1).shape == (1, 20000)
 
 
 def test_both_pools_must_fit_in_memory(config, model, monkeypatch):

@@ -4,17 +4,17 @@ The target retains each token's feature with its KV page, so features outlive ch
 prefix-cache hit and return after a retraction. The head reads them only when a draft is wanted.
 """
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Runner, Span
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Floats, Span
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
+from tokenloom._executor.drafting.own_pages import OwnCache, OwnPages
 from tokenloom._executor.image_features import RopePlaces
 from tokenloom._models.loader import LoadedModel
-from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Submit
 
 ROOT = -1
@@ -23,61 +23,6 @@ _DEFAULT_DEPTH = 5
 _DEFAULT_TREE_TOKENS = 7
 _CATCH_UP_ROWS = 512  # in one step of the head, which bounds its working memory
 _BATCHED_ROWS = 16  # a request that lacks more entries than this catches up in steps of its own
-
-
-@dataclass
-class HeadCache:
-    pages: list[int] = field(default_factory=list)
-    filled: int = 0  # entries made from the target's features; those after them are guesses
-
-
-class HeadPages:
-    """The pages of the head's KV. Each sequence has its own, which can be rebuilt at any time.
-
-    An entry depends on the token after it, so these cannot follow the target's through the prefix cache.
-    """
-
-    def __init__(self, runner: Runner, page_count: int) -> None:
-        self._runner = runner
-        self._free = list(range(page_count - 1, -1, -1))  # a stack, so that little memory is ever touched
-        self._caches: dict[int, HeadCache] = {}
-        self._forked: list[int] = []
-
-    def reserve(self, sequence_id: int, entry_count: int, in_use: Container[int]) -> HeadCache | None:
-        """A request's cache with pages for so many entries. Caches that are not `in_use` make way."""
-        cache = self._caches.setdefault(sequence_id, HeadCache())
-        lacking = -(-entry_count // PAGE_TOKENS) - len(cache.pages)
-        if lacking > len(self._free):
-            idle = [other for other in self._caches if other not in in_use]
-            if lacking > len(self._free) + sum(len(self._caches[other].pages) for other in idle):
-                return None
-            while lacking > len(self._free):
-                self.release(idle.pop())
-        cache.pages += [self._free.pop() for _ in range(lacking)]
-        return cache
-
-    def release(self, sequence_id: int) -> None:
-        if cache := self._caches.pop(sequence_id, None):
-            self._free += cache.pages
-
-    def release_all(self) -> None:
-        for sequence_id in list(self._caches):
-            self.release(sequence_id)
-
-    def fork(self, pages: list[int], position: int) -> list[int] | None:
-        """Pages that hold the same entries before `position`, and are the caller's own from there on."""
-        shared = position // PAGE_TOKENS
-        if len(pages) - shared > len(self._free):
-            return None
-        own = [self._free.pop() for _ in pages[shared:]]
-        self._forked += own
-        if position % PAGE_TOKENS:
-            self._runner.copy_page(pages[shared], own[0])
-        return pages[:shared] + own
-
-    def release_forks(self) -> None:
-        self._free += self._forked
-        self._forked.clear()
 
 
 class _Node(NamedTuple):
@@ -138,6 +83,7 @@ class EagleDrafter:
     """The head's entry at position p is made of the feature at p and the token at p + 1."""
 
     weighs_own_drafts = False
+    gives_chances = False
 
     def __init__(self, target: LoadedModel, max_depth: int, width: int, max_tokens: int) -> None:
         assert target.eagle_head is not None, "the target was loaded under other settings"
@@ -148,7 +94,7 @@ class EagleDrafter:
         self._head = target.eagle_head.runner
         self._token_ids = target.eagle_head.token_ids
         self._vocab_size = target.vocab_size
-        self._pages = HeadPages(self._head, target.pool.blocks)
+        self._pages = OwnPages(self._head, target.pool.blocks)
         self._has_rope_axes = target.vision is not None and target.vision.has_rope_axes
         self._places: dict[int, RopePlaces] = {}  # of the requests whose images move their positions
 
@@ -191,7 +137,7 @@ class EagleDrafter:
             self._pages.release_forks()
         return [tree.draft() for tree in trees]
 
-    def _catch_up(self, request: DraftRequest, cache: HeadCache) -> Span:
+    def _catch_up(self, request: DraftRequest, cache: OwnCache) -> Span:
         """Run the entries that the cache lacks, but for a short tail, which is returned."""
 
         def span(start: int, end: int) -> Span:

@@ -30,6 +30,7 @@ class DraftRequest(msgspec.Struct, gc=False):
     draw: tuple[float, int, float, float, int, int]  # `Draw(row, *draw, position)` is the target's own
     least_chance: float  # a token that is less likely than this to be reached and accepted is a loss
     grammar: GrammarMask | None
+    level_prices: Sequence[float] = ()  # for a model: the least chance at which each level repays its time
 
 
 class Draft(msgspec.Struct, frozen=True, gc=False):
@@ -39,6 +40,8 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
     # None for a chain. In a tree, each token's parent: an earlier index, or -1 for the last known token.
     # Siblings differ, and the likelier comes first. Every root-to-leaf path costs its length in rows.
     parents: list[int] | None = None
+    # For a chain, each token's chance of being reached and accepted. It is cut to what is worth checking.
+    chances: list[float] | None = None
 
 
 class Run(msgspec.Struct, gc=False):
@@ -58,6 +61,8 @@ class Drafter(Protocol):
     # True if drafts cost next to nothing and heed `least_chance`. Otherwise the executor chooses `depth`
     # from the request's acceptance and the time that `propose` takes, and `least_chance` may be ignored.
     weighs_own_drafts: bool
+    # Such a model's chains end where `level_prices` say, whatever the `depth`, and take turns with n-grams.
+    gives_chances: bool
 
     def add(self, request: Submit) -> None:
         """A request has come. Its first run starts wherever the prefix cache lets it."""

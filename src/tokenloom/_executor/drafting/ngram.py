@@ -3,7 +3,7 @@
 A token is held as one character, so `str.rfind` does the matching and a prompt needs no index.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
@@ -17,7 +17,7 @@ _MAX_REPLY_TOKENS = 1 << 12  # indexing more would hold up a step by over a mill
 Place = tuple[str, int]
 """A text, and the position after a match in it."""
 
-# A guess is graded by the length of its match. A request starts from the chances that all requests have
+# A guess is graded by the length of its match. A request starts from the chances that its caller's have
 # shown for each grade, and then follows its own record.
 _GRADE_OF_MATCH = (0, 0, 1, 2, 3, 3, 4, 4, 4, 4, *[5] * 10, 6)
 _GRADE_OF_STORED_MATCH = (*[7] * 6, *[8] * 4, *_GRADE_OF_MATCH[10:])  # other replies share mere phrases
@@ -32,7 +32,7 @@ _NO_DRAFT = Draft([])
 
 
 class ReplyStore:
-    """Holds the latest replies of all cache salts, and shows each salt only its own."""
+    """Holds a caller's latest replies, and shows each cache salt only its own."""
 
     def __init__(self, max_tokens: int = _MAX_TOKENS) -> None:
         self._free_tokens = max_tokens
@@ -68,10 +68,19 @@ class ReplyStore:
             self._indexes.pop(salt, None)
 
 
+class _Memory:
+    """What one caller's requests have left. No other caller can read it, crowd it out or feel its effect."""
+
+    def __init__(self) -> None:
+        self.store = ReplyStore()
+        self.chances = list(_FIRST_CHANCES)
+
+
 class _History:
-    __slots__ = ("chances", "cursor", "grades", "guess", "prompt_length", "salt", "text")
+    __slots__ = ("caller", "chances", "cursor", "grades", "guess", "prompt_length", "salt", "text")
 
     def __init__(self, request: Submit, chances: list[float]) -> None:
+        self.caller = request.caller
         self.salt = request.cache_salt
         self.prompt_length = len(request.prompt)
         self.text = ""
@@ -83,7 +92,7 @@ class _History:
     def catch_up(self, tokens: list[int]) -> None:
         """Take the new tokens, and learn from them how good the last guess was."""
         new = tokens[len(self.text) :]
-        self.text += _as_text(new)
+        self.text += as_text(new)
         if self.guess:
             chances = self.chances
             for token, guessed, grade in zip(new, self.guess, self.grades, strict=False):
@@ -97,7 +106,7 @@ class _Guess:
     """Grows a sequence's guess while its tokens are worth their rows."""
 
     def __init__(self, history: _History, request: DraftRequest) -> None:
-        self.count = 0
+        self.chances: list[float] = []  # of the tokens that are drafted
         self._history = history
         self._request = request
         self._chance = 1.0
@@ -109,34 +118,34 @@ class _Guess:
         self._chance *= self._history.chances[grade]
         if self._chance <= self._request.least_chance:
             return False
-        self.count += 1
-        return self.count < self._request.depth
+        self.chances.append(self._chance)
+        return len(self.chances) < self._request.depth
 
 
 class NgramDrafter:
     weighs_own_drafts = True
+    gives_chances = True
 
     def __init__(self, max_depth: int) -> None:
         self.max_depth = max_depth
         self._histories: dict[int, _History] = {}
-        self._store = ReplyStore()
-        self._chances = list(_FIRST_CHANCES)
+        self._memories: defaultdict[str, _Memory] = defaultdict(_Memory)  # by caller
 
     def add(self, request: Submit) -> None:
-        self._histories[request.id] = _History(request, self._chances)
+        self._histories[request.id] = _History(request, self._memories[request.caller].chances)
 
     def remove(self, sequence_id: int, tokens: list[int]) -> None:
         history = self._histories.pop(sequence_id)
-        self._store.add(history.salt, _as_text(tokens[history.prompt_length :]))
+        memory = self._memories[history.caller]
+        memory.store.add(history.salt, as_text(tokens[history.prompt_length :]))
         # The pull towards the first values revives a grade that has sunk too low to be looked for.
-        self._chances = [
+        memory.chances = [
             shared + _SHARED_LEARNING_RATE * (0.8 * own + 0.2 * first - shared)
-            for shared, own, first in zip(self._chances, history.chances, _FIRST_CHANCES, strict=True)
+            for shared, own, first in zip(memory.chances, history.chances, _FIRST_CHANCES, strict=True)
         ]
 
     def flush(self) -> None:
-        self._chances = list(_FIRST_CHANCES)
-        self._store = ReplyStore()
+        self._memories.clear()
 
     def release_kv(self) -> None:
         """There is none."""
@@ -153,16 +162,16 @@ class NgramDrafter:
             history = self._histories[request.id]
             history.catch_up(request.tokens)
             if request.grammar is None:
-                count = self._guess_freely(history, request)
+                chances = self._guess_freely(history, request)
             else:
-                count = self._guess_within(request.grammar.probe(), history, request)
-            drafts.append(Draft(history.guess[:count]) if count else _NO_DRAFT)
+                chances = self._guess_within(request.grammar.probe(), history, request)
+            drafts.append(Draft(history.guess[: len(chances)], None, chances) if chances else _NO_DRAFT)
         return drafts
 
-    def _guess_freely(self, history: _History, request: DraftRequest) -> int:
+    def _guess_freely(self, history: _History, request: DraftRequest) -> list[float]:
         place, length = self._match(history, history.text, request.least_chance)
         if place is None:
-            return 0
+            return []
         source, position = place
         following = source[position : position + request.depth]
         grades: tuple[int, ...] = _GRADE_OF_STORED_MATCH
@@ -174,9 +183,9 @@ class NgramDrafter:
             if not guess.add(ord(character), grades[length]):
                 break
             length += length < _LONGEST_MATCH
-        return guess.count
+        return guess.chances
 
-    def _guess_within(self, grammar: GrammarProbe, history: _History, request: DraftRequest) -> int:
+    def _guess_within(self, grammar: GrammarProbe, history: _History, request: DraftRequest) -> list[float]:
         """Forced text and matches take turns, as the keys and the punctuation of JSON do."""
         guess = _Guess(history, request)
         text = history.text
@@ -186,12 +195,12 @@ class NgramDrafter:
             if not tokens:
                 place, length = self._match(history, text, request.least_chance)
                 if place is None or not grammar.allows(token := ord(place[0][place[1]])):
-                    return guess.count
+                    return guess.chances
                 table = _GRADE_OF_MATCH if place[0] is text else _GRADE_OF_STORED_MATCH
                 tokens, grades = [token], [table[length]]
             if not all(map(guess.add, tokens, grades)) or not grammar.advance(tokens):
-                return guess.count
-            text += _as_text(tokens)
+                return guess.chances
+            text += as_text(tokens)
 
     def _match(self, history: _History, text: str, least_chance: float) -> tuple[Place | None, int]:
         """The longest match of the end of `text` that has a token after it, and its length."""
@@ -213,7 +222,8 @@ class NgramDrafter:
             length = 0
         elif length >= 6:
             history.cursor = place[1]
-        if length < _LONGEST_MATCH and (stored := self._store.find(history.salt, text)):
+        store = self._memories[history.caller].store
+        if length < _LONGEST_MATCH and (stored := store.find(history.salt, text)):
             stored_length = _common_ending(text, stored, 1)
             if stored_length > length:
                 return stored, stored_length
@@ -228,5 +238,5 @@ def _common_ending(text: str, place: Place, known: int) -> int:
     return known
 
 
-def _as_text(tokens: list[int]) -> str:
+def as_text(tokens: list[int]) -> str:
     return "".join(map(chr, tokens))

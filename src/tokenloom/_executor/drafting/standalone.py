@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, Runner, Span
 from tokenloom._executor.batch import Batch
+from tokenloom._executor.drafting.confidence import Confidence, probability
 from tokenloom._executor.drafting.interface import BorrowPages, Draft, DraftRequest, Run
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import Chunk
@@ -38,6 +39,7 @@ class StandaloneDrafter:
     """Its pool mirrors the target's pages of the full group, and is filled only when a draft is wanted."""
 
     weighs_own_drafts = False
+    gives_chances = True
 
     def __init__(self, runner: Runner, page_count: int, max_depth: int, own_pages: int | None = None) -> None:
         """`own_pages` are fewer than the target's `page_count` if that has several groups."""
@@ -46,6 +48,7 @@ class StandaloneDrafter:
         self._map = _PageMap(own_pages) if own_pages and own_pages < page_count else None
         self._filled = [0] * page_count  # how many of a page's first tokens are those in the target's page
         self._run_until: dict[int, int] = {}  # for each sequence drafted in this step
+        self._confidence = Confidence()
 
     def add(self, request: Submit) -> None:
         """All state belongs to pages."""
@@ -80,13 +83,14 @@ class StandaloneDrafter:
                 count = min(max(agreed - index * PAGE_TOKENS, 0), PAGE_TOKENS)
                 filled[page] = count if agreed > run.start else min(count, filled[page])
         self._run_until.clear()
+        self._confidence.observe(runs)
 
     def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
-        drafts = [Draft([]) for _ in requests]
-        wanted = list(zip(requests, self._mirrored(requests), drafts, strict=False))
+        drafts = {request.id: Draft([]) for request in requests}
+        wanted = list(zip(requests, self._mirrored(requests), strict=False))
         for first in range(0, len(wanted), MAX_LOGIT_ROWS):
-            self._draft(wanted[first : first + MAX_LOGIT_ROWS])
-        return drafts
+            self._draft(wanted[first : first + MAX_LOGIT_ROWS], drafts)
+        return list(drafts.values())
 
     def _mirrored(self, requests: Sequence[DraftRequest]) -> Sequence[DraftRequest]:
         """With the draft model's own pages, for as many of the first requests as its pool holds at once."""
@@ -104,22 +108,30 @@ class StandaloneDrafter:
             mirrored.append(replace(request, pages=pages))
         return mirrored
 
-    def _draft(self, wanted: list[tuple[DraftRequest, DraftRequest, Draft]]) -> None:
-        active = [(own, draft.tokens, self._catch_up(request, own.pages)) for request, own, draft in wanted]
+    def _draft(self, wanted: list[tuple[DraftRequest, DraftRequest]], drafts: dict[int, Draft]) -> None:
+        runner = self._runner
+        active: list[tuple[DraftRequest, list[int], list[float]]]  # with the tokens to run next
+        active = [(own, self._catch_up(request, own.pages), []) for request, own in wanted]
         while active:
             batch, draws = Batch(), []
-            for row, (request, drafted, tokens) in enumerate(active):
-                end = self._run_until[request.id] = len(request.tokens) + len(drafted)
+            for row, (request, tokens, probabilities) in enumerate(active):
+                end = self._run_until[request.id] = len(request.tokens) + len(probabilities)
                 batch.add(Chunk(request.id, tokens, end - len(tokens), request.pages), range(end - 1, end))
                 draws.append(Draw(row, *request.draw, end))
-            self._runner.forward(batch.spans, batch.wanted_rows)
-            picks = self._runner.sample(self._runner.logits(0, len(draws)), draws)
+            runner.forward(batch.spans, batch.wanted_rows)
+            logits = runner.logits(0, len(draws))
+            normalizers = runner.log_normalizers(logits, list(range(len(draws))))
             going_on = []
-            for (request, drafted, _), token in zip(active, picks, strict=True):
+            for row, token in enumerate(runner.sample(logits, draws)):
                 if token >= 0:
-                    drafted.append(token)
-                    if len(drafted) < request.depth:
-                        going_on.append((request, drafted, [token]))
+                    request, _, probabilities = active[row]
+                    probabilities.append(probability(logits[row], normalizers[row], token))
+                    draft = self._confidence.weigh(
+                        request, [*drafts[request.id].tokens, token], probabilities
+                    )
+                    drafts[request.id] = draft
+                    if self._confidence.goes_on(request, draft):
+                        going_on.append((request, [token], probabilities))
             active = going_on
 
     def _catch_up(self, request: DraftRequest, own_pages: list[int]) -> list[int]:
