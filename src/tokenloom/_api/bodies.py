@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
+from tokenloom._frontend.requests.json_bodies import load_json
 from tokenloom._frontend.requests.limits import (
     MAX_JSON_DEPTH,
     MAX_JSON_ITEMS,
@@ -117,7 +118,7 @@ def _parse(data: bytes) -> object:
     if has_too_many_items(data):
         raise RequestError(f"The request body has more than {MAX_JSON_ITEMS} strings, arrays and objects.")
     try:
-        value = msgspec.json.decode(data)
+        value = load_json(data)
         too_deep = data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH and is_too_deep(value)
     except RecursionError:
         too_deep = True

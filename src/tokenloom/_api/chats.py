@@ -13,6 +13,7 @@ from tokenloom._api.openai.options import Options
 from tokenloom._api.service import Events, Service
 from tokenloom._frontend.chat.conversation import Conversation, Message, Tool
 from tokenloom._frontend.chat.events import CallArguments, CallStart, ChatUpdate, PreparedChat, Reasoning, Text
+from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.generation import Delta, batch_rids
 
@@ -121,8 +122,7 @@ class BlockWriter(ABC):
         if stream:
             return self._stream()
         (result,) = await self._service.results([self._prepared.request])
-        for _ in self._write(self._prepared.read_whole(result)):
-            pass
+        await offload_if_costly(lambda: list(self._write(self._prepared.read_whole(result))))
         return self._whole()
 
     async def _stream(self) -> Events[Json]:

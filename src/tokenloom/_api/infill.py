@@ -51,8 +51,7 @@ class InfillRequest(Options, kw_only=True):
 async def infill(service: Service, request: InfillRequest) -> Json | Events[Json]:
     frontend = service.frontend
     model = choose_model(frontend, request)
-    frontend.require_generation()
-    writer = Infill(frontend.tokenizer, "/infill")
+    writer = Infill(frontend, "/infill")
     if request.seed in _RANDOM_SEEDS:
         request.seed = None
     for name, value in _OFF.items():
@@ -63,9 +62,8 @@ async def infill(service: Service, request: InfillRequest) -> Json | Events[Json
         settings, relaxed = request.settings(request.n_predict, None)
         files = [(file.filename, file.text) for file in request.input_extra]
         settings.text = writer.prompt(request.input_prefix + request.prompt, request.input_suffix, files)
-        settings.sampling = writer.with_stop_tokens(frontend.defaults.fill(settings.sampling))
         (settings.rid,) = batch_rids(request.rid or os.urandom(16).hex(), 1)
-        return settings, relaxed
+        return writer.with_stop_tokens(settings), relaxed
 
     events = _events(service, request, model, *await service.chat.offload(prepare))
     if request.stream:

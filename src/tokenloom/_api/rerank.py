@@ -11,7 +11,6 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.pooling_options import InputInfo, InputUsage, PoolingOptions
 from tokenloom._api.service import POST, Route, Service, check_batch_size
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.offload import offload_if_large
 from tokenloom._frontend.pooling.scoring import relevance
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
@@ -124,7 +123,7 @@ async def _start(frontend: Frontend, text: str, tokens: int) -> str:
     await asyncio.sleep(0)  # a long batch must not stall the streams
     if len(ids) <= tokens:
         return text
-    return await offload_if_large(text, lambda: frontend.tokenizer.decode(ids[:tokens], False))
+    return await frontend.decode(ids[:tokens], skip_special_tokens=False)
 
 
 ROUTES = (

@@ -2,6 +2,8 @@
 
 from tokenloom._api import infill, rerank
 from tokenloom._api.anthropic import messages
+from tokenloom._api.ollama import embeddings as ollama_embeddings
+from tokenloom._api.ollama import generation, listing
 from tokenloom._api.openai import chat, completions, embeddings, models
 from tokenloom._api.openai.responses import handlers as responses
 from tokenloom._api.service import Route
@@ -15,6 +17,9 @@ ROUTES: tuple[Route, ...] = (
     *rerank.ROUTES,
     *models.ROUTES,
     *messages.ROUTES,
+    *generation.ROUTES,
+    *ollama_embeddings.ROUTES,
+    *listing.ROUTES,
     *infill.ROUTES,
     *generate.ROUTES,
     *encode.ROUTES,

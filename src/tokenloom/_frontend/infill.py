@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.errors import RequestError
-from tokenloom._protocol.generation import SamplingParams
+from tokenloom._protocol.generation import GenerationRequest
 
 
 class _Marks(NamedTuple):
@@ -34,9 +34,11 @@ _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|fim_pad|>", "<fim_pad>", "<fim-p
 
 
 class Infill:
-    def __init__(self, tokenizer: Tokenizer, param: str) -> None:
+    def __init__(self, frontend: Frontend, param: str) -> None:
         """Raises `RequestError`, which names `param`, for a model that has no such tokens."""
-        self._ids = {token.content: id for id, token in tokenizer.added_tokens.items()}
+        frontend.require_generation()
+        self._defaults = frontend.defaults
+        self._ids = {token.content: id for id, token in frontend.tokenizer.added_tokens.items()}
         for marks in _MARKS:
             if all(mark in self._ids for mark in marks[:3] if mark):
                 self._marks = marks
@@ -50,13 +52,14 @@ class Infill:
         before, after = marks.prefix + prefix, marks.suffix + suffix
         return self._context(files) + (after + before if marks.suffix_first else before + after) + marks.middle
 
-    def with_stop_tokens(self, sampling: SamplingParams) -> SamplingParams:
+    def with_stop_tokens(self, request: GenerationRequest) -> GenerationRequest:
         """A chat model's end token is often not the one that ends a gap."""
+        sampling = self._defaults.fill(request).sampling
         if sampling.ignore_eos:
-            return sampling
+            return request
         ends = [self._ids.get(mark) for mark in (*self._marks[:3], *_REPOSITORY, *_FILE, *_ENDS)]
         stops = [*(sampling.stop_token_ids or ()), *(id for id in ends if id is not None)]
-        return replace(sampling, stop_token_ids=stops)
+        return replace(request, sampling=replace(sampling, stop_token_ids=stops))
 
     def _context(self, files: Sequence[tuple[str, str]]) -> str:
         repository, separator = (next(filter(self._ids.__contains__, one), "") for one in (_REPOSITORY, _FILE))

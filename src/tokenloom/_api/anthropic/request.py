@@ -17,6 +17,7 @@ from tokenloom._frontend.chat.conversation import (
     NamedToolChoice,
     Tool,
     ToolCall,
+    ToolChoice,
 )
 from tokenloom._frontend.chat.events import PreparedChat
 from tokenloom._protocol.errors import RequestError
@@ -147,7 +148,7 @@ def _tool(tool: ClientTool) -> Tool:
     return function_tool(tool.name, tool.description, schema, tool.strict)
 
 
-def _choice(choice: ToolUseChoice) -> Literal["none", "auto", "required"] | NamedToolChoice:
+def _choice(choice: ToolUseChoice) -> ToolChoice:
     if choice.type == "tool":
         return NamedToolChoice("function", FunctionName(choice.name))
     return "required" if choice.type == "any" else choice.type

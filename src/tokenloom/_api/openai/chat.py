@@ -15,8 +15,9 @@ from tokenloom._api.openai.logprobs import ChatLogprobs, PromptLogprobs, chat_lo
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import POST, Events, Route, Service
-from tokenloom._frontend.chat.conversation import Conversation, Message, NamedToolChoice, Tool
+from tokenloom._frontend.chat.conversation import Conversation, Message, Tool, ToolChoice
 from tokenloom._frontend.chat.events import CallStart, ChatUpdate, Event, PreparedChat, Reasoning, Text
+from tokenloom._frontend.offload import Turn
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta
 
@@ -28,7 +29,7 @@ class ChatRequest(ChatOptions, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Tool] = msgspec.field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     verbosity: str | None = None
@@ -132,7 +133,10 @@ async def chat(service: Service, request: ChatRequest) -> ChatCompletion | Event
         head.relaxed_keywords = prepared.relaxed
         return _stream(service, request, prepared, head)
     choices, usage, results = [], UsageCounter(request), await service.results([prepared.request])
+    turn = Turn()
     for result in results:
+        if turn.is_over:
+            await turn.give_way()
         update = prepared.read_whole(result)
         usage.add(result, update.reasoning_tokens)
         choices.append(_whole_choice(request, prepared, update))
@@ -159,6 +163,7 @@ def _prepare(service: Service, request: ChatRequest, reply_id: str) -> PreparedC
         separate_reasoning=request.separate_reasoning,
         reasoning_effort=request.reasoning_effort,
         think_first=request.think_first,
+        always_list_tools=request.return_token_ids,  # trainers send "none" to read the calls themselves
     )
     limit = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     top = request.top_logprobs if request.logprobs else None

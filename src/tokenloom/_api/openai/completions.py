@@ -19,6 +19,8 @@ from tokenloom._api.openai.options import Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import POST, Events, Route, Service, check_batch_size
 from tokenloom._frontend.infill import Infill
+from tokenloom._frontend.offload import offload_if_costly
+from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._frontend.pooling.scoring import check_repeats
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.tokenizer import Tokenizer
@@ -69,11 +71,13 @@ async def complete(service: Service, request: CompletionRequest) -> Completion |
     usage = UsageCounter(request)
     if request.stream:
         return _stream(service, requests, reply, writer, usage)
-    for result in await service.results(requests):
+    results = await service.results(requests)
+    for result in results:
         usage.add(result)
-        reply.choices.append(writer.write(result))
-        reply.metadata = reply.metadata or Metadata(result.weight_version)
-        reply.system_fingerprint = reply.system_fingerprint or result.fingerprint
+    repeats_prompt = request.echo or request.return_token_ids
+    longest = max(len(one.tokens) + repeats_prompt * len(one.prompt_ids) for one in results)
+    reply.choices = lazily(results, writer.write, 64 + longest)
+    reply.metadata, reply.system_fingerprint = Metadata(results[0].weight_version), results[0].fingerprint
     reply.usage = usage.total()
     return reply
 
@@ -91,14 +95,14 @@ async def _generation_requests(
     else:
         settings, relaxed = await service.chat.offload(lambda: request.settings(max_tokens, logprobs))
     settings.add_special_tokens = request.add_special_tokens
-    prompts = _prompts(request.prompt)
+    prompts = await offload_if_costly(lambda: _prompts(request.prompt))
     check_batch_size(len(prompts), "prompt")
     if request.suffix:
         if request.echo or not all(isinstance(prompt, str) for prompt in prompts):
             raise RequestError("suffix needs a prompt of text, and excludes echo.", param="suffix")
         check_repeats(request.suffix, len(prompts), "suffix")
-        infill = Infill(frontend.tokenizer, "suffix")
-        settings.sampling = infill.with_stop_tokens(frontend.defaults.fill(settings.sampling))
+        infill = Infill(frontend, "suffix")
+        settings = infill.with_stop_tokens(settings)
         prompts = [infill.prompt(prompt, request.suffix) for prompt in prompts]
     rids = batch_rids(request.rid or reply_id, len(prompts))
     requests = [
@@ -164,11 +168,8 @@ class _ChoiceWriter:
                 request.return_tokens_as_token_ids,
             )
             self._logprob_writers[delta.index] = writer
-        logprobs = CompletionLogprobs()
-        if delta.prompt_logprobs and self._request.echo:
-            writer.write_prompt(logprobs, delta.prompt_logprobs, echo)
-        writer.write_reply(logprobs, delta.logprobs or [])
-        return logprobs
+        prompt = delta.prompt_logprobs if self._request.echo else None
+        return writer.write(prompt or [], echo, delta.logprobs or [])
 
 
 async def _stream(

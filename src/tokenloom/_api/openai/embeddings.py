@@ -15,6 +15,8 @@ from tokenloom._api.pooling_options import Inputs, InputUsage, PoolingOptions, s
 from tokenloom._api.service import POST, Route, Service
 from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities
 from tokenloom._frontend.pooling.vectors import floats, pool, require_pooler
+from tokenloom._frontend.offload import offload_if_costly
+from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._protocol.errors import RequestError
 
 _QUERY, _DOCUMENT = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
@@ -45,22 +47,23 @@ class EmbeddingList(msgspec.Struct, kw_only=True):
 async def embeddings(service: Service, request: EmbeddingRequest) -> EmbeddingList:
     frontend = service.frontend
     model = choose_model(frontend, request)
-    inputs, _ = split_batch(request.input, "input")
+    inputs, _ = await offload_if_costly(lambda: split_batch(request.input, "input"))
     call = request.to_call(frontend, inputs, "embed", request.dimensions)
     prompts = require_pooler(frontend, "embed").prompts
     if isinstance(inputs[0], list):
-        _check_vocabulary(inputs, frontend.info.vocab_size)
+        await offload_if_costly(lambda: _check_vocabulary(inputs, frontend.info.vocab_size))
     elif (kind := request.input_type) and call.prompt_name is None:
         names = (kind, *(_QUERY if kind in _QUERY else _DOCUMENT if kind in _DOCUMENT else ()))
         call.prompt_name = next((name for name in names if prompts.get(name)), None)
     results = await pool(frontend, call)
-    as_text = request.encoding_format == "base64"
-    data = [
-        Embedding(index, b64encode(result.embedding or b"").decode() if as_text else floats(result))
-        for index, result in enumerate(results)
-    ]
+
+    def embedding(index: int) -> Embedding:
+        if request.encoding_format == "base64":
+            return Embedding(index, b64encode(results[index].embedding or b"").decode())
+        return Embedding(index, floats(results[index]))
+
     return EmbeddingList(
-        data=data,
+        data=lazily(range(len(results)), embedding, len(results[0].embedding or b"") // 4),
         model=model,
         usage=InputUsage.of(results),
         metadata=Metadata(results[0].weight_version),
@@ -125,17 +128,18 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
     frontend = service.frontend
     model = choose_model(frontend, request)
     labels = require_pooler(frontend, "classify").labels
-    inputs, _ = split_batch(request.input, "input")
+    inputs, _ = await offload_if_costly(lambda: split_batch(request.input, "input"))
     results = await pool(frontend, request.to_call(frontend, inputs, "classify"))
-    rows = [probabilities(frontend, result) for result in results]
+
+    def classification(index: int) -> Classification:
+        row = probabilities(frontend, results[index])
+        return Classification(index, labels[row.index(max(row))], row, len(row))
+
     return ClassificationList(
         id=f"classify-{os.urandom(16).hex()}",
         created=int(time.time()),
         model=model,
-        data=[
-            Classification(index, labels[row.index(max(row))], row, len(row))
-            for index, row in enumerate(rows)
-        ],
+        data=lazily(range(len(results)), classification, len(labels)),
         usage=InputUsage.of(results),
         metadata=Metadata(results[0].weight_version),
         system_fingerprint=results[0].fingerprint,
@@ -144,9 +148,10 @@ async def classify(service: Service, request: ClassifyRequest) -> Classification
 
 async def score(service: Service, request: ScoreRequest) -> Scores:
     model = choose_model(service.frontend, request)
+    items, _ = await offload_if_costly(lambda: split_batch(request.items, "items"))
     query = LabelQuery(
         query=request.query,
-        items=split_batch(request.items, "items")[0],
+        items=items,
         label_token_ids=request.label_token_ids,
         apply_softmax=request.apply_softmax,
         item_first=request.item_first,
@@ -157,7 +162,7 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
     )
     scored = await label_scores(service.frontend, query)
     return Scores(
-        scores=[scores for scores, _ in scored],
+        scores=lazily(scored, lambda one: one[0], len(request.label_token_ids)),
         metadata=Metadata(scored[0][1].weight_version),
         system_fingerprint=scored[0][1].fingerprint,
         model=model,

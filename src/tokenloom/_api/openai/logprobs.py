@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.worker import TokenLogprob
 
@@ -23,21 +24,18 @@ class ChatLogprobs(msgspec.Struct):
     refusal: None = None
 
 
-def chat_logprobs(
-    entries: list[TokenLogprob], tokenizer: Tokenizer, top: int | None = None, as_ids: bool = False
-) -> ChatLogprobs:
+def chat_logprob(entry: TokenLogprob, tokenizer: Tokenizer, top: int, as_ids: bool = False) -> ChatTokenLogprob:
     def describe(logprob: float, token: int) -> tuple[str, float, list[int]]:
         return _label(token, tokenizer, as_ids), logprob, list(tokenizer.token_bytes(token))
 
-    return ChatLogprobs(
-        [
-            ChatTokenLogprob(
-                *describe(entry.logprob or 0.0, entry.token),
-                [TopLogprob(*describe(*alternative)) for alternative in entry.top[:top]],
-            )
-            for entry in entries
-        ]
-    )
+    alternatives = [TopLogprob(*describe(*alternative)) for alternative in entry.top[:top]]
+    return ChatTokenLogprob(*describe(entry.logprob or 0.0, entry.token), alternatives)
+
+
+def chat_logprobs(
+    entries: list[TokenLogprob], tokenizer: Tokenizer, top: int, as_ids: bool = False
+) -> ChatLogprobs:
+    return ChatLogprobs(lazily(entries, lambda one: chat_logprob(one, tokenizer, top, as_ids), 8 * (1 + top)))
 
 
 class RankedLogprob(msgspec.Struct):
@@ -54,16 +52,16 @@ def prompt_logprobs(
 ) -> PromptLogprobs | None:
     """The prompt's own token comes first in each entry."""
 
-    def ranked(entry: TokenLogprob, logprob: float) -> dict[int, RankedLogprob]:
+    def ranked(entry: TokenLogprob) -> dict[int, RankedLogprob] | None:
+        if entry.logprob is None:
+            return None
         best = entry.top[:top]
-        found = {entry.token: RankedLogprob(logprob, len(best) + 1, tokenizer.token_text(entry.token))}
+        found = {entry.token: RankedLogprob(entry.logprob, len(best) + 1, tokenizer.token_text(entry.token))}
         for rank, (value, token) in enumerate(best, 1):
             found[token] = RankedLogprob(value, rank, tokenizer.token_text(token))
         return found
 
-    if entries is None or top is None:
-        return None
-    return [None if entry.logprob is None else ranked(entry, entry.logprob) for entry in entries]
+    return None if entries is None or top is None else lazily(entries, ranked, 8 * (1 + top))
 
 
 class CompletionLogprobs(msgspec.Struct):
@@ -83,7 +81,17 @@ class CompletionLogprobWriter:
         self._unprinted = tokenizer.special_ids if skips_special_tokens else frozenset()
         self._offset = 0
 
-    def write_prompt(self, into: CompletionLogprobs, entries: list[TokenLogprob], text: str) -> None:
+    def write(
+        self, prompt: list[TokenLogprob], echo: str, reply: list[TokenLogprob]
+    ) -> CompletionLogprobs:
+        logprobs = CompletionLogprobs()
+        if prompt:
+            self._write_prompt(logprobs, prompt, echo)
+        self._write_reply(logprobs, reply)
+        logprobs.top_logprobs = lazily(prompt + reply, self._alternatives, 4 * (1 + self._top))
+        return logprobs
+
+    def _write_prompt(self, into: CompletionLogprobs, entries: list[TokenLogprob], text: str) -> None:
         """Follows the echoed text, which lacks what the tokenizer added: a BOS or a leading space."""
         encoded, position = text.encode(), 0
         for entry in entries:
@@ -95,27 +103,26 @@ class CompletionLogprobWriter:
                     break
         self._offset = len(text)
 
-    def write_reply(self, into: CompletionLogprobs, entries: list[TokenLogprob]) -> None:
+    def _write_reply(self, into: CompletionLogprobs, entries: list[TokenLogprob]) -> None:
         for entry in entries:
             spelling = self._write(into, entry)
             if entry.token not in self._unprinted:
                 self._offset += _characters_begun(spelling)
 
     def _write(self, into: CompletionLogprobs, entry: TokenLogprob) -> bytes:
-        spelling = self._tokenizer.token_bytes(entry.token)
         into.tokens.append(_label(entry.token, self._tokenizer, self._as_ids))
         into.text_offset.append(self._offset)
+        into.token_logprobs.append(entry.logprob)
+        return self._tokenizer.token_bytes(entry.token)
+
+    def _alternatives(self, entry: TokenLogprob) -> dict[str, float] | None:
         if entry.logprob is None:
-            into.token_logprobs.append(None)
-            into.top_logprobs.append(None)
-            return spelling
+            return None
         top: dict[str, float] = {}
         # OpenAI lists the token itself among its alternatives. Of two that read alike, the likelier stays.
         for logprob, token in (*entry.top[: self._top], (entry.logprob, entry.token)):
             top.setdefault(_label(token, self._tokenizer, self._as_ids), logprob)
-        into.token_logprobs.append(entry.logprob)
-        into.top_logprobs.append(top)
-        return spelling
+        return top
 
 
 def _label(token: int, tokenizer: Tokenizer, as_id: bool) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._frontend.offload import Turn
 from tokenloom._frontend.pooling.inputs import Input, input_too_long
 from tokenloom._frontend.pooling.judging import Judge, judge_of
 from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_finished, require_pooler
@@ -19,6 +20,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import LogprobOptions
 
+_INLINE_SIZE = 100_000  # characters or ids that are copied in less time than a thread takes
 _ONE_TOKEN = SamplingParams(max_new_tokens=1, temperature=0, ignore_eos=True, sampling_seed=0)
 
 
@@ -77,10 +79,18 @@ async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list
     if given.temperature != 1 and not given.apply_softmax:
         raise RequestError("temperature applies only with apply_softmax.", param="temperature")
     check_repeats(given.query, len(given.items))
-    requests = [_label_request(given, item) for item in given.items]
+
+    def write_requests() -> list[GenerationRequest]:
+        return [_label_request(given, item) for item in given.items]
+
+    size = len(given.query) * len(given.items)
+    is_small = size <= _INLINE_SIZE
+    requests = write_requests() if is_small else await frontend.offload(8 * size, "its items", write_requests)
     results = require_finished(await (await frontend.generate(requests)).results())
-    scores = []
+    scores, turn = [], Turn()
     for result in results:
+        if turn.is_over:
+            await turn.give_way()
         logprobs = _label_logprobs(result)
         if given.apply_softmax:
             scores.append(_softmax(logprobs, given.temperature))
@@ -99,14 +109,13 @@ async def _judge_prompts(
 ) -> list[list[int]]:
     limit = frontend.info.max_sequence_tokens - (judge.answers is not None)  # the answer takes a position
     limit = min(limit, options.max_tokens or limit)
-    ending = await frontend.encode(judge.ending(instruction, query), False)
+    ending = await frontend.encode(await asyncio.to_thread(judge.ending, instruction, query), False)
     prompts = []
     for index, document in enumerate(documents):
-        ids = await frontend.encode(judge.write(instruction, query, document), False)
+        ids = await frontend.encode(await asyncio.to_thread(judge.write, instruction, query, document), False)
         if len(ids) > limit and not (options.truncate and limit > len(ending)):
             raise input_too_long(index, len(ids), limit)
         prompts.append(ids if len(ids) <= limit else ids[: limit - len(ending)] + ending)
-        await asyncio.sleep(0)  # other requests get their turns
     return prompts
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from array import array
+from functools import partial
 
 import msgspec
 
@@ -17,6 +18,8 @@ from tokenloom._protocol.pooling import PoolerInfo, Task
 _SLICE_INPUTS = 64
 _SLICES_AT_ONCE = 3
 _INLINE_SIZE = 1024  # characters that take less time to tokenize than to hand to a thread
+_BYTES_PER_CHARACTER = 200  # while it is tokenized
+_MOST_BYTES = 256 << 20  # since only a sample of a huge text is
 
 _NO_REPLY = SamplingParams(max_new_tokens=0, temperature=0, ignore_eos=True, sampling_seed=0)
 
@@ -120,7 +123,8 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
             if _size(inputs) <= _INLINE_SIZE:
                 read = reader.read(inputs, first)
             else:
-                read = await asyncio.to_thread(reader.read, inputs, first)
+                memory = min(_BYTES_PER_CHARACTER * _size(inputs), _MOST_BYTES)
+                read = await frontend.offload(memory, "its inputs", partial(reader.read, inputs, first))
             requests = [
                 GenerationRequest(
                     input_ids=ids,

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -52,7 +52,7 @@ class ResponseRequest(ChatOptions, kw_only=True):
     text: TextOptions = msgspec.field(default_factory=TextOptions)
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     include: list[str] = msgspec.field(default_factory=list)
-    top_logprobs: int = 0
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] = 0  # the last events repeat them all
     store: bool = True
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenloom._api.chats import Block, BlockWriter, Json, arguments_object, own_fields
 from tokenloom._api.error_replies import as_request_error, error_reply
-from tokenloom._api.openai.logprobs import ChatTokenLogprob, chat_logprobs
+from tokenloom._api.openai.logprobs import ChatTokenLogprob, chat_logprob
 from tokenloom._api.openai.responses.items import encoded_thought
 from tokenloom._api.openai.responses.tools import Tools
 from tokenloom._api.service import Events, Service
@@ -45,6 +45,8 @@ class ResponseWriter(BlockWriter):
         try:
             async with aclosing(super()._stream()) as events:
                 async for event in events:
+                    if event["type"] in ("response.completed", "response.incomplete"):
+                        self._on_finish(self._response)
                     yield event
         except Exception as error:
             if not self._has_begun:
@@ -138,16 +140,15 @@ class ResponseWriter(BlockWriter):
         else:
             reason = "max_output_tokens" if update.finish_reason == "length" else "abort"
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
-        self._on_finish(self._response)
         yield self._event(self._response["status"], response=self._response)
 
     def _whole(self) -> Json:
+        self._on_finish(self._response)
         return self._response
 
     def _take_logprobs(self) -> list[ChatTokenLogprob]:
-        if not self._unsent:
-            return []
-        entries, self._unsent = chat_logprobs(self._unsent, self._prepared.tokenizer).content, []
+        tokenizer, top = self._prepared.tokenizer, self._response["top_logprobs"]
+        entries, self._unsent = [chat_logprob(entry, tokenizer, top) for entry in self._unsent], []
         self._logprobs += entries
         return entries
 
