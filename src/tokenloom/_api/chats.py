@@ -12,7 +12,14 @@ from msgspec.structs import replace
 from tokenloom._api.openai.options import Options
 from tokenloom._api.service import Events, Service
 from tokenloom._frontend.chat.conversation import Conversation, Message, Tool
-from tokenloom._frontend.chat.events import CallArguments, CallStart, ChatUpdate, PreparedChat, Reasoning, Text
+from tokenloom._frontend.chat.events import (
+    CallArguments,
+    CallStart,
+    ChatUpdate,
+    PreparedChat,
+    Reasoning,
+    Text,
+)
 from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.requests.limits import load_shallow
 from tokenloom._protocol.generation import Delta, batch_rids

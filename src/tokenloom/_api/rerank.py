@@ -87,10 +87,14 @@ async def cohere_rerank(service: Service, request: RerankRequest) -> CohereRanki
         result.document = {"text": texts[result.index]} | (given if isinstance(given, dict) else {})
     usage = InputUsage.of([result for _, result in scored])
     meta = {"tokens": {"input_tokens": usage.total_tokens}}
-    return CohereRanking(f"rerank-{os.urandom(16).hex()}", model, results, usage, meta, scored[0][1].fingerprint)
+    return CohereRanking(
+        f"rerank-{os.urandom(16).hex()}", model, results, usage, meta, scored[0][1].fingerprint
+    )
 
 
-async def _score(frontend: Frontend, request: RerankRequest) -> tuple[str, list[str], list[tuple[float, Delta]]]:
+async def _score(
+    frontend: Frontend, request: RerankRequest
+) -> tuple[str, list[str], list[tuple[float, Delta]]]:
     if request.model == "unknown":  # what a router writes when its client named none
         request.model = None
     model = choose_model(frontend, request)

@@ -50,7 +50,9 @@ class Infill:
         """`files` are the names and texts of others in the project."""
         marks = self._marks
         before, after = marks.prefix + prefix, marks.suffix + suffix
-        return self._context(files) + (after + before if marks.suffix_first else before + after) + marks.middle
+        return (
+            self._context(files) + (after + before if marks.suffix_first else before + after) + marks.middle
+        )
 
     def with_stop_tokens(self, request: GenerationRequest) -> GenerationRequest:
         """A chat model's end token is often not the one that ends a gap."""
@@ -62,7 +64,9 @@ class Infill:
         return replace(request, sampling=replace(sampling, stop_token_ids=stops))
 
     def _context(self, files: Sequence[tuple[str, str]]) -> str:
-        repository, separator = (next(filter(self._ids.__contains__, one), "") for one in (_REPOSITORY, _FILE))
+        repository, separator = (
+            next(filter(self._ids.__contains__, one), "") for one in (_REPOSITORY, _FILE)
+        )
         if not (files and separator):
             return "".join(f"{name}\n{text}\n\n" for name, text in files)
         listing = "".join(f"{separator}{name}\n{text}" for name, text in (*files, ("current", "")))

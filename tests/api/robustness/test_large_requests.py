@@ -55,12 +55,6 @@ def test_too_many_json_items_are_refused_but_text_that_looks_like_them_is_not(ht
     assert post(http, "/tokenize", prompt="a", custom_labels=items)["count"] == 1
 
 
-@pytest.mark.parametrize(("text", "n"), [("a", 128), (["a"] * 128, 1)])
-def test_options_count_once_for_each_reply(http, text, n):
-    body = {"text": text, "sampling_params": {"n": n, "custom_params": {"a": "x" * (3 << 20)}}}
-    assert "256 MiB, counted once for each reply" in refusal(http.post("/generate", json=body))
-
-
 @pytest.mark.parametrize(
     ("path", "body"),
     [

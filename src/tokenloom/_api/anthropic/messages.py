@@ -93,5 +93,12 @@ def _delta(block: Block, **delta: str) -> Json:
 
 ROUTES = (
     Route(("/v1/messages",), POST, create, MessagesRequest, "Create a message", dialect=ANTHROPIC),
-    Route(("/v1/messages/count_tokens",), POST, count_tokens, MessagesRequest, "Count a conversation's tokens", dialect=ANTHROPIC),
+    Route(
+        ("/v1/messages/count_tokens",),
+        POST,
+        count_tokens,
+        MessagesRequest,
+        "Count a conversation's tokens",
+        dialect=ANTHROPIC,
+    ),
 )

@@ -187,7 +187,9 @@ def _messages(turn: Turn) -> Iterator[Message]:
                 others.append(block)
     if others or not has_results:
         content = _parts(others) or (None if calls else "")
-        yield Message(turn.role, content, tool_calls=calls or None, reasoning_content="\n".join(thoughts) or None)
+        yield Message(
+            turn.role, content, tool_calls=calls or None, reasoning_content="\n".join(thoughts) or None
+        )
 
 
 def _parts(content: str | list[ContentBlock] | None) -> list[ContentPart]:

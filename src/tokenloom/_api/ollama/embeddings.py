@@ -59,6 +59,22 @@ def _fingerprint(results: list[Delta]) -> Json:
 
 
 ROUTES = (
-    Route(("/api/embed",), POST, embed, OllamaEmbedRequest, "Embed texts, as Ollama does", dialect=OLLAMA, task="embed"),
-    Route(("/api/embeddings",), POST, embed_one, OllamaEmbeddingRequest, "Embed one text, as Ollama does", dialect=OLLAMA, task="embed"),
+    Route(
+        ("/api/embed",),
+        POST,
+        embed,
+        OllamaEmbedRequest,
+        "Embed texts, as Ollama does",
+        dialect=OLLAMA,
+        task="embed",
+    ),
+    Route(
+        ("/api/embeddings",),
+        POST,
+        embed_one,
+        OllamaEmbeddingRequest,
+        "Embed one text, as Ollama does",
+        dialect=OLLAMA,
+        task="embed",
+    ),
 )

@@ -126,7 +126,9 @@ class _LineWriter(BlockWriter):
         if not self._logprobs:
             return {}
         entries, self._logprobs = self._logprobs, []
-        return {"logprobs": chat_logprobs(entries, self._prepared.tokenizer, self._request.top_logprobs).content}
+        return {
+            "logprobs": chat_logprobs(entries, self._prepared.tokenizer, self._request.top_logprobs).content
+        }
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -134,6 +136,15 @@ def _nanoseconds(seconds: float) -> int:
 
 
 ROUTES = (
-    Route(("/api/chat",), POST, chat, OllamaChatRequest, "Answer a conversation, as Ollama does", dialect=OLLAMA),
-    Route(("/api/generate",), POST, generate, OllamaGenerateRequest, "Answer a prompt, as Ollama does", dialect=OLLAMA),
+    Route(
+        ("/api/chat",), POST, chat, OllamaChatRequest, "Answer a conversation, as Ollama does", dialect=OLLAMA
+    ),
+    Route(
+        ("/api/generate",),
+        POST,
+        generate,
+        OllamaGenerateRequest,
+        "Answer a prompt, as Ollama does",
+        dialect=OLLAMA,
+    ),
 )

@@ -202,7 +202,9 @@ def _describe_prompt(
     reply: ChatCompletion | ChatChunk, request: ChatRequest, prepared: PreparedChat, delta: Delta
 ) -> None:
     reply.prompt_token_ids = delta.prompt_ids if request.return_token_ids else None
-    reply.prompt_logprobs = prompt_logprobs(delta.prompt_logprobs, prepared.tokenizer, request.prompt_logprobs)
+    reply.prompt_logprobs = prompt_logprobs(
+        delta.prompt_logprobs, prepared.tokenizer, request.prompt_logprobs
+    )
 
 
 def _describe_tokens(

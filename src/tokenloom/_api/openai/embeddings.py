@@ -13,9 +13,9 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.outcome import Metadata
 from tokenloom._api.pooling_options import Inputs, InputUsage, PoolingOptions, split_batch
 from tokenloom._api.service import POST, Route, Service
+from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.pooling.scoring import LabelQuery, label_scores, probabilities
 from tokenloom._frontend.pooling.vectors import floats, pool, require_pooler
-from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._protocol.errors import RequestError
 
@@ -171,7 +171,9 @@ async def score(service: Service, request: ScoreRequest) -> Scores:
 
 
 ROUTES = (
-    Route(("/v1/embeddings",), POST, embeddings, EmbeddingRequest, "Embed texts", dialect=OPENAI, task="embed"),
+    Route(
+        ("/v1/embeddings",), POST, embeddings, EmbeddingRequest, "Embed texts", dialect=OPENAI, task="embed"
+    ),
     Route(("/v1/classify",), POST, classify, ClassifyRequest, "Get class probabilities", task="classify"),
     Route(("/v1/score",), POST, score, ScoreRequest, "Get label tokens' probabilities"),
 )

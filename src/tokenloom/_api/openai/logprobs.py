@@ -24,7 +24,9 @@ class ChatLogprobs(msgspec.Struct):
     refusal: None = None
 
 
-def chat_logprob(entry: TokenLogprob, tokenizer: Tokenizer, top: int, as_ids: bool = False) -> ChatTokenLogprob:
+def chat_logprob(
+    entry: TokenLogprob, tokenizer: Tokenizer, top: int, as_ids: bool = False
+) -> ChatTokenLogprob:
     def describe(logprob: float, token: int) -> tuple[str, float, list[int]]:
         return _label(token, tokenizer, as_ids), logprob, list(tokenizer.token_bytes(token))
 
@@ -81,9 +83,7 @@ class CompletionLogprobWriter:
         self._unprinted = tokenizer.special_ids if skips_special_tokens else frozenset()
         self._offset = 0
 
-    def write(
-        self, prompt: list[TokenLogprob], echo: str, reply: list[TokenLogprob]
-    ) -> CompletionLogprobs:
+    def write(self, prompt: list[TokenLogprob], echo: str, reply: list[TokenLogprob]) -> CompletionLogprobs:
         logprobs = CompletionLogprobs()
         if prompt:
             self._write_prompt(logprobs, prompt, echo)

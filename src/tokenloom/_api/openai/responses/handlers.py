@@ -85,7 +85,9 @@ class StoredResponseRequest(Body):
 async def create(service: Service, request: ResponseRequest) -> Json | Events[Json]:
     model = choose_model(service.frontend, request)
     store, response_id = own_store(), f"resp_{os.urandom(16).hex()}"
-    prepared, tools, history = await service.chat.offload(lambda: _prepare(service, request, store, response_id))
+    prepared, tools, history = await service.chat.offload(
+        lambda: _prepare(service, request, store, response_id)
+    )
 
     def keep(response: Json) -> None:
         if request.store:
@@ -94,7 +96,9 @@ async def create(service: Service, request: ResponseRequest) -> Json | Events[Js
 
     response = _unstarted(service, request, response_id, model)
     encodes_thoughts = "reasoning.encrypted_content" in request.include
-    return await ResponseWriter(service, prepared, response, tools, encodes_thoughts, keep).answer(request.stream)
+    return await ResponseWriter(service, prepared, response, tools, encodes_thoughts, keep).answer(
+        request.stream
+    )
 
 
 async def count_tokens(service: Service, request: ResponseRequest) -> Json:
@@ -119,7 +123,9 @@ def _prepare(
     given = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     history = store.history(request.previous_response_id, given)
     items = [kept.item() for kept in history]
-    messages = ([Message("system", request.instructions)] if request.instructions else []) + as_messages(items)
+    messages = ([Message("system", request.instructions)] if request.instructions else []) + as_messages(
+        items
+    )
     if not messages:
         raise RequestError("input must hold at least one message.", param="input")
     added = [tool for item in items if item.kind == "additional_tools" for tool in item.tools or ()]
@@ -143,7 +149,11 @@ def _prepare(
         reasoning_effort=request.reasoning.effort,
         think_first=True,
     )
-    top = request.top_logprobs if request.top_logprobs or "message.output_text.logprobs" in request.include else None
+    top = (
+        request.top_logprobs
+        if request.top_logprobs or "message.output_text.logprobs" in request.include
+        else None
+    )
     prepared = request.prepare(service, conversation, rid, request.max_output_tokens, top)
     return with_relaxed(prepared, tools.relaxed), tools, history
 
@@ -183,7 +193,30 @@ _STORED = ("/v1/responses/{response_id}",)
 
 ROUTES = (
     Route(("/v1/responses",), POST, create, ResponseRequest, "Create a response", dialect=RESPONSES),
-    Route(("/v1/responses/input_tokens",), POST, count_tokens, ResponseRequest, "Count an input's tokens", dialect=RESPONSES),
-    Route(_STORED, GET, retrieve, StoredResponseRequest, "Get a stored response", dialect=RESPONSES, scope="server"),
-    Route(_STORED, ("DELETE",), delete, StoredResponseRequest, "Delete a stored response", dialect=RESPONSES, scope="server"),
+    Route(
+        ("/v1/responses/input_tokens",),
+        POST,
+        count_tokens,
+        ResponseRequest,
+        "Count an input's tokens",
+        dialect=RESPONSES,
+    ),
+    Route(
+        _STORED,
+        GET,
+        retrieve,
+        StoredResponseRequest,
+        "Get a stored response",
+        dialect=RESPONSES,
+        scope="server",
+    ),
+    Route(
+        _STORED,
+        ("DELETE",),
+        delete,
+        StoredResponseRequest,
+        "Delete a stored response",
+        dialect=RESPONSES,
+        scope="server",
+    ),
 )

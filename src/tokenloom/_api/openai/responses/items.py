@@ -132,4 +132,6 @@ def _part(part: Part) -> ContentPart:
         raise RequestError(message, param="input")
     if part.image_url is None:
         raise RequestError("An input_image needs an image_url; file_id is not supported.", param="input")
-    return ContentPart("image_url", image_url=ImageUrl(part.image_url, "low" if part.detail == "low" else None))
+    return ContentPart(
+        "image_url", image_url=ImageUrl(part.image_url, "low" if part.detail == "low" else None)
+    )
