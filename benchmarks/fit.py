@@ -56,7 +56,8 @@ def main() -> None:
         told_memory, told_speed = told["memory_bytes"], told["tokens_per_second"]
         print(
             f"{entry}: {told_memory / 1e6:,.0f} MB for {memory / 1e6:,.0f} "
-            f"({told_memory / memory - 1:+.0%}), {told_speed:,.1f} tokens/s for {speed:,.1f} ({told_speed / speed - 1:+.0%})",
+            f"({told_memory / memory - 1:+.0%}), {told_speed:,.1f} tokens/s for {speed:,.1f} "
+            f"({told_speed / speed - 1:+.0%})",
             flush=True,
         )
 

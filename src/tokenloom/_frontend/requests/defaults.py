@@ -11,14 +11,13 @@ from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
-from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS, SamplerOptions, checked_options
+from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS, OPTIONS, SamplerOptions, checked_options
 
 _NOT_APPLIED = ("suppress_tokens", "mirostat", "xtc_probability", "repetition_penalty_window")
 # Those of which a request can be seen to say nothing, and that leave the form of its reply alone.
 _PREFERABLE = (
     *CHECKPOINT_OPTIONS,
-    "frequency_penalty",
-    "presence_penalty",
+    *(name for name, declared in OPTIONS.items() if declared.option.from_operator),
     "logit_bias",
     "custom_params",
     "max_new_tokens",
