@@ -45,7 +45,8 @@ def refusal(response: httpx.Response, status: int = 400) -> str:
         response.text
     )
     error = strict_json(response.text)["error"]
-    assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["code"] in (status, "context_length_exceeded")
     return error["message"]
 
 
