@@ -89,6 +89,7 @@ class Watch:
             sizes = self._sizes()
             self._note("growth_mb", (sum(sizes) - sum(idle)) / 1e6)
             self._note("serving_growth_mb", (sizes[0] - idle[0]) / 1e6)
+            self._note("worker_growth_mb", (sizes[1] - idle[1]) / 1e6)
             if sum(sizes) - sum(idle) > self._allowance:
                 self.faults.append("The server passed the cap on its memory, and was killed.")
                 return self._server.kill()
@@ -105,13 +106,16 @@ class Watch:
 
     def _stream(self) -> None:
         expected: list[int] = []
+        worker = self._server.children()[0]
         while not self._done.is_set():
             tokens, last = [], None
             with call(self._url, "/generate", json.dumps(STEADY | {"stream": True}).encode()) as response:
                 for line in response:
                     if line.startswith(b"data: {"):
-                        tokens, now = json.loads(line[6:])["output_ids"], time.monotonic()
-                        self._note("stream_gap_seconds", now - (last or now))
+                        tokens = json.loads(line[6:])["output_ids"]
+                        now = time.monotonic(), sum(worker.cpu_times()[:2])
+                        self._note("stream_gap_seconds", now[0] - (last or now)[0])
+                        self._note("stream_gap_cpu_seconds", now[1] - (last or now)[1])
                         last = now
                         if self._done.is_set():
                             break
@@ -162,6 +166,7 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=1.0, help="seconds that a drawn request is given")
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the largest bodies")
     parser.add_argument("--no-timings", action="store_true", help="do not judge the two waits")
+    parser.add_argument("--only-drawn", action="store_true", help="leave out the five fixed requests")
     parser.add_argument("--verbose", action="store_true", help="print each request's outcome")
     arguments, flags = parser.parse_known_args()
     folder = resolve_model(arguments.model)
@@ -189,7 +194,7 @@ def main() -> int:
         def run_drawn(number: int) -> None:
             run(drawn_corner(arguments.seed, number, model, arguments.scale), arguments.patience)
 
-        for corner in named_corners(model, arguments.scale):
+        for corner in [] if arguments.only_drawn else named_corners(model, arguments.scale):
             run(corner, HANG_SECONDS)
         with ThreadPoolExecutor(arguments.clients) as clients:
             list(clients.map(run_drawn, range(arguments.requests)))

@@ -1,7 +1,6 @@
 """Keeps work on a large input off the event loop, where every stream would wait for it."""
 
 import asyncio
-import contextlib
 import contextvars
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -14,7 +13,6 @@ from tokenloom._frontend.requests.budget import Account, current_account
 
 INLINE_BYTES = 32 << 10  # a few milliseconds of parsing or rendering, which is not worth a thread
 _COSTLY_BYTES = 4 << 20
-_TRIMMED_BYTES = 32 << 20
 _TURN_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
@@ -22,25 +20,24 @@ _Result = TypeVar("_Result")
 
 async def offload_if_large(subject: object, work: Callable[[], _Result]) -> _Result:
     """`subject` is what `work` reads: bytes, or a request's typed form."""
-    return await asyncio.to_thread(work) if _is_costly() or _is_large(subject) else work()
+    return await offload(work) if _is_costly() or _is_large(subject) else work()
 
 
 async def offload_if_costly(work: Callable[[], _Result]) -> _Result:
     """For work that grows with the memory that the call in hand has been given."""
-    return await asyncio.to_thread(work) if _is_costly() else work()
+    return await offload(work) if _is_costly() else work()
+
+
+async def offload(work: Callable[[], _Result]) -> _Result:
+    """Runs it on a thread. What the call in hand holds counts until that ends."""
+    account = current_account()
+    return await (asyncio.to_thread(work) if account is None else offload_within(account, 0, "", work))
 
 
 async def offload_within(
     account: Account, size: int, what: str, work: Callable[[], _Result], threads: Executor | None = None
 ) -> _Result:
     """`work` needs `size` bytes. A thread cannot be stopped, so they count until it ends, whoever waits."""
-
-    def run() -> _Result:
-        try:
-            return work()
-        finally:
-            if size > _TRIMMED_BYTES:
-                _return_free_memory()
 
     def settle(_: asyncio.Future[_Result]) -> None:
         if not running.cancelled():
@@ -50,7 +47,7 @@ async def offload_within(
 
     await account.add(size, what)
     account.users += 1
-    running = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, run)
+    running = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
     running.add_done_callback(settle)
     return await asyncio.shield(running)
 
@@ -83,11 +80,3 @@ def _is_large(subject: object) -> bool:
         return len(subject if isinstance(subject, bytes) else msgspec.json.encode(subject)) > INLINE_BYTES
     except (TypeError, ValueError, RecursionError):  # a Python caller's own objects
         return True
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so each in turn could come to hold as much."""
-    import ctypes
-
-    with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

@@ -139,7 +139,8 @@ async def test_an_abort_reaches_a_call_that_waits_and_replies_not_yet_sent(token
         stream = await worker.frontend.generate([request(n=128, rid=f"r{i}") for i in range(8)])
         worker.frontend.abort("r7")
     with budget.account():
-        waiting = asyncio.create_task(worker.frontend.generate([request(n=128) for _ in range(8)]))
+        call = worker.frontend.generate([request(n=128)] * 8)
+        waiting = asyncio.ensure_future(call)
         for _ in range(10):
             await settle()
         worker.frontend.abort(abort_all=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count
 from typing import NamedTuple
@@ -19,6 +19,7 @@ _SMALL_CALL = 1 / 64  # it may pass those that wait, and is never cut short
 _RESERVE = 1 / 16  # into which only small calls that have begun may grow
 # Parts of what a call or a key holds, which it must leave free. So a smaller one always finds room.
 _SPARE_TO_BEGIN, _SPARE_TO_GROW = 1 / 8, 1 / 16
+_TRIMMED_BYTES, _TRIM_DELAY_SECONDS = 32 << 20, 0.05  # by then, the objects of a call that ended are gone
 
 
 class _Waiter(NamedTuple):
@@ -170,6 +171,9 @@ class Account:
 
     def give_back(self, size: int) -> None:
         self._budget.record(self, -min(size, self.held))
+        if size > _TRIMMED_BYTES:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_TRIM_DELAY_SECONDS, loop.run_in_executor, None, _return_free_memory)
         self._budget.admit()
 
     @asynccontextmanager
@@ -197,3 +201,11 @@ def current_account() -> Account | None:
     """That which a transport has opened for the call in hand."""
     account = _account.get()
     return account if account is not None and account.users else None
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so each in turn could come to hold as much."""
+    import ctypes
+
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,13 +1,12 @@
 """Decodes a large JSON body within the budget, and in pieces, since the decoder never lets go of the GIL."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
 
-from tokenloom._frontend.offload import INLINE_BYTES, offload_within
+from tokenloom._frontend.offload import INLINE_BYTES, offload, offload_within
 from tokenloom._frontend.requests import costs, limits
 from tokenloom._frontend.requests.budget import Account
 from tokenloom._protocol.errors import RequestError
@@ -26,7 +25,7 @@ async def decode_within_budget(account: Account, data: bytes, decode: Callable[[
         if len(data) > _FREE_BYTES:
             await account.add(costs.SMALL_BODY_FACTOR * len(data), "its body")
         return decode()
-    counts = await asyncio.to_thread(limits.count_json, data)
+    counts = await offload(lambda: limits.count_json(data))
     if counts.commas >= limits.MAX_JSON_VALUES:
         raise RequestError(f"The request body has more than {limits.MAX_JSON_VALUES} values.")
     size = costs.decoded_body(data, counts) if counts.items <= limits.MAX_JSON_ITEMS else 0

@@ -1,13 +1,12 @@
 """Turns a call's requests into plans: tokenizes each prompt, adds its session's history, and validates."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
 from tokenloom._frontend.callers import Caller, current_caller
-from tokenloom._frontend.offload import Turn, offload_within
+from tokenloom._frontend.offload import Turn, offload, offload_within
 from tokenloom._frontend.requests import costs, limits, options
 from tokenloom._frontend.requests.budget import Account
 from tokenloom._frontend.requests.checks import check_token_ids, check_unicode
@@ -23,6 +22,7 @@ from tokenloom._protocol.prediction import Prediction, text_or_tokens
 from tokenloom._protocol.worker import Ready, Submit
 
 _INLINE_CHARACTERS = 8192  # a few milliseconds of tokenizing; more would stall the streams
+_INLINE_TOKENS = 128 << 10
 _PROBE_CHARACTERS = 256 << 10  # a longer prompt is sampled before it is tokenized whole
 _PREDICTED_CHARACTERS_PER_TOKEN, _PREDICTED_CHARACTERS = 16, 1 << 20
 
@@ -103,7 +103,7 @@ class Planner:
 
     async def _check_options(self, request: GenerationRequest, account: Account) -> CheckedOptions:
         check = partial(options.check_options, request, self._info, self._defaults)
-        checked = await asyncio.to_thread(check) if options.are_large(request.sampling) else check()
+        checked = await offload(check) if options.are_large(request.sampling) else check()
         if request.sampling.prediction is not None:
             checked.prediction = await self._predicted_tokens(request.sampling.prediction, account)
         await account.add(costs.shared_options(checked), "its options")
@@ -135,7 +135,9 @@ class Planner:
             prompt = history + await self.own_tokens(request, account, continues=bool(history))
             on_success = partial(session.record, parent=parent, replace=params.replace, prompt=prompt)
         make = partial(plan_request, request, prompt, checked, self._info)
-        plan = make() if request.input_embeds is None else await asyncio.to_thread(make)
+        plan = (
+            make() if request.input_embeds is None and len(prompt) <= _INLINE_TOKENS else await offload(make)
+        )
         submit = plan.submit
         if self._config.tempered_logprobs and submit.logprobs is not None and submit.sampling.temperature > 0:
             submit.logprobs = replace(submit.logprobs, tempered=True)

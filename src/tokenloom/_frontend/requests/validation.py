@@ -136,8 +136,8 @@ def _pack_embeds(rows: list[list[float]], info: Ready) -> bytes:
     for row in rows:
         require(len(row) == info.hidden_size, "input_embeds", f"{info.hidden_size} numbers wide", len(row))
         values.fromlist(row)
-    if not math.isfinite(sum(values)):
-        raise RequestError("input_embeds must hold finite float32 numbers.", param="input_embeds")
+        if not math.isfinite(sum(values[-len(row) :])):  # row by row, so that other threads get their turns
+            raise RequestError("input_embeds must hold finite float32 numbers.", param="input_embeds")
     if sys.byteorder == "big":
         values.byteswap()
     return values.tobytes()
