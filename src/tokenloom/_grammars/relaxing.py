@@ -47,10 +47,10 @@ def rewrite(text: str, strict: bool) -> tuple[str, tuple[str, ...]] | None:
         if "circular" not in (fault := _fault(result.text)):
             break
     if fault:
-        # A contradiction is the caller's mistake, except that closed objects are often joined by allOf.
+        # A contradiction is a mistake, but few validators check formats, and zod joins closed objects.
         keywords = {*_LIMITS, "pattern", "format", "patternProperties"}
         if "Unsatisfiable" in fault:
-            keywords = {"additionalProperties"} if '"allOf"' in text else set()
+            keywords = {"format", "additionalProperties"} if '"allOf"' in text else {"format"}
         result = _search(without, [use for use in result.doubtful if use[1] in keywords], fault)
     if strict and result.relaxed:
         place, keyword = result.relaxed[0]
