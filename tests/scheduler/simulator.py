@@ -1,12 +1,14 @@
 """Drives a scheduler with no model, and checks each step against a record of what every page holds."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import astuple
 
 from tokenloom._protocol.cache_groups import NO_PAGE, CacheGroups, GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
+from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Finish, Output, Sampling, Submit
 from tokenloom._scheduler.scheduler import Scheduler
 from tokenloom._scheduler.settings import Settings
@@ -25,6 +27,7 @@ class Simulator:
         page_count: int = 1024,
         drafts: random.Random | None = None,
         groups: CacheGroups | None = None,
+        seconds: Callable[[list[Chunk]], float] = lambda chunks: 1,
         **config: Any,
     ) -> None:
         """With `drafts`, decoding sequences verify drafts of random length and fortune."""
@@ -32,7 +35,8 @@ class Simulator:
         self.groups = groups or CacheGroups()
         settings = Settings.from_config(EngineConfig(model_path="", **config))
         self.scheduler = Scheduler(settings, page_count, groups)
-        self.now = 0.0  # a step takes one second
+        self.now = 0.0
+        self._seconds = seconds  # that a step takes
         self.tokens: dict[int, list[int]] = {}
         self.cached: dict[int, int] = {}
         self.ended: dict[int, Output] = {}  # in the order of ending
@@ -42,10 +46,14 @@ class Simulator:
         self.outside: Any = None  # whatever brings and takes pages between steps
         self._memory = [[0] * PAGE_TOKENS for _ in range(page_count)]
 
-    def add(self, prompt: list[int], max_new_tokens: int = 1, **fields: Any) -> int:
+    def add(self, prompt: list[int], max_new_tokens: int = 1, sample: int = 0, **fields: Any) -> int:
         id = len(self._requests)
         request = Submit(
-            id=id, prompt=prompt, max_new_tokens=max_new_tokens, sampling=Sampling(seed=0), **fields
+            id=id,
+            prompt=prompt,
+            max_new_tokens=max_new_tokens,
+            sampling=Sampling(seed=0, sample_index=sample),
+            **fields,
         )
         self.scheduler.add(request, self.now)
         self._requests[id], self.tokens[id], self._digests[id] = request, [], []
@@ -92,6 +100,7 @@ class Simulator:
         chunks = [astuple(chunk) for chunk in plan.chunks]
         # A prompt that finds no block for its chunk is retracted, and may have been the step's only one.
         assert chunks or self.outside or self.groups.window_pages, "the scheduler has work and planned none"
+        assert len({chunk.id for chunk in plan.chunks if chunk.tokens}) == len(chunks)
         for source, target in plan.copies:
             self._memory[target] = list(self._memory[source])
         for id, _, start, pages, groups in chunks:
@@ -101,7 +110,9 @@ class Simulator:
         for id, tokens, start, pages, _ in chunks:
             assert self._read(pages, start + len(tokens)) == self._digests[id][: start + len(tokens)]
         planned = {id: (id, tokens, start, list(pages)) for id, tokens, start, pages, _ in chunks}
-        self.now += 1
+        seconds = self._seconds(plan.chunks)
+        self.now += seconds
+        self.scheduler.record_time(self.scheduler.work, seconds, outputs)
         self.scheduler.commit(outputs, self.now)
         self._record(outputs + self.scheduler.expire(self.now))
         for id in planned.keys() & self.scheduler.sequences.keys():

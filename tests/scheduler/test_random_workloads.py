@@ -8,6 +8,7 @@ from tokenloom._protocol.cache_groups import CacheGroups
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.pairing import Pairing
 from tokenloom._protocol.worker import LogprobOptions
+from tokenloom._scheduler import shares
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -24,7 +25,15 @@ def test_so_it_does_with_windows_and_states(seed):
     run_traffic(seed, rng, groups, has_outside=seed % 5 > 2)
 
 
-def run_traffic(seed, rng, groups, has_outside):
+@pytest.mark.parametrize("seed", range(36))
+def test_so_it_does_with_keys_crowds_and_steps_of_any_duration(seed, monkeypatch):
+    monkeypatch.setattr(shares, "CROWD_SIZE", 3)
+    groups = [None, None, CacheGroups(33, 1), CacheGroups(20, 3, state_pages=2)][seed % 4]
+    keys = [[""], ["a", "a", "b", "c"], ["a", "b"]][seed % 3]
+    run_traffic(seed, random.Random(seed), groups, has_outside=seed % 5 == 0, keys=keys)
+
+
+def run_traffic(seed, rng, groups, has_outside, keys=()):
     page_count = blocks = rng.choice([4, 9, 16, 64])
     if groups:
         page_count = blocks * (1 + groups.window_pages) + groups.state_pages * rng.choice([1, 1, 4])
@@ -33,8 +42,9 @@ def run_traffic(seed, rng, groups, has_outside):
         page_count,
         drafts=rng if seed % 2 else None,
         groups=groups,
-        chunked_prefill_size=rng.choice([1, 7, 32, 100, -1]),
-        max_running_requests=rng.choice([1, 3, 256, 256]),
+        seconds=lambda chunks: rng.choice([0, 0.01, 1, 1, 30]) if keys else 1,
+        chunked_prefill_size=rng.choice([7, 100, None, None] if keys else [1, 7, 32, 100, -1]),
+        max_running_requests=rng.choice([3, 8, 256, 256] if keys else [1, 3, 256, 256]),
         schedule_policy=rng.choice(["fcfs", "lpm", "priority"]),
         disable_radix_cache=rng.random() < 0.15,
         max_num_partial_prefills=partial,
@@ -46,11 +56,12 @@ def run_traffic(seed, rng, groups, has_outside):
     if has_outside:
         Outside(sim, rng)
     longest = min(blocks * 32, 260)
-    for _ in range(120):
+    for step in range(120):
         for _ in range(rng.choice([0, 0, 0, 0, 1, 3])):
             earlier = rng.choice([[], *sim.tokens.values()])
             prompt = earlier[: rng.choice([longest, rng.randrange(longest)])]
             prompt = (prompt + rng.choices(range(3), k=rng.choice([0, 1, 31, 32, 90])))[:longest] or [0]
+            whose = {"caller": rng.choice(keys), "call": rng.choice([0, 0, 1, step])} if keys else {}
             try:
                 sim.add(
                     prompt,
@@ -60,6 +71,7 @@ def run_traffic(seed, rng, groups, has_outside):
                     pairing=rng.choice([None, Pairing(1), Pairing(2, "peer")]) if sim.outside else None,
                     cache_salt=rng.choice([None, None, None, "1"]),
                     logprobs=rng.choice([None, None, None, LogprobOptions(rng.randrange(len(prompt)))]),
+                    **whose,
                 )
             except RequestError as error:
                 assert error.status == 429

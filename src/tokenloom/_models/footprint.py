@@ -7,7 +7,7 @@ from tokenloom._models.budget import logit_bytes
 from tokenloom._models.loader import OpenedModel, open_model
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.footprint import Footprint, ModelTask
-from tokenloom._protocol.settings import DEFAULT_HICACHE_RATIO
+from tokenloom._protocol.settings import DEFAULT_CHUNK_TOKENS, DEFAULT_HICACHE_RATIO
 
 # Measured resident sizes.
 _WORKER_BYTES = 50_000_000
@@ -31,7 +31,7 @@ def footprint_of(config: EngineConfig, opened: OpenedModel, draft: EngineConfig 
     elif config.enable_hierarchical_cache:
         tier_ratio = DEFAULT_HICACHE_RATIO if config.hicache_ratio is None else config.hicache_ratio
 
-    chunk = config.chunked_prefill_size or 512
+    chunk = config.chunked_prefill_size or DEFAULT_CHUNK_TOKENS
     rows = max(chunk, opened.context_length if chunk < 0 or not opened.model.is_causal else 0)
     tokenizer = common.vocab_size * _BYTES_FOR_EACH_WORD
     step = rows * common.hidden_size * _VALUES_IN_A_ROW * 4 + (_TOWER_STEP_BYTES if opened.vision else 0)

@@ -20,6 +20,7 @@ Quantization = Literal["int8", "int4"]
 # What some settings mean when they are None. They stay None, so that checks can tell that none was given.
 DEFAULT_MEM_FRACTION = 0.85  # the rest holds a step's rows, its logits and the CUDA graphs
 DEFAULT_CUDA_GRAPH_ROWS = 256
+DEFAULT_CHUNK_TOKENS = 512
 DEFAULT_LONG_PARTIAL_PREFILLS = 1
 DEFAULT_LONG_PROMPT_TOKENS = 512
 DEFAULT_BOOTSTRAP_PORT = 8998
@@ -120,8 +121,11 @@ class Settings(_Base, frozen=True, kw_only=True):
 
     max_running_requests: int = _scheduling(256, "the most sequences in a step")
     max_total_tokens: int | None = _scheduling(None, "the KV pool's size", unset="from free memory")
-    chunked_prefill_size: int = _scheduling(
-        512, "the most prompt tokens in a step, or -1 for no limit", parse="integer"
+    chunked_prefill_size: int | None = _scheduling(
+        None,
+        "the most prompt tokens in a step, or -1 for no limit",
+        unset=f"{DEFAULT_CHUNK_TOKENS}, or fewer while streams run",
+        parse="integer",
     )
     disable_radix_cache: bool = _scheduling(False, "do not reuse prompt prefixes")
     schedule_policy: Literal["fcfs", "lpm", "priority"] = _scheduling("fcfs", "which request starts first")

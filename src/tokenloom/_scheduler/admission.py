@@ -1,14 +1,19 @@
 """Decides which waiting sequences get pages, and how many prompt tokens each reads in a step."""
 
+from collections import Counter
+
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import PageCopy
-from tokenloom._scheduler.budgets import PromptBudget, WholeBudget
+from tokenloom._scheduler.budgets import Budgets
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.cache.prefix_cache import Hit
 from tokenloom._scheduler.open_sequences import OpenSequences, memory_priority
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
+from tokenloom._scheduler.shares import Share
 from tokenloom._scheduler.waiting_queue import is_overdue
+
+_MOST_PASSED = 128  # of one key's or call's waiting sequences, which bounds a step's work
 
 
 class Admission:
@@ -20,22 +25,36 @@ class Admission:
 
     def plan(self, copies: list[PageCopy], now: float) -> list[tuple[Sequence, int]]:
         """Each sequence that reads in this step, with its token count. Adds the copies that they need."""
-        settings, reading = self.settings, self._open.reading
-        budget = WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, reading)
-        self._admit(budget, copies, now)
-        return budget.close()
-
-    def _admit(self, budget: PromptBudget | WholeBudget, copies: list[PageCopy], now: float) -> None:
-        exchange, supplier = self._open.exchange, self._open.exchange.supplier
+        budgets = Budgets(self.settings, self._open.reading)
+        exchange = self._open.exchange
         for sequence in sorted(exchange.received, key=memory_priority, reverse=True):
             sequence.is_long = sequence.pending > self.settings.long_threshold
+            budget = budgets.of(sequence)
             if budget.free_tokens and budget.allows(sequence.pending, sequence.is_long):
                 exchange.received.remove(sequence)
                 self._open.reading.append(sequence)
                 budget.add(sequence)
-        if not budget.free_tokens:
-            return
-        for sequence in self._open.queue.ranked():
+        if self._open.queue.sequences:
+            self._admit(budgets, copies, now)
+        return budgets.close()
+
+    def _admit(self, budgets: Budgets, copies: list[PageCopy], now: float) -> None:
+        exchange, supplier = self._open.exchange, self._open.exchange.supplier
+        passed_over: set[Share] = set()  # keys and calls that start no more in this step
+        passes: Counter[Share] = Counter()
+
+        def pass_one_of(share: Share) -> None:
+            passes[share] += 1
+            if passes[share] >= _MOST_PASSED:
+                passed_over.add(share)
+
+        for sequence in self._open.queue.ranked(self.settings.siblings, passed_over):
+            member = sequence.member
+            budget = budgets.of(sequence)
+            if not budget.free_tokens:
+                passed_over.add(member.call)
+                pass_one_of(member.caller)
+                continue
             hit = self._kv.match(sequence)
             pending = len(sequence.tokens) - hit.token_count
             sequence.is_long = pending > self.settings.long_threshold
@@ -46,22 +65,16 @@ class Admission:
             )
             may_start = is_supplied or budget.allows(pending, sequence.is_long)
             if not may_start or self._is_worth_waiting(sequence, hit):
-                if not budget.free_tokens:
-                    return
+                pass_one_of(member.share)
                 continue
             if sequence.adapter and not self._may_use_adapter(sequence.adapter):
                 return  # nor may anybody pass this one, or the adapters in use might never give way
-            while not self._fits(sequence, hit):
-                if (
-                    self._open.running_count() >= self.settings.max_running
-                    or not exchange.release_unclaimed()
-                ):
-                    victim = self._preemption_victim(sequence, hit)
-                    if victim is None:
-                        return  # nobody passes a sequence that waits for memory, or a large one might starve
-                    budget.discard(victim)
-                    self._open.retract(victim)
-                hit = self._kv.match(sequence)
+            if (room := self._make_room(sequence, hit, budgets)) is None:
+                if self._open.running_count() < self.settings.max_running:
+                    return  # nobody passes a sequence that waits for memory, or a large one might starve
+                passed_over.add(member.caller)  # another key may still take a place from its own calls
+                continue
+            hit = room
 
             self._open.queue.admit(sequence)
             if supplier is not None and is_supplied:
@@ -74,11 +87,21 @@ class Admission:
                 self.cached_tokens += hit.token_count
             if is_supplied:
                 exchange.receiving[sequence.id] = sequence
-                continue
-            self._open.reading.append(sequence)
-            budget.add(sequence)
-            if not budget.free_tokens:
-                return
+            else:
+                self._open.reading.append(sequence)
+                budget.add(sequence)
+
+    def _make_room(self, sequence: Sequence, hit: Hit, budgets: Budgets) -> Hit | None:
+        """The sequence's hit once it fits, or None if it must wait."""
+        while not self._fits(sequence, hit):
+            is_full = self._open.running_count() >= self.settings.max_running
+            if is_full or not self._open.exchange.release_unclaimed():
+                if (victim := self._preemption_victim(sequence, hit)) is None:
+                    return None
+                budgets.of(victim).discard(victim)
+                self._open.retract(victim)
+            hit = self._kv.match(sequence)
+        return hit
 
     def _is_worth_waiting(self, sequence: Sequence, hit: Hit) -> bool:
         """Whether a prompt that is being read will add a page's worth to the hit, or all that it lacks."""
@@ -113,18 +136,41 @@ class Admission:
         )
 
     def _preemption_victim(self, sequence: Sequence, hit: Hit) -> Sequence | None:
-        if self.settings.policy != "priority":
+        victims = self._may_preempt(sequence)
+        staying = (self._open.running_count() - len(victims)) * self._kv.block_pages
+        most_available = self._kv.available + sum(map(self._kv.held_count, victims))
+        if not victims or self._kv.cost(sequence, hit) + staying > most_available:
             return None
-        lower = [
-            other
-            for other in self._open.running()
-            if other.priority < sequence.priority and not is_overdue(other)
-        ]
-        staying = (self._open.running_count() - len(lower)) * self._kv.block_pages
-        most_available = self._kv.available + sum(map(self._kv.held_count, lower))
-        if not lower or self._kv.cost(sequence, hit) + staying > most_available:
-            return None
-        return min(lower, key=memory_priority)
+        return victims[0]
+
+    def _may_preempt(self, sequence: Sequence) -> list[Sequence]:
+        """In order. A key or a call gives up only what leaves it with at least as many as the newcomer's."""
+        if self.settings.whole_prompts:  # every place is free after this step
+            return []
+        own, by_priority = sequence.member, self.settings.policy == "priority"
+        given_up: Counter[Share] = Counter()
+        victims = []
+        others = [other for other in self._open.running() if by_priority or other.member.call is not own.call]
+        for other in sorted(others, key=_claim_to_place):
+            caller, call = other.member.caller, other.member.call
+            if caller is not own.caller:
+                gives_way = caller.running - given_up[caller] > own.caller.running + 1
+            elif is_overdue(other) or other.priority > sequence.priority:
+                gives_way = False
+            else:
+                lead = 1 if call.is_crowd and not own.call.is_crowd else self.settings.siblings
+                gives_way = call.running - given_up[call] > own.call.running + lead
+                gives_way |= by_priority and other.priority < sequence.priority
+            if gives_way:
+                given_up[caller] += 1
+                given_up[call] += 1
+                victims.append(other)
+        return victims
+
+
+def _claim_to_place(sequence: Sequence) -> tuple[int, bool, int, int, int]:
+    is_protected, priority, age = memory_priority(sequence)
+    return -sequence.member.caller.running, is_protected, priority, -sequence.member.call.running, age
 
 
 def _shares_next_token(sequence: Sequence, other: Sequence) -> bool:

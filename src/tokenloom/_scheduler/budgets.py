@@ -56,14 +56,6 @@ class PromptBudget:
         for index, sequence in enumerate(self._sharing):
             share, extra = divmod(self._left, len(self._sharing))
             self._counts[sequence] = min(share + (index < extra), sequence.readable)
-        tile_is_taken = False  # a step encodes one at most
-        for sequence in sorted((s for s in self._counts if s.tiles), key=lambda sequence: sequence.arrival):
-            count, tiles = self._counts[sequence], sequence.tiles
-            if count and tiles and (left := tiles.left_at(sequence.computed)):
-                # A chunk may start among tokens that see each other, since the cached ones have seen the
-                # rest. It may not end there, whatever the budget.
-                self._counts[sequence] = 0 if tile_is_taken else max(count, min(left, tiles.longest_uncut))
-                tile_is_taken = True
         return [(sequence, count) for sequence, count in self._counts.items() if count]
 
     def _shares(self, sequence: Sequence) -> bool:
@@ -98,3 +90,45 @@ class WholeBudget:
 
     def close(self) -> list[tuple[Sequence, int]]:
         return list(self._counts.items())
+
+
+def fit_tiles(reads: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
+    """A step encodes one image tile at most."""
+    counts, tile_is_taken = dict(reads), False
+    for sequence in sorted((s for s in counts if s.tiles), key=lambda sequence: sequence.arrival):
+        if (tiles := sequence.tiles) and (left := tiles.left_at(sequence.computed)):
+            # A chunk may start among tokens that see each other, since the cached ones have seen the
+            # rest. It may not end there, whatever the budget.
+            counts[sequence] = 0 if tile_is_taken else max(counts[sequence], min(left, tiles.longest_uncut))
+            tile_is_taken = True
+    return [(sequence, count) for sequence, count in counts.items() if count]
+
+
+class Budgets:
+    """One for each key's crowds and one for its other calls, so that none waits behind another's prompts.
+
+    The pacer then cuts the step down to one budget. An encoder's inputs cannot be cut, so they all share one.
+    """
+
+    def __init__(self, settings: Settings, reading: list[Sequence]) -> None:
+        self._settings = settings
+        lanes: dict[object, list[Sequence]] = {}
+        for sequence in reading:
+            lanes.setdefault(self._lane(sequence), []).append(sequence)
+        self._budgets = {lane: self._new(sequences) for lane, sequences in lanes.items()}
+
+    def of(self, sequence: Sequence) -> PromptBudget | WholeBudget:
+        if (lane := self._lane(sequence)) not in self._budgets:
+            self._budgets[lane] = self._new([])
+        return self._budgets[lane]
+
+    def close(self) -> list[tuple[Sequence, int]]:
+        return [read for budget in self._budgets.values() for read in budget.close()]
+
+    def _lane(self, sequence: Sequence) -> object:
+        member = sequence.member
+        return None if self._settings.whole_prompts else (member.caller, member.call.is_crowd)
+
+    def _new(self, reading: list[Sequence]) -> PromptBudget | WholeBudget:
+        settings = self._settings
+        return WholeBudget(settings) if settings.whole_prompts else PromptBudget(settings, reading)

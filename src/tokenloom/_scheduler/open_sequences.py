@@ -3,6 +3,7 @@
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.exchange import Exchange
 from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.shares import Shares
 from tokenloom._scheduler.waiting_queue import WaitingQueue, is_overdue
 
 
@@ -11,7 +12,8 @@ class OpenSequences:
 
     def __init__(self, kv: KVManager, policy: str) -> None:
         self.sequences: dict[int, Sequence] = {}
-        self.queue = WaitingQueue(policy, lambda sequence: kv.match(sequence).token_count)
+        self.shares = Shares()
+        self.queue = WaitingQueue(policy, lambda sequence: kv.match(sequence).token_count, self.shares)
         self.exchange = Exchange(kv)
         self.reading: list[Sequence] = []  # have pages, and tokens to catch up on
         self.decoding: list[Sequence] = []  # have pages, and one token pending
@@ -26,7 +28,7 @@ class OpenSequences:
         """Find pages for that many of a sequence's tokens. Retracts others, or it, if there are none."""
         while sequence.has_pages and self._kv.available < self._kv.growth(sequence, token_count):
             if not self.exchange.release_unclaimed():
-                self.retract(min(self.running(), key=memory_priority))
+                self.retract(min(self.running(), key=_claim_to_pages))
         if sequence.has_pages:
             self._kv.grow(sequence, token_count)
 
@@ -36,11 +38,13 @@ class OpenSequences:
         if self._kv.lacks_state(sequence):
             self._kv.release(sequence)
             sequence.may_be_supplied = False
+            sequence.member.count_running(-1)
             self.queue.add(sequence)
         else:
             self.exchange.received.append(sequence)
 
     def stop_running(self, sequence: Sequence, keeps_pages: bool = False) -> None:
+        sequence.member.count_running(-1)
         if not self.exchange.remove(sequence):
             (self.reading if sequence in self.reading else self.decoding).remove(sequence)
         if keeps_pages:
@@ -61,6 +65,12 @@ class OpenSequences:
             return self.running_count()
         promised = sum(map(kv.promised, self.reading + self.exchange.running()))
         return self.running_count() * kv.block_pages + promised
+
+
+def _claim_to_pages(sequence: Sequence) -> tuple[int, bool, int, bool, int]:
+    """The key with most sequences gives way first, and among equals a crowd."""
+    is_protected, priority, age = memory_priority(sequence)
+    return -sequence.member.caller.running, is_protected, priority, not sequence.member.call.is_crowd, age
 
 
 def memory_priority(sequence: Sequence) -> tuple[bool, int, int]:

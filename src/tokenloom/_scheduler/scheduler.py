@@ -1,5 +1,6 @@
 """Plans each step and takes in its results."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from tokenloom._protocol.cache_groups import CacheGroups
@@ -8,12 +9,15 @@ from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.steps import Chunk, PageCopy, Plan
 from tokenloom._protocol.worker import Finish, Output, Submit
 from tokenloom._scheduler.admission import Admission
+from tokenloom._scheduler.budgets import fit_tiles
 from tokenloom._scheduler.cache.grouped_manager import GroupedKVManager
 from tokenloom._scheduler.cache.kv_manager import KVManager
 from tokenloom._scheduler.cache.prefix_cache import Watcher
 from tokenloom._scheduler.open_sequences import OpenSequences
+from tokenloom._scheduler.pacing import Pacer
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
+from tokenloom._scheduler.step_times import Work
 from tokenloom._scheduler.waiting_queue import PREFIX_RANKED
 
 
@@ -51,6 +55,9 @@ class Scheduler:
             open_sequences.decoding,
         )
         self.held_back: set[int] = set()  # while these decode, they keep their pages and get no chunk
+        self.work = Work(0, [])  # of the latest plan
+        self._shares = open_sequences.shares
+        self._pacer = Pacer()
         self._read_in_step: list[tuple[Sequence, int]] = []
         self._arrival_count = 0
         self._stalled_at: object = None  # the `_admission_state` in which no sequence could start
@@ -78,19 +85,25 @@ class Scheduler:
         self._queue.policy = settings.policy
         self._kv.chunk_tokens = settings.prompt_budget
 
-    def check_queue_limit(self, held_elsewhere: int = 0) -> None:
-        """Raise `RequestError` if the queue is full."""
+    def check_queue_limit(self, caller: str, held_elsewhere: int = 0) -> None:
+        """Raise `RequestError` if the queue is full, unless other keys have filled this one's part of it."""
         settings = self._admission.settings
         # A burst that the next step has places for is not a queue.
         places = 0 if self._has_backlog else max(settings.max_running - self._open.running_count(), 0)
-        if len(self._queue.sequences) + held_elsewhere - places >= settings.max_queued:
+        if len(self._queue.sequences) + held_elsewhere - places < settings.max_queued:
+            return
+        waiting = {name: share.open - share.running for name, share in self._shares.callers.items()}
+        own = waiting.pop(caller, 0) + held_elsewhere
+        rivals = sum(count > 0 for count in waiting.values())
+        if not rivals or own >= -(-settings.max_queued // (rivals + 1)):
             raise RequestError(f"The queue is full: max_queued_requests is {settings.max_queued}.", 429)
 
     def add(self, request: Submit, submitted_at: float) -> None:
         """Queue a valid request that fits the pool, or raise `RequestError` if the queue is full."""
         if request.reply is None:  # otherwise another worker has already accepted it
-            self.check_queue_limit()
-        sequence = Sequence(request, self._arrival_count, submitted_at)
+            self.check_queue_limit(request.caller)
+        member = self._shares.join(request)
+        sequence = Sequence(request, member, self._arrival_count, submitted_at, self._pacer.step_count)
         self._arrival_count += 1
         self.sequences[request.id] = sequence
         self._queue.add(sequence)
@@ -177,11 +190,13 @@ class Scheduler:
             self._has_backlog = bool(self._queue.sequences)
             only_waits = not self._reading and (self._has_backlog or self.exchange.receiving)
             self._stalled_at = self._admission_state() if only_waits else None
-            if self._kv.has_groups:
-                self._plan_groups()
+        self._pacer.step_count += 1
+        streams = decoding = self._ready_to_decode()
+        if self._read_in_step or self._shares.crowd_count:
+            streams, decoding = self._divide(decoding)
 
         chunks = []
-        for sequence in self._ready_to_decode():
+        for sequence in decoding:
             start = sequence.computed
             sequence.computed = start + 1
             chunks.append(Chunk(sequence.id, sequence.tokens[start:], start, sequence.pages, sequence.groups))
@@ -191,7 +206,17 @@ class Scheduler:
             chunks.append(
                 Chunk(sequence.id, sequence.tokens[start:end], start, sequence.pages, sequence.groups)
             )
+        self.work = Work(len(streams), chunks[len(streams) :])
         return Plan(copies, chunks)
+
+    def record_time(self, work: Work, seconds: float, outputs: list[Output]) -> None:
+        """How long a planned step took, by which later steps are sized."""
+        rows = work.streams + len(work.extra)
+        if work.extra and (rows > 1 or len(work.extra[0].tokens) > 1):
+            self._pacer.times.record(work, seconds)
+        elif rows:
+            has_drafts = sum([len(output.tokens) for output in outputs]) > rows
+            self._pacer.times.record_plain(rows, seconds, has_drafts)
 
     def extend(self, sequence_id: int, token_count: int) -> bool:
         """Lengthen a planned chunk's pages to hold a draft. `commit` takes back what is not accepted.
@@ -231,11 +256,28 @@ class Scheduler:
 
     def audit(self) -> None:
         """Check who owns every page. Slow; a constant-time check runs whenever the scheduler falls idle."""
-        self._kv.audit([*self._open.running(), *self.exchange.kept.values()])
+        running = self._open.running()
+        self._kv.audit([*running, *self.exchange.kept.values()])
+        counts = Counter(share for one in running for share in (one.member.caller, one.member.call))
+        for member in (sequence.member for sequence in self.sequences.values()):
+            if (member.caller.running, member.call.running) != (counts[member.caller], counts[member.call]):
+                raise AssertionError("a key or a call miscounts its running sequences")
 
     def _ready_to_decode(self) -> list[Sequence]:
         held_back = self.held_back
         return [each for each in self._decoding if each.id not in held_back] if held_back else self._decoding
+
+    def _divide(self, decoding: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """Settles what this step reads. Returns the streams, and all that decode in it, the streams first."""
+        settings = self._admission.settings
+        if settings.whole_prompts:
+            return decoding, decoding
+        streams, crowd, reads = self._pacer.divide(settings, decoding, self._read_in_step)
+        self._read_in_step = fit_tiles(reads)
+        if self._kv.has_groups and reads:
+            self._plan_groups()  # which may retract any of them
+            streams, crowd = ([one for one in some if one.has_pages] for some in (streams, crowd))
+        return streams, streams + crowd
 
     def _plan_groups(self) -> None:
         """Find blocks for the chunks of prompts, and then pages for their snapshots."""
@@ -297,6 +339,7 @@ class Scheduler:
         else:
             self._queue.remove(sequence)
             self._has_backlog = self._has_backlog and bool(self._queue.sequences)
+        self._shares.leave(sequence.member)
         if self.exchange.supplier is not None:
             self.exchange.supplier.ended(sequence.id, finish)
         if not self.sequences and not self.exchange.kept:

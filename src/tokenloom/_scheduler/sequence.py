@@ -10,6 +10,7 @@ from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.worker import Submit, Timings
 from tokenloom._scheduler.cache.digests import embedding_key, next_digest, root_digest
 from tokenloom._scheduler.cache.prefix_cache import Node
+from tokenloom._scheduler.shares import Membership
 
 
 class TileRuns:
@@ -46,6 +47,7 @@ class Sequence:
     __slots__ = (
         "adapter",
         "arrival",
+        "arrival_step",
         "bootstrap_room",
         "cached_tokens",
         "computed",
@@ -56,18 +58,20 @@ class Sequence:
         "has_moved",
         "id",
         "is_claimed",
-        "is_later_sample",
         "is_long",
         "is_offered",
         "is_pooled",
+        "last_turn",
         "max_length",
         "may_be_supplied",
+        "member",
         "pages",
         "path",
         "priority",
         "prompt_reuse_limit",
         "retractions",
         "salt",
+        "sample_index",
         "started_at",
         "stop_tokens",
         "submitted_at",
@@ -76,9 +80,14 @@ class Sequence:
         "tokens",
     )
 
-    def __init__(self, request: Submit, arrival: int, submitted_at: float) -> None:
+    def __init__(
+        self, request: Submit, member: Membership, arrival: int, submitted_at: float, step: int
+    ) -> None:
         self.id = request.id
         self.arrival = arrival
+        self.arrival_step = step
+        self.last_turn = 0  # the latest step in which it decoded as one of a crowd
+        self.member = member
         self.priority = request.priority
         self.adapter = request.adapter
         self.salt = _cache_partition(request)
@@ -95,7 +104,7 @@ class Sequence:
         self.path: list[Node] = []  # the cache owns `pages[: len(path)]`, the sequence the rest
         self.is_long = False
 
-        self.is_later_sample = request.sampling.sample_index > 0
+        self.sample_index = request.sampling.sample_index
         pairing = pairing_of(request)
         self.bootstrap_room = pairing and pairing.room
         # Its pages outlive it, for a decode worker; once one is fetching them, they are claimed.
@@ -119,6 +128,14 @@ class Sequence:
     @property
     def has_pages(self) -> bool:
         return bool(self.pages)
+
+    @property
+    def is_later_sample(self) -> bool:
+        return self.sample_index > 0
+
+    @property
+    def in_crowd(self) -> bool:
+        return self.member.share.is_crowd
 
     @property
     def pending(self) -> int:

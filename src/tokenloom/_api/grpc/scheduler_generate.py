@@ -184,7 +184,7 @@ def _complete(result: Delta) -> Reply:
     if (matched := result.finish.matched) is not None:
         reply["matched_stop_str" if isinstance(matched, str) else "matched_token_id"] = matched
     if rows := result.hidden_states:
-        reply["all_hidden_states"] = [{"values": row, "position": i} for i, row in enumerate(rows)]
+        reply["all_hidden_states"] = [{"values": list(row), "position": i} for i, row in enumerate(rows)]
     if drafts := result.drafts:
         reply |= {"spec_accepted_tokens": drafts.accepted, "spec_draft_tokens": drafts.drafted}
     return reply

@@ -9,6 +9,7 @@ from tokenloom._frontend.frontend import Frontend
 from tokenloom._protocol.control import Load
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import RequestError
+from tokenloom._protocol.settings import DEFAULT_CHUNK_TOKENS
 
 _SECTIONS = {
     "memory": "memory",
@@ -70,7 +71,7 @@ async def server_info(frontend: Frontend, **server_settings: object) -> dict[str
 
 
 async def internal_states(frontend: Frontend) -> list[dict[str, Any]]:
-    return [frontend.control.settings | _replica_state(load) for load in await frontend.control.loads()]
+    return [_live_settings(frontend) | _replica_state(load) for load in await frontend.control.loads()]
 
 
 async def replica_loads(
@@ -100,12 +101,18 @@ async def replica_loads(
     ]
 
 
+def _live_settings(frontend: Frontend) -> dict[str, Any]:
+    """Routers read the chunk's size as a number, so where none is given they get the most that it can be."""
+    settings = frontend.control.settings
+    return settings | {"chunked_prefill_size": settings["chunked_prefill_size"] or DEFAULT_CHUNK_TOKENS}
+
+
 def _settings(frontend: Frontend) -> dict[str, Any]:
     control = frontend.control
     settings = {
         **frontend.config.public_settings(),
         **msgspec.to_builtins(msgspec.structs.asdict(frontend.info)),  # chosen where it was left open
-        **control.settings,
+        **_live_settings(frontend),
         "model_path": control.weights.folder,
         "served_model_name": frontend.model_name,
         "is_embedding": frontend.info.pooler is not None,

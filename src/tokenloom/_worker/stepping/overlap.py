@@ -11,6 +11,7 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.worker import Output
 from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.step_times import Work
 from tokenloom._worker.stepping.stepper import Stepper
 
 # A draft starts from the newest token, so drafting and overlapping take turns.
@@ -30,6 +31,8 @@ class OverlappingStepper(Stepper):
 
     _queued: QueuedStep | None = None
     _sequences: dict[int, Sequence]  # of the queued step, since some leave the scheduler before it finishes
+    _work: Work  # likewise
+    _began = 0.0  # when the device could begin it
     _queued_count = 0  # steps since the last that could draft
     _drafting_steps_left = 0
 
@@ -80,6 +83,9 @@ class OverlappingStepper(Stepper):
         scheduler = self.scheduler
         outputs = [] if self._queued is None else self._queued.finish(self.executor)
         now = monotonic()
+        if self._queued is not None:
+            scheduler.record_time(self._work, now - self._began, outputs)
+        self._work, self._began = scheduler.work, now
         # Before the commit, which may put these tokens in the prefix cache.
         for output in outputs:
             _replace_placeholder(self._sequences[output.id], output, now)

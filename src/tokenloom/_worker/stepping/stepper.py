@@ -114,11 +114,11 @@ class Stepper:
             is_under_way = request.reply and self._executor is not None
             if not (self._admits or is_under_way):
                 if request.reply is None:
-                    self.scheduler.check_queue_limit(len(self.held))
+                    self.scheduler.check_queue_limit(request.caller, len(self.held))
                 self.held[request.id] = request, submitted_at
                 return
             if request.sampling.grammar is not None and request.reply is None:
-                self.scheduler.check_queue_limit(len(self._grammars.held))
+                self.scheduler.check_queue_limit(request.caller, len(self._grammars.held))
             self.executor.check(request)
         except RequestError as error:
             self.refuse(request.id, error)
@@ -183,10 +183,12 @@ class Stepper:
 
     def step(self) -> list[Output]:
         scheduler, executor = self.scheduler, self.executor
-        plan = scheduler.plan(monotonic())
+        began = monotonic()
+        plan = scheduler.plan(began)
         self.last_chunks = plan.chunks
         outputs = executor.run(plan, scheduler)
         now = monotonic()
+        scheduler.record_time(scheduler.work, now - began, outputs)
         scheduler.commit(outputs, now)
         self.throughput.add(outputs, now)
         for output in scheduler.expire(now):
