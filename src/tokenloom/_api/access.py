@@ -69,7 +69,11 @@ class Access:
                 403,
             )
         if admin and from_web_page:  # any site that the operator visits can send requests to loopback
-            raise RequestError("A web page may make this call only with a key: see --admin-api-key.", 403)
+            raise RequestError(
+                "A web page may make this call only with a key, whatever --cors-origins allows: "
+                "see --admin-api-key.",
+                403,
+            )
         return self._keys[found[0]] if found else ANYONE
 
 

@@ -46,11 +46,11 @@ def test_every_admin_route_needs_the_admin_key_and_probes_need_none(serving):
         assert info.status_code == 200 and "secret" not in info.text
 
 
-def test_a_web_page_cannot_make_admin_calls_on_a_server_with_no_key(server):
+def test_a_web_page_cannot_make_calls_on_a_server_with_no_key(server):
     with httpx.Client(base_url=server.url, timeout=120) as http:
         for headers in ({"origin": "http://elsewhere.test"}, {"sec-fetch-site": "cross-site"}):
             assert "web page" in refusal(http.post("/stop_profile", headers=headers), 403)
-            assert http.get("/v1/models", headers=headers).status_code == 200
+            assert "--cors-origins" in refusal(http.get("/v1/models", headers=headers), 403)
         assert "No profile" in refusal(http.get("/stop_profile", headers={"sec-fetch-site": "none"}))
 
 

@@ -35,7 +35,7 @@ class Origins:
         self._hosts = _any_of(host for _, host in parsed)
 
     def reply_headers(self, headers: Headers) -> list[tuple[bytes, bytes]]:
-        """What lets a page read the reply. None unless its origin is listed."""
+        """What lets a page read the reply. Empty unless its origin is listed."""
         origin = headers.get(b"origin")
         if origin is None or not self._is_listed(origin.decode("latin-1")):
             return []

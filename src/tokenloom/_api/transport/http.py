@@ -138,7 +138,7 @@ class _App:
             await _send_error(send, route.dialect if route else SGLANG, as_request_error(error))
 
     def _caller(self, route: Route, method: str, headers: Headers) -> Caller:
-        if self._access.trusts_its_address and not route.admin:
+        if self._access.trusts_its_address and not route.admin:  # an admin route takes no page at all
             has_effect, is_page = "POST" in route.methods, route.handler is _page
             self._origins.refuse_other_pages(method, headers, has_effect, is_page)
         if not route.needs_key:

@@ -46,7 +46,7 @@ def model_info(frontend: Frontend) -> dict[str, Any]:
         "load_format": "safetensors",
         "tool_call_parser": config.tool_call_parser,
         "reasoning_parser": config.reasoning_parser,
-        "has_image_understanding": info.image_tiling is not None,
+        "has_image_understanding": info.image_tiling is not None and frontend.control.state.has_tower,
         "has_audio_understanding": False,
         "model_type": info.model_type,
         "architectures": info.architectures,
