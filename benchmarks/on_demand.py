@@ -43,7 +43,7 @@ def ask(url: str, model: str, task: str, prompt: str) -> str:
         path, key, body = "embeddings", "data", {"input": prompt}
     data = json.dumps(body | {"model": model}).encode()
     with urlopen(Request(f"{url}/v1/{path}", data, {"content-type": "application/json"})) as reply:
-        return json.dumps(json.load(reply)[key])
+        return json.dumps(json.load(reply)[key][0] | {"timings": None})
 
 
 def watch_memory(served: Served, stop: threading.Event) -> int:

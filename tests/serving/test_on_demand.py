@@ -55,7 +55,7 @@ def test_a_folder_is_offered_as_it_changes_and_a_broken_model_harms_no_other(tin
             "/update_weight_version", json={"model": "team/good", "new_version": "2"}
         ).raise_for_status()
         copy_model(tiny_model, tmp_path / "late", {})
-        assert ask(client, "late").json()["choices"] == first["choices"]
+        assert ask(client, "late").json()["choices"][0]["text"] == first["choices"][0]["text"]
         wait_until(lambda: states(client)["late"] == "unloaded", "the idle model has left")
         wait_until(lambda: len(worker_processes(server.process.pid)) == 1, "its worker has ended")
         assert states(client)["team/good"] == "ready"  # it would lose its version

@@ -38,10 +38,12 @@ def test_any_name_gets_the_model(chat, name):
 
 
 def test_the_operator_fills_in_and_a_request_wins(chat):
-    filled = chat()
-    assert filled["usage"]["completion_tokens"] == 9 and filled["choices"] == chat(**PREFERRED)["choices"]
+    def tokens(**options):
+        return chat(**options)["choices"][0]["logprobs"]["content"]
+
+    assert len(tokens()) == 9 and tokens() == tokens(**PREFERRED)
     for own in {"temperature": 0.01}, {"seed": 6}, {"max_tokens": 3}, {"presence_penalty": 0}:
-        assert chat(**{"max_tokens": 60} | own)["choices"] != chat(max_tokens=60)["choices"], own
+        assert tokens(**{"max_tokens": 60} | own) != tokens(max_tokens=60), own
     assert chat(min_tokens=12)["usage"]["completion_tokens"] == 12
 
 

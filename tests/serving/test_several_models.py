@@ -30,6 +30,10 @@ except grpc.RpcError as error:
 """
 
 
+def numbers(reply, key):
+    return [entry | {"timings": None} for entry in reply.json()[key]]
+
+
 @pytest.fixture(scope="module")
 def shared():
     """The chat model comes last, and the shared settings suit only it."""
@@ -48,10 +52,10 @@ def client(shared):
 def test_each_gives_the_bits_that_it_gives_alone_named_or_not_and_beside_busy_ones(client, model, threads):
     path, body, key = CALLS[model]
     with start_server(model=model) as alone:
-        expected = httpx.post(alone.url + path, json=body, timeout=120).json()[key]
+        expected = numbers(httpx.post(alone.url + path, json=body, timeout=120), key)
     others = [threads.submit(client.post, path, json=body) for path, body, _ in CALLS.values()]
     for name in (model, f"{model}:latest", None):
-        assert client.post(path, json=body | {"model": name}).json()[key] == expected
+        assert numbers(client.post(path, json=body | {"model": name}), key) == expected
     assert [other.result().status_code for other in others] == [200] * 3
 
 
