@@ -1,4 +1,4 @@
-"""The pauses in running streams while long prompts are read, with and without the split.
+"""The pauses in running streams while long prompts are read, by the size of the chunks and with the split.
 
     python benchmarks/decode_stalls.py MODEL [--quantization int8] [--streams 4] [--prompt-tokens 2000]
 
@@ -19,6 +19,7 @@ from serving import complete, running
 
 _LAYOUTS = {
     "one worker": [],
+    "chunks of 512": ["--chunked-prefill-size", "512"],
     "chunks of 64": ["--chunked-prefill-size", "64"],
     "two replicas": ["--dp-size", "2"],
     "split": ["--disaggregation-mode", "both"],
@@ -58,7 +59,8 @@ async def measure(port: int, streams: int, prompts: int, prompt_tokens: int) -> 
     busy = sorted(gap for after, gap, before in gaps if after > began and before < ended)
     return (
         f"{statistics.median(quiet):8.1f} {statistics.median(busy):8.1f} {busy[len(busy) * 99 // 100]:8.1f} "
-        f"{busy[-1]:8.1f} {len(busy) / (ended - began):9.1f} {statistics.median(waits):9.2f}"
+        f"{busy[-1]:8.1f} {busy[-1] / statistics.median(quiet):7.1f} "
+        f"{len(busy) / (ended - began):9.1f} {statistics.median(waits):9.2f}"
     )
 
 
@@ -77,7 +79,11 @@ def main() -> None:
     print(
         "Gaps between a stream's tokens in ms, when quiet and while prompts are read; a prompt's wait in s."
     )
-    print(f"{'':14} {'quiet':>8} {'median':>8} {'p99':>8} {'longest':>8} {'tokens/s':>9} {'prompt':>9}")
+    print("`steps` is the longest gap in quiet ones.")
+    print(
+        f"{'':14} {'quiet':>8} {'median':>8} {'p99':>8} {'longest':>8} {'steps':>7} "
+        f"{'tokens/s':>9} {'prompt':>9}"
+    )
     for name in args.only:
         with running(command + _LAYOUTS[name]) as (_, port):
             asyncio.run(complete(port, 64, 2))
