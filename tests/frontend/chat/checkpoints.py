@@ -117,11 +117,11 @@ def make_checkpoint(
     return copy_model(source, folder, {name: json.dumps(value).encode() for name, value in files.items()})
 
 
-def open_chat(folder: Path, image_tiling: object = None, model_type: str = "llama", **settings: Any) -> Chat:
+def open_chat(folder: Path, image_tiling: object = None, **settings: Any) -> Chat:
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(folder), **settings),
         info=SimpleNamespace(
-            context_length=512, image_tiling=image_tiling, image_refusal="", model_type=model_type
+            context_length=512, image_tiling=image_tiling, image_refusal="", vocab_size=49152
         ),
         tokenizer=Tokenizer(folder),
         require_generation=lambda: None,

@@ -7,13 +7,15 @@ import pytest
 
 from tokenloom._frontend.chat import ReplyParser
 from tokenloom._frontend.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAME_FIRST, ReasoningFormat
-from tokenloom._frontend.chat.reply_parser import MarkerRemover, Markers, ReasoningParser
+from tokenloom._frontend.chat.markup import Markers
+from tokenloom._frontend.chat.reply_parser import MarkerRemover, ReasoningParser
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 
 FORMATS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral-name-first": MISTRAL_NAME_FIRST}
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 F = '{"name": "f", "arguments": {"a":{"b":1}}}'
 G = '{"name": "g"}'
+MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 F_CALL, G_CALL = ("f", '{"a":{"b":1}}'), ("g", "{}")
 
 
@@ -122,7 +124,8 @@ def cut_at_random(text, generator):
 def test_any_chunking_of_any_text_gives_the_same_reply(form):
     generator = random.Random(1)
     fragments = [
-        *form.markers * 3,
+        *MARKERS,
+        *[form.opener] * 3,
         F,
         G,
         F[:-4],
@@ -145,7 +148,7 @@ def test_any_chunking_of_any_text_gives_the_same_reply(form):
 def test_written_calls_are_read_back(form):
     generator = random.Random(2)
     for _ in range(200):
-        awkward = ["".join(generator.choices([*form.markers, *'{}[]"\\,\nż'], k=5)) for _ in range(3)]
+        awkward = ["".join(generator.choices([*MARKERS, *'{}[]"\\,\nż'], k=5)) for _ in range(3)]
         calls = [("f", json.dumps({text: [text, {}]})) for text in awkward[: generator.randint(1, 3)]]
         assert parse(cut_at_random(form.write(calls), generator), form) == ("", "", calls)
 
@@ -156,6 +159,7 @@ def test_written_calls_are_read_back(form):
         ("", " "),
         ("<think>", " a </ "),
         ("", "<tool_call>{"),
+        ("", "<tool_call> "),
         ('<tool_call>{"name": "f", "arguments": {"a": "', "xy"),
         ('<tool_call>{"arguments": ', "["),
     ],

@@ -133,8 +133,8 @@ def test_what_cannot_be_rendered_is_refused(chat, bad, cause):
 
 
 def test_a_templates_own_refusal_reaches_the_caller(chat_with):
-    with pytest.raises(RequestError, match="No system messages, please"):
-        chat_with(MISTRAL_TEMPLATE).render(conversation({"role": "system", "content": "x"}, user("Hi")))
+    with pytest.raises(RequestError, match="Not today"):
+        chat_with("{{ raise_exception('Not today') }}").render(conversation())
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ messages.append(1) }}"])

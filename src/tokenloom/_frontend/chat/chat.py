@@ -205,7 +205,11 @@ class Chat:
         return _Reading(thought_is_open=is_open, thought_continues=continues)
 
     def _needs_grammar(
-        self, conversation: Conversation, functions: list[Function], sampling: SamplingParams, reading: _Reading
+        self,
+        conversation: Conversation,
+        functions: list[Function],
+        sampling: SamplingParams,
+        reading: _Reading,
     ) -> bool:
         """Whether tools or reasoning need a grammar in place of the request's JSON schema."""
         if sampling.regex is not None or sampling.ebnf is not None:
@@ -235,7 +239,7 @@ class Chat:
         else:
             answer = writer.json(parse_schema(sampling.json_schema))
             if conversation.may_think_first or reading.thought_is_open:
-                answer = f"{writer.markup(form.text.opener)} {answer}"
+                answer = writer.framed(answer, form.text)
             if functions:
                 answer = f"({answer} | {writer.calls(form.tools, functions, parallel=parallel)})"
         if form.reasoning is None:

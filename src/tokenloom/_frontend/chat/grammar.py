@@ -59,7 +59,15 @@ class GrammarWriter:
         """Free text can spell an opener, but does not match one that holds a token."""
         if before_text and not any(part in self._added_token_ids for part in self._parts(form.opener)):
             return ""
-        return f"({self.markup(form.opener)} {self.reasoning(form)})?"
+        opener = self.markup(form.opener)
+        if form.opener[0].isalnum():  # a word follows the prompt's last one after a space
+            opener = f"({opener} | {self.markup(' ' + form.opener)})"
+        return f"({opener} {self.reasoning(form)})?"
+
+    def framed(self, answer: str, text: TextFormat) -> str:
+        return f"{self.markup(text.opener)} {answer} " + (
+            f"({self.markup(text.closer)})?" if text.closer else ""
+        )
 
     def calls(self, form: ToolFormat, functions: Sequence[Function], *, parallel: bool) -> str:
         return self._calls(form, form.head, functions, parallel)
@@ -108,7 +116,9 @@ class GrammarWriter:
         try:
             schema, relaxed = enforceable(_arguments_schema(function), strict=bool(function.strict))
         except RequestError as error:
-            raise RequestError(f"The tool {function.name!r} is refused. {error}", error.status, "tools") from None
+            raise RequestError(
+                f"The tool {function.name!r} is refused. {error}", error.status, "tools"
+            ) from None
         self.relaxed.update(relaxed)
         if form.parameters is None:
             return self.json(schema)
@@ -135,7 +145,9 @@ class GrammarWriter:
             later = self._rule(f"{member(form.separator)} {later}" + (f" | {later}" if optional else ""))
         return first
 
-    def _member(self, form: Parameters, key: str, schema: Any, root: dict[str, Any], depth: int) -> Callable[[str], str]:
+    def _member(
+        self, form: Parameters, key: str, schema: Any, root: dict[str, Any], depth: int
+    ) -> Callable[[str], str]:
         """A function from what stands before the member to its expression."""
         tail = form.tail.replace(KEY, key)
         values = []  # each is a JSON type, what opens the value, and the rest
@@ -173,7 +185,11 @@ class GrammarWriter:
         types = own_types(schema)
         if form.quote and form.quote not in QUOTES and depth < _DEEPEST_LITERAL:
             inner = Parameters(head=f"{KEY}:", separator=",", quote=form.quote, are_sorted=form.are_sorted)
-            if types == {"object"} and schema.get("properties") and not schema.keys() & _WHOLE_OBJECT_KEYWORDS:
+            if (
+                types == {"object"}
+                and schema.get("properties")
+                and not schema.keys() & _WHOLE_OBJECT_KEYWORDS
+            ):
                 return f'"{{" {self._members(inner, schema, root, depth + 1)} "}}"'
             if types == {"array"} and not schema.keys() & _ITEM_KEYWORDS:
                 item_form = Parameters(head="", quote=form.quote, are_sorted=form.are_sorted)
@@ -186,7 +202,9 @@ class GrammarWriter:
     def _relax(self, keywords: set[str]) -> None:
         assert self._function
         if keywords and self._function.strict:
-            message = f"The strict tool {self._function.name!r} has {min(keywords)} at the top of its parameters"
+            message = (
+                f"The strict tool {self._function.name!r} has {min(keywords)} at the top of its parameters"
+            )
             raise RequestError(f"{message}, which this model's tool format cannot enforce.", param="tools")
         self.relaxed |= keywords
 

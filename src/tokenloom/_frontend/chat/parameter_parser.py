@@ -5,7 +5,7 @@ from typing import Any
 from tokenloom._frontend.chat.formats import CDATA, Parameters
 from tokenloom._frontend.chat.markup import KEY, TYPE, fill
 from tokenloom._frontend.chat.scanner import END, Reading, Scanner, visible_pieces
-from tokenloom._frontend.chat.values import QUOTES, ParameterType, read_literal, to_json, unescape
+from tokenloom._frontend.chat.values import QUOTES, ParameterType, to_json, unescape
 
 
 class ParameterParser:
@@ -48,7 +48,7 @@ class ParameterParser:
             for end in ends:
                 if text.char == end[0] and (yield from self._ends_value(end, "")):
                     whole = "".join(value).strip() if form.strips_values else "".join(value)
-                    self._output.append('"' if streams else to_json(kind.read_bare(whole, says_string)))
+                    self._output.append('"' if streams else kind.bare_as_json(whole, says_string))
                     return True
             if streams:
                 self._output.append(to_json(text.char)[1:-1])
@@ -77,13 +77,10 @@ class ParameterParser:
             self._output.append('"')
         else:
             written = yield from self._hold_literal(tail)
-            try:
-                value = kind.convert(read_literal(written, self._form.quote))
-            except ValueError:
-                value = written.strip()
-            self._output.append(written if text.char == END else to_json(value))
             if text.char == END:
+                self._output.append(written)
                 return False
+            self._output.append(kind.literal_as_json(written, self._form.quote))
         yield from text.match(tail)
         return True
 

@@ -25,7 +25,14 @@ from tokenloom._protocol.errors import RequestError
 _QUESTION, _ANSWER, _THOUGHT, _VALUE = "probequestion", "probeanswer", "probethought", "probevalue"
 _NUMBER = 4242
 _NAMES, _IDS, _KEYS = ("probenamea", "probenameb"), ("probeida0", "probeidb0"), ("probekeya", "probekeyb")
-_SAMPLES = {"integer": _NUMBER, "number": 0.5, "boolean": True, "null": None, "array": [1], "object": {"a": 1}}
+_SAMPLES = {
+    "integer": _NUMBER,
+    "number": 0.5,
+    "boolean": True,
+    "null": None,
+    "array": [1],
+    "object": {"a": 1},
+}
 _TOOLS = [
     {
         "type": "function",
@@ -79,7 +86,7 @@ class Probe:
         opener, found, ending = self._reply({"content": _ANSWER}).partition(_ANSWER)
         if not found or not TAG.search(opener):
             return TextFormat()
-        endings = [ending[: tag.end()] for tag in TAG.finditer(ending)]
+        endings = [ending[: tag.end()] for tag in TAG.finditer(_leading_tags(ending))]
         closer = ending.removesuffix(shared_end(ending, self._calls(1)))
         if closer in ("", ending):  # the last tag ends the turn
             closer = "".join(endings[-2:-1])
@@ -87,12 +94,9 @@ class Probe:
 
     def tool_format(self) -> ToolFormat | None:
         """None unless the format reads back what the template renders."""
-        for spelling in self.spelling, self.spelling._replace(text_arguments=True):
-            if len(parts := self._around_json(self._calls(2, spelling=spelling) or self._calls(1))) > 1:
-                self.spelling, released = spelling, self.spelling
-                form = self._format(parts, None, self._around_json(self._calls(1, content=_ANSWER))[0])
-                is_read, self.spelling = self.is_read_by(form), released
-                return form if is_read else None
+        if len(parts := self._around_json(self._calls(2) or self._calls(1))) > 1:
+            form = self._format(parts, None, self._around_json(self._calls(1, content=_ANSWER))[0])
+            return form if self.is_read_by(form) else None
         if found := self._parameters():
             parameters, head, tail = found
 
@@ -114,7 +118,9 @@ class Probe:
         closer = self._before_turn_end(ending[len(tail) :]) if between else ""
         next_head = between[0][len(tail) :] if between else None
         after_text = with_text.partition(_ANSWER)[2]
-        first = next((n for n in (0, 1) if str(n) in pieces(head) and str(n + 1) in pieces(next_head or "")), 0)
+        first = next(
+            (n for n in (0, 1) if str(n) in pieces(head) and str(n + 1) in pieces(next_head or "")), 0
+        )
         if str(first + 1) in pieces(next_head or ""):
             head, after_text = _with_index(head, first), _with_index(after_text, first)
             next_head = _with_index(next_head or "", first + 1)
@@ -129,7 +135,7 @@ class Probe:
             parameters=parameters,
             head_after_text=after_text if NAME in after_text and after_text.strip() != head.strip() else None,
             other_heads=tuple(others),
-            turn_end=ending[len(tail + closer) :],
+            turn_end=_leading_tags(ending[len(tail + closer) :]),
             first_index=first,
         )
 
@@ -193,28 +199,33 @@ class Probe:
             if not found or answer not in after or not (tag := TAG.search(after.partition(answer)[0])):
                 continue
             no_thought = self._render(None, enable_thinking=False, thinking=False)
-            start = shared_start(before, self._opening, no_thought, without)
-            if not (opener := before[len(start) :].strip()):  # every turn opens a thought
+            start = min(map(self._turn_start, (before, no_thought, without)), key=len)
+            opener = before[len(start) :].strip() or self._opening[len(start) :].strip()
+            if not opener:  # every turn opens a thought
                 opener = "".join(TAG.findall(before)[-1:])
                 if not before.rstrip().endswith(opener):
                     continue
             closer, rest = after[: tag.end()].strip(), after[tag.end() :].partition(answer)[0]
-            body = without.removeprefix(shared_start(without, self._opening)).partition(answer)[0]
+            body = without.removeprefix(self._turn_start(without)).partition(answer)[0]
             bridge = rest.removesuffix(body.rpartition(closer)[2] if opener in body else body)
             if opener and opener != closer:
                 return ReasoningFormat(opener, closer, bridge=bridge if TAG.search(bridge) else "")
         return None
 
-    def _calls(
-        self, count: int, value: object = _VALUE, content: str = "", spelling: CallSpelling | None = None
-    ) -> str:
-        message = _message(count, spelling or self.spelling, value)
+    @cached_property
+    def _model_spelling(self) -> CallSpelling:
+        """A template that prints the object as Python does was written for JSON text."""
+        prints_python = f"{{'{_KEYS[0]}': " in self._render(_message(1, self.spelling))
+        return self.spelling._replace(text_arguments=True) if prints_python else self.spelling
+
+    def _calls(self, count: int, value: object = _VALUE, content: str = "") -> str:
+        message = _message(count, self._model_spelling, value)
         return self._reply(message | ({"content": content} if content else {}))
 
     def _reply(self, message: dict[str, Any]) -> str:
         """What the model would write for this message, after any thought."""
         text = self._render(message)
-        text = text.removeprefix(shared_start(text, self._opening))
+        text = text.removeprefix(self._turn_start(text))
         if form := self.reasoning:
             before, closer, after = text.partition(form.closer)
             if closer and "probe" not in before:
@@ -222,9 +233,16 @@ class Probe:
             return text.lstrip().removeprefix(form.opener) if text.lstrip().startswith(form.opener) else text
         return text
 
+    def _turn_start(self, text: str) -> str:
+        """As much of the generation prompt as the text begins with."""
+        return self._opening if text.startswith(self._opening) else shared_start(text, self._opening)
+
     def _render(self, reply: dict[str, Any] | None, *, whole: bool = False, **variables: Any) -> str:
         """What follows the question, or nothing if the template refuses."""
-        messages = [{"role": "user", "content": _QUESTION}, *([{"role": "assistant", **reply}] if reply else [])]
+        messages = [
+            {"role": "user", "content": _QUESTION},
+            *([{"role": "assistant", **reply}] if reply else []),
+        ]
         for tools in _TOOLS, None:
             try:
                 text = self._template.render(
@@ -258,3 +276,9 @@ def _with_slots(text: str) -> str:
 
 def _with_index(head: str, index: int) -> str:
     return "".join(INDEX if piece == str(index) else piece for piece in pieces(head))
+
+
+def _leading_tags(text: str) -> str:
+    """Some templates go on with prose after a turn's end."""
+    found = re.match(rf"(?:\s*\w*(?:{TAG.pattern}))*", text)
+    return found[0] if found else ""

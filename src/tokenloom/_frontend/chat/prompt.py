@@ -70,6 +70,7 @@ class _Writer:
         self._template = template
         self._variables = variables
         self._spelling = spelling
+        self._reads_reasoning = bool(_READS_REASONING.search(template.source))
         self._shape = shape
         self._parts: dict[str, str] = {}  # the name of each mark's part
         self._marked = replace(shape, turns=[self._mark(at, turn) for at, turn in enumerate(shape.turns)])
@@ -77,7 +78,12 @@ class _Writer:
 
     def write(self, always: list[Reshaping]) -> str:
         prompt, refusal = self._attempt(always)
-        if self._shape.tools and not refusal and tools_as_text not in always and self._ignores_tools(prompt, always):
+        if (
+            self._shape.tools
+            and not refusal
+            and tools_as_text not in always
+            and self._ignores_tools(prompt, always)
+        ):
             always = [*always, tools_as_text]
             prompt, refusal = self._attempt(always)
         lost = None if refusal else self._lost(always)
@@ -94,8 +100,10 @@ class _Writer:
         assert refusal
         raise refusal
 
-    def _search(self, always: list[Reshaping], lost: list[str] | None) -> tuple[list[Reshaping], list[str] | None]:
-        """Takes each reshaping that helps. One that is refused says nothing, so all are then kept on trial."""
+    def _search(
+        self, always: list[Reshaping], lost: list[str] | None
+    ) -> tuple[list[Reshaping], list[str] | None]:
+        """Takes each reshaping that helps. While the template refuses, all are taken on trial."""
         steps, on_trial = list(always), []
         shape = _reshaped(self._marked, steps)
         for step in RESHAPINGS:
@@ -156,7 +164,10 @@ class _Writer:
         calls = []
         for index, call in enumerate(turn.calls):
             mark, given = new_mark(f".tool_calls[{index}]"), call.arguments
-            marked = given | {"mark": mark} if isinstance(given, dict) else f"{given}{mark}"
+            marked: object = f"{given}{mark}"
+            if isinstance(given, dict):  # a template may print only the arguments that it knows
+                strings = {key: value + mark for key, value in given.items() if isinstance(value, str)}
+                marked = given | strings | {"mark": mark}
             calls.append(Call(call.id, call.name, marked))
         return replace(turn, texts=None if turn.texts is None else tuple(texts), calls=tuple(calls))
 
@@ -170,10 +181,14 @@ class _Writer:
             "tool_call_id": turn.call_id,
             "reasoning_content": turn.reasoning,
             "thinking": turn.reasoning,
-            "reasoning": turn.reasoning and _READS_REASONING.search(self._template.source) and turn.reasoning,
+            "reasoning": turn.reasoning if self._reads_reasoning else None,
         }
         plain = {key: value for key, value in fields.items() if value is not None}
-        return plain | {"content": None} if turn.calls and self._spelling.null_content and not turn.text else plain
+        return (
+            plain | {"content": None}
+            if turn.calls and self._spelling.null_content and not turn.text
+            else plain
+        )
 
     def _plain_call(self, call: Call) -> dict[str, Any]:
         arguments = (call.text or call.as_json()) if self._spelling.text_arguments else call.arguments
@@ -206,15 +221,17 @@ def _variables(conversation: Conversation, given: Mapping[str, Any]) -> dict[str
 def _turn(message: Message, template: Template) -> Turn:
     role = "system" if message.role == "developer" and "developer" not in template.source else message.role
     reasoning = message.reasoning if message.reasoning_content is None else message.reasoning_content
-    texts = None if message.content is None else (message.content,)
+    texts: tuple[str, ...] | None = (message.content,) if isinstance(message.content, str) else None
     if isinstance(message.content, list):
-        is_thought = [role == "assistant" and part.type in ("thinking", "reasoning") for part in message.content]
+        is_thought = [
+            role == "assistant" and part.type in ("thinking", "reasoning") for part in message.content
+        ]
         parts = list(zip(message.content, is_thought, strict=True))
         texts = tuple(_text_of(part) for part, thought in parts if not thought)
         if thoughts := [_thought_of(part) for part, thought in parts if thought]:
             reasoning = "\n".join(dict.fromkeys(filter(None, [reasoning, *thoughts])))
     calls = tuple(map(_call, message.tool_calls or ()))
-    return Turn(role, texts, message.name, calls, message.tool_call_id, reasoning)  # type: ignore[arg-type]
+    return Turn(role, texts, message.name, calls, message.tool_call_id, reasoning)
 
 
 def _content(texts: Sequence[str], role: str, template: Template) -> str | list[dict[str, str]]:

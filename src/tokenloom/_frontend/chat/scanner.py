@@ -1,4 +1,4 @@
-"""Reads text that arrives in pieces, as if all of it were there. Each step is a generator that awaits text."""
+"""Reads text that arrives in pieces as if all of it were there. Each step is a generator that awaits it."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Generator
@@ -58,13 +58,13 @@ class Scanner:
 
     def match(self, markup: str, *, or_end: bool = False) -> Reading[bool]:
         """Like `literal`, but fills slots, and takes any white space before each piece."""
-        mark, wanted = self.mark(), visible_pieces(markup)
-        for at, piece in enumerate(wanted):
+        mark = self.mark()
+        for at, piece in enumerate(visible_pieces(markup)):
             yield from self.skip_blanks()
             if piece == NAME:
                 found = yield from self._name()
             elif piece in SLOTS:
-                found = yield from self._slot(piece, "".join(wanted[at + 1 : at + 2])[:1], is_first=at == 0)
+                found = yield from self._slot(piece, markup.partition(piece)[2][:1], is_first=at == 0)
             else:
                 found = yield from self.literal(piece, or_end=or_end)
             if not found and not (or_end and self.char == END):

@@ -48,19 +48,20 @@ class Template:
         _ = self._compiled
 
     def render(self, messages: list[PlainMessage], variables: Mapping[str, Any]) -> str:
-        try:
+        attempts = [(messages, variables)]
+        if not all("content" in message for message in messages):
+            # Templates older than tool calls join `content` to a string without looking.
+            attempts.append(([{"content": "", **message} for message in messages], variables))
+        if not variables.get("tools"):  # and those that were written for tools loop over them
+            attempts.append((attempts[-1][0], {**variables, "tools": []}))
+        for attempt in attempts:
             try:
-                return self._render(messages, variables)
-            except Exception as error:
-                if isinstance(error, RunawayTemplate) or all("content" in message for message in messages):
-                    raise
-                # Templates older than tool calls join `content` to a string without looking.
-                return self._render([{"content": "", **message} for message in messages], variables)
-        except RunawayTemplate:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            reason = str(error).rstrip(".")
-            raise RequestError(f"The chat template failed: {reason}.", param="messages") from None
+                return self._render(*attempt)
+            except RunawayTemplate:
+                raise
+            except Exception as error:  # a template is a program, and can raise anything
+                reason = str(error).rstrip(".")
+        raise RequestError(f"The chat template failed: {reason}.", param="messages")
 
     def prints(self, role: str, *, as_parts: bool) -> bool:
         """Whether this role's text reaches the prompt when given as a list of parts, or as a string."""
@@ -86,7 +87,10 @@ class Template:
 
     def _render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
-        given, compiled = {**self._special_tokens, **defaults, **variables, "messages": messages}, self._compiled
+        given, compiled = (
+            {**self._special_tokens, **defaults, **variables, "messages": messages},
+            self._compiled,
+        )
         try:
             with limited(given):
                 return compiled.render(given)

@@ -1,7 +1,6 @@
 """Arguments that are not written as JSON: their literals, and the types that a tool's schema gives them."""
 
 import json
-import math
 import re
 from typing import Any
 
@@ -14,6 +13,7 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False":
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "/": "/", "\\": "\\", "'": "'", '"': '"'}
 _ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
 _QUOTED = r'"(?:[^"\\]|\\.)*+"' + r"|'(?:[^'\\]|\\.)*+'"
+_NUMBER = re.compile(r"-?[0-9][0-9.eE+-]*")
 _MOST_SCHEMAS = 256  # that one value's type is looked for in
 
 
@@ -46,8 +46,11 @@ def unescape(text: str) -> str:
     return _ESCAPE.sub(plain, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def read_literal(text: str, quote: str = "") -> Any:
-    """Reads JSON, Python's spelling of it, or that of `write_literal`. Raises ValueError."""
+def _read_literal(text: str, quote: str = "") -> tuple[Any, str]:
+    """Reads JSON, Python's spelling of it, or that of `write_literal`. Raises ValueError.
+
+    Returns the value, and JSON for it in which numbers are as they were written.
+    """
     own = re.escape(quote) if quote and quote not in QUOTES else "(?!)"
     token = re.compile(
         rf"{own}(?P<own>.*?){own}|(?P<quoted>{_QUOTED})|(?P<mark>[\[\](){{}},:])"
@@ -57,21 +60,22 @@ def read_literal(text: str, quote: str = "") -> Any:
 
     def as_json(match: re.Match[str]) -> str:
         if match["own"] is not None:
-            return json.dumps(match["own"])
+            return to_json(match["own"])
         if match["quoted"]:
-            return json.dumps(unescape(match["quoted"][1:-1]))
+            return to_json(unescape(match["quoted"][1:-1]))
         if match["mark"]:
             return {"(": "[", ")": "]"}.get(match["mark"], match["mark"])
         word = match["word"].rstrip()
         if match["colon"]:
-            return json.dumps(word) + ":"
+            return to_json(word) + ":"
         if word in _CONSTANTS:
             return json.dumps(_CONSTANTS[word])
-        if not math.isfinite(float(word)):
+        if not _NUMBER.fullmatch(word):
             raise ValueError(f"{word} is not a JSON number")
         return word
 
-    return load_shallow(token.sub(as_json, text))
+    written = token.sub(as_json, text).strip()
+    return load_shallow(written), written
 
 
 def resolved(schema: Any, root: Any) -> dict[str, Any]:
@@ -152,22 +156,24 @@ class ParameterType:
         self.is_plain_string = self.types == {"string"} and not self._may_be_quoted
         self.is_untyped = self.types == ALL_TYPES
 
-    def read_bare(self, text: str, says_string: bool = False) -> Any:
-        """The value that `text` stands for. What fits no allowed type is kept as a string."""
+    def bare_as_json(self, text: str, says_string: bool = False) -> str:
+        """JSON for the value that `text` stands for. What fits no allowed type is kept as a string."""
         try:
-            value = read_literal(text)
+            value, written = _read_literal(text)
         except ValueError:
-            return text
+            return to_json(text)
         kind = type_of(value)
         if kind == "string":
-            return value if self._may_be_quoted else text
-        if says_string and "string" in self.types:
-            return text
+            return written if self._may_be_quoted else to_json(text)
         fits = kind in self.types or (kind == "integer" and "number" in self.types)
-        return value if fits or "string" not in self.types else text
+        return written if (fits and not says_string) or "string" not in self.types else to_json(text)
 
-    def convert(self, value: Any) -> Any:
+    def literal_as_json(self, text: str, quote: str) -> str:
         """For a value that was written with a type of its own, which models get wrong."""
+        try:
+            value, written = _read_literal(text, quote)
+        except ValueError:
+            return to_json(text.strip())
         if isinstance(value, str):
-            return value if "string" in self.types else self.read_bare(value)
-        return to_json(value) if self.types == {"string"} and value is not None else value
+            return written if "string" in self.types else self.bare_as_json(value)
+        return to_json(written) if self.types == {"string"} and value is not None else written
