@@ -7,13 +7,16 @@ from hashlib import sha256
 from importlib.resources import files
 from time import monotonic
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from tokenloom._api.service import Document, Service
-from tokenloom._frontend.chat import Conversation
+from tokenloom._api.service import Document, Service, Services
+from tokenloom._frontend.chat import Chat, Conversation
 from tokenloom._frontend.chat.conversation import Message
 from tokenloom._protocol.errors import RequestError
 
-_SCRIPTS = ("server.js", "plots.js", "chat.js", "main.js")
+_SCRIPTS = ("server.js", "plots.js", "markdown.js", "reply.js", "images.js", "chat.js", "main.js")
+
+_refusals: WeakKeyDictionary[Chat, str | None] = WeakKeyDictionary()
 
 
 @cache
@@ -38,16 +41,34 @@ def document() -> Document:
     return Document(html.encode(), b"text/html; charset=utf-8", headers)
 
 
-async def state(service: Service) -> dict[str, Any]:
-    """Private to the page. Totals only grow, and the page plots their differences."""
+async def state(services: Services, name: str | None) -> dict[str, Any]:
+    """Private to the page, and loads no model. Totals only grow, and the page plots their differences."""
+    try:
+        model = await services.find(name)
+    except RequestError:  # the page remembers a model that is gone
+        model = await services.find(None)
+    names = []
+    for one in services.offered:
+        names += [one.name, *(one.service.frontend.adapters.loaded if one.service else ())]
+    shown = {"models": names, "model": name if name in names else model.name, "seconds": monotonic()}
+    if (service := model.service) is None:
+        return shown | {
+            "facts": [model.failure or "It loads at its first request"],
+            "status": model.state,
+            "cannot_chat": None if model.task == "generate" else f"Its task is to {model.task}.",
+            "takes_images": True,  # until that is known
+            "replicas": [],
+        }
     frontend, info = service.frontend, service.frontend.info
     stats = frontend.monitor.stats
+    if service.chat not in _refusals:
+        _refusals[service.chat] = await service.chat.offload(lambda: _why_not_chat(service))
     loads = await stats.loads()
-    return {
-        "model": frontend.model_name,
+    return shown | {
         "facts": [info.device, frontend.config.precision, f"context {info.context_length}"],
-        "status": frontend.health.state,
-        "cannot_chat": _why_not_chat(service),
+        "status": model.state,
+        "cannot_chat": _refusals[service.chat],
+        "takes_images": info.image_tiling is not None,
         "seconds": monotonic(),
         "replicas": [
             {

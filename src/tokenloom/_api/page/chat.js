@@ -1,92 +1,100 @@
-// The conversation, and the probabilities of its tokens.
+// The conversation. `turns` is what is shown, what is sent and what is kept across a reload.
 
-const RIVALS = 5;
-const entries = new WeakMap(); // each token's element to its logprobs
-let conversation = [];
+const NUMBERS = ["temperature", "max_tokens", "seed"];
+const FIELDS = ["system", "message", ...NUMBERS];
+const STORAGE_KEY = `tokenloom chat ${location.pathname}`;
+const STORAGE_VERSION = 1;
+let turns = [];
+let chosenModel = ""; // if the server has several
 let running = null; // the AbortController of the reply under way
-let chosen = null; // the token that the inspector shows
 
-const percent = (logprob) => 100 * Math.exp(logprob);
+const isComposing = (event) => event.isComposing || event.keyCode === 229; // Safari ends a composition first
 
-function inspect(token) {
-  chosen?.classList.remove("chosen");
-  chosen = token;
-  if (!token) return byId("inspector").replaceChildren();
-  token.classList.add("chosen");
-  const entry = entries.get(token);
-  const isPicked = (rival) => rival.token === entry.token && rival.logprob === entry.logprob;
-  const rivals = entry.top_logprobs.some(isPicked) ? entry.top_logprobs : [...entry.top_logprobs, entry];
-  const rows = rivals.map((rival) => {
-    const share = percent(rival.logprob);
-    const bar = element("i", "");
-    bar.style.width = `${share}%`;
-    const figure = element("span", "", share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`);
-    const isPartial = rival.token.startsWith("bytes:"); // part of a character, which comes escaped
-    const spelling = element("code", "", isPartial ? rival.token : JSON.stringify(rival.token));
-    return element("div", isPicked(rival) ? "rival picked" : "rival", spelling, bar, figure);
+/** If the storage is too small, the probabilities are given up, and then the user is told. */
+function save() {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
+  for (const kept of [turns, turns.map((turn) => ({ ...turn, runs: [] }))]) {
+    try {
+      return localStorage.setItem(STORAGE_KEY, JSON.stringify({ version: STORAGE_VERSION, turns: kept, fields, chosenModel }));
+    } catch {}
+  }
+  byId("note").textContent = "This browser cannot store the conversation, so a reload would lose the end of it.";
+}
+
+function restore() {
+  byId("settings").open = !matchMedia("(max-width: 860px)").matches;
+  try {
+    const stored = JSON.parse(localStorage.getItem(STORAGE_KEY));
+    if (stored?.version !== STORAGE_VERSION) return;
+    for (const id of FIELDS) byId(id).value = stored.fields[id];
+    chosenModel = stored.chosenModel;
+    for (const turn of stored.turns) addTurn(turn.role === "user" ? turn : { ...turn, footer: turn.footer || "stopped" });
+  } catch {
+    dropFrom(0); // the storage is damaged, or forbidden
+  }
+}
+
+function addTurn(turn) {
+  const index = turns.push(turn) - 1;
+  const reply = turn.role === "assistant" ? new Reply(turn, () => answerFrom(index)) : null;
+  byId("messages").append(reply?.node ?? questionNode(turn, index));
+  scrollToEnd();
+  return reply;
+}
+
+function dropFrom(index) {
+  running?.abort();
+  turns.length = index;
+  while (byId("messages").children.length > index) byId("messages").lastChild.remove();
+  if (!chosen?.isConnected) inspect(null);
+}
+
+function questionNode(turn, index) {
+  const node = element("div", "question");
+  const pictures = element("div", "pictures", ...turn.images.map(picture));
+  const show = () => node.replaceChildren(pictures, ...(turn.content ? [element("div", "user", turn.content)] : []), button("Edit", edit));
+  function edit() {
+    const field = Object.assign(element("textarea", ""), { value: turn.content, rows: 3, ariaLabel: "Edited text" });
+    const form = element("form", "", field, button("Cancel", show), element("button", "primary", "Save"));
+    sendsOnEnter(field, form, () => {
+      if (!field.value.trim() && !turn.images.length) return;
+      turn.content = field.value;
+      show();
+      answerFrom(index + 1);
+    });
+    node.replaceChildren(pictures, form);
+    field.focus();
+  }
+  show();
+  return node;
+}
+
+function sendsOnEnter(field, form, action) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    action();
   });
-  byId("inspector").replaceChildren(element("h3", "", "The likeliest tokens here, before temperature"), ...rows);
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
+    event.preventDefault();
+    form.requestSubmit();
+  });
 }
 
-class Reply {
-  content = "";
-  #decoder = new TextDecoder(); // a character may span tokens, and shows with its last
-  #text = element("div", "text");
-  #footer = element("footer", "");
-  #node = element("div", "reply", this.#text, this.#footer);
-  #askedAt = performance.now();
-  #firstAt;
-  #outcome = {};
-
-  constructor() {
-    this.#text.tabIndex = 0;
-    this.#node.ariaBusy = "true";
-    keepScrolled(() => byId("messages").append(this.#node));
+function messagesOf({ role, content, images, reasoning }) {
+  if (role === "assistant") {
+    return content || reasoning ? [{ role, content, reasoning_content: reasoning || undefined }] : [];
   }
-
-  add({ choices: [choice], usage }) {
-    this.#firstAt ??= performance.now();
-    if (usage) this.#outcome.tokens = usage.completion_tokens;
-    if (!choice) return;
-    this.content += choice.delta.content ?? "";
-    keepScrolled(() => this.#text.append(...(choice.logprobs?.content ?? []).map((entry) => this.#token(entry))));
-    if (choice.finish_reason) this.#outcome.reason = choice.finish_reason;
-    if (typeof choice.matched_stop === "number") this.#text.lastChild?.remove(); // the end-of-turn token
-  }
-
-  end(error) {
-    const { tokens = this.#text.childElementCount, reason } = this.#outcome;
-    const facts = [`${tokens} token${tokens === 1 ? "" : "s"}`];
-    if (tokens > 1) facts.push(`${rounded((1000 * (tokens - 1)) / (performance.now() - this.#firstAt))} tokens/s`);
-    if (tokens) facts.push(`the first after ${rounded(this.#firstAt - this.#askedAt)} ms`);
-    if (reason !== "stop") facts.push(reason === "length" ? "reached the length limit" : "stopped");
-    const failed = error && error.name !== "AbortError";
-    this.#footer.classList.toggle("problem", Boolean(failed));
-    keepScrolled(() => this.#footer.append(failed ? error.message : facts.join(" · ")));
-    this.#node.ariaBusy = "false";
-  }
-
-  #token(entry) {
-    const token = element("span", "token", this.#decoder.decode(new Uint8Array(entry.bytes), { stream: true }));
-    token.style.setProperty("--surprise", Math.min(-entry.logprob / 8, 0.6).toFixed(2));
-    entries.set(token, entry);
-    return token;
-  }
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return [{ role, content: parts.length ? [...parts, { type: "text", text: content }] : content }];
 }
 
-/** Follows the reply, unless the reader has scrolled up. */
-function keepScrolled(change) {
-  const list = byId("messages");
-  const atEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 40;
-  change();
-  if (atEnd) list.scrollTop = list.scrollHeight;
-}
-
-function chatRequest(question) {
+function chatRequest() {
   const system = byId("system").value ? [{ role: "system", content: byId("system").value }] : [];
-  const messages = [...system, ...conversation, question];
+  const messages = [...system, ...turns.flatMap(messagesOf)];
   const body = { messages, stream: true, stream_options: { include_usage: true }, logprobs: true, top_logprobs: RIVALS };
-  for (const name of ["temperature", "max_tokens", "seed"]) {
+  if (chosenModel) body.model = chosenModel;
+  for (const name of NUMBERS) {
     if (byId(name).value) body[name] = byId(name).valueAsNumber;
   }
   return body;
@@ -94,65 +102,49 @@ function chatRequest(question) {
 
 function setRunning(controller) {
   running = controller;
-  const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
+  const hadFocus = [byId("send"), byId("stop"), document.body].includes(document.activeElement);
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
-  if (hadFocus) byId("message").focus();
+  if (hadFocus) byId("message").focus({ preventScroll: true });
 }
 
-async function send() {
-  const question = { role: "user", content: byId("message").value };
-  if (running || !question.content.trim()) return;
-  const kept = conversation; // "New chat" may replace it meanwhile
-  byId("message").value = "";
-  byId("inspector").hidden = false;
-  byId("messages").append(element("div", "user", question.content));
-  byId("messages").scrollTop = byId("messages").scrollHeight;
-  const reply = new Reply();
-  setRunning(new AbortController());
+/** Replaces the turns from `index` on with a new reply. */
+async function answerFrom(index) {
+  dropFrom(index);
+  const controller = new AbortController();
+  const reply = addTurn(newReplyTurn());
+  setRunning(controller);
+  save();
   try {
-    const response = await call("v1/chat/completions", chatRequest(question), running.signal);
+    const response = await call("v1/chat/completions", chatRequest(), controller.signal);
     for await (const event of events(response)) reply.add(event);
     reply.end();
   } catch (error) {
     reply.end(error);
-    if (error.status) byId("message").value ||= question.content; // refused, so it can be edited
   }
-  if (reply.content) kept.push(question, { role: "assistant", content: reply.content });
-  if (!chosen) inspect(byId("messages").lastChild?.querySelector(".token"));
+  if (running !== controller) return; // a retry or an edit has taken over
+  if (reply.node.isConnected) reply.inspectFirst();
   setRunning(null);
+  save();
 }
 
-byId("compose").addEventListener("submit", (event) => {
-  event.preventDefault();
-  send();
+sendsOnEnter(byId("message"), byId("compose"), () => {
+  const content = byId("message").value;
+  if (running || !(content.trim() || attachments.length)) return;
+  addTurn({ role: "user", content, images: attachments });
+  byId("message").value = byId("note").textContent = "";
+  setAttachments([]);
+  answerFrom(turns.length);
 });
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("compose").requestSubmit();
-});
-byId("stop").addEventListener("click", () => running?.abort());
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+// Stop takes the place of Send, and so gets the second half of a double click.
+byId("stop").addEventListener("click", (event) => event.detail < 2 && running?.abort());
+document.addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && running?.abort());
 byId("clear").addEventListener("click", () => {
-  running?.abort();
-  conversation = [];
-  byId("messages").replaceChildren();
-  byId("inspector").hidden = true;
-  inspect(null);
+  dropFrom(0);
+  save();
   byId("message").focus();
 });
-
-byId("messages").addEventListener("pointerover", ({ target }) => entries.has(target) && inspect(target));
-byId("messages").addEventListener("focusin", ({ target }) => {
-  if (target.matches(".text") && !target.contains(chosen)) inspect(target.firstChild);
-});
-byId("messages").addEventListener("keydown", (event) => {
-  const text = event.target;
-  const from = text.contains(chosen) ? chosen : text.firstChild;
-  const moves = { ArrowLeft: from?.previousSibling, ArrowRight: from?.nextSibling, Home: text.firstChild, End: text.lastChild };
-  if (!entries.has(moves[event.key])) return;
-  event.preventDefault();
-  inspect(moves[event.key]);
-  chosen.scrollIntoView({ block: "nearest" });
-});
+byId("compose").addEventListener("change", save);
+byId("compose").addEventListener("invalid", () => (byId("settings").open = true), true);
+matchMedia("(max-width: 860px)").addEventListener("change", ({ matches }) => (byId("settings").open = !matches));
+addEventListener("pagehide", () => (running || byId("message").value) && save());

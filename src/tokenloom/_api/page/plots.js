@@ -38,6 +38,7 @@ function roundCeiling(highest) {
 class Plot {
   #figure;
   #points = [];
+  #stretch = 0; // points are joined only within one
   #headline = element("strong", "", "–");
   #unit = element("small", "");
   #top = element("small", "top");
@@ -58,7 +59,7 @@ class Plot {
       .filter(([, amount, count]) => count > 0 && Number.isFinite(amount));
     this.#points = this.#points.filter((point) => seconds - point.seconds <= WINDOW_SECONDS);
     for (const [replica, amount, count] of measured) {
-      this.#points.push({ seconds, replica, value: amount / count });
+      this.#points.push({ seconds, replica, stretch: this.#stretch, value: amount / count });
     }
     if (measured.length) {
       const count = adds ? 1 : sum(measured.map((each) => each[2]));
@@ -70,17 +71,29 @@ class Plot {
     this.#draw(seconds);
   }
 
+  /** Leaves a gap for a time in which nothing is known. */
+  interrupt(seconds) {
+    this.#stretch += 1;
+    this.#points = this.#points.filter((point) => seconds - point.seconds <= WINDOW_SECONDS);
+    this.#headline.textContent = "–";
+    this.#unit.textContent = this.#figure.unit;
+    this.#draw(seconds);
+  }
+
   #draw(seconds) {
     const top = roundCeiling(Math.max(0, ...this.#points.map((point) => point.value)));
     this.#top.textContent = rounded(top);
     const lines = [...new Set(this.#points.map((point) => point.replica))].map((replica) => {
-      const places = this.#points
-        .filter((point) => point.replica === replica)
-        .map((point) => [100 - (100 * (seconds - point.seconds)) / WINDOW_SECONDS, 100 - (100 * point.value) / top]);
-      const trace = `M${places.join("L")}h0`; // the last step makes a lone point visible
+      const points = this.#points.filter((point) => point.replica === replica);
       const line = colored(svgElement("g", { "data-replica": replica }), replica);
-      line.append(svgElement("path", { class: "area", d: `${trace}V100H${places[0][0]}Z` }));
-      line.append(svgElement("path", { class: "trace", d: trace }));
+      for (const stretch of new Set(points.map((point) => point.stretch))) {
+        const places = points
+          .filter((point) => point.stretch === stretch)
+          .map((point) => [100 - (100 * (seconds - point.seconds)) / WINDOW_SECONDS, 100 - (100 * point.value) / top]);
+        const trace = `M${places.join("L")}h0`; // the last step makes a lone point visible
+        line.append(svgElement("path", { class: "area", d: `${trace}V100H${places[0][0]}Z` }));
+        line.append(svgElement("path", { class: "trace", d: trace }));
+      }
       return line;
     });
     this.#svg.replaceChildren(...lines);
@@ -90,14 +103,23 @@ class Plot {
 const plots = FIGURES.map((figure) => new Plot(figure));
 let lastValues = new Map();
 
+const pageSeconds = () => performance.now() / 1000; // which, unlike the server's clock, never stops
+
+/** With `forget`, the plots start afresh. */
+function interruptPlots(forget = false) {
+  lastValues = new Map();
+  for (const plot of plots) plot.interrupt(forget ? Infinity : pageSeconds());
+}
+
 function plotState({ seconds, replicas }) {
+  if (!replicas.length) interruptPlots();
   const changes = replicas.map((totals) => {
     const now = { ...totals, seconds };
     const before = lastValues.get(now.replica) ?? now;
     return { now, gain: (name) => Math.max(now[name] - before[name], 0) }; // a restart resets the totals
   });
   lastValues = new Map(changes.map(({ now }) => [now.replica, now]));
-  for (const plot of plots) plot.add(seconds, changes);
+  for (const plot of plots) plot.add(pageSeconds(), changes);
   const labels = replicas.map(({ replica }) => colored(element("span", "", `replica ${replica}`), replica));
   byId("legend").replaceChildren(...labels);
 }

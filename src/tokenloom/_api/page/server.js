@@ -10,6 +10,13 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function button(label, action) {
+  const made = element("button", "quiet", label);
+  made.type = "button";
+  made.addEventListener("click", action);
+  return made;
+}
+
 let apiKey = ""; // kept nowhere else, so a reload forgets it
 
 /** Throws an error with the server's message and `status`. Paths are relative, to work behind a proxy. */
@@ -35,7 +42,7 @@ async function* events(response) {
     for (const line of lines) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw Object.assign(new Error(event.error.message), { status: 500 });
       yield event;
     }
   }

@@ -74,7 +74,7 @@ async def _page(services: Services, request: Body) -> Document:
 async def _page_state(services: Services, request: Body) -> object:
     from tokenloom._api import page
 
-    return await page.state(services.loaded(request.model))
+    return await page.state(services, request.model)
 
 
 class _Router:
