@@ -1,11 +1,14 @@
 """Measures speculative decoding against `--speculative-algorithm NONE`, on servers that it starts itself.
 
-    python benchmarks/speculation.py [edit json chat retrieval load standalone] [--quantization int8]
+    python benchmarks/speculation.py [edit json chat retrieval load standalone prediction] [--quantization int8]
 
 The two servers take turns at each batch of requests, each from an empty cache, so that no earlier reply is
 remembered. A reply ends by itself; for one client, those that reach the length limit are left out, since
 they loop. Rates include reading the prompt. Prints one JSON object a workload, and exits with 1 if
 speculation changed a reply.
+
+`prediction` has one server edit files, with the old file as each request's prediction. It compares the rate
+of decoding with that at which the same server scores the same tokens as a prompt.
 """
 
 import argparse
@@ -25,7 +28,7 @@ import speculation_prompts as prompts
 
 Json = dict[str, Any]
 
-PARTS = ("edit", "json", "chat", "retrieval", "load", "standalone")
+PARTS = ("edit", "json", "chat", "retrieval", "load", "standalone", "prediction")
 MAX_TOKENS = 400
 LOAD_MAX_TOKENS = 96  # keeps 64 clients within a few seconds
 
@@ -57,7 +60,7 @@ def generate(url: str, body: Json) -> Json:
 def request(
     prompt: str, limit: int = MAX_TOKENS, schema: Json | None = None, temperature: float = 0, seed: int = 0
 ) -> Json:
-    """In ChatML, the template of SmolLM2."""
+    """In ChatML, the template of SmolLM2 and SmolLM3."""
     system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
     sampling = {"max_new_tokens": limit, "temperature": temperature, "sampling_seed": seed}
     return {
@@ -117,6 +120,48 @@ def compare(name: str, urls: list[str], batches: list[list[Json]], clients: int,
     return equal
 
 
+def compare_prediction(url: str, instruction: str, old: str, rounds: int) -> bool:
+    """Prints the result, and returns whether the prediction left the reply as it was."""
+
+    def best(body: Json, phase: str) -> tuple[Json, float]:
+        replies = [run(url, [body], 1)[0][0] for _ in range(rounds)]
+        return replies[-1], min(reply["meta_info"]["timings"][phase] for reply in replies)
+
+    body = request(f"{instruction} Show the whole file.\n\n```\n{old}```", 2000)
+    body["text"] += "```\n"
+    options = body["sampling_params"]
+    [plain], _ = run(
+        url, [body | {"sampling_params": options | {"stop": "```"}, "return_prompt_token_ids": True}], 1
+    )
+    tokens = plain["output_ids"]
+    predicted, decoding = best(
+        body | {"sampling_params": options | {"max_new_tokens": len(tokens), "prediction": old}}, "decode"
+    )
+    whole = plain["prompt_token_ids"] + tokens
+    scored = {"input_ids": whole, "return_logprob": True, "logprob_start_len": 0}
+    _, scoring = best(scored | {"sampling_params": {"max_new_tokens": 0}}, "prefill")
+
+    old_tokens = json.loads(post(f"{url}/tokenize", {"prompt": old, "add_special_tokens": False}))["tokens"]
+    matcher = difflib.SequenceMatcher(None, old_tokens, tokens, autojunk=False)
+    unchanged = sum(block.size for block in matcher.get_matching_blocks())
+    meta, equal = predicted["meta_info"], predicted["output_ids"] == tokens
+    rate, scoring_rate = (len(tokens) - 1) / decoding, len(whole) / scoring
+    report = {
+        "workload": "prediction",
+        "tokens": len(tokens),
+        "unchanged": unchanged,
+        "accepted_of_unchanged": round(meta["accepted_prediction_tokens"] / unchanged, 3),
+        "steps": meta["spec_verify_ct"],
+        "rows": meta["spec_verify_ct"] + meta["spec_num_proposed_drafts"],
+        "plain_tokens_per_second": round((len(tokens) - 1) / plain["meta_info"]["timings"]["decode"], 1),
+        "predicted_tokens_per_second": round(rate, 1),
+        "scored_tokens_per_second": round(scoring_rate, 1),
+        "of_scoring_rate": round(rate / scoring_rate, 2),
+    }
+    print(json.dumps(report | {"equal": equal}), flush=True)
+    return equal
+
+
 def ngram_workloads(parts: list[str]) -> Iterator[tuple[str, list[list[Json]], int]]:
     alone = {
         "edit": [request(prompt) for prompt in prompts.EDITS],
@@ -145,6 +190,7 @@ def main() -> int:
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization", choices=["int8", "int4"], help="of the target")
     parser.add_argument("--draft-quantization", choices=["int8", "int4", "unquant"])
+    parser.add_argument("--draft-vocab-size", help="cuts down the draft model's output weights")
     parser.add_argument("--rounds", type=int, default=1, help="of each batch; load runs one more")
     arguments = parser.parse_args()
     parts = arguments.parts or list(PARTS)
@@ -164,16 +210,21 @@ def main() -> int:
             for name, batches, clients in workloads:
                 rounds = arguments.rounds + (name == "load")
                 results.append(compare(name, [plain, drafting], batches, clients, rounds))
+    if "prediction" in parts:
+        with server(arguments.model, *common, algorithm, "NONE") as url:
+            results += [compare_prediction(url, *edit, arguments.rounds) for edit in prompts.FILE_EDITS]
     if "standalone" in parts:
         common[1] = "2048"
         draft = [algorithm, "STANDALONE", "--speculative-draft-model-path", arguments.draft_model]
         if arguments.draft_quantization:
             draft += ["--speculative-draft-model-quantization", arguments.draft_quantization]
+        if arguments.draft_vocab_size:
+            draft += ["--speculative-draft-vocab-size", arguments.draft_vocab_size]
         with (
             server(arguments.large_model, *common, algorithm, "NONE") as plain,
             server(arguments.large_model, *common, *draft) as drafting,
         ):
-            batches = [[request(prompt, 200)] for prompt in prompts.CHAT]
+            batches = [[request(prompt)] for prompt in prompts.CHAT]
             results.append(compare("standalone", [plain, drafting], batches, 1, arguments.rounds))
     return 0 if all(results) else 1
 

@@ -84,6 +84,41 @@ EDITS = [
     f"Repeat this text exactly, but replace Skarra with Orsay.\n\n{_LIGHTHOUSE}",
 ]
 
+_ORDERS = """
+
+def place_order(supplier, names, quantity):
+    lines = [{"name": name, "quantity": quantity} for name in names]
+    if not lines:
+        raise ValueError("There is nothing to order.")
+    return {"supplier": supplier, "lines": lines, "status": "open"}
+
+
+def receive(order, items):
+    by_name = {item["name"]: item for item in items}
+    for line in order["lines"]:
+        by_name[line["name"]]["count"] += line["quantity"]
+    order["status"] = "closed"
+
+
+def discount(items, percent):
+    for item in items:
+        if item["discontinued"]:
+            item["price"] = round(item["price"] * (100 - percent) / 100, 2)
+
+
+def report(items):
+    rows = ["Name".ljust(20) + "Count".rjust(8) + "Price".rjust(10)]
+    for item in sorted(items, key=lambda item: item["name"]):
+        rows.append(f"{item['name']:<20}{item['count']:>8}{item['price']:>10.2f}")
+    return rows
+"""
+
+FILE_EDITS = [
+    ('Change the status "closed" to "done".', _INVENTORY + _ORDERS),
+    ("Rename the function `restock` to `reorder`.", _INVENTORY + _ORDERS),
+    ("Change the port to 9090.", _SETTINGS),
+]
+
 RETRIEVAL = [
     f"{passage}\n\nAnswer from the text above. {question}"
     for passage, question in [

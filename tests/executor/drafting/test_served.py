@@ -3,6 +3,8 @@
 import json
 from urllib.request import Request, urlopen
 
+import openai
+
 import tokenloom
 
 VERSE = "The fox ran over the hill, and the dog ran after it. " * 3 + "The fox"
@@ -44,6 +46,35 @@ def test_a_stop_string_inside_an_accepted_run(model_dir):
     for algorithm in ("NONE", "NGRAM"):
         with tokenloom.Engine(model_dir, speculative_algorithm=algorithm) as engine:
             results.append(engine.generate(VERSE, seed=0, rid="one", **options))
+            predicted = engine.generate(
+                VERSE, seed=0, rid="one", prediction=results[0][0].token_ids, **options
+            )
+            assert [each.token_ids for each in predicted] == [each.token_ids for each in results[0]]
+            assert predicted[0].prediction.rejected == 0 and predicted[0].drafts.accepted > 0
     assert results[0] == results[1]
     assert results[0][0].matched == "he do"
     assert results[0][0].drafts is None and results[1][0].drafts.accepted > 0
+
+
+def test_a_prediction_is_counted_on_every_route_and_changes_no_reply(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    chat = {"model": "default", "messages": [{"role": "user", "content": "Name some rivers."}]}
+    chat |= {"max_tokens": 24, "temperature": 0}
+    plain = client.chat.completions.create(**chat)
+    text = plain.choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (text[:20], text[20:], " Zebras zigzag.")]
+    prediction = {"type": "content", "content": parts}
+    whole = client.chat.completions.create(**chat, prediction=prediction)
+    *_, last = client.chat.completions.create(
+        **chat, prediction=prediction, stream=True, stream_options={"include_usage": True}
+    )
+    details = whole.usage.completion_tokens_details
+    assert whole.choices[0].message.content == text
+    assert details == last.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens >= plain.usage.completion_tokens - 1
+    assert 0 < details.rejected_prediction_tokens < 10
+
+    body = {"text": VERSE, "sampling_params": {"temperature": 0, "max_new_tokens": 24, "stop": "dog"}}
+    tokens = call(server, "/generate", body)["output_ids"]
+    meta = call(server, "/generate", body | {"prediction": [*tokens, *tokens]})["meta_info"]
+    assert meta["accepted_prediction_tokens"] == meta["rejected_prediction_tokens"] == len(tokens)

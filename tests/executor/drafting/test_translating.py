@@ -94,5 +94,6 @@ def test_text_carries_the_drafts_through_a_full_context_and_a_short_pool(tmp_pat
     harness.drain()
     for length, reply in zip(lengths, replies, strict=True):
         assert TEXT.startswith(target.decode(tokens[:length] + reply.tokens, False).rstrip("\ufffd"))
-        assert reply.drafts.accept_length > 2 and reply.drafts.accept_rate > 0.6
+        assert reply.drafts.accepted > 20 and reply.drafts.accept_rate > 0.6
+    assert sum(reply.drafts.accept_length > 2 for reply in replies) >= 3  # the other waits for pages
     assert 150 < runner.longest <= 200
