@@ -1,6 +1,6 @@
 """Measures speculative decoding against `--speculative-algorithm NONE`, on servers that it starts itself.
 
-    python benchmarks/speculation.py [edit json chat retrieval load standalone prediction] [--quantization int8]
+    python benchmarks/speculation.py [edit json chat retrieval load standalone prediction] [OPTIONS]
 
 The two servers take turns at each batch of requests, each from an empty cache, so that no earlier reply is
 remembered. A reply ends by itself; for one client, those that reach the length limit are left out, since

@@ -169,6 +169,11 @@ class Executor:
             if self._speculator is not None:
                 self._speculator.copy_page(source, target)
 
+    def forget_pages(self, pages: list[int]) -> None:
+        """These pages of the full group have been filled from outside."""
+        if self._speculator is not None:
+            self._speculator.forget_pages(pages)
+
     def _read_out(self, sequence: SequenceState, output_offset: int, end: int) -> Output | None:
         """Finish a `ReadoutChunk`."""
         readout = sequence.readout

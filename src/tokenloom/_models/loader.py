@@ -22,7 +22,7 @@ from tokenloom._models.short_output import with_short_output
 from tokenloom._models.towers.opening import log_no_images, open_tower, tower_flag
 from tokenloom._models.towers.tower import Tower
 from tokenloom._protocol.cache_groups import CacheGroups
-from tokenloom._protocol.config import EngineConfig, Quantization
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 from tokenloom._protocol.drafting import drafter_needs
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.images import ImageFormat
@@ -106,7 +106,7 @@ def open_model(
 ) -> OpenedModel:
     folder = model_folder(config.model_path)
     settings = read_json(folder / "config.json")
-    head = _open_head(config, settings)
+    head = open_head(config, settings)
     try:
         architecture, model, pooled = _describe(config, settings, checkpoint)
         common = msgspec.convert(model.settings, _CommonConfig)
@@ -158,7 +158,7 @@ def load_model(
     A draft model has only the full group, so that its pages can follow the target's.
     The pool has room for at least that many `states`.
     """
-    architecture, model, pooled, common, _, head, backends, vision, image_refusal, context_length = (
+    architecture, model, pooled, common, graph, head, backends, vision, image_refusal, context_length = (
         open_model(config, checkpoint, opener, is_draft, image_tiling)
     )
     backend, groups = backends[0], backends[0].cache_groups()
@@ -191,6 +191,8 @@ def load_model(
             vision.load()
     except MemoryError as error:
         raise StartupError("Not enough memory: the system refused to map the weights and KV pool.") from error
+    if graph.retain and groups.layers:  # a page that is read out ends with its retained rows
+        groups = groups._replace(layers=(*groups.layers, ("full", graph.retain.width * PAGE_TOKENS * 2)))
     eos = common.eos_token_id
     token_ids = head.token_ids if head else None
     if token_ids is not None:
@@ -255,7 +257,7 @@ def _gives_vectors(folder: Path, architecture: str) -> bool:
     return listing.exists() and '.LogitScore"' not in read_text(listing)
 
 
-def _open_head(config: EngineConfig, settings: Settings) -> "Head | MultiTokenHead | None":
+def open_head(config: EngineConfig, settings: Settings) -> "Head | MultiTokenHead | None":
     algorithm, path = config.speculative_algorithm, config.speculative_draft_model_path
     if not (needs := drafter_needs(config)).retained_states:
         return None

@@ -57,7 +57,7 @@ class Session:
             drafter = load_eagle(config, model)
             drafter.weighs_own_drafts = True
             self._propose, drafter.propose = drafter.propose, self._record
-            speculator = Speculator(drafter)
+            speculator = Speculator(drafter, lambda: 0.0)
         self.harness = Harness(
             model.runner,
             VOCAB,

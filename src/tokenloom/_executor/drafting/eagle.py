@@ -117,6 +117,9 @@ class EagleDrafter:
     def copy_page(self, source: int, target: int) -> None:
         """The features are a part of the target's page."""
 
+    def forget_pages(self, pages: list[int]) -> None:
+        """The features have come with the pages."""
+
     def observe(self, runs: Sequence[Run]) -> None:
         """The target has retained the features."""
 

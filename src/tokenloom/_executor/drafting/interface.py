@@ -5,7 +5,7 @@ target, then calls `observe`. Lists that a drafter is handed are read-only and v
 
 Page ids are the target's, of its full group. A drafter with a model may mirror those pages in its own pool,
 so that prefix-cache hits, chunking and retraction need nothing more of it. At any time a page may pass to
-another sequence, which then fills it through `copy_page` and the runs that `observe` reports.
+another sequence, and then changes as `copy_page`, `forget_pages` and `observe` report.
 """
 
 from collections.abc import Callable, Sequence
@@ -78,6 +78,9 @@ class Drafter(Protocol):
 
     def copy_page(self, source: int, target: int) -> None:
         """The target has copied a page for a sequence that shares only its beginning."""
+
+    def forget_pages(self, pages: list[int]) -> None:
+        """The target has filled these pages from a cache tier or a peer."""
 
     def propose(self, requests: Sequence[DraftRequest], borrow: BorrowPages) -> list[Draft]:
         """One draft for each request. A sequence may be left out of any number of steps."""

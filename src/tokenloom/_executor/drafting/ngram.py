@@ -153,6 +153,9 @@ class NgramDrafter:
     def copy_page(self, source: int, target: int) -> None:
         """There is no KV to mirror."""
 
+    def forget_pages(self, pages: list[int]) -> None:
+        """There is no KV to mirror."""
+
     def observe(self, runs: Sequence[Run]) -> None:
         """A request for a draft brings all the tokens that are needed."""
 

@@ -107,6 +107,10 @@ class Speculator:
         for drafter in self._drafters:
             drafter.copy_page(source, target)
 
+    def forget_pages(self, pages: list[int]) -> None:
+        for drafter in self._drafters:
+            drafter.forget_pages(pages)
+
     def flush(self) -> None:
         for drafter in self._drafters:
             drafter.flush()

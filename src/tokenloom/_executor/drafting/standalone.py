@@ -72,6 +72,10 @@ class StandaloneDrafter:
             if source != target:
                 self._runner.copy_page(source, target)
 
+    def forget_pages(self, pages: list[int]) -> None:
+        for page in pages:
+            self._filled[page] = 0
+
     def observe(self, runs: Sequence[Run]) -> None:
         filled = self._filled
         for run in runs:

@@ -102,6 +102,9 @@ class TranslatingDrafter:
     def copy_page(self, source: int, target: int) -> None:
         """Its pages have nothing to do with the target's."""
 
+    def forget_pages(self, pages: list[int]) -> None:
+        """Its pages have nothing to do with the target's."""
+
     def observe(self, runs: Sequence[Run]) -> None:
         self._confidence.observe(runs)
 
@@ -174,7 +177,7 @@ class TranslatingDrafter:
             chain, token = chains[row], best[row]
             if token < 0:
                 continue
-            if chain.request.draw[0] > 0:
+            if chain.request.draw[0] > 0 and self._target_id(token) is not None:
                 token = self._draw(chain, logits[row], token)
             chain.pending = [token]
             chain.pieces.append((len(chain.text), probability(logits[row], normalizer, token)))
@@ -217,7 +220,7 @@ class TranslatingDrafter:
         return by_target_id.get(drawn, best)
 
     def _target_id(self, token: int) -> int | None:
-        """The target's token that this one's text begins with."""
+        """The target's token that this one's text begins with. A part of a character has none."""
         if token not in self._target_ids:
             ids = self._target.tokens(self._own.of(token))
             self._target_ids[token] = ids[0] if ids and ids[0] < self._target_vocab_size else None
