@@ -39,9 +39,9 @@ async def offload_within(
 ) -> _Result:
     """`work` needs `size` bytes. A thread cannot be stopped, so they count until it ends, whoever waits."""
 
-    def settle(_: asyncio.Future[_Result]) -> None:
-        if not running.cancelled():
-            running.exception()  # nobody else may ask for it
+    def settle(done: asyncio.Future[_Result]) -> None:
+        if not done.cancelled():
+            done.exception()  # nobody else may ask for it
         account.give_back(size)
         account.close()
 
@@ -49,7 +49,10 @@ async def offload_within(
     account.users += 1
     running = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
     running.add_done_callback(settle)
-    return await asyncio.shield(running)
+    try:
+        return await asyncio.shield(running)
+    finally:
+        del running  # or an error would be in a cycle with its traceback, and keep the call's memory
 
 
 class Turn:

@@ -1,12 +1,20 @@
 """Sends what a call's sequences have in common once, so that they share it in the worker too."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Repeat, Submit
 
 # Nothing changes these once they are sent. `custom_params` is not among them, since a processor may.
-_OF_SUBMIT = ("prompt", "stop_token_ids", "logprobs", "input_embeds", "prediction")
+_OF_SUBMIT: dict[str, Any] = {
+    "prompt": [],
+    "stop_token_ids": [],
+    "logprobs": None,
+    "input_embeds": None,
+    "prediction": None,
+}
 _OF_SAMPLING = ("logit_bias", "grammar", "thinking")
 
 
@@ -14,31 +22,34 @@ class Repeats:
     """Each end of a socket has one, which sees every `Submit` in order."""
 
     def __init__(self) -> None:
-        self._last: Submit | None = None
+        # Of the latest `Submit`, which is not kept whole, since it may hold pixels.
+        self._id = self._call = 0
+        self._fields: dict[str, Any] = {}
 
     def leave_out(self, submit: Submit) -> Submit:
         """Without the fields that are the very objects of the one before it."""
-        last, self._last = self._last, submit
-        if last is None or not submit.call or submit.call != last.call:
+        before, call, earlier = self._id, self._call, self._fields
+        self._remember(submit)
+        if not call or submit.call != call:
             return submit
-        own, sampling = _same(submit, last, _OF_SUBMIT), _same(submit.sampling, last.sampling, _OF_SAMPLING)
+        same = [name for name, value in self._fields.items() if value and value is earlier[name]]
         return replace(
             submit,
-            repeat=Repeat(last.id, own + sampling),
-            sampling=replace(submit.sampling, **dict.fromkeys(sampling)),
-            **{name: [] if name in ("prompt", "stop_token_ids") else None for name in own},
+            repeat=Repeat(before, same),
+            sampling=replace(submit.sampling, **{name: None for name in same if name in _OF_SAMPLING}),
+            **{name: _OF_SUBMIT[name] for name in same if name in _OF_SUBMIT},
         )
 
     def fill_in(self, submit: Submit) -> None:
         if (repeat := submit.repeat) is not None:
-            if (last := self._last) is None or last.id != repeat.of:  # that one could not be decoded
+            if (repeat.of, submit.call) != (self._id, self._call):  # that one could not be decoded
                 raise RequestError("an earlier reply of it was refused")
             for name in repeat.fields:
-                target, source = (submit, last) if name in _OF_SUBMIT else (submit.sampling, last.sampling)
-                setattr(target, name, getattr(source, name))
+                setattr(submit if name in _OF_SUBMIT else submit.sampling, name, self._fields[name])
             submit.repeat = None
-        self._last = submit
+        self._remember(submit)
 
-
-def _same(one: object, other: object, names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if (value := getattr(one, name)) and value is getattr(other, name)]
+    def _remember(self, submit: Submit) -> None:
+        self._id, self._call = submit.id, submit.call
+        self._fields = {name: getattr(submit, name) for name in _OF_SUBMIT}
+        self._fields |= {name: getattr(submit.sampling, name) for name in _OF_SAMPLING}

@@ -83,6 +83,7 @@ class Budget:
         finally:
             if waiter.admitted.cancelled():
                 self.admit()
+            del waiter  # or an error would be in a cycle with its traceback, and keep the call's memory
 
     def grow(self, account: "Account", size: int, what: str) -> None:
         if not self._is_small(account, size):
