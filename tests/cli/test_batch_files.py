@@ -159,3 +159,26 @@ def test_the_input_is_never_the_output_and_two_runs_never_share_one(tmp_path, so
 def test_a_mark_in_a_joined_file_does_not_count_towards_a_lines_length(tmp_path, mark):
     (tmp_path / "in").write_text("".join(f"{mark}{'a' * length}\n" for length in (1, 0, 4, 5, 6, 20, 2)))
     assert list(read_lines(tmp_path / "in", 4)) == ["a" * length for length in (1, 0, 4, 5, 5, 5, 2)]
+
+
+@pytest.mark.parametrize("written", [3, 4])
+def test_only_a_corrected_line_runs_again(tmp_path, written):
+    def run(lines, most=None):
+        (tmp_path / "in").write_text("\n".join(lines))
+        with closing(Output(tmp_path / "link", Input(tmp_path / "in"))) as output:
+            output.begin(MODEL)
+            asked = list(output.unanswered())[:most]
+            for number, line in asked:
+                output.write(number, line_digest(line), None, RequestError("Bad.") if "bad" in line else line)
+        return [number for number, _ in asked], (tmp_path / "out").read_bytes().splitlines()
+
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    _, before = run(["bad 1", "b", "bad 3", "bad 4"], written)
+    assert run(["a", "b", "c", "bad 4"], 1) == ([1], before)  # an interrupted correction changes nothing
+    asked, after = run(["a", "b", "c", "bad 4"])
+    assert asked == [1, 3, 4][: 6 - written] and after[1] == before[1]
+    assert [json.loads(line)["response"]["body"] for line in after[:3]] == ["a", "b", "c"]
+    assert run(["a", "b", "c", "bad 4"]) == ([], after) and run(["a", "b", "c", "d"])[0] == [4]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link", "out"]
+    with pytest.raises(StartupError, match="line 2 differs"):
+        run(["a", "other", "c", "d"])
