@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from tests.executor.fake_runner import GROUPS, VOCAB_SIZE, FakeRunner, fake_harness
 from tests.executor.harness import Harness
+from tokenloom._backends.logprobs import Logprobs
 from tokenloom._executor.drafting.ngram import NgramDrafter
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
+from tokenloom._executor.sampling.logprobs import score_rows
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Grammar, LogprobOptions
 from tokenloom._worker.stepping import overlap
@@ -29,12 +31,19 @@ class QueueingRunner(FakeRunner):
         self.events.append("forward")
         super().forward(spans, outputs)
 
-    def launch(self, spans, outputs, draws):
+    def launch_scored(self, spans, outputs, draws, queries):
         self.events.append("launch")
         fed = [([max(self._picks[~t], 0) if t < 0 else t for t in tokens], *rest) for tokens, *rest in spans]
         super().forward(fed, outputs)
         self._picks = picks = self.sample(self.logits(0, len(draws)), draws) if draws else []
-        return lambda: self.events.append("wait") or picks
+        scores = [self._score(query, picks[query.row]) for query in queries]
+        return lambda: self.events.append("wait") or (picks, scores)
+
+    def _score(self, query, token):
+        options = LogprobOptions(top=query.top, token_ids=query.token_ids)
+        [entry] = score_rows(self, self.logits(query.row, 1), [0], [token], [options], [query.temperature])
+        values, tokens = zip((entry.logprob, token), *entry.top, *entry.chosen, strict=True)
+        return Logprobs(list(tokens), list(values))
 
 
 class Supplier:
@@ -70,7 +79,11 @@ def overlapped(runner, page_count, vocab_size=VOCAB_SIZE, **options):
     return Harness(runner, vocab_size, page_count, stepper=OverlappingStepper, **options)
 
 
-FEATURES = [{}] * 8 + [{"logprobs": LogprobOptions(top=1)}, {"frequency_penalty": 0.5}]
+FEATURES = [{}] * 8 + [
+    {"logprobs": LogprobOptions(top=1)},
+    {"logprobs": LogprobOptions(tempered=True)},
+    {"frequency_penalty": 0.5},
+]
 requests = st.builds(
     lambda stem, length, reply, stops, feature, **options: (
         [(stem + position) % VOCAB_SIZE for position in range(length)],
@@ -82,7 +95,7 @@ requests = st.builds(
     reply=st.sampled_from([0, 1, 2, 3, 9, 40, 40, 66]),
     stops=st.sampled_from([0, 3, 30]),
     feature=st.sampled_from(FEATURES),
-    temperature=st.sampled_from([0.0, 1.0]),
+    temperature=st.sampled_from([0.0, 0.7]),
     seed=st.integers(0, 2),
     priority=st.integers(0, 1),
 )
@@ -139,10 +152,11 @@ def test_replies_are_those_of_synchronous_steps(events, page_count, chunk, polic
         assert harness.run(again, 2) == reference.run(again, 2)
 
 
-def test_a_step_is_launched_before_the_last_is_waited_for():
+@pytest.mark.parametrize("logprobs", [None, LogprobOptions(top=2)])
+def test_a_step_is_launched_before_the_last_is_waited_for(logprobs):
     runner = QueueingRunner(8)
     harness = overlapped(runner, 8)
-    assert len(harness.run([1, 2, 3], 4).tokens) == 4
+    assert len(harness.run([1, 2, 3], 4, logprobs=logprobs).tokens) == 4
     assert runner.events == ["launch", *["launch", "wait"] * 3, "wait"]
     assert not harness.stepper.has_work and not harness.stepper.executor.sequences
 

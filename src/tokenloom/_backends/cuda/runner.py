@@ -14,11 +14,12 @@ from tokenloom._backends.cuda.kernels import sampling
 from tokenloom._backends.cuda.kernels.product import product
 from tokenloom._backends.cuda.kernels.recurrent import replay
 from tokenloom._backends.cuda.kernels.rows import copy_rows, feed
-from tokenloom._backends.cuda.logits import DeviceLogits
+from tokenloom._backends.cuda.logits import DeviceLogits, gather_logprobs
 from tokenloom._backends.cuda.pool import Pool, check_range
 from tokenloom._backends.cuda.program import Program, Step
 from tokenloom._backends.cuda.states import Drafts, Pass, States, lay_out, passes_of
 from tokenloom._backends.cuda.step import StepLayout, StepTable
+from tokenloom._backends.logprobs import LogprobQuery, Logprobs
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Draw, LowRank, Span
 from tokenloom._graph.ops import Supplied
 from tokenloom._graph.weights import Floats
@@ -100,13 +101,30 @@ class CudaRunner:
     def launch(
         self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
     ) -> Callable[[], list[int]]:
+        result = self.launch_scored(spans, outputs, draws, ())
+        return lambda: result()[0]
+
+    def launch_scored(
+        self,
+        spans: Sequence[Span],
+        outputs: list[int],
+        draws: Sequence[Draw],
+        queries: Sequence[LogprobQuery],
+    ) -> Callable[[], tuple[list[int], list[Logprobs]]]:
         self.forward(spans, outputs)
+        scores = []
         self._picks = picks = self.device.integers(len(draws))
         for first in range(0, len(draws), MAX_LOGIT_ROWS):
             block = [Draw(draw[0] - first, *draw[1:]) for draw in draws[first : first + MAX_LOGIT_ROWS]]
-            sampling.sample(self.device, self._logits(first, len(block)), block, picks[first:])
+            logits = self._logits(first, len(block))
+            sampling.sample(self.device, logits, block, picks[first:])
+            if own := [
+                each._replace(row=each.row - first) for each in queries if 0 <= each.row - first < len(block)
+            ]:
+                rows = self.device.upload(np.array([first + each.row for each in own], np.int64))
+                scores.append(gather_logprobs(self.device, logits, own, picks[rows]))
         result = self.device.download(picks)
-        return lambda: result().tolist()
+        return lambda: (result().tolist(), [each for part in scores for each in part()])
 
     def accept(self, rows: Sequence[tuple[int, int]]) -> None:
         if passes := self._drafts.accept(rows):

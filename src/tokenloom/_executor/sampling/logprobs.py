@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from math import isfinite
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom._backends.logprobs import LogprobQuery, Logprobs, ScorableLogits
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Floats, Runner
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import KeptTokens, LogprobOptions, TokenLogprob
@@ -23,6 +25,12 @@ def score_rows(
     temperatures: Sequence[float],
 ) -> list[TokenLogprob]:
     """For rows that nothing has edited or read. A temperature of 1 gives raw logprobs."""
+    if hasattr(logits, "logprobs"):  # they lie on a device
+        queries = [
+            LogprobQuery(row, temperature, each.top, each.token_ids)
+            for row, temperature, each in zip(rows, temperatures, options, strict=True)
+        ]
+        return list(map(gathered_logprob, cast(ScorableLogits, logits).logprobs(queries, tokens), options))
     raw = [row for row, temperature in zip(rows, temperatures, strict=True) if temperature == 1]
     normalizers = dict(zip(raw, runner.log_normalizers(logits, raw), strict=True)) if raw else {}
     return [
@@ -31,6 +39,16 @@ def score_rows(
         else tempered_logprob(runner, logits[row], temperature, token, wanted)
         for row, token, wanted, temperature in zip(rows, tokens, options, temperatures, strict=True)
     ]
+
+
+def gathered_logprob(found: Logprobs, options: LogprobOptions) -> TokenLogprob:
+    _check_finite(found.values[0])
+    return TokenLogprob.packed(found.tokens, found.values, options.top)
+
+
+def _check_finite(value: float) -> None:
+    if not isfinite(value):
+        raise RequestError("The model's logits for this request are not finite.", 500)
 
 
 def tempered_logprob(
@@ -98,8 +116,7 @@ def _kept_tokens(
 
 
 def token_logprob(logits: Floats, normalizer: float, token: int, options: LogprobOptions) -> TokenLogprob:
-    if not isfinite(normalizer):
-        raise RequestError("The model's logits for this request are not finite.", 500)
+    _check_finite(normalizer)
     top = _top_tokens(logits, options.top) if options.top else []
     tokens = [token, *top, *options.token_ids]
     values: list[float] = np.maximum(logits[tokens] - np.float32(normalizer), IMPOSSIBLE).tolist()

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom._backends.logprobs import LogprobQuery, Logprobs, ScoringRunner
 from tokenloom._backends.runner import Draw, Floats, LowRank, QueueingRunner, Runner, Span
 from tokenloom._backends.shards import ShardedBackend
 from tokenloom._graph.sharding import ShardWeight
@@ -36,12 +37,16 @@ class LeadingRunner:
         self._followers.tell(self._number, "logits", first, count)
         return self._own.logits(first, count)
 
-    def launch(
-        self, spans: Sequence[Span], outputs: list[int], draws: Sequence[Draw]
-    ) -> Callable[[], list[int]]:
+    def launch_scored(
+        self,
+        spans: Sequence[Span],
+        outputs: list[int],
+        draws: Sequence[Draw],
+        queries: Sequence[LogprobQuery],
+    ) -> Callable[[], tuple[list[int], list[Logprobs]]]:
         """Every shard draws the same tokens, and so can feed them to its next launch."""
         self._followers.tell(self._number, "launch", spans, outputs, draws)
-        return cast(QueueingRunner, self._own).launch(spans, outputs, draws)
+        return cast(ScoringRunner, self._own).launch_scored(spans, outputs, draws, queries)
 
     def take_kv(self) -> None:
         self._followers.tell(self._number, "take_kv")
