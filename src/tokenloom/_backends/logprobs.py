@@ -14,7 +14,7 @@ class LogprobQuery(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """Of the picked token, the likeliest `top` and the query's `token_ids`. A row that is not finite has NaN."""
+    """Of the picked token, the likeliest `top` and the `token_ids`. A row that is not finite has NaN."""
 
     tokens: list[int]
     values: list[float]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import queue
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from concurrent.futures import Future
@@ -60,6 +61,12 @@ Producer = Callable[[Callable[[_T], Awaitable[None]]], Awaitable[None]]
 """Runs on the frontend's thread, and hands each item to the function that it is given."""
 
 
+def _close_schema_checkers() -> None:
+    """They linger for reuse, and none should outlive an engine."""
+    if checks := sys.modules.get("tokenloom._grammars.checks"):
+        checks.close_idle_processes()
+
+
 class Runtime:
     """`frontend` and `chat` are for functions that run on the thread; the methods are for any other."""
 
@@ -70,6 +77,7 @@ class Runtime:
         self._stop = asyncio.Event()
         self._streams: set[Backpressure[Any]] = set()
         with ExitStack() as resources:
+            resources.callback(_close_schema_checkers)
             process = resources.enter_context(WorkerProcess())
             launch = resources.enter_context(closing(Launch(process, resolve_config(settings))))
             launch.wait()

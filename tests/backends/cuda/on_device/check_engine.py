@@ -61,6 +61,13 @@ def test_overlapped_replies_and_logprobs_are_those_of_transformers(engine, refer
     np.testing.assert_allclose([entry.logprob for entry in scored.logprobs], expected, atol=0.03)
 
 
+def test_logprobs_from_the_device_are_those_from_the_host(engine):
+    options = GREEDY | {"max_new_tokens": 2, "top_logprobs_num": 2, "token_ids_logprob": [9]}
+    [overlapped] = engine.generate(PROMPTS[1], **options)
+    [on_host] = engine.generate(PROMPTS[1], **options, logit_bias={0: 0.0})
+    assert overlapped.logprobs == on_host.logprobs
+
+
 def test_a_stop_token_ends_a_reply_whose_next_step_is_under_way(engine, replies):
     [reply] = engine.generate(PROMPTS[0], **GREEDY | {"ignore_eos": False}, stop_token_ids=[replies[0][1]])
     assert (reply.token_ids, reply.finish_reason, reply.cached_tokens) == (replies[0][:2], "stop", 29)
@@ -72,7 +79,7 @@ def test_server_info_names_the_device_and_its_numerics(engine):
 
 
 def test_a_profile_shows_torchs_activity_and_that_steps_overlap(engine, tmp_path):
-    engine.generate([1], max_new_tokens=1, return_logprob=True)  # so that no turn to draft is due
+    engine.generate([1], max_new_tokens=1, presence_penalty=1)  # so that no turn to draft is due
     engine.start_profile(tmp_path, activities=["GPU"])
     engine.generate([1], **GREEDY | {"max_new_tokens": 2})
     torchs, ours = engine.stop_profile()
@@ -102,6 +109,10 @@ def test_weights_are_released_and_replaced(engine, reference, replies):
     assert first_token() == replies[1][0]
     engine.update_weights_from_tensor({"lm_head.weight": reference.lm_head.weight.roll(1, 0)})
     assert first_token() == (replies[1][0] + 1) % VOCAB
+    engine.pause_generation()  # so that the pool makes room
+    engine.update_weights_from_tensor({"lm_head.weight": reference.lm_head.weight})
+    engine.continue_generation()
+    assert first_token() == replies[1][0]
 
 
 def test_the_pool_fills_the_static_share_of_memory(folder, reference, monkeypatch):

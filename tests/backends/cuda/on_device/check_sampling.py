@@ -5,6 +5,8 @@ import pytest
 
 from tests.backends.cuda import graphs
 from tokenloom._backends.runner import Draw, Span
+from tokenloom._executor.sampling.logprobs import score_rows
+from tokenloom._protocol.worker import LogprobOptions
 
 SETTINGS = [
     (0, -1, 1, 0),
@@ -30,6 +32,18 @@ def test_picks_and_normalizers_are_the_cpus(runner, scalar, vocab, count):
     assert runner.sample(logits, draws[-1:]) == picks[-1:]
     expected = scalar.log_normalizers(logits, [2, 0, 1])
     np.testing.assert_allclose(runner.log_normalizers(logits, [2, 0, 1]), expected, rtol=1e-6)
+
+
+def test_logprobs_are_gathered_with_the_hosts_bits_and_no_row_is_copied(runner):
+    from tokenloom._backends.cuda.logits import DeviceLogits
+
+    logits = np.random.default_rng(0).normal(0, 3, (4, 53)).round().astype(np.float32)  # many ties
+    logits[2, 9] = -np.inf
+    options = [LogprobOptions(top=5), LogprobOptions(), LogprobOptions(top=1, token_ids=[9, 3])]
+    asked = [3, 0, 2], [4, 52, 0], options, [1.0, 0.7, 1.3]
+    on_device = DeviceLogits(runner.device, runner.device.upload(logits))
+    assert score_rows(runner, on_device, *asked) == score_rows(runner, logits, *asked)
+    assert not on_device._rows
 
 
 def test_a_row_that_is_no_distribution_gives_no_token(runner):
