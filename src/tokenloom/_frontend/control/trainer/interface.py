@@ -4,8 +4,9 @@ import contextlib
 import fcntl
 import socket
 import struct
+import sys
 
-_GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+_GET_ADDRESS = 0xC0206921 if sys.platform == "darwin" else 0x8915  # SIOCGIFADDR
 _REQUEST = struct.Struct("16s4x4s16x")  # an ifreq: the interface's name, and its address in a sockaddr_in
 
 
