@@ -8,11 +8,14 @@ from typing import TypeVar
 import msgspec
 
 from tokenloom._grammars.definition import definition_of, fault_of
-from tokenloom._grammars.process import GrammarProcess, serve
+from tokenloom._grammars.process import GrammarProcess, Stopped, serve
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Grammar
 
-_MOST_PROCESSES = 4
+_MOST_PROCESSES = 4  # for first tries, which are short
+_MOST_LONG_PROCESSES = 2
+_MOST_IDLE = 2
+_FIRST_TRY_SECONDS = 0.5
 
 _Answer = TypeVar("_Answer")
 
@@ -38,19 +41,36 @@ class _Processes:
 
     def reset(self) -> None:
         self._places = threading.Semaphore(_MOST_PROCESSES)
+        self._long_places = threading.Semaphore(_MOST_LONG_PROCESSES)
         self._idle: list[GrammarProcess] = []
 
     def ask(self, question: object, kind: type[_Answer], seconds: float) -> _Answer:
-        with self._places:
-            try:
-                process = self._idle.pop()
-            except IndexError:
-                process = GrammarProcess(__name__)
-            try:
-                return process.ask(question, kind, seconds)
-            finally:
-                if process.is_running:
-                    self._idle.append(process)
+        """Slow questions are asked again in a queue of their own, so that quick ones need not wait."""
+        try:
+            with self._places:
+                return self._ask(question, kind, min(seconds, _FIRST_TRY_SECONDS))
+        except Stopped:
+            if seconds <= _FIRST_TRY_SECONDS:
+                raise
+        if not self._long_places.acquire(timeout=seconds):
+            raise RequestError("Too many slow schemas are being checked; try again shortly.", 503)
+        try:
+            return self._ask(question, kind, seconds)
+        finally:
+            self._long_places.release()
+
+    def _ask(self, question: object, kind: type[_Answer], seconds: float) -> _Answer:
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            process = GrammarProcess(__name__)
+        try:
+            return process.ask(question, kind, seconds)
+        finally:
+            if process.is_running and len(self._idle) < _MOST_IDLE:
+                self._idle.append(process)
+            else:
+                process.close()
 
     def close_idle(self) -> None:
         with contextlib.suppress(IndexError):

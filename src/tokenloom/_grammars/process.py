@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 STACK_BYTES = 1 << 30
 
 _MAX_REASON_CHARACTERS = 300
-_NICENESS = 5  # the model's threads come first
+_MOST_BYTES = 2 << 30  # besides the stack
+_NICENESS = 5
 
 _Answer = TypeVar("_Answer")
 
@@ -97,7 +98,7 @@ class GrammarProcess:
 
 def serve(kind: Any, answer: Callable[[Any], object]) -> NoReturn:
     """The child's side. It exits when its stdin closes, as it does however the parent ends."""
-    os.nice(_NICENESS)
+    _give_way()
     for timer_signal in signal.SIGPROF, signal.SIGALRM:
         signal.signal(timer_signal, signal.SIG_DFL)  # which ends the process
     frames: SimpleQueue[bytes] = SimpleQueue()
@@ -123,6 +124,18 @@ def serve(kind: Any, answer: Callable[[Any], object]) -> NoReturn:
     while frame := _read(sys.stdin.buffer):
         frames.put(frame)
     os._exit(0)
+
+
+def _give_way() -> None:
+    """The model comes first, for cores and for memory."""
+    import resource
+
+    with contextlib.suppress(OSError):
+        os.nice(_NICENESS)
+    with contextlib.suppress(OSError, ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_DATA, (STACK_BYTES + _MOST_BYTES,) * 2)
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
 
 
 def as_refusal(error: BaseException) -> RequestError:

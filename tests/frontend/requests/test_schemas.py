@@ -169,3 +169,12 @@ def test_whatever_is_enforced_of_a_random_schema_validates():
         for document in walks(schema, 4):
             assert faults(original, document, relaxed) == [], (original, document)
     assert len(outcomes) == 3
+
+
+def test_a_schema_that_is_slow_to_relax_gets_a_second_try_and_then_is_left_to_the_worker(monkeypatch):
+    monkeypatch.setattr("tokenloom._grammars.checks._FIRST_TRY_SECONDS", 0.01)
+    slow = {"oneOf": [record(a={"const": number}) for number in range(150)], "not": FLAG}
+    assert enforceable(slow, strict=False)[1] == ["not"]
+    monkeypatch.setattr("tokenloom._frontend.requests.schemas.MAX_REWRITE_SECONDS", 0.02)
+    other = slow | {"title": "not cached"}
+    assert enforceable(other, strict=False) == (other, [])

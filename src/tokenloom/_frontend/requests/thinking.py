@@ -1,6 +1,6 @@
 """Tells a worker, which has no text, how to see a thought open and close."""
 
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
@@ -8,29 +8,35 @@ from tokenloom._protocol.sampling import ThinkingBudget
 
 _BLANKS = (" ", "\n", "\n\n")
 
+_known: WeakKeyDictionary[Tokenizer, dict[tuple[str, str], dict[int, bytes]]] = WeakKeyDictionary()
+
 
 def thinking_budget(
     tokenizer: Tokenizer, vocab_size: int, tokens: int, opener: str, closer: str, *, is_open: bool
 ) -> ThinkingBudget:
     """The first call for markers that have no token of their own reads the whole vocabulary."""
-    if not 0 <= tokens < 2**63:
+    if tokens < 0:
         raise RequestError(f"thinking_budget must be at least 0, not {tokens}.", param="thinking_budget")
+    markers, known = (opener.strip(), closer.strip()), _known.setdefault(tokenizer, {})
+    if markers not in known:
+        known[markers] = _spellings(tokenizer, vocab_size, markers)
     # A tokenizer may put a space before the start of a text.
     anchor, closing = tokenizer.encode("\n", False), tokenizer.encode("\n" + closer, False)
     is_apart = closing[: len(anchor)] == anchor
     return ThinkingBudget(
-        tokens=tokens,
+        tokens=min(tokens, 2**31),
         is_open=is_open,
-        opener=opener.strip().encode(),
-        closer=closer.strip().encode(),
+        opener=markers[0].encode(),
+        closer=markers[1].encode(),
         closing=closing[len(anchor) :] if is_apart else tokenizer.encode(closer, False),
-        spellings=_spellings(tokenizer, vocab_size, opener.strip(), closer.strip()),
+        spellings=known[markers],
     )
 
 
-@lru_cache(8)
-def _spellings(tokenizer: Tokenizer, vocab_size: int, *markers: str) -> dict[int, bytes]:
-    own = {id: token.content.encode() for id, token in tokenizer.added_tokens.items() if token.content in markers}
+def _spellings(tokenizer: Tokenizer, vocab_size: int, markers: tuple[str, str]) -> dict[int, bytes]:
+    own = {
+        id: token.content.encode() for id, token in tokenizer.added_tokens.items() if token.content in markers
+    }
     if len(own) == len(markers):
         blanks = {id for blank in _BLANKS for id in tokenizer.encode(blank, False)}
         return own | {id: tokenizer.token_bytes(id) for id in blanks}
