@@ -1,0 +1,72 @@
+import pytest
+
+from tests.api.dialects.script import THOUGHT
+from tests.api.dialects.wire import WEATHER, lines
+from tests.api.helpers import COUNT, post
+
+GREEDY = {"temperature": 0, "num_predict": 6}
+
+
+def test_a_stream_is_the_default_and_has_each_call_whole(api):
+    body = {
+        "messages": [{"role": "user", "content": "Weather?"}],
+        "tools": [{"function": WEATHER}],
+        "logprobs": True,
+    }
+    *pieces, last = lines(api, "/api/chat", **body, keep_alive="5m")
+    assert "".join(piece["message"].get("thinking", "") for piece in pieces) == THOUGHT
+    (call,) = [call for piece in pieces for call in piece["message"].get("tool_calls", ())]
+    assert call["function"] == {"index": 0, "name": "get_weather", "arguments": {"city": "Zürich"}}
+    assert not any(piece["done"] for piece in pieces) and last["done"]
+    logprobs = [entry for piece in (*pieces, last) for entry in piece.get("logprobs", ())]
+    assert logprobs == post(api, "/api/chat", **body, stream=False)["logprobs"]
+    assert len(logprobs) == last["eval_count"]
+
+
+def test_a_call_that_is_cut_short_is_not_sent(api):
+    body = {"messages": [{"role": "user", "content": "Weather?"}], "tools": [{"function": WEATHER}]}
+    count = post(api, "/api/chat", **body, stream=False)["eval_count"]
+    cut = post(api, "/api/chat", **body, stream=False, options={"num_predict": count - 10})
+    assert cut["done_reason"] == "length" and "tool_calls" not in cut["message"]
+
+
+def test_raw_leaves_the_template_out(api):
+    reply = post(api, "/api/generate", prompt=COUNT, raw=True, options=GREEDY, stream=False)
+    assert (reply["response"], reply["done_reason"]) == (" 6, 7,", "length")
+
+
+def test_a_context_goes_before_the_next_prompt(api):
+    first = post(api, "/api/generate", prompt="Greet me.", system="Be kind.", stream=False)
+    second = post(api, "/api/generate", prompt="Again.", context=first["context"], stream=False)
+    assert second["context"][: len(first["context"])] == first["context"]
+    assert "Again." in post(api, "/detokenize", tokens=second["context"])["text"]
+
+
+def test_a_seed_of_minus_one_is_random(api):
+    body = {"prompt": "Hi", "options": {"seed": -1, "num_predict": 1}, "stream": False}
+    assert post(api, "/api/generate", **body)["seed"] != post(api, "/api/generate", **body)["seed"]
+
+
+def test_embeddings_are_those_of_openais_route(api):
+    (expected,) = post(api, "/v1/embeddings", input="A cat.")["data"]
+    assert post(api, "/api/embed", input="A cat.")["embeddings"] == [expected["embedding"]]
+    assert api.post("/api/embed", json={"input": "a " * 999, "truncate": False}).status_code == 400
+
+
+def test_the_version_is_a_number_that_clients_can_compare(api):
+    assert tuple(map(int, api.get("/api/version").json()["version"].split("."))) > (0, 6, 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"options": {"mirostat": 2}}, "mirostat"),
+        ({"options": {"temprature": 0}}, "temprature"),
+        ({"template": "{{ .Prompt }}"}, "template"),
+        ({"raw": True, "system": "Be kind."}, "system"),
+        ({"context": [-1]}, "-1"),
+    ],
+)
+def test_a_refusal_has_ollamas_shape(api, fields, cause):
+    response = api.post("/api/generate", json={"prompt": "Hi", **fields})
+    assert response.status_code == 400 and cause in response.json()["error"]
