@@ -74,7 +74,7 @@ async def complete(service: Service, request: CompletionRequest) -> Completion |
     results = await service.results(requests)
     for result in results:
         usage.add(result)
-    repeats_prompt = request.echo or request.return_token_ids
+    repeats_prompt = request.echo or request.return_token_ids or request.prompt_logprobs is not None
     longest = max(len(one.tokens) + repeats_prompt * len(one.prompt_ids) for one in results)
     reply.choices = lazily(results, writer.write, 64 + longest)
     reply.metadata, reply.system_fingerprint = Metadata(results[0].weight_version), results[0].fingerprint
