@@ -11,8 +11,8 @@ from tokenloom._protocol.settings import DEFAULT_CHUNK_TOKENS, DEFAULT_HICACHE_R
 
 # Measured resident sizes.
 _WORKER_BYTES = 50_000_000
-_BYTES_FOR_EACH_WORD = 700  # of a tokenizer's vocabulary
-_VALUES_IN_A_ROW = 24  # times the hidden size: all that a step holds for one token
+_BYTES_FOR_EACH_WORD = 800  # of a tokenizer's vocabulary
+_VALUES_IN_A_ROW = 32  # times the hidden size: all that a step holds for one token
 _TOWER_STEP_BYTES = 256 << 20
 
 
