@@ -144,6 +144,16 @@ def test_a_stream_has_a_row_in_every_step_while_a_crowd_takes_turns():
     assert len(sim.step()) == 64
 
 
+def test_the_last_replies_of_one_large_call_do_not_slow_another():
+    sim = Simulator(seconds=machine())
+    for call in (1, 2):
+        for sample in range(40):
+            sim.add(text(call, 5), 2 if call == 1 and sample else 50, sample, call=call)
+    for _ in range(5):
+        chunks = sim.step()
+    assert len(chunks) == 41
+
+
 def test_one_keys_long_prompt_does_not_keep_anothers_from_starting():
     sim = Simulator()
     first, _, other = (sim.add(text(call, 3000), caller=key, call=call) for call, key in enumerate("aab"))

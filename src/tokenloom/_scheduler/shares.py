@@ -13,19 +13,16 @@ _HEAVIEST = 8
 class Share:
     """Counts the open sequences of one key, or of one of its calls."""
 
-    __slots__ = ("name", "open", "running", "size", "started", "turn")
+    __slots__ = ("is_crowd", "name", "open", "running", "size", "started", "turn")
 
     def __init__(self, name: str, turn: int = 0) -> None:
         self.name = name  # of the key; empty if keys have no names, and so all calls have the same
         self.open = 0
         self.size = 0  # the same, by weight
+        self.is_crowd = False
         self.running = 0
         self.started = 0  # including those that have ended
         self.turn = turn  # for a key: when it came, or last had a sequence admitted
-
-    @property
-    def is_crowd(self) -> bool:
-        return self.size > CROWD_SIZE
 
 
 class Shares:
@@ -61,9 +58,13 @@ class Shares:
 
     def _count(self, membership: "Membership", change: int) -> None:
         self.crowd_count -= membership.share.is_crowd
-        for share, weight in ((membership.caller, 1), (membership.call, membership.weight)):
+        caller, call = membership.caller, membership.call
+        for share, weight in ((caller, 1), (call, membership.weight)):
             share.open += change
             share.size += change * weight
+        caller.is_crowd = caller.size > CROWD_SIZE
+        # To its end, or the last replies of each large call would slow the others down.
+        call.is_crowd = call.size > (0 if call.is_crowd else CROWD_SIZE)
         self.crowd_count += membership.share.is_crowd
 
 
