@@ -49,7 +49,10 @@ class OnDemand(Models[ServiceT]):
     is_single = False
 
     def __init__(
-        self, catalog: Catalog, keep_alive: float | None, open_service: Callable[[Frontend], Awaitable[ServiceT]]
+        self,
+        catalog: Catalog,
+        keep_alive: float | None,
+        open_service: Callable[[Frontend], Awaitable[ServiceT]],
     ) -> None:
         configs = [catalog.shared, *(listing.config for listing in catalog.listings)]
         super().__init__(max(config.slow_reader_timeout for config in configs))
@@ -250,7 +253,10 @@ class OnDemand(Models[ServiceT]):
             model.is_pinned = partial(_is_changed, frontend, frontend.control.state)
             frontend.health.watchers.append(partial(self._on_health, model))
             _log.info(
-                "Loaded %r in %.1f s, with up to %.2f GB.", offered.name, model.last_used - started, model.size / 1e9
+                "Loaded %r in %.1f s, with up to %.2f GB.",
+                offered.name,
+                model.last_used - started,
+                model.size / 1e9,
             )
             if self.draining:
                 frontend.shut_down(_DRAINING)
@@ -310,7 +316,11 @@ class OnDemand(Models[ServiceT]):
     def _on_health(self, model: _Model[ServiceT]) -> None:
         """A model whose workers cannot be restarted gives up its memory. A later request loads it afresh."""
         service = model.offered.service
-        if service and (reason := service.frontend.health.failure) and not (self.draining or model.must_leave):
+        if (
+            service
+            and (reason := service.frontend.health.failure)
+            and not (self.draining or model.must_leave)
+        ):
             model.must_leave = True
             self._fail(model, reason)
             self._note_if_hopeless()
@@ -335,7 +345,9 @@ class OnDemand(Models[ServiceT]):
 
 
 def _is_changed(frontend: Frontend, at_start: DesiredState) -> bool:
-    return frontend.control.busy or frontend.control.state != at_start
+    control = frontend.control
+    is_updating = control.busy or control.weights.is_collecting or control.weights.is_deferring
+    return is_updating or control.state != at_start
 
 
 def _cannot_load(model: Offered[Any]) -> str:
