@@ -291,19 +291,17 @@ class Speculator:
 
 def _make_room(state: _DraftState, depth: int, lender: PageLender) -> int:
     """How much of that depth the sequence has pages and a length limit for."""
-    sequence, chunk = state.sequence, state.chunk
-    if (
-        chunk.groups is not None and chunk.groups.snapshots
-    ):  # its reply is read again, and a draft writes none
+    sequence, pages, groups = state.sequence, state.chunk.pages, state.chunk.groups
+    if groups is not None and groups.snapshots:  # its reply is read again, and a draft writes none
         return 0
     if sequence.grammar is not None and sequence.grammar.is_remote:  # its masks come one at a time
         return 0
-    length, room = sequence.length, len(chunk.pages) * PAGE_TOKENS
+    length, room = sequence.length, len(pages) * PAGE_TOKENS
     if length + depth >= sequence.max_length:
         depth = sequence.max_length - length - 1
-    return (
-        room - length if length + depth > room and not lender.extend(sequence.id, length + depth) else depth
-    )
+    if length + depth > room and not lender.extend(sequence.id, length + depth):
+        return room - length
+    return depth
 
 
 def _cut(chain: Draft, length: int) -> Draft:
