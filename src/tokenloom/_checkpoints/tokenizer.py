@@ -86,11 +86,11 @@ class Tokenizer:
 
     def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """Ids that the tokenizer lacks, such as the padding of a model's vocabulary, give no text."""
-        if ids and (min(ids) < 0 or max(ids) >= _ID_LIMIT):
+        try:  # unlike `decode`, this form releases the GIL
+            text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+        except OverflowError:
             wrong = next(id for id in ids if not 0 <= id < _ID_LIMIT)
-            raise RequestError(f"Token id {wrong} is outside the vocabulary.")
-        # Unlike `decode`, this form releases the GIL.
-        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+            raise RequestError(f"Token id {wrong} is outside the vocabulary.") from None
         return text
 
     def named_tokens(self) -> dict[str, str]:

@@ -110,7 +110,8 @@ class RunningSequences:
                 account.users += 1
                 self._monitor.on_start(id, rid, plan, builder.tokens, original)
                 self._ids_by_rid.setdefault((account.caller, rid), set()).add(id)
-                sampling = replace(plan.submit.sampling, sample_index=sample_index)
+                first = plan.submit.sampling.sample_index  # 0, except in an audit
+                sampling = replace(plan.submit.sampling, sample_index=first + sample_index)
                 submits.append(replace(later if sample_index else plan.submit, id=id, sampling=sampling))
         self._images.hold(submits)
         if not self._unsent and reply_count > _SENT_AT_ONCE:
