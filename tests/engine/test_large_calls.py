@@ -33,7 +33,12 @@ def test_a_list_of_conversations_gets_each_ones_replies(tiny):
 def test_a_chat_takes_a_response_format(tiny):
     wanted = {"type": "json_schema", "json_schema": {"name": "lamp", "schema": SCHEMA}}
     [reply] = tiny.chat(said("a"), response_format=wanted, max_new_tokens=99, seed=1)
-    assert json.loads(reply.text).keys() == {"name", "on"}
+    assert json.loads(reply.text).keys() == {"name", "on"} and not reply.relaxed_keywords
+    wanted["json_schema"]["schema"] = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    assert tiny.chat(said("a"), response_format=wanted, **REPLY)[0].relaxed_keywords == ("uniqueItems",)
+    wanted["json_schema"]["strict"] = True
+    with pytest.raises(RequestError, match="uniqueItems"):
+        tiny.chat(said("a"), response_format=wanted)
 
 
 def test_five_thousand_prompts_are_answered_and_a_long_one_is_named(tiny):

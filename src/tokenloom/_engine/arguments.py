@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import msgspec
 
@@ -105,6 +105,11 @@ class _Arguments(SamplingParams, kw_only=True, rename={"sampling_seed": "seed"})
     data_parallel_rank: int | None = None  # its older name
 
 
+class Asked(NamedTuple):
+    request: GenerationRequest
+    may_relax: bool  # its schema came as a `response_format` that is not strict
+
+
 _PROMPT_KEYS = ("text", "input_ids", "input_embeds")
 OPTION_NAMES = [
     name for name in (*_Arguments.__struct_encode_fields__, "image_data") if name not in _PROMPT_KEYS
@@ -131,7 +136,7 @@ def naming(kind: str, index: int, count: int) -> Iterator[None]:
         raise
 
 
-def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[GenerationRequest]:
+def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Asked]:
     options = _own_spelling(options, OPTION_NAMES)
     given = _plain(prompts)
     is_batch = isinstance(given, list | tuple) and not (given and isinstance(_plain(given[0]), int))
@@ -146,9 +151,7 @@ def to_requests(prompts: Prompts, options: Mapping[str, Any]) -> list[Generation
     return requests
 
 
-def to_chats(
-    messages: Conversations, options: Mapping[str, Any]
-) -> tuple[list[Conversation], list[GenerationRequest]]:
+def to_chats(messages: Conversations, options: Mapping[str, Any]) -> tuple[list[Conversation], list[Asked]]:
     """The conversations, and for each a request that lacks only its prompt."""
     options = _own_spelling(options, [*OPTION_NAMES, *_CHAT_KEYS])
     if options.get("image_data") is not None:
@@ -187,7 +190,7 @@ def _own_spelling(given: Mapping[str, Any], known: Collection[str]) -> dict[str,
     return fields
 
 
-def _to_request(fields: dict[str, Any]) -> GenerationRequest:
+def _to_request(fields: dict[str, Any]) -> Asked:
     images = image_inputs(fields.get("image_data"))
     fields = {name: _plain(value) for name, value in fields.items() if name != "image_data"}
     if isinstance(fields.get("json_schema"), dict):
@@ -203,7 +206,7 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
         if given.json_schema is not None:
             raise RequestError("Give response_format or json_schema, not both.", param="response_format")
         sampling.json_schema = given.response_format.schema_text()
-    return GenerationRequest(
+    request = GenerationRequest(
         text=given.text,
         input_ids=given.input_ids,
         input_embeds=given.input_embeds,
@@ -219,3 +222,4 @@ def _to_request(fields: dict[str, Any]) -> GenerationRequest:
         session=given.session_params,
         routed_dp_rank=given.data_parallel_rank if given.routed_dp_rank is None else given.routed_dp_rank,
     )
+    return Asked(request, given.response_format is not None and not given.response_format.is_strict)

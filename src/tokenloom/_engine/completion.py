@@ -7,10 +7,11 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from tokenloom._engine.arguments import Conversations, Prompts, naming, to_chats, to_requests
+from tokenloom._engine.arguments import Asked, Conversations, Prompts, naming, to_chats, to_requests
 from tokenloom._engine.runtime import Runtime
 from tokenloom._frontend.chat import Conversation, Reply, ReplyParser, ToolCallPiece
 from tokenloom._frontend.replies.reply_stream import ReplyStream, raise_if_failed
+from tokenloom._frontend.requests.schemas import enforceable, parse_schema
 from tokenloom._protocol import worker
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.prediction import PredictionCounts
@@ -62,6 +63,8 @@ class Completion:
     """Models with the same fingerprint give the same logits for the same tokens."""
     receipt: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """With `return_receipt`, the JSON from which `Engine.audit` checks the reply."""
+    relaxed_keywords: tuple[str, ...] = field(default=(), repr=False)
+    """The keywords of `response_format` and of the tools' schemas that no grammar could hold."""
 
 
 def _unpacked(entries: list[worker.TokenLogprob] | None) -> list[TokenLogprob] | None:
@@ -70,7 +73,7 @@ def _unpacked(entries: list[worker.TokenLogprob] | None) -> list[TokenLogprob] |
     return [TokenLogprob(entry.token, entry.logprob, entry.top, entry.chosen) for entry in entries]
 
 
-def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
+def to_completion(delta: Delta, parser: ReplyParser | None, relaxed: tuple[str, ...]) -> Completion:
     """Raises `RequestError` for a reply that failed, as opposed to one that its caller aborted."""
     finish = delta.finish
     raise_if_failed(delta)
@@ -99,15 +102,16 @@ def to_completion(delta: Delta, parser: ReplyParser | None) -> Completion:
         prediction=delta.prediction,
         system_fingerprint=delta.fingerprint,
         receipt=delta.receipt,
+        relaxed_keywords=relaxed,
     )
 
 
 class Call:
     def __init__(
-        self, runtime: Runtime, requests: list[GenerationRequest], conversations: list[Conversation] | None
+        self, runtime: Runtime, asked: list[Asked], conversations: list[Conversation] | None
     ) -> None:
         self._runtime = runtime
-        self._requests = requests
+        self._asked = asked
         self._conversations = conversations
 
     @classmethod
@@ -116,29 +120,52 @@ class Call:
 
     @classmethod
     def for_chat(cls, runtime: Runtime, messages: Conversations, options: Mapping[str, Any]) -> Self:
-        conversations, requests = to_chats(messages, options)
-        return cls(runtime, requests, conversations)
+        conversations, asked = to_chats(messages, options)
+        return cls(runtime, asked, conversations)
 
     async def results(self) -> list[Completion]:
-        reply_stream, parsers = await self._start()
-        return [to_completion(delta, parsers[delta.index]) for delta in await reply_stream.results()]
+        reply_stream, readers = await self._start()
+        return [to_completion(delta, *readers[delta.index]) for delta in await reply_stream.results()]
 
     async def stream(self, emit: Callable[[Completion], Awaitable[None]]) -> None:
-        reply_stream, parsers = await self._start()
+        reply_stream, readers = await self._start()
         try:
             async for delta in reply_stream:
-                await emit(to_completion(delta, parsers[delta.index]))
+                await emit(to_completion(delta, *readers[delta.index]))
         finally:
             reply_stream.close()
 
-    async def _start(self) -> tuple[ReplyStream, list[ReplyParser | None]]:
-        generate = partial(self._runtime.frontend.generate, unlimited=True)
-        if self._conversations is None:
-            reply_stream = await generate(self._requests)
-            return reply_stream, [None] * reply_stream.reply_count
-        chat, chats = self._runtime.chat, []
-        for index, pair in enumerate(zip(self._conversations, self._requests, strict=True)):
-            with naming("Conversation", index, len(self._requests)):
-                chats.append(await chat.offload(partial(chat.prepare, *pair)))
-        reply_stream = await generate([each.request for each in chats])
-        return reply_stream, [each.new_parser() for each in chats for _ in range(each.request.sampling.n)]
+    async def _start(self) -> tuple[ReplyStream, list[tuple[ReplyParser | None, tuple[str, ...]]]]:
+        """Also gives each reply's parser and relaxed keywords."""
+        chat, schemas = self._runtime.chat, dict[str, tuple[str, list[str]]]()
+        requests: list[GenerationRequest] = []
+        readers: list[tuple[Callable[[], ReplyParser] | None, tuple[str, ...]]] = []
+        for index, (request, may_relax) in enumerate(self._asked):
+            relaxed: list[str] = []
+            if may_relax and (schema := request.sampling.json_schema) is not None:
+                if schema not in schemas:
+                    schemas[schema] = await chat.offload(partial(_relaxed, schema))
+                request.sampling.json_schema, relaxed = schemas[schema]
+            new_parser = None
+            if self._conversations is not None:
+                with naming("Conversation", index, len(self._asked)):
+                    prepared = await chat.offload(partial(chat.prepare, self._conversations[index], request))
+                request, new_parser, relaxed = (
+                    prepared.request,
+                    prepared.new_parser,
+                    [*relaxed, *prepared.relaxed],
+                )
+            requests.append(request)
+            readers.append((new_parser, tuple(sorted(set(relaxed)))))
+        reply_stream = await self._runtime.frontend.generate(requests, unlimited=True)
+        return reply_stream, [
+            (new_parser() if new_parser else None, keywords)
+            for request, (new_parser, keywords) in zip(requests, readers, strict=True)
+            for _ in range(request.sampling.n)
+        ]
+
+
+def _relaxed(text: str) -> tuple[str, list[str]]:
+    given = parse_schema(text)
+    schema, relaxed = enforceable(given, strict=False)
+    return text if schema is given else msgspec.json.encode(schema).decode(), relaxed
