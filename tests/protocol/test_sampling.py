@@ -22,7 +22,7 @@ NUMBERS = {
 def test_an_option_reaches_the_worker_through_every_api(name, value):
     [native], _ = convert({"text": "Hi", "sampling_params": {name: value}}, GenerateRequest).split_batch()
     openai = convert({"messages": [], name: value}, ChatRequest).settings(1, None)
-    [engine] = to_requests("Hi", {name: value})
+    [(engine, _)] = to_requests("Hi", {name: value})
     for request in native, openai, engine:
         sent = msgspec.msgpack.encode(Sampling(seed=0, **checked_options(request.sampling, SamplerOptions())))
         assert msgspec.msgpack.decode(sent) == {"seed": 0, name: value}
