@@ -199,10 +199,8 @@ def test_a_follower_that_dies_in_mid_reply_changes_no_bit(old, on_old, caplog, t
         ({"tp_size": 2, "tp_backend": "nccl"}, "--tp-backend nccl does not work"),
         ({"tp_backend": "gloo"}, "--tp-backend needs a --tp-size"),
         ({"tp_size": 2, "is_embedding": True}, "--tp-size does not work with a model that gives embeddings"),
-        ({"tp_size": 2, "speculative_algorithm": "EAGLE"}, "--tp-size does not work with .* EAGLE"),
     ],
 )
 def test_what_cannot_be_split_is_refused(old, settings, cause):
-    draft = {"speculative_draft_model_path": str(old)} if "speculative_algorithm" in settings else {}
     with pytest.raises(StartupError, match=cause):
-        open_engine(old, **settings, **draft)
+        open_engine(old, **settings)

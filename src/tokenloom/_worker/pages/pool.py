@@ -74,6 +74,7 @@ class Pool:
                 yield row.tobytes()
 
     def write(self, pages: list[int], window: list[int], contents: list[Page]) -> None:
+        self._stepper.executor.forget_pages(pages)
         runner = self._stepper.executor.runner
         rows = np.frombuffer(bytearray().join(contents), np.uint8).reshape(len(pages), self.page_bytes)
         if not self._width:

@@ -15,6 +15,7 @@ from tokenloom._backends.shards import Meeting, ShardedBackend, join_shards
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._files import read_json
+from tokenloom._models.loader import open_head
 from tokenloom._models.model import describe_model
 from tokenloom._protocol.errors import StartupError
 from tokenloom._worker.memory import return_memory
@@ -38,7 +39,7 @@ def main(descriptor: int) -> NoReturn:
 
 class _Follower:
     def __init__(self, start: Start, channel: Channel) -> None:
-        self._channel = channel
+        self._channel, self._config = channel, start.config
         self._meeting = Meeting(start.shard, start.config.tp_size, start.descriptor)
         self._open_backend = partial(join_shards(start.config, self._meeting), start.config)
         self._models: dict[int, tuple[Any, ShardedBackend]] = {}
@@ -69,9 +70,9 @@ class _Follower:
     def _load(self, model: int, order: Load) -> str | None:
         folder, *overlays = (Path(os.fsdecode(path)) for path in (order.folder, *order.overlays))
         try:
-            graph = describe_model(
-                read_json(model_folder(folder) / "config.json"), Revision(folder, overlays)
-            ).generating()
+            settings = read_json(model_folder(folder) / "config.json")
+            described, head = describe_model(settings, Revision(folder, overlays)), open_head(self._config, settings)
+            graph = described.generating(head.retained(described) if head else None)
             graph = replace(graph, frees_windows=order.frees_windows)
             backend = ShardedBackend(self._open_backend, graph, self._meeting.shard, self._meeting.size)
             backend.saves_packed_weights = order.saves_packed_weights

@@ -220,7 +220,6 @@ def test_a_bad_pairing_is_refused(prefill, decode, fields, cause):
     ("settings", "cause"),
     [
         ({"disaggregation_bootstrap_host": "0.0.0.0"}, "needs cluster_secret"),
-        ({"speculative_algorithm": "EAGLE"}, "EAGLE keeps KV of its own"),
         ({"disaggregation_timeout": 300}, "below watchdog_timeout"),
         ({}, "Cannot listen for decode workers"),
     ],

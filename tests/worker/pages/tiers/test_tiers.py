@@ -242,7 +242,6 @@ def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
         ({"hicache_ratio": 0}, "there is no tier"),
         ({"hicache_size": 1e-9}, "below one page"),
         ({"hicache_storage_dir": __file__}, "cannot be used"),
-        ({"speculative_algorithm": "STANDALONE"}, "STANDALONE keeps KV of its own"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(model, settings, cause):
