@@ -347,7 +347,7 @@ class OnDemand(Models[ServiceT]):
 def _is_changed(frontend: Frontend, at_start: DesiredState) -> bool:
     control = frontend.control
     is_updating = control.busy or control.weights.is_collecting or control.weights.is_deferring
-    return is_updating or control.state != at_start
+    return is_updating or control.trainers.is_joined or control.state != at_start
 
 
 def _cannot_load(model: Offered[Any]) -> str:

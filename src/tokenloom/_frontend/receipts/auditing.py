@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tokenloom._frontend.replies.reply_builder import ReplyBuilder
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.options import check_options
+from tokenloom._frontend.requests.thinking import thinking_budget
 from tokenloom._frontend.requests.validation import Plan, plan_request, prompt_too_long
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Audit, Delta, GenerationRequest, SamplingParams
@@ -25,6 +26,8 @@ from tokenloom._protocol.sampling import SAMPLER_OPTIONS
 from tokenloom._protocol.worker import Finish, LogprobOptions, Output, Sampling, TokenLogprob
 
 Difference = Literal["fingerprint", "token", "ending", "logprobs", "text", "receipt"]
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 _AT_ONCE = 32  # enough to fill each step, and too few for their images to be refused
 
@@ -103,10 +106,9 @@ class Auditor:
         """A receipt may come from anyone, so it is checked as a request would be."""
         info, settings = self._frontend.info, receipt.settings
         counters = {"seed": receipt.seed % 2**64, "sample_index": receipt.sample_index}
-        sampling = _decoded(settings.sampling | counters, Sampling)
-        forced = sampling.thinking.closing if sampling.thinking else []
-        if not 0 <= receipt.sample_index < limits.MAX_SAMPLES or not all(map(self._is_token, forced)):
-            raise RequestError("The receipt is damaged: its sample index or thinking budget is out of range.")
+        if not 0 <= receipt.sample_index < limits.MAX_SAMPLES:
+            raise RequestError("The receipt is damaged: its sample index is out of range.")
+        sampling = self._sampling(settings.sampling | counters)
         if (length := len(receipt.prompt_ids) + len(receipt.token_ids)) > info.max_sequence_tokens:
             raise prompt_too_long(f"with its reply {length}", info)
         params = SamplingParams(
@@ -127,6 +129,20 @@ class Auditor:
         logprobs = _decoded(settings.logprobs | {"top": 0, "token_ids": []}, LogprobOptions)
         options = check_options(request, info, Defaults())
         return plan_request(request, receipt.prompt_ids, options, info), Audit(tokens, sampling, logprobs)
+
+    def _sampling(self, fields: dict[str, Any]) -> Sampling:
+        if isinstance(fields.get("thinking"), dict):
+            fields["thinking"] = fields["thinking"] | {"spellings": {}}
+        sampling = _decoded(fields, Sampling)
+        if (budget := sampling.thinking) is not None:
+            markers = budget.opener.decode(errors="replace"), budget.closer.decode(errors="replace")
+            if not (all(markers) and budget.closing and all(map(self._is_token, budget.closing))):
+                raise RequestError("The receipt is damaged: its thinking budget cannot close a thought.")
+            model = self._frontend.tokenizer, self._frontend.info.vocab_size
+            budget.spellings = thinking_budget(
+                *model, budget.tokens, *markers, is_open=budget.is_open
+            ).spellings
+        return sampling
 
     def _replay(self, plan: Plan, picks: Sequence[TokenLogprob], finish: Finish | None) -> Delta:
         """The reply that a caller would have got, had the worker sent these tokens."""
@@ -220,7 +236,7 @@ def _read(fields: dict[str, Any] | None) -> Receipt | RequestError:
         return RequestError(f"The receipt is damaged: {error}.")
 
 
-def _decoded(fields: dict[str, Any], kind: Any) -> Any:
+def _decoded(fields: dict[str, Any], kind: type[_Struct]) -> _Struct:
     if unknown := fields.keys() - set(kind.__struct_fields__):
         raise RequestError(f"The receipt has the setting {min(unknown)!r:.80}, which this release lacks.")
     try:

@@ -127,6 +127,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         logprobs=_as_json(submit.logprobs, "prompt_start", "top", "token_ids"),
         reading=request.reading,
     )
+    settings.sampling.get("thinking", {}).pop("spellings", None)  # many, and the tokenizer gives them again
     return _as_json(settings)
 
 

@@ -71,7 +71,10 @@ class _Follower:
         folder, *overlays = (Path(os.fsdecode(path)) for path in (order.folder, *order.overlays))
         try:
             settings = read_json(model_folder(folder) / "config.json")
-            described, head = describe_model(settings, Revision(folder, overlays)), open_head(self._config, settings)
+            described, head = (
+                describe_model(settings, Revision(folder, overlays)),
+                open_head(self._config, settings),
+            )
             graph = described.generating(head.retained(described) if head else None)
             graph = replace(graph, frees_windows=order.frees_windows)
             backend = ShardedBackend(self._open_backend, graph, self._meeting.shard, self._meeting.size)

@@ -41,6 +41,10 @@ class TrainerGroups:
         self._config, self._weights = config, weights
         self._groups: dict[str, Receivers] = {}
 
+    @property
+    def is_joined(self) -> bool:
+        return any(not group.is_closed for group in self._groups.values())
+
     async def join(self, join: Join) -> None:
         """`join.rank` is the first of this engine's. Returns once the whole group has come."""
         from tokenloom._frontend.control.trainer.receivers import Receivers
