@@ -24,6 +24,10 @@ class AdapterRefusal(RequestError):
         self.loaded = loaded
 
 
+class ThreadNotFound(RequestError):
+    """Anthropic's clients answer it by sending the whole conversation."""
+
+
 class ErrorDetail(msgspec.Struct):
     message: str
     type: str
@@ -51,17 +55,19 @@ def error_reply(error: RequestError) -> ErrorReply:
 
 
 def openai_error(error: RequestError) -> ErrorReply:
-    """Clients tell a prompt that is too long by OpenAI's code, or by the start of its message."""
+    """Clients tell a prompt that is too long by the code, by OpenAI's words, or by the code among them."""
     reply = error_reply(error)
     if isinstance(error, PromptTooLong):
         reply.error.code = "context_length_exceeded"
-        reply.error.message = f"This model's maximum context length is {error.limit} tokens. {error}"
+        words = f"This model's maximum context length is {error.limit} tokens ({reply.error.code})."
+        reply.error.message = f"{words} {error}"
     return reply
 
 
-class AnthropicErrorDetail(msgspec.Struct):
+class AnthropicErrorDetail(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class AnthropicError(msgspec.Struct):
@@ -74,7 +80,8 @@ def anthropic_error(error: RequestError) -> AnthropicError:
     message = _printable(str(error))
     if isinstance(error, PromptTooLong):  # agents read these words, and then shorten the conversation
         message = f"prompt is too long: {error.count} tokens > {error.limit} maximum. {message}"
-    return AnthropicError("error", AnthropicErrorDetail(kind, message))
+    details = {"error_code": "thread_not_found"} if isinstance(error, ThreadNotFound) else None
+    return AnthropicError("error", AnthropicErrorDetail(kind, message, details))
 
 
 class OllamaError(msgspec.Struct):

@@ -103,7 +103,7 @@ def test_a_prompt_that_is_too_long_has_openais_code_or_is_cut(api):
     ):
         error = api.post(path, json=body).json()["error"]
         assert error["code"] == "context_length_exceeded"
-        assert error["message"].startswith("This model's maximum context length is 1024 tokens.")
+        assert error["message"].startswith("This model's maximum context length is 1024 tokens")
         assert post(api, path, **body, truncate_prompt_tokens=9, max_tokens=1)["usage"]["prompt_tokens"] == 9
     assert api.post("/generate", json={"text": LONG * 2}).json()["error"]["code"] == 400
 

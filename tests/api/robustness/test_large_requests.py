@@ -9,8 +9,10 @@ import pytest
 from tests.api.helpers import HI, generate, post, refusal
 from tests.support import start_server
 
-# Its work grows with the square of the messages, and its prompt stays short.
-TEMPLATE = "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}Hi"
+# Its work grows with the square of the messages.
+TEMPLATE = (
+    "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{{ a.content }}{% endfor %}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,10 @@ def test_arguments_of_any_depth_are_rendered(http):
             "type": "function",
             "function": {"name": "f", "arguments": "[" * depth + "]" * depth},
         }
-        assert post(http, "/tokenize", messages=[{"role": "assistant", "tool_calls": [call]}])["count"] == 2
+        assert (
+            post(http, "/tokenize", messages=[{"role": "assistant", "tool_calls": [call]}])["count"]
+            > 2 * depth
+        )
 
 
 def test_too_many_json_items_are_refused_but_text_that_looks_like_them_is_not(http):

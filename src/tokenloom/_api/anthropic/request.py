@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from tokenloom._api.chats import ChatOptions, function_tool, is_prefilled
+from tokenloom._api.error_replies import ThreadNotFound
 from tokenloom._api.openai.options import ONE_PLAIN_REPLY
 from tokenloom._api.service import Service
 from tokenloom._frontend.chat.conversation import (
@@ -86,6 +87,10 @@ class OutputConfig(msgspec.Struct):
     format: OutputFormat | None = None
 
 
+class Thread(msgspec.Struct):
+    type: Literal["create", "continue"]
+
+
 class MessagesRequest(ChatOptions, kw_only=True):
     messages: list[Turn]
     system: str | list[ContentBlock] = ""
@@ -96,13 +101,16 @@ class MessagesRequest(ChatOptions, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
+    thread: Thread | None = None
 
     ignored: ClassVar[frozenset[str]] = ChatOptions.ignored | {
         "anthropic_beta",
         "anthropic_version",
+        "billing_policy",
         "context_management",  # a conversation that does not fit is refused either way
         "diagnostics",
         "inference_geo",
+        "server_timeout_minutes",
         "speed",
     }
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -115,6 +123,8 @@ class MessagesRequest(ChatOptions, kw_only=True):
 
     def prepare_chat(self, service: Service, reply_id: str) -> PreparedChat:
         """Blocks."""
+        if self.thread and self.thread.type == "continue":
+            raise ThreadNotFound("This server keeps no thread: send the whole conversation.", 404, "thread")
         self.stop = self.stop_sequences
         if wanted := self.output_config.format or self.output_format:
             self.response_format = ResponseFormat.of(wanted.schema)
