@@ -145,7 +145,7 @@ class StepCosts:
         """Take a step that only decoded. `seconds` is the target's time."""
         if seconds <= 0:
             return
-        if self.needs_plain_step:
+        if self.needs_plain_step and not drafted_rows:
             self._most_drafted_steps = min(2 * self._most_drafted_steps, _MOST_DRAFTED_STEPS)
         self._drafted_steps = self._drafted_steps + 1 if drafted_rows else 0
         last_count, last_rows, last_seconds = self._previous

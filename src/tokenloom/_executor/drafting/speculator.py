@@ -144,8 +144,12 @@ class Speculator:
             return {}
         self._count = len(decoding) + others
         self._levels = 0
-        is_measured = self._count == len(chunks)
-        drafts = {} if is_measured and self._costs().needs_plain_step else self._draft(lender)
+        is_plain = (
+            self._costs().needs_plain_step
+            and self._count == len(chunks)  # or it would not be measured
+            and not any(state.follower for state in decoding.values())  # which would lose too much
+        )
+        drafts = {} if is_plain else self._draft(lender)
         self._drafted_at = self._clock()
         return {
             id: DraftCheck(draft, decoding[id].chunk, runner, lender.borrow) for id, draft in drafts.items()
