@@ -1,4 +1,4 @@
-"""Serves a catalog's models within one memory budget: each loads when it is wanted, and leaves for another."""
+"""Serves a catalog's models in one memory budget: each loads when it is wanted, and leaves for another."""
 
 from __future__ import annotations
 
