@@ -37,7 +37,7 @@ class ReplyBuilder:
         self._show_stop_token = params.no_stop_trim
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
         automaton = plan.options.stop_automaton
-        self._stops = automaton and StopStrings(automaton, params.no_stop_trim)
+        self._stops = StopStrings(automaton, params.no_stop_trim) if automaton else None
         self._prediction = plan.submit.prediction
         self._predicted = 0
         wanted = plan.request.hidden_states
