@@ -9,6 +9,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
+from tests.checkpoints.gguf.files import contents, write
 from tests.hub.stand_in import serve_hub
 from tests.support import TOKENLOOM
 from tokenloom._bench.fit import Estimate, recommend
@@ -116,6 +117,19 @@ def test_fit_fetches_no_weights_keeps_nothing_and_says_what_it_says_of_the_folde
     assert [each["choice"] for each in remote] == ["as stored", "int8", "int4"] and remote == sizes(
         tiny_model
     )
+
+
+def test_a_repository_of_gguf_files_is_sized_pulled_and_removed_by_label(hub, tiny_model, tmp_path):
+    whole = write(tmp_path / "m.gguf", *contents(tiny_model)).read_bytes()
+    hub.push({"m-F32.gguf": whole, "m-Q8_0.gguf": whole[:-64], "mmproj-m.gguf": b""})
+    hub.lists_files = True
+    printed = run(hub, "fit", NAME, "--threads", "1")
+    assert "Q8_0 cannot be served" in printed and f"tokenloom serve {NAME}:F32" in printed
+    assert not hub.weight_bytes_sent
+    run(hub, "pull", f"{NAME}:f32")
+    assert [(row["name"], row["bytes"]) for row in listed(hub)] == [(f"{NAME}:F32", len(whole))]
+    run(hub, "remove", f"{NAME}:f32")
+    assert not list(tmp_path.glob("home/hub/models--*"))
 
 
 @pytest.mark.parametrize(
