@@ -19,6 +19,10 @@ HI = [{"role": "user", "content": "Hi"}]
 VALID = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/chat/completions": {"messages": HI},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": HI},
+    "/api/chat": {"messages": HI},
+    "/api/generate": {"prompt": "Hi"},
     "/generate": {"text": "Hi"},
     "/tokenize": {"messages": HI},
     "/v1/score": {"query": "a", "items": ["b"], "label_token_ids": [5]},
@@ -79,7 +83,7 @@ def variants(path, body):
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.paths[0])
 def test_no_generated_request_gets_a_server_error(target, schema, folder, route):
     path = route.paths[0].replace(":path", "")
-    operation = schema[path]["POST" if "POST" in route.methods else "GET"]
+    operation = schema[path]["POST" if "POST" in route.methods else route.methods[0]]
     cases = operation.as_strategy()
     if route.body_type.__struct_fields__ and not operation.path_parameters:
         cases |= operation.as_strategy(generation_mode=GenerationMode.NEGATIVE)

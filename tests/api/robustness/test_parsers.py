@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 from tests.api.robustness.fuzzing import damaged_json, damaged_safetensors, fuzz
-from tests.frontend.chat.test_parsers import F, G, each_format, parse
+from tests.frontend.chat.test_parsers import MARKERS, F, G, each_format, parse
 from tests.models.tiny import load, logits_of
 from tests.support import copy_model
 from tokenloom._cli.batch.lines import Refusal, Request, parse_line
@@ -36,11 +36,11 @@ BATCH_LINE = {
 @each_format
 def test_tool_calls(form):
     calls = damaged_json(json.loads(F)).map(lambda data: data.decode(errors="replace"))
-    fragments = calls | st.sampled_from([*form.markers, F, G, "f", "[", "]", ",", "</think>"])
+    fragments = calls | st.sampled_from([*MARKERS, F, G, "f", "[", "]", ",", "</think>"])
 
     @fuzz(60, st.lists(fragments, min_size=1, max_size=6), st.integers(1, 9))
     def check(fragments, step):
-        text = "".join([*form.markers[:1], *fragments]) + " "
+        text = "".join([form.opener, *fragments]) + " "
         whole = parse([text], form)
         assert parse([text[start : start + step] for start in range(0, len(text), step)], form) == whole
         json.dumps(whole, ensure_ascii=False).encode()  # an escaped surrogate must stay an escape
