@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     best, reason = recommend(estimates) or (None, "")
     command = _command(found[best], arguments) if best else None
     if arguments.json:
-        figures = {
+        figures: dict[str, object] = {
             "room_bytes": room,
             "threads": machine.device.threads,
             "bytes_per_second": machine.bytes_per_second,

@@ -106,10 +106,10 @@ def _list(arguments: argparse.Namespace) -> int:
                 rows.append(
                     (store.hub_id_of(repository), str(repository), _size_of(unfinished), 0, "unfinished")
                 )
-        for owner, entries in owners.items():
+        for owner, files in owners.items():
             is_here = os.path.exists(owner)
             size, note = store.size_on_disk(Path(owner)) if is_here else 0, "" if is_here else "no source"
-            rows.append((owner or "(unknown)", owner, size, _size_of(entries), note))
+            rows.append((owner or "(unknown)", owner, size, _size_of(files), note))
     if arguments.json:
         keys = ("name", "path", "bytes", "converted_bytes", "note")
         models = [dict(zip(keys, row, strict=True)) for row in rows]

@@ -18,7 +18,9 @@ _TOWER_STEP_BYTES = 256 << 20
 
 def footprint_of(config: EngineConfig, opened: OpenedModel, draft: EngineConfig | None = None) -> Footprint:
     """`draft` has the settings of a draft model that is loaded beside it."""
-    first, *others = [*opened.backends, *(opened.vision.backends if opened.vision else ())]
+    first, *others = opened.backends
+    if opened.vision:
+        others += opened.vision.backends
     if draft is not None:
         others += open_model(replace(draft, tp_size=1), is_draft=True).backends
     groups, common, replicas = first.cache_groups(), opened.common, config.dp_size

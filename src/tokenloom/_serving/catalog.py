@@ -80,7 +80,9 @@ class Catalog:
         listings = []
         for name, path in models_in(self.folder) if self.folder else ():
             if not any(name == own or path.resolve() == place for own, place in self._named):
-                config = replace(self.shared, model_path=str(path), tokenizer_path=str(path), served_model_name=name)
+                config = replace(
+                    self.shared, model_path=str(path), tokenizer_path=str(path), served_model_name=name
+                )
                 listings.append(Listing(SurveyQuery(config, self._shared_names), config, stamp=()))
         return listings
 

@@ -36,7 +36,9 @@ def survey(queries: list[SurveyQuery]) -> tuple[int, list[SurveyAnswer]]:
     if not lines:
         raise StartupError(f"{problem} {ended.stderr.decode(errors='replace')[-500:]}".rstrip())
     answers = [msgspec.json.decode(line, type=SurveyAnswer) for line in lines[1:]]
-    return int(lines[0]), answers + [SurveyAnswer(each.config, problem=problem) for each in queries[len(answers) :]]
+    return int(lines[0]), answers + [
+        SurveyAnswer(each.config, problem=problem) for each in queries[len(answers) :]
+    ]
 
 
 def pools_together(models: Sequence[Sized], budget: int) -> list[int] | None:

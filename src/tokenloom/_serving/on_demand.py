@@ -128,7 +128,7 @@ class OnDemand(Models[ServiceT]):
 
     def drain(self) -> None:
         super().drain()
-        for model in list(self._residency.wanted):
+        for model in self._models.values():
             self._refuse(model, _DRAINING)
 
     def _add(self, listing: Listing) -> None:

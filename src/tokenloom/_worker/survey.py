@@ -57,7 +57,9 @@ def main() -> None:
         except StartupError as error:
             found = SurveyAnswer(query.config, problem=str(error))
         except Exception as error:  # one model's files must not cost the others their answers
-            found = SurveyAnswer(query.config, problem=f"Reading it failed with {type(error).__name__}: {error}.")
+            found = SurveyAnswer(
+                query.config, problem=f"Reading it failed with {type(error).__name__}: {error}."
+            )
         sys.stdout.buffer.write(msgspec.json.encode(found) + b"\n")
         sys.stdout.buffer.flush()
 
