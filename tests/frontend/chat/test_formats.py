@@ -349,8 +349,17 @@ def test_events_count_the_thoughts_tokens(family_named):
 def test_a_budget_and_a_switch_reach_the_worker(family_named):
     family = family_named("qwen-xml")
     assert family.prepare().request.thinking is None
+    assert family.prepare(reasoning_effort="high").request.thinking is None
     assert family.prepare(thinking_budget=5).request.thinking.tokens == 5
     assert family.prepare(reasoning_effort="none").request.thinking.tokens == 0  # this template has no switch
+
+
+def test_a_stored_reading_reads_a_reply_as_its_request_did(family_named):
+    family, settings = family_named("glm"), GenerationRequest(sampling=SamplingParams(return_receipt=True))
+    reading = family.chat.prepare(conversation(tools=[EDIT]), settings).request.reading
+    parser = open_chat(family.folder).parser_for(json.loads(json.dumps(reading)))
+    reply = parser.feed(family.written(("now_edit", FULL), reasoning_content="Hm."), True)
+    assert (reply.reasoning, json.loads(reply.tool_calls[0].arguments)) == ("Hm.", FULL)
 
 
 def test_allowed_tools_narrow_the_calls_and_not_the_prompt(family_named):

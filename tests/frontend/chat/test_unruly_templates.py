@@ -130,6 +130,11 @@ def test_what_no_arrangement_saves_is_refused_by_name(chat_with):
         chat.render(conversation(user("a"), say("assistant", "a"), user("b")))
 
 
+def test_a_template_may_drop_an_earlier_thought_that_was_cut_short(chat_with):
+    chat = chat_with(loop("{{ m.content.split('<think>')[0] }}"))
+    assert chat.render(conversation(user("a"), say("assistant", "<think>b"), user("c"))) == "[u]a[a][u]c"
+
+
 def test_a_requests_variables_win_over_the_operators(chat_with):
     chat = chat_with(
         loop(TEXT, "{{ enable_thinking }}"), default_chat_template_kwargs={"enable_thinking": False}

@@ -1,6 +1,7 @@
 """Joins a checkpoint's template and formats into one entry point for the server and `Engine`."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -30,7 +31,8 @@ from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 _Result = TypeVar("_Result")
 
 # Threads of their own, since a template may be slow, and other work must not wait behind it.
-_THREADS = ThreadPoolExecutor(16, "chat")
+_THREADS = ThreadPoolExecutor(64, "chat")
+_READS_THINKING = re.compile(r"\b(if|and|or|not) thinking\b")
 
 
 class _Reading(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -172,17 +174,14 @@ class Chat:
             return {}
         if "reasoning_effort" in self._all_text:
             return {"reasoning_effort": effort}
-        switch = "enable_thinking" if "enable_thinking" in self._all_text else "thinking"
-        return {switch: effort != "none"} if self._has_switch else {}
-
-    @cached_property
-    def _has_switch(self) -> bool:
-        switches = ("reasoning_effort", "enable_thinking", " thinking is ")
-        return any(switch in self._all_text for switch in switches)
+        if "enable_thinking" in self._all_text:
+            return {"enable_thinking": effort != "none"}
+        return {"thinking": effort != "none"} if _READS_THINKING.search(self._all_text) else {}
 
     def _thinking_budget(self, conversation: Conversation) -> int | None:
         """Where the template cannot turn thinking off, the thought is closed at once."""
-        if conversation.reasoning_effort == "none" and not self._has_switch:
+        has_switch = "reasoning_effort" in self._all_text or "enable_thinking" in self._all_text
+        if conversation.reasoning_effort == "none" and not has_switch:
             return 0
         return conversation.thinking_budget
 

@@ -11,13 +11,15 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import Function
 from tokenloom._frontend.chat.formats import Parameters, ReasoningFormat, TextFormat, ToolFormat
 from tokenloom._frontend.chat.markup import ID, INDEX, KEY, SLOTS, TYPE, WORD
-from tokenloom._frontend.chat.values import QUOTES, alternatives, is_quoted, own_types
+from tokenloom._frontend.chat.values import QUOTES, alternatives, is_quoted, own_types, referenced
 from tokenloom._frontend.requests.schemas import enforceable, with_real_dates
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.json_spacing import JSON_SPACING
 from tokenloom._protocol.worker import Grammar
 
 _ANY_TEXT = "/(?s:.*)/"
+_PUNCTUATION = re.compile(r"[^\w\s▁]")
+_REFERENCE = re.compile(r'(?<!\\)"\$ref": ("#(?:[^"\\]|\\.)*")')
 _SLOT_PATTERNS = {ID: "/[A-Za-z0-9_]{1,32}/", INDEX: "/[0-9]{1,4}/", KEY: "/[A-Za-z0-9_]{1,64}/"}
 _SLOT_PATTERNS |= {WORD: "/[A-Za-z0-9_]{1,32}/?"}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
@@ -25,22 +27,29 @@ _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", 
 _WHOLE_OBJECT_KEYWORDS = {
     "$ref", "allOf", "const", "enum", "maxProperties", "minProperties", "oneOf", "patternProperties",
 }  # fmt: skip
+_ROOT_KEYWORDS = {"$defs", "$id", "$schema", "definitions"}
 _ITEM_KEYWORDS = {"const", "enum", "maxItems", "minItems", "prefixItems", "allOf", "$ref"}
 _DEEPEST_LITERAL = 4  # below this, a value is written as JSON
-_MOST_RULES = 20_000
+_MOST_CHARACTERS = 16 << 20  # of all the rules that are written, repeated ones too
 
 
 class GrammarWriter:
     """Each method adds the rules that it needs, and returns an expression to build others from."""
 
     def __init__(self, added_token_ids: Mapping[str, int]) -> None:
-        self._added_token_ids = added_token_ids
+        # White space and words are spelled like any text, even where a checkpoint has added tokens for them.
+        self._added_token_ids = {
+            token: id
+            for token, id in added_token_ids.items()
+            if len(token) > 2 and _PUNCTUATION.search(token)
+        }
         self._rules: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._split: dict[str, list[str]] = {}
-        tokens = sorted(added_token_ids, key=len, reverse=True)
-        self._tokens = [token for token in tokens if token.strip()]
+        self._tokens = sorted(self._added_token_ids, key=len, reverse=True)
         self._function: Function | None = None  # whose arguments are being written
+        self._values: dict[tuple[str, int], str] = {}  # its schemas that have a rule, at each depth
+        self._characters = 0
         self.relaxed: set[str] = set()
 
     def finish(self, start: str) -> Grammar:
@@ -112,7 +121,7 @@ class GrammarWriter:
         return f"{call(head)} {more} {self.markup(form.closer)}"
 
     def _arguments(self, form: ToolFormat, function: Function) -> str:
-        self._function = function
+        self._function, self._values = function, {}
         try:
             schema, relaxed = enforceable(_arguments_schema(function), strict=bool(function.strict))
         except RequestError as error:
@@ -159,7 +168,9 @@ class GrammarWriter:
                     continue
                 one = _narrowed(one, types)
             kind = min(types) if len(types) == 1 else "object"
-            values.append((kind, "", f"{self._value(form, one, root, depth)} {self.markup(tail)}"))
+            if (known := (json.dumps(one), depth)) not in self._values:
+                self._values[known] = self._rule(self._value(form, one, root, depth))
+            values.append((kind, "", f"{self._values[known]} {self.markup(tail)}"))
 
         def member(before: str) -> str:
             heads = [form.head.replace(TYPE, form.type_words.get(kind, "")) for kind, _, _ in values]
@@ -195,9 +206,7 @@ class GrammarWriter:
                 item_form = Parameters(head="", quote=form.quote, are_sorted=form.are_sorted)
                 item = self._member(item_form, "", schema.get("items", True), root, depth + 1)("")
                 return f'"[" ({item} ("," {item})*)? "]"'
-        if '"$ref"' not in json.dumps(schema):
-            return self.json(schema)
-        return self.json(_rerooted(schema) | {"$defs": {"root": _rerooted(root)}})
+        return self.json(_standing_alone(schema, root))
 
     def _relax(self, keywords: set[str]) -> None:
         assert self._function
@@ -224,9 +233,10 @@ class GrammarWriter:
         return self._split[text]
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise RequestError("The tools' schemas are too large to enforce.", param="tools")
         if (options, body) not in self._names:
-            if len(self._rules) > _MOST_RULES:
-                raise RequestError("The tools' schemas are too large to enforce.", param="tools")
             name = self._names[options, body] = f"rule{len(self._rules)}"
             self._rules.append(f"{name}{options}: {body}")
         return self._names[options, body]
@@ -240,10 +250,26 @@ def _narrowed(schema: dict[str, Any], types: frozenset[str]) -> dict[str, Any]:
     return schema | {"type": sorted(types - {"integer"} if "number" in types else types)}
 
 
-def _rerooted(schema: Any) -> Any:
-    """For a part of a schema that stands alone, with the whole of it under `$defs`."""
-    text = re.sub(r'(?<!\\)"\$ref": "#', '"$ref": "#/$defs/root', json.dumps(schema))
-    return {key: value for key, value in json.loads(text).items() if key not in ("$id", "$schema")}
+def _standing_alone(schema: dict[str, Any], root: dict[str, Any]) -> Any:
+    """A part of a schema, with `$defs` of its own for all that it refers to."""
+    names: dict[str, str] = {}
+    left: list[str] = []
+
+    def rename(reference: re.Match[str]) -> str:
+        if (path := json.loads(reference[1])) not in names:
+            names[path] = f"d{len(names)}"
+            left.append(path)
+        return f'"$ref": "#/$defs/{names[path]}"'
+
+    def copy(part: Any) -> Any:
+        if isinstance(part, dict):
+            part = {key: value for key, value in part.items() if key not in _ROOT_KEYWORDS}
+        return json.loads(_REFERENCE.sub(rename, json.dumps(part)))
+
+    alone = copy(schema)
+    for path in left:
+        alone.setdefault("$defs", {})[names[path]] = copy(referenced(path, root))
+    return alone
 
 
 def _arguments_schema(function: Function) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from tokenloom._frontend.chat.markup import KEY, TYPE, fill
 from tokenloom._frontend.chat.scanner import END, Reading, Scanner, visible_pieces
 from tokenloom._frontend.chat.values import QUOTES, ParameterType, to_json, unescape
 
+_ESCAPED = {char: to_json(char)[1:-1] for char in ('"', "\\", *map(chr, range(32)))}
+
 
 class ParameterParser:
     """Appends to `output`. A string streams, and any other value is written when it is whole."""
@@ -51,7 +53,7 @@ class ParameterParser:
                     self._output.append('"' if streams else kind.bare_as_json(whole, says_string))
                     return True
             if streams:
-                self._output.append(to_json(text.char)[1:-1])
+                self._output.append(_ESCAPED.get(text.char, text.char))
             yield from text.take(value)
         self._output += [] if streams else value
         return False
@@ -106,7 +108,7 @@ class ParameterParser:
             if read:
                 self._output.append(to_json(unescape("".join(read)))[1:-1])
             else:
-                self._output.append(to_json(text.char)[1:-1])
+                self._output.append(_ESCAPED.get(text.char, text.char))
                 yield from text.take(read)
         return False
 

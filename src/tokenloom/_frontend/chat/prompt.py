@@ -10,7 +10,7 @@ from typing import Any
 from tokenloom._frontend.chat.conversation import ContentPart, Conversation, Message, Tool, ToolCall
 from tokenloom._frontend.chat.render_limits import MOST_SECONDS
 from tokenloom._frontend.chat.reply_format import ReplyFormat
-from tokenloom._frontend.chat.template import CallSpelling, PlainMessage, RunawayTemplate, Template
+from tokenloom._frontend.chat.template import PlainMessage, RunawayTemplate, Template
 from tokenloom._frontend.chat.turns import (
     IMAGE,
     RESHAPINGS,
@@ -43,19 +43,20 @@ def write_prompt(
     if not conversation.messages:
         raise RequestError("messages must hold at least one message.", param="messages")
     turns = [_turn(message, template) for message in conversation.messages]
-    if conversation.continue_final_message:
-        turns[-1] = _with_end_mark(turns[-1])
     shape = Shape(
         turns,
         conversation.listed_tools,
         form.tools,
         lambda: template.prints("system", as_parts=False) or template.prints("system", as_parts=True),
     )
-    writer = _Writer(template, _variables(conversation, variables), form.spelling, shape)
     always: list[Reshaping] = []
     if "tool_calls" not in template.source:
         always = [calls_as_text, results_as_user] if form.tools is form.common_tools else [calls_as_text]
-    prompt = writer.write(always)
+    if conversation.continue_final_message:
+        if turns[-1].calls or turns[-1].role == "tool":  # which can be continued only as text
+            shape = _reshaped(shape, always)
+        shape = replace(shape, turns=[*shape.turns[:-1], _with_end_mark(shape.turns[-1])])
+    prompt = _Writer(template, _variables(conversation, variables), form, shape).write(always)
     if image_mark and conversation.images():
         prompt = prompt.replace(IMAGE, image_mark)
     return _cut_at_mark(prompt) if conversation.continue_final_message else prompt
@@ -65,11 +66,12 @@ class _Writer:
     """Renders a copy in which every part ends in a mark of its own, and reshapes until all marks come out."""
 
     def __init__(
-        self, template: Template, variables: dict[str, Any], spelling: CallSpelling, shape: Shape
+        self, template: Template, variables: dict[str, Any], form: ReplyFormat, shape: Shape
     ) -> None:
         self._template = template
         self._variables = variables
-        self._spelling = spelling
+        self._spelling = form.spelling
+        self._thoughts = form.reasoning
         self._reads_reasoning = bool(_READS_REASONING.search(template.source))
         self._shape = shape
         self._parts: dict[str, str] = {}  # the name of each mark's part
@@ -86,6 +88,10 @@ class _Writer:
         ):
             always = [*always, tools_as_text]
             prompt, refusal = self._attempt(always)
+        if (
+            not refusal and "messages" not in self._template.source
+        ):  # a fixed prompt, by the operator's choice
+            return prompt
         lost = None if refusal else self._lost(always)
         if not refusal and not lost:
             return prompt
@@ -128,7 +134,10 @@ class _Writer:
 
     def _ignores_tools(self, prompt: str, steps: list[Reshaping]) -> bool:
         without, refusal = self._attempt([*steps, lambda shape: replace(shape, tools=[])])
-        return not refusal and prompt == without
+        if not refusal and prompt == without:
+            return True
+        words = re.findall("[A-Za-z0-9]+", str(self._shape.tools[0]["function"].get("name", "")))
+        return "messages" in self._template.source and not all(word in prompt for word in words)
 
     def _lost(self, steps: list[Reshaping]) -> list[str] | None:
         """The parts that do not reach the prompt, or None if the template refuses."""
@@ -155,12 +164,13 @@ class _Writer:
             self._parts[mark] = f"messages[{at}]{part}"
             return mark
 
-        texts = [
-            text + new_mark(f".content[{index}]" if len(turn.texts or ()) > 1 else "")
-            if text.strip() and text is not IMAGE
-            else text
-            for index, text in enumerate(turn.texts or ())
-        ]
+        texts = list(turn.texts or ())
+        for index, text in enumerate(texts):
+            end = self._before_open_thought(text) if turn.role == "assistant" else len(text)
+            if text[:end].strip() and text is not IMAGE:
+                texts[index] = (
+                    text[:end] + new_mark(f".content[{index}]" if len(texts) > 1 else "") + text[end:]
+                )
         calls = []
         for index, call in enumerate(turn.calls):
             mark, given = new_mark(f".tool_calls[{index}]"), call.arguments
@@ -170,6 +180,15 @@ class _Writer:
                 marked = given | strings | {"mark": mark}
             calls.append(Call(call.id, call.name, marked))
         return replace(turn, texts=None if turn.texts is None else tuple(texts), calls=tuple(calls))
+
+    def _before_open_thought(self, text: str) -> int:
+        """A template may drop an earlier thought, also one that was cut short."""
+        form = self._thoughts
+        return (
+            text.rfind(form.opener)
+            if form and text.rfind(form.opener) > text.rfind(form.closer)
+            else len(text)
+        )
 
     def _plain(self, turn: Turn) -> PlainMessage:
         """The dict that the template reads. As in transformers, what is null is left out."""

@@ -39,7 +39,7 @@ class Limits:
         self._start = time.thread_time()
         self._next_check = time.monotonic() + _QUICK_SECONDS
         self._is_slow = False
-        self._values: list[Any] = []
+        self._values: dict[int, Any] = {0: object()}  # by id; the first shows what an unused one counts
         self._used = 0
 
     def check_time(self) -> None:
@@ -58,17 +58,17 @@ class Limits:
         """To be called before a value of this size is made."""
         self.check_time()
         if self._used + size > self._bytes:
-            # A value that nothing else refers to is counted by the list, the loop and the call.
-            self._values = [value for value in self._values if sys.getrefcount(value) > 3]
-            self._used = sum(map(own_size, self._values))
+            counts = dict(zip(self._values, map(sys.getrefcount, self._values.values()), strict=True))
+            self._values = {key: self._values[key] for key in counts if not key or counts[key] > counts[0]}
+            self._used = sum(map(own_size, self._values.values()))
             if self._used + size > self._bytes:
                 raise Runaway(f"was stopped at {self._bytes >> 20} MiB of memory")
 
     def keep(self, value: _Value) -> _Value:
         """Counts a new value, for as long as the template holds it."""
-        if (size := own_size(value)) > 2 * _ITEM_BYTES:
+        if (size := own_size(value)) > 2 * _ITEM_BYTES and id(value) not in self._values:
             self.require(size)
-            self._values.append(value)
+            self._values[id(value)] = value
             self._used += size
         return value
 

@@ -108,16 +108,14 @@ class CallsInThought:
     def __init__(self, tools: ToolCallParser) -> None:
         self._tools = tools
         self._thought: list[str] = []  # the characters that have not been given out
-        self._before_calls = 0  # how many of them are known to be no call
 
     def feed(self, text: str) -> str:
         """Returns the reasoning that is certain."""
         self._thought += text
-        for char in text:
-            if self._tools.calls:
-                break
-            self._before_calls += len(self._tools.feed(char, False)[0])
-        count, self._before_calls = self._before_calls, 0
+        given = self._tools.plain_length
+        if not self._tools.calls:
+            self._tools.feed(text, False)
+        count = self._tools.plain_length - given
         certain = "".join(self._thought[:count])
         del self._thought[:count]
         return certain

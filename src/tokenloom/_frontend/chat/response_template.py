@@ -27,7 +27,11 @@ class _Field(msgspec.Struct):
 
     def markers(self, slots: Mapping[str, str]) -> tuple[str, str]:
         def one(literal: str | list[str], pattern: str) -> str:
-            return _example(pattern, slots) if pattern else "".join(literal[:1] if isinstance(literal, list) else literal)
+            return (
+                _example(pattern, slots)
+                if pattern
+                else "".join(literal[:1] if isinstance(literal, list) else literal)
+            )
 
         return one(self.open, self.open_pattern), one(self.close, self.close_pattern)
 
@@ -35,11 +39,14 @@ class _Field(msgspec.Struct):
 def declared_formats(declared: Any) -> tuple[ReasoningFormat | None, ToolFormat | None]:
     """What cannot be read counts as not declared."""
     formats: list[Any] = []
-    for read, names in (_reasoning, ("reasoning_content", "thinking", "reasoning")), (_tools, ("tool_calls",)):
+    for read, names in (
+        (_reasoning, ("reasoning_content", "thinking", "reasoning")),
+        (_tools, ("tool_calls",)),
+    ):
         try:
             fields = declared["fields"]
             formats.append(read(msgspec.convert(fields[next(filter(fields.get, names), "")], _Field)))
-        except (LookupError, TypeError, ValueError, AttributeError, re.error):
+        except (LookupError, TypeError, ValueError, AttributeError, ImportError, re.error):
             formats.append(None)
     return formats[0], formats[1]
 
@@ -79,7 +86,9 @@ def _tools(field: _Field) -> ToolFormat | None:
         opener, closer = opener + "{", "}" + closer
     if NAME not in opener:
         return None
-    return ToolFormat(head=opener, tail=closer, next_head=opener if field.repeats else None, parameters=parameters)
+    return ToolFormat(
+        head=opener, tail=closer, next_head=opener if field.repeats else None, parameters=parameters
+    )
 
 
 def _example(pattern: str, slots: Mapping[str, str]) -> str:

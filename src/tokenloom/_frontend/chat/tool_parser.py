@@ -64,6 +64,7 @@ class ToolCallParser:
         self._schemas = schemas or {}
         self._parallel = parallel
         self.calls = 0
+        self.plain_length = 0  # of the content before the first call
         self._text = Scanner(names)
         self._blanks: list[str] = []  # white space before what is held; dropped next to a call
         self._has_content = False
@@ -223,6 +224,8 @@ class ToolCallParser:
 
     def _release(self, content: str) -> None:
         if content:
+            if not self.calls:
+                self.plain_length += len(self._blanks) + len(content)
             if self._has_content or not self.calls:
                 self._content += self._blanks
             self._content.append(content)

@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Any
+from urllib.parse import unquote
 
 from tokenloom._frontend.requests.limits import MAX_JSON_DEPTH, load_shallow
 
@@ -78,6 +79,15 @@ def _read_literal(text: str, quote: str = "") -> tuple[Any, str]:
     return load_shallow(written), written
 
 
+def referenced(path: str, root: Any) -> Any:
+    """What a local `$ref` points to, or None."""
+    for step in unquote(path).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
 def resolved(schema: Any, root: Any) -> dict[str, Any]:
     """The schema, with what a local `$ref` or a lone `allOf` at its top points to."""
     for _ in range(MAX_JSON_DEPTH):
@@ -85,10 +95,7 @@ def resolved(schema: Any, root: Any) -> dict[str, Any]:
             break
         path, parts = schema.get("$ref"), schema.get("allOf")
         if isinstance(path, str) and path.startswith("#"):
-            keyword, target = "$ref", root
-            for step in path.split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target.get(name) if isinstance(target, dict) else None
+            keyword, target = "$ref", referenced(path, root)
         elif isinstance(parts, list) and len(parts) == 1:
             keyword, target = "allOf", parts[0]
         else:
@@ -136,7 +143,7 @@ def own_types(schema: dict[str, Any]) -> frozenset[str]:
 
 def is_quoted(schema: dict[str, Any]) -> bool:
     """Whether a grammar can hold a string to this schema only as JSON, even where strings are bare."""
-    return any(keyword in schema for keyword in ("pattern", "format", "allOf"))
+    return any(keyword in schema for keyword in ("pattern", "format", "allOf", "anyOf", "oneOf", "$ref"))
 
 
 class ParameterType:
