@@ -37,7 +37,10 @@ TOOLS = [
     for name in ("get_weather", "get_weather_map")
 ]
 CALLS = [
-    ("get_weather", {"city": 'Łódź, "PL"\n<old> & new', "code": "42", "days": 3, "exact": True, "hours": ["a"]}),
+    (
+        "get_weather",
+        {"city": 'Łódź, "PL"\n<old> & new', "code": "42", "days": 3, "exact": True, "hours": ["a"]},
+    ),
     ("get_weather_map", {"city": "Oslo"}),
 ]
 
@@ -60,7 +63,11 @@ def tool_turns(content: Any, count: int, result: Any = "KEEPr") -> list[dict[str
     return [say("user", "KEEPq"), say("assistant", content, tool_calls=calls), *results]
 
 
-SYSTEM, ASK, LATER = say("system", "KEEPa"), say("user", "KEEPu"), [say("assistant", "KEEPy"), say("user", "KEEPz")]
+SYSTEM, ASK, LATER = (
+    say("system", "KEEPa"),
+    say("user", "KEEPu"),
+    [say("assistant", "KEEPy"), say("user", "KEEPz")],
+)
 BARE_TOOL = [{"type": "function", "function": {"name": "KEEPtool"}}]
 CONVERSATIONS = {
     "two systems": ([SYSTEM, say("system", "KEEPb"), ASK], []),
@@ -128,7 +135,9 @@ def check(path: Path) -> Result:
         except RequestError as error:
             result.refused.append(f"{title} ({error})")
             continue
-        words = ["KEEP" + rest.partition("\\")[0].partition('"')[0] for rest in json.dumps(fields).split("KEEP")]
+        words = [
+            "KEEP" + rest.partition("\\")[0].partition('"')[0] for rest in json.dumps(fields).split("KEEP")
+        ]
         if any(word not in prompt for word in words[1:]):
             result.lost.append(title)
     if found := written_calls(Template(chat.template_source, TOKENS)):
@@ -136,7 +145,8 @@ def check(path: Path) -> Result:
         asked = msgspec.convert({"messages": [ASK], "tools": TOOLS}, Conversation)
         prepared = chat.prepare(asked, GenerationRequest())
         result.read_back = all(
-            read(prepared.new_parser(), pieces) == calls for pieces in ([result.written], list(result.written))
+            read(prepared.new_parser(), pieces) == calls
+            for pieces in ([result.written], list(result.written))
         )
     return result
 

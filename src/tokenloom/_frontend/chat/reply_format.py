@@ -1,4 +1,4 @@
-"""Settles how a checkpoint's replies are written, from its flags, its template and its `response_template`."""
+"""Settles how a checkpoint's replies are written, from the flags, its template and `response_template`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace

@@ -16,7 +16,8 @@ class MarkerRemover:
         self._undecided = ""
 
     def feed(self, text: str, final: bool) -> str:
-        text, kept, at = self._undecided + text, [], 0
+        text, at = self._undecided + text, 0
+        kept: list[str] = []
         while True:
             end = len(text) if final else self._markers.undecided_from(text, at)
             marker = self._markers.pattern.search(text, at)

@@ -110,7 +110,7 @@ def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         limits = current_limits()
@@ -125,7 +125,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             limits.require((own_size(left) + own_size(right)) * max(times, default=1))
         return limits.keep(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
         subject = getattr(method, "__self__", None)
         if isinstance(subject, str | bytes | int):

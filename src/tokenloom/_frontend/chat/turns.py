@@ -120,7 +120,8 @@ def _merged(shape: Shape, roles: tuple[str, ...]) -> Shape:
             continue
         images = [text for turn in run for text in turn.texts or () if text is IMAGE]
         text = "\n\n".join(text for turn in run for text in turn.texts or () if text and text is not IMAGE)
-        turns.append(replace(run[-1], texts=(*images, text)))
+        reasoning = "\n\n".join(turn.reasoning for turn in run if turn.reasoning) or None
+        turns.append(replace(run[-1], texts=(*images, text), reasoning=reasoning))
     return replace(shape, turns=turns)
 
 
@@ -183,7 +184,7 @@ def _user_first(shape: Shape) -> Shape:
 def calls_as_text(shape: Shape) -> Shape:
     def written(turn: Turn) -> Turn:
         calls = shape.tool_format.write([(call.name, call.as_json()) for call in turn.calls])
-        return Turn(turn.role, ("\n".join(filter(None, [*(turn.texts or ()), calls])),), turn.name)
+        return replace(turn, texts=("\n".join(filter(None, [*(turn.texts or ()), calls])),), calls=())
 
     return replace(shape, turns=[written(turn) if turn.calls else turn for turn in shape.turns])
 

@@ -108,7 +108,8 @@ def resolved(schema: Any, root: Any) -> dict[str, Any]:
 
 def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     """The schemas, each without `anyOf` and `oneOf`, of which a value must fit one."""
-    found, left = [], [schema]
+    found: list[dict[str, Any]] = []
+    left = [schema]
     for _ in range(_MOST_SCHEMAS):
         if not left:
             return found
