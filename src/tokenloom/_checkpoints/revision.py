@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -210,17 +210,17 @@ class Revision(Checkpoint):
         revision._known = self._known
         return revision
 
-    def check_tensors(self, overlays: Sequence[Path], names: Collection[str]) -> None:
-        """Raises `StartupError` for most of what would keep these tensors from replacing ours."""
-        sent = Revision(self.folder, overlays)
+    def check_tensors(self, files: Mapping[str, Path], earlier: Sequence[Path]) -> None:
+        """Raises `StartupError` for most of what would keep these tensors from replacing ours.
+
+        The `earlier` files wait to be loaded too, and may hold the embeddings to which one of these is tied.
+        """
+        may_be_tied = any(name.endswith(_OUTPUT_WEIGHTS) for name in files)
+        sent = Revision(self.folder, [*([*self.overlays, *earlier] if may_be_tied else ()), *files.values()])
         for name, tensor in self._used.items():
             sent.tensor(name, *tensor.shape)
-        # The embeddings may come in another bucket than the output weights that are tied to them.
-        shapes = {sent._used[name].shape for name in names if name in sent._used}
-        sent._check_names(
-            [name for name in names if not name.endswith(_OUTPUT_WEIGHTS) or sent.shape(name) in shapes]
-        )
-        sent._check_finite(sent._used.keys() & names)
+        sent._check_names(files)
+        sent._check_finite(sent._used.keys() & files)
 
     def check_replaces(self, old: "Revision", changed: Collection[str] | None = None) -> None:
         """Raises `StartupError` unless this is a sound successor, in which only `changed` differ if given."""

@@ -166,6 +166,7 @@ class CheckTensors(Command, frozen=True):
     """Checks tensors that a later `PrepareWeights` will bring, and loads nothing."""
 
     files: dict[str, str]  # by the tensor's name
+    earlier: tuple[str, ...] = ()  # the files of those that have been checked already
 
     delays_steps = True
 

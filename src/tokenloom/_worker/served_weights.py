@@ -89,7 +89,8 @@ class Weights:
         return WeightsInfo(version, self.identity, retracted, self._has_tower)
 
     def check_tensors(self, command: CheckTensors) -> None:
-        self._revision.check_tensors([Path(file) for file in command.files.values()], command.files)
+        files = {name: Path(file) for name, file in command.files.items()}
+        self._revision.check_tensors(files, [Path(file) for file in command.earlier])
 
     def tensor_digests(self, command: GetTensorDigests) -> dict[str, str]:
         return self._revision.tensor_digests()

@@ -2,13 +2,14 @@
 
 import base64
 import math
+import shutil
 
 import httpx
 import numpy as np
 import pytest
 from safetensors.torch import save
 
-from tests.frontend.control.helpers import LONG, NORM, open_engine, tensors_of
+from tests.frontend.control.helpers import LONG, NORM, open_engine
 from tests.support import start_server
 from tests.worker.tensor.test_trainer_groups import start_trainer  # noqa: F401
 
@@ -107,14 +108,24 @@ def test_areal(http, fresh, old, trained, start_trainer):  # noqa: F811
     assert rollout(http) == before
 
 
-def test_a_bad_bucket_is_refused_at_once_or_else_keeps_the_pause(http, old):
-    before, tensors = rollout(http), tensors_of(old)
+def test_tied_weights_may_come_in_two_buckets(http, fresh, trained):
     post(http, "/pause_generation")
-    for bad in {NORM: tensors[NORM][1:]}, {NORM: tensors[NORM] * math.inf}, {"other": tensors[NORM]}:
-        assert http.post("/update_weights_from_tensor", content=save(bad)).status_code == 400
-    untied = save({"lm_head.weight": -tensors["model.embed_tokens.weight"]})
-    http.post("/update_weights_from_tensor", content=untied).raise_for_status()
-    assert "is tied" in http.post("/continue_generation").text and http.get("/is_paused").json()["is_paused"]
+    for bucket in trained, {"lm_head.weight": trained["model.embed_tokens.weight"]}:
+        http.post("/update_weights_from_tensor", content=save(bucket)).raise_for_status()
+    post(http, "/continue_generation")
+    assert rollout(http) == fresh
+
+
+def test_buckets_that_cannot_be_loaded_keep_the_pause(http, old, new, trained, tmp_path):
+    before, folder = rollout(http), shutil.copytree(old, tmp_path / "policy")
+    post(http, "/update_weights_from_disk", model_path=str(folder), weight_version="old")
+    post(http, "/pause_generation")
+    http.post("/update_weights_from_tensor", content=save({NORM: trained[NORM]})).raise_for_status()
+    shutil.copy(new / "model.safetensors", folder)
+    assert (
+        "have changed" in http.post("/continue_generation").text
+        and http.get("/is_paused").json()["is_paused"]
+    )
     post(http, "/continue_generation")
     assert rollout(http) == before and http.get("/get_weight_version").json()["weight_version"] == "old"
 

@@ -40,7 +40,9 @@ async def _answer(
     else:
         raise RequestError("Give exactly one of text and input_ids.", param="text")
     request.lora_path = service.frontend.adapters.choose(request.model, request.lora_path)
-    results = await pool(service.frontend, request.to_call(service.frontend, inputs, task, request.dimensions))
+    results = await pool(
+        service.frontend, request.to_call(service.frontend, inputs, task, request.dimensions)
+    )
     return lazily(results, _reply, len(results[0].embedding or b"") // 4) if is_batch else _reply(results[0])
 
 

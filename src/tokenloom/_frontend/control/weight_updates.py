@@ -210,7 +210,7 @@ class WeightUpdates:
         # At once, so that a call which ends the pause meanwhile waits for this one.
         deferred = self._deferred = self._deferred or _Deferred(self.version)
         try:
-            await self._calls.ask(CheckTensors(update.files))
+            await self._calls.ask(CheckTensors(update.files, tuple(deferred.files.values())))
             await self._calls.ask(
                 CommitWeights(update.version or self._next_version(), self.identity, update.abort)
             )
