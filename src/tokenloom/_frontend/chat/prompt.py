@@ -30,6 +30,7 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_
 # Put after a message that is to be continued, to find its end. The space shows whether the template trims.
 _END_MARK = "tokenloom0continues "
 _PART_MARK = re.compile(r"tokenloom0part\d+x")
+_READS_MESSAGES = re.compile(r"content|\bin messages|messages\s*\[")
 _READS_REASONING = re.compile(r"""\.reasoning\b|['"]reasoning['"]""")
 
 
@@ -72,6 +73,7 @@ class _Writer:
         self._variables = variables
         self._spelling = form.spelling
         self._thoughts = form.reasoning
+        self._reads_messages = bool(_READS_MESSAGES.search(template.source))
         self._reads_reasoning = bool(_READS_REASONING.search(template.source))
         self._shape = shape
         self._parts: dict[str, str] = {}  # the name of each mark's part
@@ -88,9 +90,7 @@ class _Writer:
         ):
             always = [*always, tools_as_text]
             prompt, refusal = self._attempt(always)
-        if (
-            not refusal and "messages" not in self._template.source
-        ):  # a fixed prompt, by the operator's choice
+        if not refusal and not self._reads_messages:  # such a prompt is the operator's choice
             return prompt
         lost = None if refusal else self._lost(always)
         if not refusal and not lost:
@@ -137,7 +137,7 @@ class _Writer:
         if not refusal and prompt == without:
             return True
         words = re.findall("[A-Za-z0-9]+", str(self._shape.tools[0]["function"].get("name", "")))
-        return "messages" in self._template.source and not all(word in prompt for word in words)
+        return self._reads_messages and not all(word in prompt for word in words)
 
     def _lost(self, steps: list[Reshaping]) -> list[str] | None:
         """The parts that do not reach the prompt, or None if the template refuses."""
