@@ -17,6 +17,7 @@ from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.worker import Grammar, LogprobOptions
 from tokenloom._worker.stepping import overlap
 from tokenloom._worker.stepping.overlap import OverlappingStepper
+from tokenloom._worker.stepping.stepper import Stepper
 
 
 class QueueingRunner(FakeRunner):
@@ -229,3 +230,23 @@ def test_a_grammar_makes_steps_synchronous_while_it_runs(model_dir):
     harness.drain()
     assert (plain, constrained) == (reference.run([7], 20), expected)
     assert "forward" in runner.events and runner.events[-2:] == ["wait", "wait"]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("groups", [None, GROUPS["both"]])
+def test_sitting_out_steps_and_paced_chunks_change_no_token(overlaps, groups):
+    def tokens(kind, has_keys):
+        harness = Harness(QueueingRunner(900, groups=groups), VOCAB_SIZE, 900, stepper=kind, groups=groups)
+        replies, row_counts = [], set()
+        for call, (key, count, length) in enumerate([("a", 40, 9), ("b", 1, 5), ("c", 2, 300)]):
+            whose = {"caller": key, "call": call} if has_keys else {}
+            prompts = [[(call + index + at) % VOCAB_SIZE for at in range(length)] for index in range(count)]
+            replies += [harness.submit(prompt, 30, **whose) for prompt in prompts]
+            for _ in range(8):
+                harness.step()
+                row_counts.add(len(harness.stepper.last_chunks))
+        harness.drain()
+        assert (min(row_counts) < 40) == has_keys
+        return [reply.tokens for reply in replies]
+
+    assert tokens(OverlappingStepper if overlaps else Stepper, True) == tokens(Stepper, False)
