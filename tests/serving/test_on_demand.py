@@ -61,7 +61,7 @@ def test_a_folder_is_offered_as_it_changes_and_a_broken_model_harms_no_other(tin
         assert states(client)["team/good"] == "ready"  # it would lose its version
 
         (tmp_path / "late/config.json").unlink()
-        assert "late" not in states(client)
+        wait_until(lambda: "late" not in states(client), "it is no longer offered")
         workers = worker_processes(server.process.pid)
     assert server.process.returncode == 0 and not any(worker.is_running() for worker in workers)
 

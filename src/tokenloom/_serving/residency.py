@@ -17,7 +17,7 @@ class Resident:
     users: int = 0  # the calls that have it
     last_used: float = 0.0
     is_closed: bool = False  # further calls wait, so that it falls idle and can make room
-    must_leave: bool = False  # it has stopped, or its files are gone
+    must_leave: bool = False  # it has stopped
     is_pinned: Callable[[], bool] = field(default=lambda: False)  # unloading it would lose something
 
 
