@@ -88,8 +88,6 @@ class Shard:
     def __init__(self, whole: Graph, index: int, count: int) -> None:
         if whole.output is None:
             raise StartupError("--tp-size does not work with a model that gives embeddings or scores.")
-        if whole.retain:
-            raise StartupError("--tp-size does not work with a model that keeps more than KV in its pages.")
         self.weights: list[ShardWeight] = []
         self.named: dict[str, ShardWeight] = {}  # by `Projection.name`
         self.kv_layers: list[tuple[Widths, int]] = []  # each one's heads, and their size
@@ -101,7 +99,8 @@ class Shard:
         self._tables: dict[int, ShardWeight] = {}
         for op in whole.ops:
             self._rewrite(op)
-        self.graph = replace(whole, final=self._whole(whole.final), output=self._table(whole.output))
+        final, retain = self._whole(whole.final), whole.retain and self._whole(whole.retain)
+        self.graph = replace(whole, final=final, retain=retain, output=self._table(whole.output))
 
     def _wanted_widths(self, graph: Graph) -> dict[Op, Widths]:
         """Ops with heads decide how their inputs are split, and so do the ops that lead to them."""
