@@ -69,10 +69,13 @@ NB_MODULE(_core, module) {
     module.attr("PAGE_TOKENS") = kPanel;
     module.def("usable_isas", [] {
         std::vector<std::string> names;
-        for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->isa);
+        for (const Kernels& kernels : usable_kernels()) names.push_back(kernels.isa);
         return names;
     });
-    module.def("head_page_bytes", [](int dim) { return head_page_bytes(int(round_up(dim, kPanel))); });
+    module.def("limit_threads", limit_threads);
+    nb::enum_<KvFormat>(module, "KvFormat").value("bfloat16", KvFormat::bf16).value("int8", KvFormat::int8);
+    module.def("head_page_bytes",
+               [](int dim, KvFormat format) { return head_page_bytes(format, int(round_up(dim, kPanel))); });
 
     nb::enum_<Dtype>(module, "Dtype")
         .value("f32", Dtype::f32)
@@ -105,9 +108,18 @@ NB_MODULE(_core, module) {
         .value("grouped8_fine", Format::grouped8_fine);
 
     nb::class_<Device>(module, "Device")
-        .def(nb::init<int, const std::string&>(), "threads"_a, "isa"_a = "")
+        .def(
+            "__init__",
+            [](Device* self, int threads, const std::string& isa, std::vector<std::vector<int>> cpus,
+               std::vector<int> nodes) {
+                new (self) Device(threads, isa, {std::move(cpus), std::move(nodes)});
+            },
+            "threads"_a, "isa"_a = "", "cpus"_a = nb::tuple(), "nodes"_a = nb::tuple())
+        .def_prop_rw(
+            "row_block_bytes", [](const Device& device) { return device.row_block_bytes; },
+            [](Device& device, size_t bytes) { device.row_block_bytes = std::max<size_t>(bytes, 1); })
         .def_prop_ro("isa", [](const Device& device) { return device.kernels.isa; })
-        .def_prop_ro("threads", [](const Device& device) { return device.pool.threads(); })
+        .def_prop_ro("threads", [](const Device& device) { return device.pool.all_threads(); })
         .def("sample", sample)
         .def("log_normalizers", log_normalizers)
         .def("read_rate", read_rate)

@@ -257,7 +257,7 @@ void bind_ops(nb::module_& module) {
             [](LayerHeads* self, int queries, int keys, int dim, Rotary rotary, std::optional<double> scale,
                std::optional<int> window, std::optional<RowNorm> query_norm, std::optional<RowNorm> key_norm,
                std::vector<float> distance_bias, std::optional<int> reads_layer, std::vector<float> sinks,
-               const std::string& stored_in, bool mutual) {
+               const std::string& stored_in, bool mutual, KvFormat kv_format) {
                 new (self) LayerHeads{queries,
                                       keys,
                                       dim,
@@ -270,11 +270,13 @@ void bind_ops(nb::module_& module) {
                                       reads_layer,
                                       std::move(sinks),
                                       group_named(stored_in),
-                                      mutual};
+                                      mutual,
+                                      kv_format};
             },
             "queries"_a, "keys"_a, "dim"_a, "rotary"_a, "scale"_a.none(), "window"_a.none(),
             "query_norm"_a.none(), "key_norm"_a.none(), "distance_bias"_a, "reads_layer"_a.none(),
-            "sinks"_a = std::vector<float>(), "stored_in"_a = "full", "mutual"_a = false);
+            "sinks"_a = std::vector<float>(), "stored_in"_a = "full", "mutual"_a = false,
+            "kv_format"_a = KvFormat::bf16);
     nb::class_<Value>(module, "Value").def("columns", &Value::columns);
 }
 

@@ -127,9 +127,24 @@ struct Activations {
     int32_t* sums;  // int8 arithmetic: each row's sum, which cancels the weights' offset of 128
 };
 
-// One page of one KV head is keys, then values, in bfloat16. Keys are a panel with a token in each lane.
-// Values are one single-chunk panel for every kPanel dimensions, with pairs of tokens as units.
-constexpr size_t key_bytes(int padded_head_dim) { return size_t(padded_head_dim) * kPanel * 2; }
-constexpr size_t head_page_bytes(int padded_head_dim) { return 2 * key_bytes(padded_head_dim); }
+// One page of one KV head is keys, then values. Keys are a panel with a token in each lane. Values are one
+// single-chunk panel for every kPanel dimensions, with pairs of tokens as units. In int8, a word holds two
+// units, as the low and the high bytes of its halves, and keys and values each start with a line that has a
+// bfloat16 step for each token.
+enum class KvFormat { bf16, int8 };
+
+constexpr size_t step_bytes(KvFormat format) { return format == KvFormat::int8 ? kLine : 0; }
+constexpr size_t value_panel_bytes(KvFormat format) { return format == KvFormat::int8 ? kChunk / 2 : kChunk; }
+constexpr size_t key_bytes(KvFormat format, int padded_dim) {
+    return step_bytes(format) + padded_dim / kPanel * value_panel_bytes(format);
+}
+constexpr size_t head_page_bytes(KvFormat format, int padded_dim) {
+    return 2 * key_bytes(format, padded_dim);
+}
+// Where a token's row of the first panel starts among the values.
+constexpr size_t value_row(KvFormat format, int slot) {
+    return step_bytes(format) + (slot % kChunkUnits >> (format == KvFormat::int8)) * kPanelRow;
+}
+constexpr size_t query_bytes(KvFormat format, int padded_dim) { return padded_dim * 2 + step_bytes(format); }
 
 }  // namespace tokenloom

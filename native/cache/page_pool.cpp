@@ -17,13 +17,13 @@ PagePool::PagePool(GroupSizes sizes) : sizes_(sizes) {
     if (!is_sound || !has_groups()) throw std::invalid_argument("the cache groups have impossible sizes");
 }
 
-int PagePool::add_piece(CacheGroup group, size_t bytes) {
+int PagePool::add_piece(CacheGroup group, size_t bytes, bool ends_in_bf16) {
     std::vector<Piece>& pieces = pieces_[int(group)];
     if (!has_groups() && group == CacheGroup::full) sizes_.page_bytes += bytes;
     const Piece piece = (pieces.empty() ? Piece{} : pieces.back()).followed_by(bytes, sizes_.page_bytes);
     if (bytes > sizes_.page_bytes || piece.page >= page_count(group))
         throw std::invalid_argument("a layer does not fit the pages of its cache group");
-    pieces.push_back(piece);
+    pieces.emplace_back(piece).ends_in_bf16 = ends_in_bf16;
     return int(pieces.size()) - 1;
 }
 
@@ -141,7 +141,7 @@ void PagePool::write(CacheGroup group, const int* pages, const uint8_t* row) {
     for (const Piece& piece : pieces_[int(group)]) {
         uint8_t* const bytes = at(pages[piece.page], piece);
         std::memcpy(bytes, std::exchange(row, row + piece.bytes), piece.bytes);
-        if (group == CacheGroup::state) continue;
+        if (!piece.ends_in_bf16) continue;
         // A value that is not finite would harm the page's later owners.
         auto* const values = reinterpret_cast<uint16_t*>(bytes + piece.bytes / 2);
         for (size_t i = 0, count = piece.bytes / 4; i < count; ++i)

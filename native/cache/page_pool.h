@@ -26,6 +26,7 @@ struct GroupSizes {
 struct Piece {
     int page;  // among those of its block or state
     size_t offset, bytes;
+    bool ends_in_bf16 = false;  // its second half, which must stay finite
 
     Piece followed_by(size_t next_bytes, size_t page_bytes) const {
         if (offset + bytes + next_bytes > page_bytes) return {page + 1, 0, next_bytes};
@@ -44,7 +45,7 @@ class PagePool {
     explicit PagePool(GroupSizes sizes);
 
     // Returns its number in the group. Without `GroupSizes` a page grows by it, so `allocate` comes later.
-    int add_piece(CacheGroup group, size_t bytes);
+    int add_piece(CacheGroup group, size_t bytes, bool ends_in_bf16 = false);
     void allocate(int pages);
 
     int pages() const { return pages_; }

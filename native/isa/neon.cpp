@@ -1,53 +1,7 @@
-// NEON with the dot product extension. BFDOT rounds unlike x86, so bfloat16 goes through plain FMA.
-#include <arm_neon.h>
-
-constexpr int kLanes = 4;
-#include "../kernels/vector.h"
-
-namespace tokenloom {
-namespace {
-
-// Twenty sums, four weights and the inputs in flight fit the 32 registers.
-constexpr int kFloatRows = 5, kTileVectors = 4;
-
-INLINE Floats fused(Floats a, Floats b, Floats c) {
-    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
-}
-INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
-INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
-INLINE bool any(Ints x) { return vmaxvq_u32(uint32x4_t(x)) != 0; }
-INLINE void hide(auto& value) { asm volatile("" : "+w"(value)); }
-INLINE Floats load_f16(const void* address) { return Floats(vcvt_f32_f16(load<float16x4_t>(address))); }
-
-INLINE Words load_bytes(const void* address) {
-    return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(address))))));
-}
-
-INLINE Words look_up(const int8_t* table, Words indices) {
-    return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
-}
-
-INLINE Pair interleave(Floats a, Floats b) {
-    return {Floats(vzip1q_f32(float32x4_t(a), float32x4_t(b))),
-            Floats(vzip2q_f32(float32x4_t(a), float32x4_t(b)))};
-}
-
-struct Int8Dot {
-    using Sum = Ints;
-    static constexpr int kRows = kFloatRows, kPasses = 1;
-    static constexpr bool kOffsetWeights = false;
-    static INLINE Words weight(Words unit, int) { return unit ^ 0x80808080; }
-
-    static INLINE Sum add(Sum sum, Words weight, Words input) {
-        return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(weight), int8x16_t(input)));
-    }
-};
-using Int7Dot = Int8Dot;
-
-}  // namespace
-}  // namespace tokenloom
-
+// clang-format off
+#include "neon.h"
 #include "../kernels/table.h"
+// clang-format on
 
 namespace tokenloom {
 extern const Kernels kNeonKernels = kernel_table("neon");

@@ -22,37 +22,33 @@ NOINLINE const float* normalized_head(const Preparation& norm, const float* head
 
 void store_token(const HeadShape& shape, const HeadTransform& how, const TokenStore& token,
                  uint8_t* scratch) {
-    float* const head = reinterpret_cast<float*>(scratch);
-    uint8_t* const key_units = scratch + shape.padded_dim * 4;
-    for (int i = shape.dim; i < shape.padded_dim; ++i) head[i] = 0;
-    const auto normalized = [&](const Preparation* norm, const float* raw) {
-        return norm ? normalized_head(*norm, raw, scratch + shape.padded_dim * 8) : raw;
+    const int dim = shape.padded_dim;
+    const bool is_int8 = shape.format == KvFormat::int8;
+    float *const head = reinterpret_cast<float*>(scratch), *const spare = head + dim;
+    uint8_t* const rest = scratch + dim * 8;
+    const auto take = [&](const Preparation* norm, const float* raw, int rotated_pairs, float scale) {
+        rotate_head(shape, rotated_pairs, norm ? normalized_head(*norm, raw, rest) : raw, token.rotation,
+                    scale, head);
+        for (int i = shape.dim; i < dim; ++i) head[i] = 0;
     };
 
     const int group = shape.heads / shape.kv_heads;
     for (int query = token.kv_head * group; query < (token.kv_head + 1) * group; ++query) {
-        rotate_head(shape, how.rotated_pairs,
-                    normalized(how.query_norm, token.raw_queries + query * shape.dim), token.rotation,
-                    how.query_scale, head);
-        write_bf16(head, shape.padded_dim, token.queries + query * shape.padded_dim * 2);
+        take(how.query_norm, token.raw_queries + query * shape.dim, how.rotated_pairs, how.query_scale);
+        uint8_t* const units = token.queries + query * query_bytes(shape.format, dim);
+        if (is_int8) store_int16_query(head, spare, dim, units);
+        else write_bf16(head, dim, units);
     }
 
     if (!token.key) return;
-    rotate_head(shape, how.rotated_pairs, normalized(how.key_norm, token.key), token.rotation, 1, head);
-    write_bf16(head, shape.padded_dim, key_units);
-    for (int unit = 0; unit < shape.padded_dim / 2; ++unit)
-        store(token.page + unit * kPanelRow + token.slot * 4, load<uint32_t>(key_units + unit * 4));
+    take(how.key_norm, token.key, how.rotated_pairs, 1);
+    if (is_int8) store_int8_key(head, spare, dim, token.page, token.slot, rest);
+    else store_bf16_key(head, dim, token.page, token.slot, rest);
 
-    std::memcpy(head, token.value, size_t(shape.dim) * 4);
-    uint8_t* const values = token.page + key_bytes(shape.padded_dim) + token.slot % kChunkUnits * kPanelRow;
-    for (int i = 0; i < shape.padded_dim; i += kLanes) {
-        // Masked values are multiplied by zero, so whatever a page's last owner left must be finite.
-        const Floats value = minimum(maximum(load(head + i), splat(-1e38f)), splat(1e38f));
-        uint8_t* const unit = values + i / kPanel * kChunk + i % kPanel * 4;
-        const Words old = load<Words>(unit);
-        store(unit, token.slot < kChunkUnits ? bf16_pair(value, Floats(old & 0xffff0000))
-                                             : bf16_pair(Floats(old << 16), value));
-    }
+    take(nullptr, token.value, 0, 1);
+    uint8_t* const values = token.page + key_bytes(shape.format, dim);
+    if (is_int8) store_int8_value(head, spare, dim, values, token.slot);
+    else store_bf16_value(head, dim, values, token.slot);
 }
 
 INLINE void merge_state(float* state, const float* next, int padded_dim) {
@@ -97,49 +93,79 @@ struct MaskedPages {
     }
 };
 
-// Turns a row of scores into bfloat16 weights, one line a page, and notes their maximum and mass. With a
-// finite `least_peak`, a row that sees no key gets a state that adds exactly nothing to another.
-INLINE void soften(float* scores, int hidden, int visible, int pages, float least_peak, uint8_t* lines,
-                   size_t line_stride, float* summary) {
+INLINE void scale_scores(const PagesRead& read, float query_step, float* scores) {
+    for (int page = 0; page < read.count; ++page, scores += kPanel) {
+        UNROLL for (int i = 0; i < kChunkUnits; i += kLanes) {
+            const Pair steps = load_steps(read.pages[page], i);
+            float *const low = scores + i, *const high = low + kChunkUnits;
+            store(low, to_floats(load<Ints>(low)) * query_step * steps.first);
+            store(high, to_floats(load<Ints>(high)) * query_step * steps.second);
+        }
+    }
+}
+
+// Turns a row of scores into weights, one line a page, and notes their maximum and mass. With a finite
+// `least_peak`, a row that sees no key gets a state that adds exactly nothing to another. In int8 the weights
+// take in their values' steps, and their own step is returned.
+template <KvFormat F>
+NOINLINE float soften(float* scores, int hidden, int visible, const PagesRead& read, float least_peak,
+                      uint8_t* lines, size_t line_stride, float* summary, PageFetcher& shared) {
+    const int pages = read.count;
     for (int i = 0; i < hidden; i += kLanes)
         store(scores + i, lane_numbers() + i < hidden ? splat(-kInfinity) : load(scores + i));
     for (int i = visible / kLanes * kLanes; i < pages * kPanel; i += kLanes) {
         store(scores + i, lane_numbers() + i < visible ? load(scores + i) : splat(-kInfinity));
     }
+    // Memory would idle meanwhile.
+    constexpr int kIdleLines = F == KvFormat::int8 ? 2 : 4;
+    PageFetcher fetcher = shared;
+    fetcher.fetch(3 * kIdleLines);
     Floats peaks = splat(least_peak);
     for (int i = 0; i < pages * kPanel; i += 2 * kLanes)
         peaks = maximum(maximum(load(scores + i), load(scores + i + kLanes)), peaks);
+    fetcher.fetch(3 * kIdleLines);
     const float peak = largest_lane(peaks);
     OrderedSum mass;
-    for (int page = 0; page < pages; ++page, scores += kPanel, lines += line_stride) {
+    Floats heaviest{};
+    for (int page = 0; page < pages; ++page) {
+        fetcher.fetch(kIdleLines);
         UNROLL for (int i = 0; i < kChunkUnits; i += kLanes) {
-            const Floats low = power_of_two<4>(load(scores + i) - peak),
-                         high = power_of_two<4>(load(scores + kChunkUnits + i) - peak);
+            float* const pair = scores + page * kPanel + i;
+            Floats low = power_of_two<4>(load(pair) - peak),
+                   high = power_of_two<4>(load(pair + kChunkUnits) - peak);
             mass.add(i, low + high);
-            store_input<Bf16Dot>(lines + i * 4, bf16_pair(low, high));
+            if constexpr (F == KvFormat::bf16) {
+                store_input<Bf16Dot>(lines + page * line_stride + i * 4, bf16_pair(low, high));
+            } else {
+                // A masked slot's step may be anything. Zero times that is zero or NaN, which loses here.
+                const Pair steps = load_steps(read.pages[page] + read.values, i);
+                store(pair, low = maximum(low * steps.first, Floats{}));
+                store(pair + kChunkUnits, high = maximum(high * steps.second, Floats{}));
+                heaviest = maximum(maximum(low, high), heaviest);
+            }
         }
     }
+    shared = fetcher;
     summary[0] = peak;
     summary[1] = mass.total();
+    if constexpr (F == KvFormat::bf16) return 1;
+
+    const float step = largest_lane(heaviest) / 32767, factor = reciprocal_of(step);
+    for (int page = 0; page < pages; ++page, scores += kPanel, lines += line_stride) {
+        UNROLL for (int i = 0; i < kChunkUnits; i += kLanes) store_input<Int16Dot>(
+            lines + i * 4, level_pair(load(scores + i), load(scores + kChunkUnits + i), factor));
+    }
+    return step;
 }
-
-// One panel of values, with a chunk in each page.
-struct ValueReader : PlainReader {
-    const uint8_t* const* pages;
-    size_t offset;
-
-    ValueReader(const uint8_t* const* pages, size_t offset)
-        : PlainReader(Panel{}), pages(pages), offset(offset) {}
-    INLINE void seek(size_t run) { stored = pages[run / kChunkRuns] + offset + run % kChunkRuns * kRunBytes; }
-};
 
 // One tile goes through scores, softmax and values before the next starts, so its scores stay in the
 // first-level cache.
-template <int Rows>
-NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetcher& prefetcher,
+template <KvFormat F, int Rows>
+NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, PageFetcher& fetcher,
                           uint8_t* scratch) {
+    using Dot = KvDot<F>;
     const int dim = pass.padded_dim, dim_chunks = dim / kPanel;
-    constexpr size_t kLineStride = Rows * kInputChunk<Bf16Dot>;
+    constexpr size_t kLineStride = Rows * kInputChunk<Dot>;
     const size_t state_stride = state_floats(dim);
     uint8_t* const query_lines = scratch;
     uint8_t* const weight_lines = query_lines + dim_chunks * kLineStride;
@@ -148,8 +174,7 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
 
     int from = queries[0].hidden, to = 0;
     for (int row = 0; row < Rows; ++row) {
-        store_inputs<Bf16Dot>(queries[row].units, dim_chunks, query_lines + row * kInputChunk<Bf16Dot>,
-                              kLineStride);
+        store_inputs<Dot>(queries[row].units, dim_chunks, query_lines + row * kInputChunk<Dot>, kLineStride);
         from = smaller(from, queries[row].hidden);
         to = queries[row].visible > to ? queries[row].visible : to;
     }
@@ -162,49 +187,65 @@ NOINLINE void attend_tile(const SegmentPass& pass, const Query* queries, Prefetc
     if (has_masks)
         masked.find(queries, Rows, pass.pages + skipped, first_key / kPanel, first_key / kPanel + in_sight);
     const int pages = has_masks ? masked.count : in_sight;
-    const uint8_t* const* const seen = has_masks ? masked.pages : pass.pages + skipped;
+    const PagesRead read{has_masks ? masked.pages : pass.pages + skipped, pages, key_bytes(F, dim)};
 
-    for (int page = 0; page < pages; ++page) {
-        const Tile tile{query_lines, kLineStride, dim_chunks, scores + page * kPanel, kSegment * 4};
-        multiply_tile<Bf16Dot, Rows, PlainReader>(tile, Panel{seen[page], nullptr, nullptr, 0}, prefetcher);
-    }
+    multiply_pages<F, false, Rows>({query_lines, kLineStride, dim_chunks, scores, kSegment * 4}, read, pages,
+                                   fetcher);
+    float weight_steps[Rows];
     for (int row = 0; row < Rows; ++row) {
-        if (queries[row].bias)
-            add_bias(queries[row], pass.bias_reach, first_key, pages, scores + row * kSegment);
-        if (has_masks) masked.hide_keys(queries[row].mask, scores + row * kSegment);
+        float* const own = scores + row * kSegment;
+        if constexpr (F == KvFormat::int8) scale_scores(read, load<float>(queries[row].units + dim * 2), own);
+        if (queries[row].bias) add_bias(queries[row], pass.bias_reach, first_key, pages, own);
+        if (has_masks) masked.hide_keys(queries[row].mask, own);
         const int visible = has_masks ? pages * kPanel : queries[row].visible - first_key;
-        soften(scores + row * kSegment, queries[row].hidden - first_key, visible, pages,
-               has_masks ? -1e38f : -kInfinity, weight_lines + row * kInputChunk<Bf16Dot>, kLineStride,
-               states + row * state_stride + dim);
+        weight_steps[row] = soften<F>(own, queries[row].hidden - first_key, visible, read,
+                                      has_masks ? -1e38f : -kInfinity, weight_lines + row * kInputChunk<Dot>,
+                                      kLineStride, states + row * state_stride + dim, fetcher);
     }
-    for (int c = 0; c < dim_chunks; ++c) {
-        const Tile tile{weight_lines, kLineStride, pages, states + c * kPanel, state_stride * 4};
-        multiply_tile<Bf16Dot, Rows, ValueReader>(
-            tile, ValueReader(seen, key_bytes(dim) + size_t(c) * kChunk), prefetcher);
-    }
+    multiply_pages<F, true, Rows>({weight_lines, kLineStride, pages, states, state_stride * 4}, read,
+                                  dim_chunks, fetcher);
     for (int row = 0; row < Rows; ++row) {
-        const float* const state = states + row * state_stride;
+        float* const state = states + row * state_stride;
+        for (int i = 0; F == KvFormat::int8 && i < dim; i += kLanes)
+            store(state + i, to_floats(load<Ints>(state + i)) * weight_steps[row]);
         if (pass.fold && queries[row].hidden < pass.first_key) merge_state(queries[row].state, state, dim);
         else
             for (size_t i = 0; i < state_stride; i += kLanes) store(queries[row].state + i, load(state + i));
     }
 }
 
+template <KvFormat F>
+INLINE void attend_tiles(const SegmentPass& pass, uint8_t* scratch) {
+    const Tiling<KvDot<F>> tiling(pass.rows);
+    // In order, the pages arrive much faster than the multiply loop could ask for them.
+    if (pass.is_cold)
+        PageFetcher({pass.pages, pass.page_count, head_page_bytes(F, pass.padded_dim)}, scratch).fetch_rest();
+    PageFetcher fetcher(pass.ahead, scratch);
+    tiling.for_each([&]<int Rows>(int first_row) {
+        attend_tile<F, Rows>(pass, pass.queries + first_row, fetcher, scratch);
+    });
+    fetcher.fetch_rest();
+}
+
 // Every query has at least one key of the segment in sight.
 void attend(const SegmentPass& pass, uint8_t* scratch) {
-    const Tiling<Bf16Dot> tiling(pass.rows);
-    Prefetcher prefetcher(pass.ahead, tiling.prefetch_calls(2 * pass.page_count * pass.padded_dim / kPanel));
-    tiling.for_each([&]<int Rows>(int first_row) {
-        attend_tile<Rows>(pass, pass.queries + first_row, prefetcher, scratch);
-    });
+    if (pass.format == KvFormat::int8) attend_tiles<KvFormat::int8>(pass, scratch);
+    else attend_tiles<KvFormat::bf16>(pass, scratch);
 }
 
 void finish_head(const HeadShape& shape, float* states, int count, size_t stride, const float* sink,
-                 float* output) {
+                 float* output, uint8_t* scratch) {
+    for (int segment = 1; segment < count; ++segment) {  // other threads wrote most of them
+        for (int i = 0; i <= shape.padded_dim; i += 16) __builtin_prefetch(states + segment * stride + i);
+    }
     for (int segment = 1; segment < count; ++segment)
         merge_state(states, states + segment * stride, shape.padded_dim);
     float mass = states[shape.padded_dim + 1];
     if (sink) mass += power_of_two(minimum(splat(126.0f), splat(*sink - states[shape.padded_dim])))[0];
+    if (shape.format == KvFormat::int8) {
+        mass *= float(spread_length(shape.padded_dim));
+        states = spread(states, reinterpret_cast<float*>(scratch), shape.padded_dim);
+    }
     const float reciprocal = 1 / mass;
     for (int i = 0; i < shape.dim; ++i) output[i] = states[i] * reciprocal;
 }

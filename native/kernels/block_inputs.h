@@ -4,17 +4,6 @@
 namespace tokenloom {
 namespace {
 
-// Compared as integers, so that a NaN wins and reaches the output.
-template <int Count>
-INLINE float peak_of(const float* values) {
-    int32_t peak = 0;
-    for (int i = 0; i < Count; ++i) {
-        const int32_t size = load<int32_t>(values + i) & 0x7fffffff;
-        peak = size > peak ? size : peak;
-    }
-    return load<float>(&peak);
-}
-
 // Fills in the levels of a block whose inputs are `step` * (level + shift), and returns the shift. It is a
 // whole number, so that zero stays exact. Two steps to spare keep the levels within 127.
 INLINE float shifted_levels(const float* values, int32_t* levels, float& step) {
@@ -47,7 +36,7 @@ NOINLINE void write_stretch(const float* values, int centre, InputStretch<S>& st
             stretch.sums[first / kBlock] = shift * step;
             continue;
         }
-        const float peak = peak_of<kScaled>(values + first), factor = peak > 1e-30f ? 127 / peak : 0;
+        const float peak = peak_of(values + first, kScaled), factor = peak > 1e-30f ? 127 / peak : 0;
         stretch.scales[first / kScaled] = peak / 127;
         for (int i = first; i < first + kScaled; i += kLanes)
             store(levels + i, Words(load(values + i) * factor + kRounder) - Words(splat(kRounder)));

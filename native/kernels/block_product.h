@@ -139,7 +139,7 @@ INLINE void multiply_span(typename Dot::Sum (&sums)[Rows][Vectors], const auto& 
                 else if (S.centred || Dot::kBias)
                     sum = Sum(Dot::input(inputs[row].starts + block * (kBlock / S.span) + part));
                 sums[row][v] = Dot::add(sum, weights[v], input);
-                if constexpr (kLanes > 1 && kLanes < 16) hide(sums[row][v]);  // as in `accumulate`
+                if constexpr (kLanes > 1 && kLanes < 16) hide(sums[row][v]);  // as in `add_in_order`
             }
         }
     }
@@ -228,20 +228,17 @@ constexpr int most_direct_rows(Format format) {
 }
 constexpr size_t kFetchDistance = 8 << 10;
 
-// A few rows decode the codes as they multiply them. More rows expand each stretch first, and share it.
+// Decodes each stretch's scales, calls multiply(codes, inputs, pass, room for expanded codes, results), and
+// finishes the rows. Each call goes over the blocks `walks` times, fetching as it does.
 template <Format F>
-void multiply_block_rows(const Product& product, int first_row, int rows) {
-    using Dot = BlockDotFor<arithmetic_of(F)>;
-    constexpr int kMostDirectRows = most_direct_rows(F);
-    static_assert(Dot::kRows >= kMostDirectRows && Dot::kRows > 2, "tiles would have other heights");
+INLINE void for_each_stretch(const Product& product, int first_row, int rows, size_t walks,
+                             const auto& multiply) {
     constexpr Scheme S = block_shape(F).scheme;
     const Panel& panel = product.panel;
     const size_t stretch_bytes = block_panel_bytes(F, panel.groups, kStretch),
                  panel_bytes = block_panel_bytes(F, panel.groups, panel.width);
     const uint8_t* const following = product.ahead.bytes ? product.ahead.regions[0] : panel.chunks;
-    const size_t fetch_step =
-        ceil_div(stretch_bytes,
-                 (Tiling<Dot>(rows).sweeps() + (rows > kMostDirectRows) + shifts_inputs(F)) * kStretchBlocks);
+    const size_t fetch_step = ceil_div(stretch_bytes, (walks + shifts_inputs(F)) * kStretchBlocks);
 
     alignas(kLine) float results[kMostBlockRows * kPanel];
     alignas(kLine) uint8_t units[kStretch * kPanel];
@@ -260,26 +257,40 @@ void multiply_block_rows(const Product& product, int first_row, int rows) {
             {ahead < panel_bytes ? panel.chunks + ahead : following + (ahead - panel_bytes), fetch_step}};
         decode_scales<F>(codes.stretch, panel.groups, pass.blocks, &scales);
         if constexpr (shifts_inputs(F)) sum_weights(codes, pass.blocks, &scales, pass.fetch);
+        multiply(codes, inputs, pass, units, results);
+    }
+    finish(product, first_row, rows, results);
+}
+
+// Calls work.template operator()<format>(first_row, rows) for up to kMostBlockRows at a time.
+INLINE void for_each_pass(const Product& product, const auto& work) {
+    const int passes = int(ceil_div(product.rows, kMostBlockRows));
+    for (int pass = 0; pass < passes; ++pass) {
+        const int first = product.rows * pass / passes, end = product.rows * (pass + 1) / passes;
+        with_block_format(product.format,
+                          [&]<Format F>() { work.template operator()<F>(first, end - first); });
+    }
+}
+
+// A few rows decode the codes as they multiply them. More rows expand each stretch first, and share it.
+template <Format F>
+NOINLINE void multiply_block_rows(const Product& product, int first_row, int rows) {
+    using Dot = BlockDotFor<arithmetic_of(F)>;
+    constexpr int kMostDirectRows = most_direct_rows(F);
+    static_assert(Dot::kRows >= kMostDirectRows && Dot::kRows > 2, "tiles would have other heights");
+    const auto multiply = [&](auto codes, auto inputs, StretchPass& pass, uint8_t* units, float* results) {
         if (rows <= kMostDirectRows) {
             Tiling<Dot>(rows).for_each([&]<int Rows>(int) {
                 if constexpr (Rows <= kMostDirectRows)
-                    multiply_stretch<Dot, S, Rows>(codes, inputs, pass, results);
+                    multiply_stretch<Dot, block_shape(F).scheme, Rows>(codes, inputs, pass, results);
             });
         } else {
             expand_codes(codes, pass.blocks, units, pass.fetch);
             multiply_expanded<Dot>(units, inputs, rows, pass, results);
         }
-    }
-    finish(product, first_row, rows, results);
-}
-
-void multiply_blocks(const Product& product) {
-    const int passes = int(ceil_div(product.rows, kMostBlockRows));
-    for (int pass = 0; pass < passes; ++pass) {
-        const int first = product.rows * pass / passes, end = product.rows * (pass + 1) / passes;
-        with_block_format(product.format,
-                          [&]<Format F>() { multiply_block_rows<F>(product, first, end - first); });
-    }
+    };
+    for_each_stretch<F>(product, first_row, rows, Tiling<Dot>(rows).sweeps() + (rows > kMostDirectRows),
+                        multiply);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // A Dot says how one unit of each side joins a sum. It takes `kPasses` multiplies, each on `weight` and
 // `input` as made for that pass, and `kRows` rows is the tallest tile that fits the registers.
+// Those of attention have `kMostSums`, which is how many sums the registers can hold in any shape.
 // An integer Dot has `kOffsetWeights`: whether its sums still hold the weights' offset of 128.
 #pragma once
 
@@ -10,7 +11,7 @@ namespace {
 
 struct F32Dot {
     using Sum = Floats;
-    static constexpr int kRows = kFloatRows, kPasses = 1;
+    static constexpr int kRows = kFloatRows, kPasses = 1, kMostSums = kRows * kTileVectors;
     static INLINE Words weight(Words unit, int) { return unit; }
     static INLINE Words input(Words unit, int) { return unit; }
     static INLINE Sum add(Sum sum, Words weight, Words input) {
@@ -18,7 +19,7 @@ struct F32Dot {
     }
 };
 
-#ifndef TOKENLOOM_NATIVE_BF16
+#ifndef TOKENLOOM_OWN_BF16_DOT
 // What vdpbf16ps does: the high halves, then the low ones, each a fused multiply-add.
 struct Bf16Dot : F32Dot {
     static constexpr int kPasses = 2;

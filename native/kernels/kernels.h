@@ -98,6 +98,7 @@ struct PackedPanel {
 struct HeadShape {
     int heads, kv_heads, dim;
     int padded_dim;  // a multiple of kPanel
+    KvFormat format;
 };
 
 // What one layer does to its queries and keys.
@@ -107,7 +108,7 @@ struct HeadTransform {
     const Preparation *query_norm, *key_norm;  // or null
 };
 
-// Rotates one token's queries and key for one KV head, and stores them and its value in bfloat16.
+// Rotates one token's queries and key for one KV head, and stores them and its value.
 struct TokenStore {
     const float* raw_queries;  // of all heads
     const float *key, *value;  // or null, to store nothing in the page
@@ -135,6 +136,7 @@ constexpr size_t state_floats(int padded_dim) { return size_t(padded_dim) + kLin
 
 // Up to kAttentionRows queries against one segment of keys.
 struct SegmentPass {
+    KvFormat format;
     int padded_dim;
     const Query* queries;
     int rows;
@@ -143,6 +145,7 @@ struct SegmentPass {
     int first_key;
     bool fold;  // merge into the state of each query that sees earlier keys, rather than replace it
     int bias_reach;
+    bool is_cold;  // no earlier pass has fetched the pages
     Ahead ahead;
 };
 
@@ -229,7 +232,7 @@ struct Kernels {
     // Merges `count` states, `stride` floats apart, in order, and writes the normalised head. `sink` is null,
     // or the score in base 2 of one more key, whose value is zero.
     void (*finish_head)(const HeadShape&, float* states, int count, size_t stride, const float* sink,
-                        float* output);
+                        float* output, uint8_t* scratch);
 
     void (*convolve)(const ConvolvedRow&);
     // Writes each head's two `DeltaRun::gates`.

@@ -112,9 +112,5 @@ void multiply_panel(const Product& product, uint8_t* scratch) {
     });
 }
 
-void multiply(const Product& product, uint8_t* scratch) {
-    with_format(product.format, [&]<Format F>() { multiply_panel<F>(product, scratch); });
-}
-
 }  // namespace
 }  // namespace tokenloom

@@ -91,6 +91,16 @@ INLINE void write_bf16(const float* values, int count, uint8_t* units) {
     }
 }
 
+// Compared as integers, so that a NaN wins and reaches the output.
+INLINE float peak_of(const float* values, int count) {
+    int32_t peak = 0;
+    for (int i = 0; i < count; ++i) {
+        const int32_t size = load<int32_t>(values + i) & 0x7fffffff;
+        peak = size > peak ? size : peak;
+    }
+    return load<float>(&peak);
+}
+
 struct Quantized {
     float scale;
     int32_t sum;

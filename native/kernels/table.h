@@ -5,7 +5,7 @@
 //   interleave                two vectors, lane by lane
 //   load_f16, load_bytes      kLanes halves as floats; kLanes unsigned bytes as words
 //   look_up                   each byte, from 0 to 15, replaced by that entry of a table
-//   Int8Dot, Int7Dot, and Bf16Dot under TOKENLOOM_NATIVE_BF16 (see dot.h)
+//   Int8Dot, Int7Dot, Int16Dot, and Bf16Dot under TOKENLOOM_OWN_BF16_DOT (see dot.h)
 //   SmallCodeDot under TOKENLOOM_SMALL_CODE_DOT, where small codes have a faster way (see block_dot.h)
 //   kFloatRows, kTileVectors  the tile that fills the registers
 #pragma once
@@ -25,6 +25,8 @@
 #include "block_inputs.h"
 #include "block_product.h"
 #include "block_pack.h"
+#include "kv_formats.h"
+#include "page_product.h"
 #include "attention.h"
 #include "recurrent.h"
 #include "sample.h"
@@ -33,6 +35,16 @@
 
 namespace tokenloom {
 namespace {
+
+// These are here so that a file which only adds a MatrixUnit does not compile every vector product again.
+void multiply(const Product& product, uint8_t* scratch) {
+    with_format(product.format, [&]<Format F>() { multiply_panel<F>(product, scratch); });
+}
+
+void multiply_blocks(const Product& product) {
+    for_each_pass(product,
+                  [&]<Format F>(int first, int rows) { multiply_block_rows<F>(product, first, rows); });
+}
 
 constexpr Kernels kernel_table(const char* isa) {
     return {isa,          input_chunk_bytes, prepare,        shrink,

@@ -1,5 +1,4 @@
-// The one multiply loop: a few rows times a panel, with the sums in registers. Linear layers and both
-// halves of attention run through it.
+// The multiply loop of linear layers: a few rows times a panel, with the sums in registers.
 #pragma once
 
 namespace tokenloom {
@@ -71,6 +70,13 @@ struct Tile {
     size_t sums_stride;
 };
 
+template <class Dot>
+INLINE void add_in_order(typename Dot::Sum& sum, const auto& weight, Words input) {
+    sum = Dot::add(sum, weight, input);
+    // Holds the written order; left alone, GCC regroups the work and runs out of registers.
+    if constexpr (kLanes > 1 && (kLanes < 16 || Dot::kPasses > 1)) hide(sum);
+}
+
 // Adds one unit of every row onto the sums.
 template <class Dot, int Rows, int Vectors>
 INLINE void accumulate(typename Dot::Sum (&sums)[Rows][Vectors], const Words (&units)[Vectors],
@@ -80,11 +86,7 @@ INLINE void accumulate(typename Dot::Sum (&sums)[Rows][Vectors], const Words (&u
         UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = Dot::weight(units[v], pass);
         UNROLL for (int row = 0; row < Rows; ++row) {
             const Words input = splat_unit(inputs + row * kInputChunk<Dot> + pass * kLine);
-            UNROLL for (int v = 0; v < Vectors; ++v) {
-                sums[row][v] = Dot::add(sums[row][v], weights[v], input);
-                // Holds the written order; left alone, GCC regroups the work and runs out of registers.
-                if constexpr (kLanes > 1 && (kLanes < 16 || Dot::kPasses > 1)) hide(sums[row][v]);
-            }
+            UNROLL for (int v = 0; v < Vectors; ++v) add_in_order<Dot>(sums[row][v], weights[v], input);
         }
     }
 }

@@ -6,6 +6,7 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 16")
@@ -19,6 +20,7 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 4)));
+typedef int16_t SignedHalves __attribute__((vector_size(kLanes * 4)));
 
 constexpr int kVectorBytes = kLanes * 4;
 

@@ -8,10 +8,10 @@
 namespace tokenloom {
 namespace {
 
-HeadShape checked_shape(int heads, int kv_heads, int dim) {
+HeadShape checked_shape(int heads, int kv_heads, int dim, KvFormat format) {
     if (heads < 1 || kv_heads < 1 || heads % kv_heads || dim < 1 || int64_t{heads} * dim > 1 << 24)
         throw std::invalid_argument("attention has an impossible shape");
-    return {heads, kv_heads, dim, int(round_up(dim, kPanel))};
+    return {heads, kv_heads, dim, int(round_up(dim, kPanel)), format};
 }
 
 // The empty statement keeps GCC from dropping a function that does nothing but prefetch.
@@ -43,7 +43,7 @@ Attention::Attention(Device& device, PagePool& pages, bool causal, std::vector<L
 }
 
 void Attention::add_layer(LayerHeads heads) {
-    const HeadShape shape = checked_shape(heads.queries, heads.keys, heads.dim);
+    const HeadShape shape = checked_shape(heads.queries, heads.keys, heads.dim, heads.kv_format);
     const auto fits = [&](const std::optional<RowNorm>& norm) { return !norm || norm->width() == shape.dim; };
     if (!heads.rotary.fits(shape.dim) || !fits(heads.query_norm) || !fits(heads.key_norm))
         throw std::invalid_argument("a rope or a norm does not fit its heads");
@@ -80,17 +80,19 @@ int Attention::place_in_cache(const LayerHeads& heads, const HeadShape& shape) {
     if (heads.reads_layer) {
         const Layer& owner = layers_.at(*heads.reads_layer);
         if (!causal_ || owner.heads.keys != heads.keys || owner.heads.dim != heads.dim ||
-            owner.heads.stored_in != heads.stored_in)
+            owner.heads.stored_in != heads.stored_in || owner.shape.format != shape.format)
             throw std::invalid_argument("the KV of another layer does not fit these heads");
         return owner.first_piece;
     }
     for (const Layer& other : layers_) {
-        if (!causal_ && other.shape.kv_heads == shape.kv_heads && other.shape.padded_dim == shape.padded_dim)
+        if (!causal_ && other.shape.kv_heads == shape.kv_heads &&
+            other.shape.padded_dim == shape.padded_dim && other.shape.format == shape.format)
             return other.first_piece;
     }
     int last = 0;
     for (int head = 0; head < shape.kv_heads; ++head)
-        last = pages_.add_piece(heads.stored_in, head_page_bytes(shape.padded_dim));
+        last = pages_.add_piece(heads.stored_in, head_page_bytes(shape.format, shape.padded_dim),
+                                shape.format == KvFormat::bf16);
     return last + 1 - shape.kv_heads;
 }
 
@@ -99,6 +101,10 @@ uint8_t* Attention::stored_page(const Layer& layer, int row, int kv_head) const 
     const Token& token = tokens_[row];
     return pages_.at(group, group == CacheGroup::window ? token.window_pages : token.page,
                      layer.first_piece + kv_head);
+}
+
+uint8_t* Attention::query(const HeadShape& shape, size_t row, int head) const {
+    return queries_.data() + (row * shape.heads + head) * query_bytes(shape.format, shape.padded_dim);
 }
 
 const Batch& Attention::with_own_pages(const Batch& batch) {
@@ -133,15 +139,17 @@ void Attention::plan(const Batch& given) {
     for (AttentionPlan& plan : plans_) plan.make(batch);
     for (const Layer& layer : layers_) {
         const HeadShape& shape = layer.shape;
-        queries_.reserve(tokens_.size() * shape.heads * shape.padded_dim * 2);
+        queries_.reserve(tokens_.size() * shape.heads * query_bytes(shape.format, shape.padded_dim));
         states_.reserve(round_up(plans_[layer.plan].state_count, 256) * shape.heads *
                         state_floats(shape.padded_dim) * 4);
     }
     const std::vector<RopePosition> positions = rope_positions(batch.spans);
-    for (auto& [rotary, rows] : rotations_) {
-        rows.reserve(tokens_.size() * rotary.row_floats() * 4);
-        for (size_t row = 0; row < tokens_.size(); ++row)
-            rotary.write(positions[row], rows.data<float>() + row * rotary.row_floats());
+    for (Rotations& rotations : rotations_) {
+        const Rotary& rotary = rotations.rotary;
+        rotations.rows.reserve(tokens_.size() * rotary.row_floats() * 4);
+        const FloatRows table{rotations.rows.data<float>(), rotary.row_floats()};
+        device_.pool.run(int(tokens_.size()),
+                         [&](int row, int) { rotary.write(positions[row], table.row(row)); });
     }
 }
 
@@ -156,10 +164,11 @@ void Attention::prefetch_slot(const Layer& layer, int kv_head, int row) const {
     const HeadShape& shape = layer.shape;
     const uint8_t* const page = stored_page(layer, row, kv_head);
     const int slot = tokens_[row].position % kPanel;
-    for (int unit = 0; unit < shape.padded_dim / 2; ++unit) fetch(page + unit * kPanelRow + slot * 4);
-    const uint8_t* const values = page + key_bytes(shape.padded_dim) + slot % kChunkUnits * kPanelRow;
+    const size_t keys = key_bytes(shape.format, shape.padded_dim);
+    for (size_t at = step_bytes(shape.format); at < keys; at += kPanelRow) fetch(page + at + slot * 4);
+    const uint8_t* const values = page + keys + value_row(shape.format, slot);
     for (int dim = 0; dim < shape.padded_dim; dim += 16)
-        fetch(values + dim / kPanel * kChunk + dim % kPanel * 4);
+        fetch(values + dim / kPanel * value_panel_bytes(shape.format) + dim % kPanel * 4);
 }
 
 // A task is one KV head of one page: tokens of a page share units, so only one thread may write it.
@@ -194,7 +203,7 @@ void Attention::store(int index, FloatRows queries, FloatRows keys, FloatRows va
                                    keys.data ? values.row(row) + first_key : nullptr,
                                    rotations.row(row),
                                    kv_head,
-                                   queries_.data() + size_t(row) * shape.heads * shape.padded_dim * 2,
+                                   query(shape, row, 0),
                                    stored_page(layer, row, kv_head),
                                    tokens_[row].position % kPanel};
             device_.kernels.store_token(shape, transform, token, device_.scratch(thread));
@@ -232,7 +241,7 @@ Attention::SeenPages Attention::find_pages(const Layer& layer, int task, int seg
 }
 
 void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, FloatRows output,
-                         uint8_t* scratch) const {
+                         int thread) const {
     const HeadShape& shape = layer.shape;
     const int group = layer.group(), bias_span = layer.bias_reach + kSegment;
     const AttentionPlan& plan = plans_[layer.plan];
@@ -240,6 +249,10 @@ void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, Fl
     const AttentionPlan::Item& item = plan.items[task % item_count];
     const int* const rows = &plan.readers[item.first_reader];
     const bool split = plan.sights[rows[0]].first_state >= 0;
+    const int tasks = item_count * shape.kv_heads, run_start = device_.pool.first_task(thread, tasks),
+              run_end = device_.pool.first_task(thread + 1, tasks);
+    const bool is_own = task >= run_start && task < run_end;
+    uint8_t* const scratch = device_.scratch(thread);
     float* const own_states = reinterpret_cast<float*>(scratch + attention_scratch_bytes(dim));
 
     // More than one round only when a single token's query heads outnumber a pass's rows.
@@ -251,7 +264,7 @@ void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, Fl
             const int row = rows[(first + index) / group], head = kv_head * group + (first + index) % group;
             const AttentionPlan::Sight& sight = plan.sights[row];
             queries[index] = {
-                queries_.data() + (size_t(row) * shape.heads + head) * dim * 2,
+                query(shape, row, head),
                 sight.hidden,
                 sight.visible,
                 split ? split_state(shape, sight, item.first_segment, head)
@@ -268,10 +281,11 @@ void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, Fl
             const SeenPages seen = find_pages(layer, task, segment);
             SeenPages next;
             if (segment + 1 < item.end_segment) next = find_pages(layer, task, segment + 1);
-            else if (task + 1 < item_count * shape.kv_heads)
+            else if (is_own && task + 1 < run_end)
                 next = find_pages(layer, task + 1, plan.items[(task + 1) % item_count].first_segment);
             if (masks) next.count = 0;  // most of those pages may never be read
-            const SegmentPass pass{dim,
+            const SegmentPass pass{shape.format,
+                                   dim,
                                    queries + begin,
                                    end - begin,
                                    seen.pages,
@@ -279,38 +293,34 @@ void Attention::run_item(const Layer& layer, int task, const KeyMasks* masks, Fl
                                    seen.first_key,
                                    segment > item.first_segment,
                                    layer.bias_reach,
-                                   {next.pages, next.count, head_page_bytes(dim)}};
+                                   !masks && segment == item.first_segment && (!is_own || task == run_start),
+                                   {next.pages, next.count, head_page_bytes(shape.format, dim)}};
             device_.kernels.attend(pass, scratch);
         }
         for (int index = 0; !split && index < count; ++index)
             device_.kernels.finish_head(shape, queries[index].state, 1, 0,
-                                        layer.sink(kv_head * group + (first + index) % group),
-                                        outputs[index]);
+                                        layer.sink(kv_head * group + (first + index) % group), outputs[index],
+                                        scratch);
     }
 }
 
 void Attention::attend(int index, const KeyMasks* masks, FloatRows output, Upcoming upcoming) {
     const Layer& layer = layers_[index];
     const HeadShape& shape = layer.shape;
-    const int group = layer.group();
     const AttentionPlan& plan = plans_[layer.plan];
-    const auto run = [&](int task, int thread) {
-        run_item(layer, task, masks, output, device_.scratch(thread));
-    };
+    const auto run = [&](int task, int thread) { run_item(layer, task, masks, output, thread); };
     device_.pool.run(int(plan.items.size()) * shape.kv_heads, run, upcoming);
 
     const int rows = int(plan.split_rows.size());
-    const auto merge = [&](int task, int) {
-        const int row = plan.split_rows[task % rows], kv_head = task / rows;
+    const auto merge = [&](int task, int thread) {
+        const int row = plan.split_rows[task % rows], head = task / rows;
         const AttentionPlan::Sight& sight = plan.sights[row];
-        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-            device_.kernels.finish_head(shape, split_state(shape, sight, sight.first_segment(), head),
-                                        sight.end_segment() - sight.first_segment(),
-                                        shape.heads * state_floats(shape.padded_dim), layer.sink(head),
-                                        output.row(row) + head * shape.dim);
-        }
+        device_.kernels.finish_head(shape, split_state(shape, sight, sight.first_segment(), head),
+                                    sight.end_segment() - sight.first_segment(),
+                                    shape.heads * state_floats(shape.padded_dim), layer.sink(head),
+                                    output.row(row) + head * shape.dim, device_.scratch(thread));
     };
-    device_.pool.run(rows * shape.kv_heads, merge, upcoming);
+    device_.pool.run(rows * shape.heads, merge, upcoming);
 }
 
 }  // namespace tokenloom

@@ -21,6 +21,7 @@ struct LayerHeads {
     std::vector<float> sinks{};        // for each query head, the score of one more key, whose value is zero
     CacheGroup stored_in = CacheGroup::full;
     bool mutual = false;  // a span's mutual rows also see the later ones among them
+    KvFormat kv_format = KvFormat::bf16;
 };
 
 // Attention that is not causal keeps nothing: layers of one shape take turns in pages of its own.
@@ -68,11 +69,11 @@ class Attention {
     void add_layer(LayerHeads heads);
     int place_in_cache(const LayerHeads& heads, const HeadShape& shape);
     uint8_t* stored_page(const Layer& layer, int row, int kv_head) const;
+    uint8_t* query(const HeadShape& shape, size_t row, int head) const;
     const Batch& with_own_pages(const Batch& batch);
     void prefetch_slot(const Layer& layer, int kv_head, int row) const;
     SeenPages find_pages(const Layer& layer, int task, int segment) const;
-    void run_item(const Layer& layer, int task, const KeyMasks* masks, FloatRows output,
-                  uint8_t* scratch) const;
+    void run_item(const Layer& layer, int task, const KeyMasks* masks, FloatRows output, int thread) const;
     float* split_state(const HeadShape& shape, const AttentionPlan::Sight& sight, int segment,
                        int head) const;
 

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kBlockColumns = 512;  // in a task, and in a piece of the state
 constexpr int kMostTaps = 64;
+constexpr int kTaskRows = kMostTaps;  // so only a span's first task reads its state, and may replace it
 constexpr int kRowsAhead = 2;
 constexpr float kZeros[kBlockColumns] = {};
 
@@ -84,11 +85,15 @@ void Convolution::join(PagePool& pages) {
 void Convolution::run(Device& device, const PagePool& pages, const Batch& batch, const Drafts& drafts,
                       FloatRows input, FloatRows output, Buffer& kept) const {
     kept.reserve(size_t(drafts.rows()) * width_ * 4);
-    device.pool.run(int(batch.spans.size()) * blocks(), [&](int task, int) {
+    std::vector<std::pair<int, int>> parts;  // a span, and its first row
+    for (int index = 0; index < std::ssize(batch.spans); ++index)
+        for (int row = 0; row < batch.spans[index].rows; row += kTaskRows) parts.emplace_back(index, row);
+    device.pool.run(int(parts.size()) * blocks(), [&](int task, int) {
         const int block = task % blocks(), first = block * kBlockColumns;
-        const Span& span = batch.spans[task / blocks()];
+        const auto [index, first_row] = parts[task / blocks()];
+        const Span& span = batch.spans[index];
         const History history(*this, pages, span, block, input.from(span.first_row));
-        for (int row = 0; row < span.rows; ++row) {
+        for (int row = first_row; row < std::min(span.rows, first_row + kTaskRows); ++row) {
             float* const result = output.row(span.first_row + row) + first;
             for (int i = 0; row + kRowsAhead < span.rows && i < history.columns; i += 16) {
                 __builtin_prefetch(history.row(row + kRowsAhead) + i);
@@ -99,9 +104,10 @@ void Convolution::run(Device& device, const PagePool& pages, const Batch& batch,
             device.kernels.convolve(
                 {taps_, history.columns, inputs, blocks_[block].data(), activation_, result});
             if (!span.is_draft) continue;
-            const size_t kept_row = drafts.first_kept(task / blocks()) + row;
+            const size_t kept_row = drafts.first_kept(index) + row;
             std::copy_n(history.row(row), history.columns, kept.data<float>() + kept_row * width_ + first);
         }
+        if (first_row) return;
         for (const Snapshot& snapshot : span.snapshots)
             history.save(snapshot.position - span.start, snapshot.pages);
         if (!span.is_draft) history.save(span.rows, span.state);

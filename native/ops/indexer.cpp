@@ -66,7 +66,7 @@ size_t Indexer::page_bytes(int dim, int block) {
 }
 
 void Indexer::join(PagePool& pages) {
-    piece_ = pages.add_piece(CacheGroup::full, page_bytes(dim_, block_));
+    piece_ = pages.add_piece(CacheGroup::full, page_bytes(dim_, block_), true);
     pages.allocate(pages.pages());  // they may have grown
 }
 

@@ -143,10 +143,40 @@ void Linear::prepare(Device& device, FloatRows input, int rows, PreparedRows& pr
                      rows};
 
     if (deltas.rows) return prepare_with_deltas(device, input, prepared, deltas);
-    const auto work = [&](int row, int thread) {
-        prepare_row(device, input.row(row), prepared.view, row, nullptr, device.scratch(thread));
+    const int parts = row_parts(device, rows);
+    const auto work = [&](int task, int thread) {
+        const int row = task / parts;
+        if (parts == 1)
+            prepare_row(device, input.row(row), prepared.view, row, nullptr, device.scratch(thread));
+        else
+            prepare_part(device, input.row(row), prepared.view, row, task % parts, parts,
+                         device.scratch(thread));
     };
-    device.pool.run(rows, work, weights());
+    device.pool.run(rows * parts, work, weights());
+}
+
+// With no norm, the stretches of a block-scaled input do not depend on each other, so idle threads share a
+// row.
+int Linear::row_parts(const Device& device, int rows) const {
+    constexpr int kLeastStretches = 4;  // fewer take less time than handing them over
+    const Preparation how = norm_.preparation();
+    if (matrix_->joined() || !is_block_scaled(matrix_->format()) || matrix_->order() || how.normalize ||
+        how.center)
+        return 1;
+    return std::max(1, std::min(device.pool.threads() / rows, matrix_->chunks() / kLeastStretches));
+}
+
+void Linear::prepare_part(Device& device, const float* row, const PreparedRows::View& into, int index,
+                          int part, int parts, uint8_t* scratch) const {
+    const int stretch = matrix_->chunks() * part / parts, first = stretch * kStretch;
+    Preparation how = norm_.preparation(arithmetic_of(matrix_->format()));
+    how.width = std::min(how.width, matrix_->chunks() * (part + 1) / parts * kStretch) - first;
+    how.gains += first;
+    if (how.shifts) how.shifts += first;
+    Activations lines = section_input(0, into, 0);
+    lines.lines += stretch * lines.stride;
+    device.kernels.prepare_blocks(how, matrix_->format(), nullptr, row + first, lines, index, nullptr,
+                                  scratch);
 }
 
 // A task takes a few neighbours in the adapters' order, unless that would leave a thread with nothing.
@@ -172,14 +202,25 @@ void Linear::prepare_with_deltas(Device& device, FloatRows input, const Prepared
     device.pool.run(int(ceil_div(rows, each)), work, weights());
 }
 
-// Every panel passes over a block of rows, so a block should stay in the second-level cache. Where there
-// are rows enough, each thread gets blocks of its own: the rows that it prepared, and will prepare next.
+// Every panel passes over a block of rows, so a block should stay in the second-level cache. Where that takes
+// few more blocks, each thread gets its own: the rows that it prepared, and will prepare next. Otherwise a
+// block is added only if evening out the threads' shares gains more than decoding every panel again costs.
 int Linear::row_blocks(const Device& device, int rows) const {
-    constexpr size_t kBlockBytes = 640 << 10;
-    constexpr int kLeastRows = 48;  // below this, reading a panel again for each block costs too much
+    constexpr int kLeastRows = 48;     // below this, reading a panel again costs more than the cache saves
+    constexpr int kDecodingRows = 12;  // that could be multiplied while a panel is read and decoded
     const Matrix& first = matrix_->section(0);
-    const size_t for_cache = ceil_div(size_t(rows) * first.input_chunk_bytes() * first.chunks(), kBlockBytes);
-    return std::clamp(int(round_up(for_cache, device.pool.threads())), 1, std::max(1, rows / kLeastRows));
+    const int threads = device.pool.threads(), most = std::max(1, rows / kLeastRows);
+    const size_t bytes = size_t(rows) * first.input_chunk_bytes() * first.chunks();
+    const int for_cache = std::min(int(ceil_div(bytes, device.row_block_bytes)), most);
+    if (const int own = int(round_up(for_cache, threads)); own <= std::min(most, 2 * for_cache)) return own;
+
+    const auto time = [&](int blocks) {
+        return ceil_div(size_t(blocks) * stored_panels_, threads) * (ceil_div(rows, blocks) + kDecodingRows);
+    };
+    int best = for_cache;
+    for (int blocks = best + 1; blocks <= std::min(rows / 8, for_cache + threads); ++blocks)
+        if (time(blocks) < time(best)) best = blocks;
+    return best;
 }
 
 Linear::Place Linear::locate(int stored_panel) const {

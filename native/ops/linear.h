@@ -78,6 +78,9 @@ class Linear {
     void set_epilogue(Product& product, int panel, FloatRows output) const;
     void prepare_with_deltas(Device& device, FloatRows input, const PreparedRows& prepared,
                              Deltas deltas) const;
+    int row_parts(const Device& device, int rows) const;
+    void prepare_part(Device& device, const float* row, const PreparedRows::View& into, int index, int part,
+                      int parts, uint8_t* scratch) const;
     int row_blocks(const Device& device, int rows) const;
     void multiply_stored(Device& device, const PreparedRows::View& input, FloatRows output, Upcoming upcoming,
                          Deltas deltas) const;

@@ -4,23 +4,24 @@
 #include <string>
 #include <vector>
 
-#include "kernels/kernels.h"
 #include "runtime/buffer.h"
+#include "runtime/instruction_sets.h"
 #include "runtime/pool.h"
 
 namespace tokenloom {
-
-// The instruction sets that this CPU can run, fastest first.
-std::vector<const Kernels*> usable_kernels();
 
 // Serves one caller at a time.
 class Device {
   public:
     // An empty `isa` takes the fastest.
-    Device(int threads, const std::string& isa);
+    Device(int threads, const std::string& isa, Placement placement = {})
+        : Device(threads, checked_kernels(isa), std::move(placement)) {}
+    Device(int threads, const Kernels& kernels, Placement placement = {});
 
-    const Kernels& kernels;
+    const Kernels kernels;
+    const Placement placement;
     Pool pool;
+    size_t row_block_bytes = 640 << 10;  // of prepared rows that a panel passes over; about half the L2 cache
 
     void reserve_scratch(size_t bytes);
     void release_scratch();

@@ -18,6 +18,8 @@ class Simulation {
     // `job_cost` is what it takes to hand a job to the threads and to learn that they have finished.
     Simulation(int threads, Seconds job_cost) : threads_(threads), job_cost_(job_cost) {}
 
+    int threads() const { return threads_; }
+
     // The jobs that follow are those since the last call, again. Each task counts with its least time, since
     // one interruption would otherwise hold up all the threads.
     void repeat() { next_job_ = 0; }

@@ -1,4 +1,4 @@
-"""Keeps on disk what takes seconds to derive from a checkpoint's files, so that later starts are quick.
+"""Keeps on disk what takes seconds to derive, so that later starts are quick.
 
 An entry is a digest and then the bytes. Whatever goes wrong with one only slows a start.
 """
@@ -34,6 +34,14 @@ def remembered(kind: str, key: str, derive: Callable[[], bytes], max_entries: in
         for old in sorted(folder.glob(f"*.{kind}"), key=os.path.getmtime)[:-max_entries]:
             old.unlink()
     return content
+
+
+def can_remember() -> bool:
+    if (root := _cache_folder()) is None:
+        return False
+    with contextlib.suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    return os.access(root, os.W_OK)
 
 
 def _cache_folder() -> Path | None:

@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 
 from tests.backends.rounding import Rounding, assert_explained
-from tokenloom._backends.cpu.backend import CpuBackend, open_device
+from tokenloom._backends.cpu.backend import CpuBackend
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._graph.ops import (
     Activate,
     Add,
@@ -235,7 +236,7 @@ class Oracle:
             case Rotate():
                 return _from_heads(rotated(_as_heads(x, op.dim), op.rope, rope_positions(span, op.rope)))
             case StoreKv():
-                return [self._bfloat16(_as_heads(each, op.dim)) for each in (x, others[0])]
+                return [self._kv(_as_heads(each, op.dim)) for each in (x, others[0])]
             case Select():
                 return selected(op, x, others[0])
             case Attend():
@@ -293,6 +294,9 @@ class Oracle:
     def _held(self, weight):
         return self._rounding.weights(weight.values) if self._rounding else weight.values
 
+    def _kv(self, heads):
+        return self._rounding.kv(heads) if self._rounding else heads
+
     def _bfloat16(self, values):
         return self._rounding.bfloat16(values) if self._rounding else values
 
@@ -301,8 +305,9 @@ def expected(graph, span, adapter=None, rounding=None):
     return Oracle(span, adapter, rounding).run(graph)
 
 
-def assert_matches(found, graph, span, precision, adapter=None, mutual=None):
-    exact, noisy = (Oracle(span, adapter, each, mutual).run(graph) for each in (None, Rounding(precision)))
+def assert_matches(found, graph, span, precision, adapter=None, mutual=None, kv_format="bfloat16"):
+    rounding = Rounding(precision, kv_format=kv_format)
+    exact, noisy = (Oracle(span, adapter, each, mutual).run(graph) for each in (None, rounding))
     assert_explained(found, exact, noisy)
 
 

@@ -28,8 +28,17 @@ class Rounding:
     That is for weights that come quantized: they are exact, and inputs have 8 bits and a step for every 32.
     """
 
-    def __init__(self, precision, seed=0):
+    def __init__(self, precision, seed=0, kv_format="bfloat16"):
         self.precision, self._random = precision, np.random.default_rng(seed)
+        self._kv_format = kv_format
+
+    def kv(self, heads):
+        """In int8, a head is spread over its padded length, and the error in the padding is lost."""
+        if self._kv_format == "bfloat16":
+            return self.bfloat16(heads)
+        dim = heads.shape[-1]
+        padded = -(-dim // 32) * 32 if dim > 16 else 1 << (dim - 1).bit_length()  # or else its values repeat
+        return self._by_row(heads, _integer_error(padded, 127) * (dim / padded) ** 0.5)
 
     def bfloat16(self, values):
         return values * (1 + self._noise(values, BFLOAT16))

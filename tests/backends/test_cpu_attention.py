@@ -5,7 +5,9 @@ import pytest
 
 from tests.backends.oracle import Parts, assert_matches, in_chunks, load, states
 from tests.graph.parts import attention
-from tokenloom._backends.cpu.backend import CpuBackend, open_device
+from tokenloom._backends.cpu import _core
+from tokenloom._backends.cpu.backend import CpuBackend
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.runner import Span
 from tokenloom._graph.fusion import Heads
 from tokenloom._graph.graph import Graph
@@ -47,13 +49,29 @@ def sequence(heads, length, seed=0):
     return Span([0] * length, 0, list(range(30, 0, -1)) if heads.causal else [], supplied=rows)
 
 
+@pytest.mark.parametrize("kv_format", _core.KvFormat, ids=lambda format: format.name)
 @pytest.mark.parametrize("heads", CASES.values(), ids=CASES)
-def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads):
+def test_causal_attention_matches_the_oracle_in_chunks_of_any_size(heads, kv_format):
     graph, span = attending(heads), sequence(heads, 300 if heads.queries * heads.dim > 72 else 800)
-    found = states(load(graph), span)
-    assert_matches(found, graph, span, "f32")
+    found = states(load(graph, kv_format=kv_format), span)
+    assert_matches(found, graph, span, "f32", kv_format=kv_format.name)
     for size, threads in [(1, 1), (7, 2), (61, 3)]:
-        assert in_chunks(load(graph, threads=threads), span, size).tobytes() == found.tobytes()
+        runner = load(graph, threads=threads, kv_format=kv_format)
+        assert in_chunks(runner, span, size).tobytes() == found.tobytes()
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128])
+def test_int8_pages_are_small_and_what_an_earlier_owner_left_in_them_changes_nothing(dim):
+    heads = Heads(2, 1, dim)
+    graph, span = attending(heads), sequence(heads, 70)
+    clean, dirty = (load(graph, kv_format=_core.KvFormat.int8) for _ in range(2))
+    size = clean.read_pages([0]).size
+    assert load(graph).read_pages([0]).size >= 1.8 * size
+    rubbish = np.random.default_rng(0).integers(256, size=(3, size), dtype=np.uint8)
+    rubbish[0] = 0xFF  # every step is NaN
+    dirty.write_pages(span.pages[:3], rubbish)
+    assert np.array_equal(dirty.read_pages(span.pages[:3]), rubbish)
+    assert in_chunks(dirty, span, 5).tobytes() == states(clean, span).tobytes()
 
 
 def test_each_layer_has_its_own_window_and_rope():

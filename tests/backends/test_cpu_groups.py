@@ -7,7 +7,8 @@ import pytest
 
 from tests.backends.oracle import Parts, assert_matches, load, states
 from tests.graph.parts import attention, delta_net
-from tokenloom._backends.cpu.backend import CpuBackend, open_device
+from tokenloom._backends.cpu.backend import CpuBackend
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.runner import Span
 from tokenloom._graph.fusion import Heads
 from tokenloom._graph.graph import Graph

@@ -15,7 +15,8 @@ from tests.backends.coded import coded_weight
 from tests.backends.oracle import Parts, load, states
 from tests.graph.parts import attention
 from tests.support import wait_until
-from tokenloom._backends.cpu.backend import CpuBackend, open_device
+from tokenloom._backends.cpu.backend import CpuBackend
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._checkpoints.tensor import mapped
 from tokenloom._graph.fusion import Heads

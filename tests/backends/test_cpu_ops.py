@@ -22,8 +22,8 @@ from tests.backends.oracle import (
 from tests.backends.rounding import FLOAT32, Rounding, assert_explained
 from tests.graph.parts import mixture_of
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.cpu.backend import open_device
 from tokenloom._backends.cpu.packing import Packer
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._backends.runner import Span
 from tokenloom._graph.graph import Graph

@@ -37,6 +37,21 @@ def test_only_chosen_experts_and_keys_in_the_window_count(tmp_path, monkeypatch,
     assert len(re.findall(r"^  experts( +[\d.]+%?){6}$", capsys.readouterr().out, re.MULTILINE)) == 3
 
 
+def test_an_estimate_says_so_and_shows_what_does_not_scale(tmp_path, monkeypatch, capsys):
+    save_llama(tmp_path)
+    monkeypatch.setattr(profile, "_SECONDS_PER_CASE", 0.1)
+    monkeypatch.setattr(profile, "_COMPUTED_TOKENS", 64)
+    profile.run(
+        EngineConfig(model_path=str(tmp_path), threads=1), 2, context=300, prompt_tokens=64, cores=512
+    )
+    report = capsys.readouterr().out
+    assert "an estimate for 512 cores, not a measurement" in report
+    efficiencies = re.findall(r"^  step +[\d.]+ +[\d.]+ +100.0% +(\d+)%$", report, re.MULTILINE)
+    assert len(efficiencies) == 3 and max(map(int, efficiencies)) < 25  # no op has a tenth as many tasks
+    with pytest.raises(StartupError, match="--cores"):
+        profile.run(EngineConfig(model_path=str(tmp_path)), cores=0)
+
+
 def test_a_model_that_does_not_generate_is_refused(tmp_path):
     save_llama(tmp_path)
     with pytest.raises(StartupError, match="measures generation"):

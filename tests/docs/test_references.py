@@ -10,7 +10,20 @@ import pytest
 from tests.docs.pages import CONTRIBUTING, PAGES, ROOT, all_blocks, anchors, blocks, commands, prose
 from tokenloom._cli.flags import parse_arguments
 
-COMMANDS = ("serve", "chat", "batch", "bench", "verify", "profile", "replay")
+COMMANDS = (
+    "serve",
+    "chat",
+    "batch",
+    "bench",
+    "verify",
+    "profile",
+    "replay",
+    "audit",
+    "fit",
+    "pull",
+    "list",
+    "remove",
+)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from tests.backends.oracle import Parts, error, expected, load, states
 from tests.graph.parts import attention, delta_net, mixture_of
-from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+from tokenloom._backends.cpu.backend import CpuBackend, open_group
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.runner import Span
 from tokenloom._backends.shards import ShardedBackend
 from tokenloom._graph.fusion import Heads, fuse

@@ -1,11 +1,16 @@
 // Runs seeded, oddly shaped models through every usable instruction set and prints a digest of the bits
 // of each. It needs no Python, so it also runs under sanitizers and in an emulator. Its arguments are the
-// numbers of threads to try, after any --brief, which prints a dash for all but a few small models.
+// numbers of threads to try. Before them, --brief prints a dash for all but a few small models, and
+// --isa=NAME tries one set alone, which may be the model of AMX.
 #include <cstdio>
 
 #include "coded.h"
 #include "hybrid.h"
 #include "medley.h"
+
+namespace tokenloom {
+Kernels amx_model_kernels();
+}
 
 using namespace tokenloom;
 
@@ -13,6 +18,7 @@ namespace {
 
 struct Shape {
     int vocab, hidden, inner, heads, kv_heads, dim;
+    KvFormat kv_format = KvFormat::bf16;
 };
 
 void build(Program& program, const std::shared_ptr<Device>& device, Format format, const Shape& shape,
@@ -36,7 +42,8 @@ void build(Program& program, const std::shared_ptr<Device>& device, Format forma
         program.add(LinearOp("gate/up", linear(2 * shape.inner, shape.hidden, true, false), x, inner));
         program.add(LinearOp("down", linear(shape.hidden, shape.inner, false, true), inner, x));
     }
-    const LayerHeads heads{shape.heads, shape.kv_heads, shape.dim, {random.around(0.3f, shape.dim / 2)}};
+    LayerHeads heads{shape.heads, shape.kv_heads, shape.dim, {random.around(0.3f, shape.dim / 2)}};
+    heads.kv_format = shape.kv_format;
     program.set_attention(true, {heads, heads}, 16);
     const Linear head = linear(shape.vocab, shape.hidden, false, false);
     program.set_head(head, x, RowNorm(random.around(1, shape.hidden), 1e-5f));
@@ -95,33 +102,46 @@ uint64_t run(const char* isa, int threads, Format format, const Shape& shape) {
 }  // namespace
 
 int main(int count, char** arguments) {
-    const bool brief = count > 1 && arguments[1] == std::string("--brief");
+    bool brief = false;
+    std::string only;
+    std::vector<int> thread_counts;
+    for (const std::string argument : std::span(arguments, count).subspan(1)) {
+        if (argument == "--brief") brief = true;
+        else if (argument.starts_with("--isa=")) only = argument.substr(6);
+        else thread_counts.push_back(std::stoi(argument));
+    }
+    if (only == "amx-model") usable_kernels().push_back(amx_model_kernels());
     const auto print = [&](Format format, bool small, const auto& digest) {
         if (brief && !(small && (format == Format::bf12 || format == Format::int8))) std::printf(" -");
         else std::printf(" %016llx", static_cast<unsigned long long>(digest()));
     };
     const Shape shapes[] = {{203, 128, 192, 3, 1, 64}, {77, 70, 41, 4, 2, 18}};
-    for (const Kernels* kernels : usable_kernels()) {
-        for (const char* const argument : std::span(arguments, count).subspan(1 + brief)) {
-            const int threads = std::stoi(argument);
-            std::printf("%s %d", kernels->isa, threads);
+    for (const Kernels& kernels : usable_kernels()) {
+        if (!only.empty() && only != kernels.isa) continue;
+        for (const int threads : thread_counts) {
+            std::printf("%s %d", kernels.isa, threads);
             for (const Format format :
                  {Format::f32, Format::f16, Format::bf16, Format::bf12, Format::int8, Format::int4}) {
                 for (const Shape& shape : shapes)
                     print(format, shape.hidden < 100,
-                          [&] { return run(kernels->isa, threads, format, shape); });
+                          [&] { return run(kernels.isa, threads, format, shape); });
             }
             for (const auto& kind : {std::pair(Format::f32, false),
                                      {Format::int8, false},
                                      {Format::bf12, true},
                                      {Format::int4, true}})
                 print(kind.first, true,
-                      [&] { return Medley(kernels->isa, threads, kind.first, kind.second).run(); });
-            print(Format::int8, true, [&] { return Hybrid(kernels->isa, threads).run(); });
-            print(Format::int8, true, [&] { return CodedCheck(kernels->isa, threads).run_joined(); });
+                      [&] { return Medley(kernels.isa, threads, kind.first, kind.second).run(); });
+            print(Format::int8, true, [&] { return Hybrid(kernels.isa, threads).run(); });
+            print(Format::int8, true, [&] { return CodedCheck(kernels.isa, threads).run_joined(); });
             for (int format = int(Format::fp8); format <= int(kLastFormat); ++format)
                 print(Format(format), false,
-                      [&] { return CodedCheck(kernels->isa, threads).run(Format(format)); });
+                      [&] { return CodedCheck(kernels.isa, threads).run(Format(format)); });
+            for (const Shape& shape : {Shape{77, 70, 41, 4, 1, 18, KvFormat::int8},
+                                       {77, 70, 41, 1, 1, 96, KvFormat::int8},
+                                       {77, 70, 41, 3, 1, 64, KvFormat::int8}})
+                print(Format::int8, shape.dim < 32,
+                      [&] { return run(kernels.isa, threads, Format::int8, shape); });
             std::printf("\n");
         }
     }

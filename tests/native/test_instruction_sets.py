@@ -29,9 +29,16 @@ RECORDED_CODED_BITS = {
     "60c9705ece054238 f3901b284a4ee4e4 553c19bfeaacfb23 88a8086907c87603 492df21b923a986f 099f83ddfc2711e8 "
     "d85bd0156f2f5493 efa1baa2e13c8008",
 }
+RECORDED_INT8_KV_BITS = {"cpu-1": "60fa4477b9bf5490 0cb22a71cc8f07ec fac3ff0e687336a0"}
 RECORDED = " ".join(
     bits[NUMERICS]
-    for bits in (RECORDED_BITS, RECORDED_MEDLEY_BITS, RECORDED_HYBRID_BITS, RECORDED_CODED_BITS)
+    for bits in (
+        RECORDED_BITS,
+        RECORDED_MEDLEY_BITS,
+        RECORDED_HYBRID_BITS,
+        RECORDED_CODED_BITS,
+        RECORDED_INT8_KV_BITS,
+    )
 ).split()
 
 pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")
@@ -85,6 +92,10 @@ def test_16_threads_give_the_bits_of_one_under_sanitizers(request, sanitized, ch
         assert all(ours == theirs for ours, theirs in pairs), pairs
 
 
+def test_amx_gives_the_scalar_bits_on_a_model_of_its_instructions(memory_checks):
+    assert digests(memory_checks, ["--isa=amx-model", 2]) == {("amx-model", 2): RECORDED}
+
+
 def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks):
     subprocess.run([race_checks / "thread_check"], check=True)
 
@@ -93,7 +104,7 @@ def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks
     platform.machine() != "x86_64" or not all(map(shutil.which, ARM_TOOLS)),
     reason=f"needs {ARM_TOOLS} on x86-64",
 )
-def test_neon_gives_the_bits_of_x86(sanitized, tmp_path):
+def test_neon_and_i8mm_give_the_bits_of_x86(tmp_path):
     settings = {
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
@@ -101,6 +112,7 @@ def test_neon_gives_the_bits_of_x86(sanitized, tmp_path):
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_EXE_LINKER_FLAGS": "-static",
     }
-    arm = digests(build(tmp_path, settings), [1, 3], [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
-    assert ("neon", 3) in arm
-    assert arm == dict.fromkeys(arm, sanitized["scalar", 1])
+    folder = build(tmp_path, settings)
+    without_i8mm = digests(folder, [3], [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
+    assert without_i8mm == {("neon", 3): RECORDED, ("scalar", 3): RECORDED}
+    assert digests(folder, ["--isa=i8mm", 2], [ARM_TOOLS[1], "-cpu", "max"]) == {("i8mm", 2): RECORDED}

@@ -35,8 +35,10 @@ void check_pool(int threads, int jobs) {
         const auto work = [&](int task, int thread) {
             next[task] += last[kCells - 1 - task] % 1000 + 1;
             ++tasks_by_thread[thread];
+            require(thread < pool.threads(), "a thread past the limit takes no task");
             if ((task + job) % 8 == 0) std::this_thread::yield();  // so that few cores interleave too
         };
+        if (job % 50 == 0) limit_threads(int(random.bits() % (2 * threads)) / 3 * 3);
         pool.run(tasks, work, upcoming);
         for (int task = 0; task < kCells; ++task)
             require(next[task] == (task < tasks ? last[kCells - 1 - task] % 1000 + 1 : 0),
@@ -45,8 +47,26 @@ void check_pool(int threads, int jobs) {
         last.swap(next);
         sometimes_pause(random);
     }
+    limit_threads(0);
     for (const int count : tasks_by_thread) all_tasks -= count;
     require(all_tasks == 0, "a thread's number is its own");
+}
+
+void check_more_tasks_than_a_run_counts() {
+    std::vector<int> runs(150'000);
+    Pool(2).run(int(runs.size()), [&](int task, int) { ++runs[task]; });
+    require(std::ranges::count(runs, 1) == std::ssize(runs), "each of very many tasks runs once");
+}
+
+void check_that_wrong_kernels_are_passed_over() {
+    Kernels wrong = usable_kernels().back();
+    wrong.isa = "wrong";
+    wrong.multiply_blocks = [](const Product& product) {
+        usable_kernels().back().multiply_blocks(product);
+        product.output[0] = std::nextafter(product.output[0], 0.0f);
+    };
+    usable_kernels().insert(usable_kernels().begin(), wrong);
+    require(Device(1, "").kernels.isa == std::string(usable_kernels()[1].isa), "wrong kernels are not used");
 }
 
 // Threads stand in for the shards' processes. The memory holds few rows, so a gather takes several turns.
@@ -78,5 +98,7 @@ void check_group() {
 int main() {
     for (const int threads : {2, 3, 16}) check_pool(threads, 1500);
     for (int jobs = 0; jobs < 30; ++jobs) check_pool(16, jobs % 3);  // ends while its threads still start
+    check_more_tasks_than_a_run_counts();
+    check_that_wrong_kernels_are_passed_over();
     check_group();
 }

@@ -35,6 +35,8 @@ def _settle_device(config: EngineConfig) -> EngineConfig:
     for name in ("quantization", "speculative_draft_model_quantization"):
         if getattr(config, name) not in (None, "unquant"):
             raise StartupError(f"--{name.replace('_', '-')} does not work with --device cuda.")
+    if config.kv_format != "bfloat16":
+        raise StartupError(f"--kv-cache-dtype {config.kv_format} does not work with --device cuda.")
     _log("The CUDA back end has not been run on a GPU, only in Triton's interpreter.")
     return replace(config, device="cuda")
 
@@ -69,11 +71,9 @@ def open_backend(config: EngineConfig, graph: Graph) -> Backend:
 
         return CudaBackend(open_gpu(config.threads), graph, config)
 
-    from tokenloom._backends.cpu.backend import CpuBackend, open_device
+    from tokenloom._backends.cpu.backend import CpuBackend
 
-    return CpuBackend(
-        open_device(config.threads), graph, config.quantization, bfloat16=config.dtype == "bfloat16"
-    )
+    return CpuBackend.open(config, graph)
 
 
 def available_bytes(config: EngineConfig) -> int:

@@ -18,7 +18,7 @@ from tokenloom._backends.runner import Runner
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.sharding import Shard
 from tokenloom._protocol.cache_groups import CacheGroups, Group
-from tokenloom._protocol.config import EngineConfig, Quantization
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 
 _GATHER_BYTES = 8 << 20  # half holds a row of a million logits; a larger step is gathered in pieces
 
@@ -57,7 +57,7 @@ def join_shards(config: EngineConfig, meeting: Meeting) -> Callable[[EngineConfi
         shards = TorchGroup(config.tp_backend, *meeting, seconds)
         return lambda config, graph: CudaBackend(open_gpu(config.threads), graph, config, group=shards)
 
-    from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+    from tokenloom._backends.cpu.backend import CpuBackend, open_group
 
     shard, size, descriptor = meeting
     if config.tp_backend == "gloo":
@@ -67,13 +67,7 @@ def join_shards(config: EngineConfig, meeting: Meeting) -> Callable[[EngineConfi
         group = open_group(shard, size, memory, TorchGroup("gloo", *meeting, seconds).in_place(memory))
     else:
         group = open_group(shard, size, memoryview(mmap.mmap(descriptor, _GATHER_BYTES)), seconds)
-    return lambda config, graph: CpuBackend(
-        open_device(config.threads),
-        graph,
-        config.quantization,
-        bfloat16=config.dtype == "bfloat16",
-        group=group,
-    )
+    return lambda config, graph: CpuBackend.open(config, graph, group)
 
 
 class PageLayout:
@@ -125,6 +119,8 @@ class ShardedBackend:
             group = layers[layer][0] if layers else "full"
             blocks[group] += [[size * each for each in heads] for size in own.head_bytes(dim)]
         blocks["full"] += [size for _, size in layers[len(shard.kv_layers) :]]  # indexers, which stay whole
+        if graph.retain:  # every shard keeps it whole
+            blocks["full"].append(graph.retain.width * PAGE_TOKENS * 2)
         self.layouts = {group: PageLayout(each, count) for group, each in blocks.items()}
         self._count = count
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.cpu.backend import open_device
 from tokenloom._backends.cpu.packing import packed_bytes
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._graph.fusion import Mixture, Product, fuse
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.weights import Grouped, Weight, is_float

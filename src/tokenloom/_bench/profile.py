@@ -192,7 +192,7 @@ def _work(runner: CpuRunner, spans: Sequence[Span]) -> dict[str, _Work]:
         weights = product.share * sum(matrix.outputs * matrix.width for matrix in matrices)
         add(product.name, size, 2 * rows * weights, matrices[0].format)
     for heads in runner.layers:
-        token_bytes = heads.keys * _core.head_page_bytes(heads.dim) / PAGE_TOKENS
+        token_bytes = heads.keys * _core.head_page_bytes(heads.dim, runner.kv_format) / PAGE_TOKENS
         for span in spans:
             ends = np.arange(len(span.tokens)) + span.start + 1
             seen = np.minimum(ends, heads.window or ends[-1])

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from tokenloom._checkpoints.checkpoint import Checkpoint, Stretch
 from tokenloom._checkpoints.folder import file_stamp, model_folder
 from tokenloom._checkpoints.quantized.config_files import OLDER_FILES
-from tokenloom._checkpoints.remembered import remembered
 from tokenloom._checkpoints.tensor import Tensor
 from tokenloom._checkpoints.weights import as_floats
 from tokenloom._files import read_json, read_optional_json
 from tokenloom._graph.weights import Dtype, is_float
 from tokenloom._protocol.errors import StartupError
+from tokenloom._remembered import remembered
 
 _OUTPUT_WEIGHTS = "lm_head.weight"
 _LIMITS = ("put_min", "put_max")  # of the inputs and outputs in Gemma 4's tower; infinity is no limit

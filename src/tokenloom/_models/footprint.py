@@ -53,7 +53,7 @@ def footprint_of(config: EngineConfig, opened: OpenedModel, draft: EngineConfig 
 
 def _task(config: EngineConfig, opened: OpenedModel) -> ModelTask:
     if opened.pooled:
-        info = opened.pooled._info
+        info = opened.pooled.info
         return "rerank" if info.task == "classify" and info.size == 1 else info.task
     is_judge = "qwen3-reranker" in f"{config.model_path} {config.served_model_name}".lower()
     return "rerank" if is_judge or (model_folder(config.model_path) / "modules.json").exists() else "generate"

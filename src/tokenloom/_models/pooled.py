@@ -80,7 +80,7 @@ class PooledModel:
         self._pooled_width = len(self._modes) * width
         size = self._stages[-1].projection.weight.shape[0] if self._stages else self._pooled_width
         prompts = {name: text or "" for name, text in modules.model.prompts.items()}
-        self._info = PoolerInfo(
+        self.info = PoolerInfo(
             size=size,
             reads="first" if self._modes == ["cls"] else "last" if self._modes == ["lasttoken"] else "all",
             default_dimensions=modules.model.truncate_dim and min(modules.model.truncate_dim, size),
@@ -102,7 +102,7 @@ class PooledModel:
                 x = Normalize(x, norm) if norm else x
             layers = backend.companion(Graph(x), None).load(0, lambda done, total: None)
         return LoadedPooler(
-            self._info, self._modes, layers, self._normalizes, self.body.is_causal, self.body.has_segments
+            self.info, self._modes, layers, self._normalizes, self.body.is_causal, self.body.has_segments
         )
 
     def _context_length(self, tokenizer: Path) -> int:

@@ -3,21 +3,17 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from tokenloom._backends.cpu.topology import usable_cores
+
 Core = list[int]
 """Its logical CPUs."""
 
 
 def numa_nodes(cpus: Iterable[int], root: Path = Path("/")) -> list[list[Core]]:
-    nodes: dict[str, dict[str, Core]] = {}
-    for cpu in sorted(cpus):
-        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        node = next((link.name for link in folder.glob("node[0-9]*")), "")
-        try:
-            siblings = (folder / "topology/thread_siblings_list").read_text()
-        except OSError:
-            siblings = str(cpu)
-        nodes.setdefault(node, {}).setdefault(siblings, []).append(cpu)
-    return [list(cores.values()) for cores in nodes.values()]
+    nodes: dict[int, list[Core]] = {}
+    for core in usable_cores(cpus, root):
+        nodes.setdefault(core.node, []).append(core.cpus)
+    return list(nodes.values())
 
 
 def divide(nodes: list[list[Core]], count: int, least: int) -> list[list[Core]] | None:

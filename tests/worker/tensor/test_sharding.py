@@ -11,7 +11,8 @@ import pytest
 from tests.models import recent
 from tests.models.test_families import FAMILIES
 from tests.models.tiny import PAGES, TOKENS, logits_of, save_model, tables_of
-from tokenloom._backends.cpu.backend import CpuBackend, open_device, open_group
+from tokenloom._backends.cpu.backend import CpuBackend, open_group
+from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._backends.runner import LowRank, Span
 from tokenloom._backends.shards import ShardedBackend
 from tokenloom._checkpoints.checkpoint import Checkpoint

@@ -1,6 +1,5 @@
 """The CPU back end: tells what memory a graph needs, and loads it."""
 
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,21 +10,14 @@ from tokenloom._backends.cpu.builder import ProgramBuilder, sizes_after, weight_
 from tokenloom._backends.cpu.packing import NUMERICS, Packed, Packer, copied_bytes, packed_bytes
 from tokenloom._backends.cpu.page_plan import plan_pages, state_pieces
 from tokenloom._backends.cpu.runner import CpuRunner
+from tokenloom._backends.cpu.tuning import open_tuned_device
 from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._graph.fusion import Convolution, fuse
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.ops import DeltaRule, Embed
 from tokenloom._graph.weights import Floats, Weight
 from tokenloom._protocol.cache_groups import CacheGroups
-from tokenloom._protocol.config import PAGE_TOKENS, Quantization
-from tokenloom._protocol.errors import StartupError
-
-
-def open_device(threads: int | None) -> _core.Device:
-    isa, usable = os.environ.get("TOKENLOOM_ISA", ""), _core.usable_isas()
-    if isa and isa not in usable:
-        raise StartupError(f"TOKENLOOM_ISA is {isa!r}, but this CPU runs only {', '.join(usable)}.")
-    return _core.Device(threads or machine.usable_threads(), isa)
+from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig, Quantization
 
 
 def open_group(
@@ -39,6 +31,7 @@ class CpuBackend:
     numerics = NUMERICS
     saves_packed_weights = True
     has_own_memory = False
+    model_path = ""  # whose the weights are that it converts
 
     def __init__(
         self,
@@ -48,13 +41,14 @@ class CpuBackend:
         lender: "CpuBackend | None" = None,
         bfloat16: bool = False,
         group: _core.Group | None = None,
+        kv_format: _core.KvFormat = _core.KvFormat.bfloat16,
     ) -> None:
         """`bfloat16` rounds to it the matrices that are not quantized."""
         self._graph = fuse(graph)
         for op in self._graph.ops:
             if not ProgramBuilder.runs(op):
                 raise refusal("cpu", op)
-        self._pages = plan_pages(self._graph)
+        self._pages = plan_pages(self._graph, kv_format)
         self._embeddings = next((op.table for op in self._graph.ops if isinstance(op, Embed)), None)
         self._device = device
         self.threads, self.isa = device.threads, device.isa
@@ -64,8 +58,19 @@ class CpuBackend:
         self._bfloat16 = bfloat16
         self._packed_ends: dict[str, Packed] = {}  # the embeddings and the output weights, by identity
 
+    @classmethod
+    def open(cls, config: EngineConfig, graph: Graph, group: _core.Group | None = None) -> "CpuBackend":
+        bfloat16, kv_format = config.dtype == "bfloat16", _core.KvFormat[config.kv_format]
+        device = open_tuned_device(config.threads, graph, config.quantization, bfloat16)
+        backend = cls(device, graph, config.quantization, None, bfloat16, group, kv_format)
+        backend.model_path = config.model_path
+        return backend
+
     def companion(self, graph: Graph, quantization: Quantization | None) -> "CpuBackend":
-        companion = CpuBackend(self._device, graph, quantization, self, self._bfloat16)
+        companion = CpuBackend(
+            self._device, graph, quantization, self, self._bfloat16, None, self._pages.kv_format
+        )
+        companion.model_path = self.model_path
         companion.saves_packed_weights = self.saves_packed_weights
         return companion
 
@@ -76,11 +81,12 @@ class CpuBackend:
         return sum(self._weight_sizes())
 
     def head_bytes(self, dim: int) -> list[int]:
-        return [_core.head_page_bytes(dim)]
+        return [_core.head_page_bytes(dim, self._pages.kv_format)]
 
     def take_groups_of(self, whole: Graph) -> list[int]:
         whole = fuse(whole)
-        self._pages = plan_pages(self._graph, plan_pages(whole).groups)
+        kv_format = self._pages.kv_format
+        self._pages = plan_pages(self._graph, kv_format, plan_pages(whole, kv_format).groups)
         return [sum(state_pieces(op)) for op in whole.ops if isinstance(op, Convolution | DeltaRule)]
 
     def page_bytes(self) -> int:
@@ -103,6 +109,7 @@ class CpuBackend:
         runner = ProgramBuilder(graph, self._pages, packer, self._quantization, self._group).build(
             table, head, page_count, lambda: on_progress(min(packer.bytes_taken, total), total)
         )
+        cache.note_owner(self.model_path)
         on_progress(total, total)
         return runner
 

@@ -119,7 +119,9 @@ class ProgramBuilder:
         if head:
             self._products.append(ProfiledProduct("head", [head.matrix], on_all_rows=False))
         heads = [layer.heads for layer in self._layers]
-        return CpuRunner(self._packer.device, program, self._products, heads, self._targets)
+        return CpuRunner(
+            self._packer.device, program, self._products, heads, self._pages.kv_format, self._targets
+        )
 
     @singledispatchmethod
     def _add(self, op: Op, output: _core.Value) -> Floats | None:
@@ -335,6 +337,7 @@ class ProgramBuilder:
             sinks=[] if heads.sinks is None else heads.sinks.tolist(),
             stored_in=self._pages.group_of(op),
             mutual=heads.mutual,
+            kv_format=self._pages.kv_format if heads.causal else _core.KvFormat.bfloat16,  # else none is kept
         )
 
     def _assign_slots(self) -> dict[Op, _core.Value]:

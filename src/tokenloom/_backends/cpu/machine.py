@@ -4,18 +4,21 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenloom._backends.cpu.topology import read_system_file, usable_cores
+
 _ROOT = Path("/")
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # the last is cgroup version 1's
 
 
 def usable_threads(root: Path = _ROOT) -> int:
     """One thread for each physical core, within the CPU quota. A thread past the quota would stall all."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})]
+    limits = [len(usable_cores(root=root))]
     for group in _control_groups(root, "cpu"):
-        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
-        quota, period = _read(group / "cpu.max").split() or version_1
+        version_1 = [
+            read_system_file(group / "cpu.cfs_quota_us"),
+            read_system_file(group / "cpu.cfs_period_us"),
+        ]
+        quota, period = read_system_file(group / "cpu.max").split() or version_1
         if quota.isdigit() and period.isdigit():
             limits.append(int(quota) // int(period))
     return max(1, min(limits))
@@ -30,13 +33,17 @@ def available_bytes(root: Path = _ROOT) -> int:
         prefix = "total_" if "total_rss" in counters else ""  # version 1, with the groups below
         # Files in tmpfs are listed as cache too, but cannot be dropped.
         used = sum(counters.get(prefix + name, 0) for name in ("anon", "rss", "shmem"))
-        limits += [int(limit) - used for name in _MEMORY_LIMITS if (limit := _read(group / name)).isdigit()]
+        limits += [
+            int(limit) - used
+            for name in _MEMORY_LIMITS
+            if (limit := read_system_file(group / name)).isdigit()
+        ]
     return max(0, min(limits))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's groups and of all their ancestors, in both cgroup versions."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
@@ -44,11 +51,4 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return {name: int(value) for name, value, *_ in map(str.split, read_system_file(path).splitlines())}

@@ -54,6 +54,14 @@ def packed_bytes(weight: Weight, quantization: Quantization | None, bfloat16: bo
     return int(outputs * width * _BITS_PER_WEIGHT[quantization or ("bf16" if bfloat16 else weight.dtype)] / 8)
 
 
+def packed_format(weight: Weight, quantization: Quantization | None, bfloat16: bool) -> _core.Format:
+    if not is_float(weight.dtype):
+        return _native_coding(weight.dtype)[0]
+    return (
+        _core.Format[quantization] if quantization else _EXACT_FORMATS["bf16" if bfloat16 else weight.dtype]
+    )
+
+
 def copied_bytes(weight: Weight) -> int:
     outputs, width = weight.shape
     return outputs * row_bytes(weight.dtype, width)

@@ -20,16 +20,17 @@ class PagePlan:
     page_bytes: int  # without what is retained
     groups: CacheGroups
     windowed: frozenset[Attention]  # the layers that store their KV in the window group
+    kv_format: _core.KvFormat
 
     def group_of(self, layer: Attention) -> Group:
         return "window" if (layer.owner or layer) in self.windowed else "full"
 
 
-def plan_pages(graph: Graph, whole: CacheGroups | None = None) -> PagePlan:
+def plan_pages(graph: Graph, kv_format: _core.KvFormat, whole: CacheGroups | None = None) -> PagePlan:
     """A shard takes the groups of the `whole` model, and pages that are as large as it needs for those."""
     stored = [op for op in graph.ops if isinstance(op, Attention) and op.stored and op.heads.causal]
     windows = _windows(graph, stored) if graph.frees_windows else {}
-    heads = {op: [_core.head_page_bytes(op.heads.dim)] * op.heads.keys for op in stored}
+    heads = {op: [_core.head_page_bytes(op.heads.dim, kv_format)] * op.heads.keys for op in stored}
     indexers = [
         _core.Indexer.page_bytes(op.keys.width, op.block) for op in graph.ops if isinstance(op, Select)
     ]
@@ -37,7 +38,7 @@ def plan_pages(graph: Graph, whole: CacheGroups | None = None) -> PagePlan:
     block = [size for op in windows for size in heads[op]]
     state = [size for op in graph.ops for size in state_pieces(op)]
     if not block and not state:
-        return PagePlan(full_bytes, CacheGroups(), frozenset())
+        return PagePlan(full_bytes, CacheGroups(), frozenset(), kv_format)
 
     least = max(full_bytes, *block, *state)
     if whole is None:
@@ -47,14 +48,14 @@ def plan_pages(graph: Graph, whole: CacheGroups | None = None) -> PagePlan:
         layers += [("full", size) for size in indexers]
         counts = _core.pages_holding(block, least), _core.pages_holding(state, least)
         groups = CacheGroups(max(windows.values(), default=0), *counts, sum(state), tuple(layers))
-        return PagePlan(least, groups, frozenset(windows))
+        return PagePlan(least, groups, frozenset(windows), kv_format)
 
     def suffices(size: int) -> bool:
         fits_block = _core.pages_holding(block, size) <= whole.window_pages
         return fits_block and _core.pages_holding(state, size) <= whole.state_pages
 
     sizes = range(least, max(least, sum(block), sum(state)) + _LINE, _LINE)
-    return PagePlan(sizes[bisect_left(sizes, True, key=suffices)], whole, frozenset(windows))
+    return PagePlan(sizes[bisect_left(sizes, True, key=suffices)], whole, frozenset(windows), kv_format)
 
 
 def state_pieces(op: Op) -> list[int]:

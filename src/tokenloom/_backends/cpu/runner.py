@@ -38,9 +38,10 @@ class CpuRunner:
         program: _core.Program,
         products: Sequence[ProfiledProduct],
         layers: Sequence[Heads],
+        kv_format: _core.KvFormat,
         targets: Mapping[str, AdapterTarget],
     ) -> None:
-        self.device, self.products, self.layers = device, products, layers
+        self.device, self.products, self.layers, self.kv_format = device, products, layers, kv_format
         self._program, self._targets = program, targets
         self.forward = program.forward
         self.accept = program.accept

@@ -4,7 +4,7 @@ import msgspec
 
 from tokenloom._checkpoints.gguf.model import GgufModel
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
-from tokenloom._checkpoints.remembered import remembered
+from tokenloom._remembered import remembered
 
 _VERSION = 1  # of the entries' form, and of what `Vocabulary.definition` gives
 _MAX_ENTRIES = 8

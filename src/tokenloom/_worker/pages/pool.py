@@ -35,6 +35,8 @@ class Pool:
             self._layers.append((group, slice(in_row, in_row + size), slice(in_page, in_page + size)))
             self._row_bytes[group] = in_row + size
         self._arithmetic = f"{numerics} {config.dtype} {config.quantization} {PAGE_TOKENS} {self.page_bytes}"
+        if config.kv_format != "bfloat16":  # the first release stored that, and did not name it
+            self._arithmetic += f" {config.kv_format}"
         self._stepper = stepper
         self._weights = weights
 

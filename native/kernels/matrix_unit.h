@@ -1,0 +1,150 @@
+// Integer products of many rows, for a CPU with an instruction that multiplies small matrices. The sums are
+// exact, so they equal those of the vector kernels. The including file has defined `kVectorKernels`, which
+// take everything else, and a MatrixUnit<Bytes> for reductions that advance by that many inputs a step:
+//
+//   kRows      of a tile; there are never fewer
+//   arrange    stores a vector from each of two neighbouring units, as `multiply` reads them
+//   multiply   writes kRows rows of kPanel sums, of signed inputs times signed weights
+#pragma once
+
+// clang-format off
+#include "math.h"
+#include "activations.h"
+#include "dot.h"
+#include "low_rank.h"
+#include "rows.h"
+#include "formats.h"
+#include "tile.h"
+#include "linear.h"
+#include "block_dot.h"
+#include "block_formats.h"
+#include "block_product.h"
+// clang-format on
+
+namespace tokenloom {
+namespace {
+
+constexpr int kUnitRows = MatrixUnit<kLine>::kRows;
+
+// Calls work(first, done) for tiles of kUnitRows. The last starts early, and repeats `done` rows.
+INLINE void for_each_full_tile(int rows, const auto& work) {
+    for (int row = 0; row < rows; row += kUnitRows) {
+        const int first = smaller(row, rows - kUnitRows);
+        work(first, row - first);
+    }
+}
+
+template <Format F>
+void multiply_panel_by_unit(const Product& product, uint8_t* scratch) {
+    const int runs = product.chunks * kChunkRuns;
+    Prefetcher prefetch(product.ahead, runs);
+    Reader<F> reader(product.panel);
+    for (int run = 0; run < runs; ++run) {
+        reader.seek(run);
+        prefetch();
+        UNROLL for (int unit = 0; unit < kRunUnits; unit += 2) {
+            for (int at = 0; at < kPanelRow; at += kVectorBytes)
+                MatrixUnit<kLine>::arrange(reader.unit(unit, at) ^ 0x80808080,
+                                           reader.unit(unit + 1, at) ^ 0x80808080,
+                                           scratch + size_t(run) * kRunBytes + unit * kPanelRow, at);
+        }
+    }
+    MatrixUnit<kLine> unit;
+    alignas(kLine) uint8_t sums[kUnitRows * kPanelRow];
+    int32_t no_offsets[kUnitRows] = {};  // the weights were signed
+    for_each_full_tile(product.rows, [&](int first, int done) {
+        unit.multiply(scratch, product.input.lines + size_t(first) * kLine, kLine, product.input.stride,
+                      product.chunks, sums);
+        Product rest = product;
+        rest.input.sums = no_offsets;
+        rest.input.scales += first + done;
+        rest.output += (first + done) * product.output_stride;
+        if (rest.deltas) rest.deltas += first + done;
+        finish_tile<Arithmetic::int8>(rest, 0, kUnitRows - done, sums + done * kPanelRow);
+    });
+}
+
+void multiply_by_unit(const Product& product, uint8_t* scratch) {
+    if (product.rows < kUnitRows || !is_integer(arithmetic_of(product.format)))
+        kVectorKernels.multiply(product, scratch);
+    else if (product.format == Format::int8) multiply_panel_by_unit<Format::int8>(product, scratch);
+    else multiply_panel_by_unit<Format::int4>(product, scratch);
+}
+
+template <Format F>
+NOINLINE void expand_centred(const StoredCodes<F> codes, StretchPass& pass, uint8_t* __restrict units) {
+    typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
+    NO_UNROLL for (int block = 0; block < pass.blocks; ++block, units += kBlockUnits * kPanelRow) {
+        pass.fetch();
+        NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+            const Decoder<F> decoder{codes.stretch, lane, codes.groups};
+            const auto centred = [&](int unit) {
+                return Words(Bytes(decoder.codes(block, unit)) - uint8_t(block_shape(F).centre));
+            };
+            UNROLL for (int unit = 0; unit < kBlockUnits; unit += 2) MatrixUnit<kLine>::arrange(
+                centred(unit), centred(unit + 1), units + unit * kPanelRow, lane * 4);
+        }
+    }
+}
+
+// Takes the float steps of `multiply_stretch`, in their order. `sums` has the row's first span.
+template <Scheme S>
+INLINE void add_spans(const int32_t* sums, int spans, const InputStretch<S>& input, const StretchPass& pass,
+                      float* results) {
+    const Scales& scales = *pass.scales;
+    UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
+        Floats result = load(results + lane);
+        Ints total{};
+        for (int span = 0; span < spans; ++span) {
+            const Ints sum = load<Ints>(sums + span * kUnitRows * kPanel + lane);
+            if constexpr (S.nested) total += sum * load<Ints>(scales.spans[span] + lane);
+            else result = fused(to_floats(sum), load(scales.spans[span] + lane) * input.scales[span], result);
+        }
+        if constexpr (S.nested)
+            result = fused(to_floats(total), load(scales.whole + lane) * input.scales[0], result);
+        for (int span = 0; pass.has_offsets && span < spans; ++span)
+            result = fused(load(scales.offsets[span] + lane), splat(input.sums[span]), result);
+        store(results + lane, result);
+    }
+}
+
+template <Scheme S>
+NOINLINE void multiply_stretch_by_unit(MatrixUnit<S.span>& unit, const uint8_t* units,
+                                       const InputStretch<S>* inputs, int rows, const StretchPass& pass,
+                                       float* results) {
+    const int spans = (S.nested ? kStretchBlocks : pass.blocks) * kBlock / S.span;
+    alignas(kLine) int32_t sums[kStretch / S.span][kUnitRows * kPanel];
+    for_each_full_tile(rows, [&](int first, int done) {
+        for (int span = 0; span < spans; ++span)
+            unit.multiply(units + span * S.span * kPanel,
+                          reinterpret_cast<const uint8_t*>(inputs[first].codes) + span * S.span,
+                          sizeof *inputs, 0, 1, reinterpret_cast<uint8_t*>(sums[span]));
+        for (int row = done; row < kUnitRows; ++row)
+            add_spans(&sums[0][row * kPanel], spans, inputs[first + row], pass,
+                      results + (first + row) * kPanel);
+    });
+}
+
+void multiply_blocks_by_unit(const Product& product) {
+    if (product.rows < kUnitRows) return kVectorKernels.multiply_blocks(product);
+    for_each_pass(product, [&]<Format F>(int first_row, int rows) {
+        constexpr Scheme S = block_shape(F).scheme;
+        MatrixUnit<S.span> unit;
+        for_each_stretch<F>(product, first_row, rows, 1,
+                            [&](auto codes, auto inputs, StretchPass& pass, uint8_t* units, float* results) {
+                                expand_centred(codes, pass, units);
+                                multiply_stretch_by_unit<S>(unit, units, inputs, rows, pass, results);
+                            });
+    });
+}
+
+Kernels with_matrix_unit(const char* isa) {
+    Kernels kernels = kVectorKernels;
+    kernels.isa = isa;
+    kernels.multiply = multiply_by_unit;
+    kernels.multiply_blocks = multiply_blocks_by_unit;
+    return kernels;
+}
+
+}  // namespace
+}  // namespace tokenloom
