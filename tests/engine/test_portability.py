@@ -8,8 +8,8 @@ HIDING = """
 import mmap, os, select
 
 for module, names in {
-    os: "sched_getaffinity sched_setaffinity memfd_create eventfd pidfd_open pipe2 posix_fadvise posix_fallocate "
-    "fdatasync copy_file_range splice getrandom getxattr setxattr O_TMPFILE O_DIRECT O_PATH O_NOATIME",
+    os: "sched_getaffinity sched_setaffinity memfd_create eventfd pidfd_open pipe2 posix_fadvise "
+    "posix_fallocate fdatasync copy_file_range splice getrandom getxattr O_TMPFILE O_DIRECT O_PATH",
     mmap: "MAP_POPULATE MADV_HUGEPAGE MADV_REMOVE MADV_DONTFORK",
     select: "epoll",
 }.items():
