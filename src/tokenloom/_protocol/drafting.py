@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tokenloom._protocol.config import EngineConfig
-from tokenloom._protocol.errors import StartupError
 
 _LENGTHS = ("speculative_num_steps", "speculative_num_draft_tokens")
 _MODEL = (
@@ -17,7 +16,6 @@ DRAFTER_OPTIONS = (*_LENGTHS, *_MODEL, "speculative_eagle_topk")
 class DrafterNeeds(NamedTuple):
     drafts: bool = True
     options: tuple[str, ...] = ()  # those of `DRAFTER_OPTIONS` that apply
-    has_pages: bool = False  # KV of its own, in a pool with a page for each of the target's blocks
     retained_states: int = 0  # of the target's hidden states for each token, for a head loaded with it
     is_built_in: bool = False  # that head is the target's own, so its path may be left out
     loads_after_target: bool = False  # a whole model, for which the target's pool must leave memory
@@ -28,14 +26,12 @@ class DrafterNeeds(NamedTuple):
         return "speculative_draft_model_path" in self.options
 
 
-_EAGLE = DrafterNeeds(options=DRAFTER_OPTIONS, has_pages=True, retained_states=1, may_overlap=False)
+_EAGLE = DrafterNeeds(options=DRAFTER_OPTIONS, retained_states=1, may_overlap=False)
 _MULTI_TOKEN = _EAGLE._replace(is_built_in=True)
 _NEEDS = {
     "NONE": DrafterNeeds(drafts=False),
     "NGRAM": DrafterNeeds(options=_LENGTHS),
-    "STANDALONE": DrafterNeeds(
-        options=(*_LENGTHS, *_MODEL), has_pages=True, loads_after_target=True, may_overlap=False
-    ),
+    "STANDALONE": DrafterNeeds(options=(*_LENGTHS, *_MODEL), loads_after_target=True, may_overlap=False),
     "EAGLE": _EAGLE,
     "EAGLE3": _EAGLE._replace(retained_states=3),
     "NEXTN": _MULTI_TOKEN,
@@ -47,15 +43,3 @@ def drafter_needs(config: EngineConfig) -> DrafterNeeds:
     if config.speculative_algorithm == "EAGLE" and config.speculative_draft_model_path is None:
         return _MULTI_TOKEN  # as in SGLang
     return _NEEDS[config.speculative_algorithm]
-
-
-def check_drafter_conflicts(config: EngineConfig) -> None:
-    """Only the target's pages travel to a tier or a peer, and only its KV is divided between shards."""
-    needs, name = drafter_needs(config), config.speculative_algorithm
-    if needs.has_pages and (config.enable_hierarchical_cache or config.disaggregation_mode != "null"):
-        feature = "enable_hierarchical_cache" if config.enable_hierarchical_cache else "disaggregation_mode"
-        raise StartupError(
-            f"speculative_algorithm {name} keeps KV of its own, so it does not work with {feature}."
-        )
-    if needs.retained_states and config.tp_size > 1:
-        raise StartupError(f"--tp-size does not work with --speculative-algorithm {name}.")

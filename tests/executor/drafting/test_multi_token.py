@@ -16,9 +16,7 @@ from tests.models import recent
 from tests.models.checker import assert_logits_explained
 from tests.models.tiny import TOKENS, edit_config, edit_tensors
 from tests.support import PROJECT
-from tokenloom import StartupError
-from tokenloom._executor.drafting.factory import check_speculation
-from tokenloom._protocol.config import EngineConfig
+from tokenloom import Engine, StartupError
 from tokenloom._protocol.worker import LogprobOptions
 
 NEXTN = {"speculative_algorithm": "NEXTN"}
@@ -149,18 +147,27 @@ def test_an_engine_drafts_with_it_and_outlives_its_worker(folder, tiny_model, tm
         assert sum(reply.drafts.drafted for reply in replies if reply.drafts) > 0
 
 
-@pytest.mark.parametrize("algorithm", ["NEXTN", "MTP", "EAGLE"])
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"tp_size": 2}, "--tp-size"),
-        ({"enable_hierarchical_cache": True}, "enable_hierarchical_cache"),
-        ({"disaggregation_mode": "both"}, "disaggregation_mode"),
-    ],
-)
-def test_what_it_does_not_work_with_is_refused(algorithm, settings, cause):
-    with pytest.raises(StartupError, match=f"{cause}.*{algorithm}|{algorithm}.*{cause}"):
-        check_speculation(EngineConfig(model_path="", speculative_algorithm=algorithm, **settings))
+def test_it_drafts_the_same_on_shards_after_a_split_and_from_a_disk(
+    folder, tiny_model, tmp_path, monkeypatch
+):
+    """The head reads features that came with the pages, so its counts show whether they came whole."""
+    monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=":")
+    common = {"tokenizer_path": tiny_model, "logit_processors": ["still=tests.models.still_clock:unused"]}
+    disk = {"enable_hierarchical_cache": True, "hicache_ratio": 0, "hicache_storage_dir": tmp_path / "kv"}
+
+    def run(**settings):
+        with Engine(folder, threads=1, **common, **NEXTN, **settings) as engine:
+            [reply] = engine.generate(
+                TOKENS[:200], max_new_tokens=60, ignore_eos=True, temperature=4.0, seed=1
+            )
+        return (reply.token_ids, reply.drafts), reply.cached_tokens
+
+    expected, _ = run()
+    assert 0 < expected[1].accepted < expected[1].drafted
+    assert run(tp_size=2, **disk) == (expected, 0)
+    found, cached = run(**disk)
+    assert found == expected and cached >= 160
+    assert run(disaggregation_mode="both")[0] == expected
 
 
 def test_a_model_without_a_usable_head_is_refused(folder, tiny_model):

@@ -16,7 +16,7 @@ from tokenloom._graph.graph import Graph
 from tokenloom._models.loader import LoadedModel, load_model
 from tokenloom._models.model import text_settings
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._protocol.drafting import DRAFTER_OPTIONS, check_drafter_conflicts, drafter_needs
+from tokenloom._protocol.drafting import DRAFTER_OPTIONS, drafter_needs
 from tokenloom._protocol.errors import StartupError
 
 if TYPE_CHECKING:
@@ -36,7 +36,6 @@ _TRANSLATED_SEQUENCES = 16  # with more at once, a CPU has no rows to spare for 
 
 def check_speculation(config: EngineConfig) -> None:
     """Refuse what can be refused before the target is loaded."""
-    check_drafter_conflicts(config)
     needs, algorithm = drafter_needs(config), config.speculative_algorithm
     for name in DRAFTER_OPTIONS:
         value = getattr(config, name)
