@@ -267,3 +267,9 @@ def test_an_engine_drafts_with_a_head(model_dir, target, tmp_path):
             replies += engine.generate(TOKENS[:20], **options)
     assert replies[0].drafts.drafted
     assert (replies[0].token_ids, replies[0].logprobs) == (replies[1].token_ids, replies[1].logprobs)
+
+
+def test_a_short_output_cuts_a_draft_vocabulary_too(target, tmp_path):
+    session = Session(target, **target.head("EAGLE3").save(tmp_path), **TREE, speculative_draft_vocab_size=20)
+    reply = session.harness.run(TOKENS[:30], 20)
+    assert 3 <= len({token for draft in session.drafts_of(reply).values() for token in draft.tokens}) <= 20

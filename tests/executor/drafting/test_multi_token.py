@@ -84,6 +84,10 @@ def test_a_gguf_file_has_the_same_head_within_it_or_beside_it(family, tmp_path):
         logits(bare)
 
 
+def test_a_short_output_has_the_first_tokens_logits(folder):
+    assert np.array_equal(logits(folder, speculative_draft_vocab_size=100), logits(folder)[:, :100])
+
+
 def test_every_spelling_and_layout_gives_the_same_head(folder):
     expected = logits(folder)
     for settings in {"speculative_algorithm": "MTP"}, {"speculative_algorithm": "EAGLE"}:

@@ -205,7 +205,7 @@ class TranslatingDrafter:
         """A token's randomness goes by its id, so the candidates are drawn under the target's ids."""
         count = min(_CANDIDATES, len(logits))
         candidates = np.argpartition(logits, -count)[-count:]
-        by_target_id = {
+        by_target_id: dict[int, int] = {
             id: token
             for token in candidates[
                 np.argsort(logits[candidates])
