@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from tests.api.dialects.wire import KEYS
 from tests.frontend.chat.checkpoints import make_checkpoint
-from tests.support import download_model
+from tests.support import copy_model, download_model
 
 
 @pytest.fixture(scope="session")
@@ -30,10 +30,9 @@ def scripted(start_server, model_dir, tmp_path_factory):
             "max_tokens": 64,
         },
     }
-    embed = {
-        "model": str(download_model("sentence-transformers/all-MiniLM-L6-v2")),
-        "served-model-name": "embed",
-    }
+    prompts = {"config_sentence_transformers.json": b'{"prompts": {"query": "query: "}}'}
+    embedder = copy_model(download_model("sentence-transformers/all-MiniLM-L6-v2"), folder / "embed", prompts)
+    embed = {"model": str(embedder), "served-model-name": "embed"}
     rerank = {
         "model": str(download_model("cross-encoder/ms-marco-MiniLM-L6-v2")),
         "served-model-name": "rerank",

@@ -112,10 +112,18 @@ def test_the_flag_cuts_inputs_unless_the_request_objects(api):
     def count(**fields):
         return post(api, "/v1/embeddings", input=["A cat.", LONG], **fields)["usage"]["prompt_tokens"]
 
-    assert (count(input_type="query"), count(truncate_prompt_tokens=20)) == (5 + 256, 5 + 20)
+    assert (count(), count(truncate_prompt_tokens=20)) == (5 + 256, 5 + 20)
     assert "Input 1" in refusal(
         api.post("/v1/embeddings", json={"input": ["A cat.", LONG], "truncate": False})
     )
+
+
+def test_input_type_chooses_a_prompt_if_the_model_has_one(api):
+    def vector(text, **fields):
+        return post(api, "/v1/embeddings", input=text, **fields)["data"][0]["embedding"]
+
+    assert vector("A cat.", input_type="search_query") == vector("query: A cat.")
+    assert vector("A cat.", input_type="passage") == vector("A cat.")
 
 
 def test_documents_may_be_objects_and_be_cut(api):

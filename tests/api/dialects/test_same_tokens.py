@@ -158,3 +158,13 @@ def test_every_dialect_counts_the_tokens_of_a_thought(api, saying):
         ],
         post(api, "/v1/messages", **user)["usage"]["output_tokens_details"]["thinking_tokens"],
     ] == [expected] * 4
+
+
+def test_every_dialect_reports_a_failure_in_the_middle_of_a_stream(api):
+    failing = {"custom_params": {"tokens": [1000] * 8 + [10**9]}}  # the processor raises at the last
+    user = {"messages": [say("user", "Well?")]}
+    failed = named_events(api, "/v1/responses", input="Well?", **failing)[-1]
+    assert (failed["type"], failed["response"]["status"]) == ("response.failed", "failed")
+    assert "IndexError" in failed["response"]["error"]["message"]
+    assert "IndexError" in named_events(api, "/v1/messages", **user, **failing)[-1]["error"]["message"]
+    assert "IndexError" in lines(api, "/api/chat", **user, options=failing)[-1]["error"]

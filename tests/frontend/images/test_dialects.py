@@ -21,7 +21,9 @@ def test_every_dialect_reads_an_image_alike(tiny, start_server):
         start_server("--threads", 1, "--max-total-tokens", 2048, model=tiny.folder) as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
     ):
-        chat = post(http, "/v1/chat/completions", messages=[user(picture, "Hi")], **options)
+        chat = post(
+            http, "/v1/chat/completions", messages=[user(picture, "Hi", detail="original")], **options
+        )
         for reply in (
             post(http, "/v1/responses", input=[{"role": "user", "content": parts}], **options),
             post(http, "/v1/messages", messages=[turn], **options),
