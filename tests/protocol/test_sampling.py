@@ -21,7 +21,7 @@ NUMBERS = {
 @pytest.mark.parametrize(("name", "value"), NUMBERS.items())
 def test_an_option_reaches_the_worker_through_every_api(name, value):
     [native], _ = convert({"text": "Hi", "sampling_params": {name: value}}, GenerateRequest).split_batch()
-    openai = convert({"messages": [], name: value}, ChatRequest).settings(1, None)
+    openai, _ = convert({"messages": [], name: value}, ChatRequest).settings(1, None)
     [(engine, _)] = to_requests("Hi", {name: value})
     for request in native, openai, engine:
         sent = msgspec.msgpack.encode(Sampling(seed=0, **checked_options(request.sampling, SamplerOptions())))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -163,7 +163,7 @@ class Revision(Checkpoint):
             if isinstance(tensor, _Converted) and name not in digests:
                 digests[name] = content.digest_of_bytes(tensor.read().ravel().data)
         digests |= content.digests_of({name: stretches[name] for name in stretches.keys() - digests.keys()})
-        self._check_files_at_rest()
+        self._check_stamps(stretches.values())
         listing = [[name, stretches[name].form, digests[name]] for name in sorted(digests)]
         return _Content(content.digest_of(json.dumps([self._config, listing]).encode()), digests)
 
@@ -196,8 +196,18 @@ class Revision(Checkpoint):
                 whole.update(piece)
                 if self._optional and name not in self._optional:
                     text.update(piece)
-        self._check_files_at_rest()
+        self._check_stamps()
         return f"{whole.hexdigest()} {text.hexdigest()}".encode()
+
+    def _check_stamps(self, stretches: Iterable[Stretch] = ()) -> None:
+        """What has been hashed must be what was loaded."""
+        noted = [(each.path, each.stamp) for each in stretches]
+        noted += [(tensor.path, tensor.identity) for tensor in self._used.values()]
+        with contextlib.suppress(OSError):
+            now = {path: file_stamp(path) for path in {path for path, _ in noted}}
+            if all(now[path] in stamp for path, stamp in noted):
+                return
+        raise StartupError(f"The files in {self.folder} changed while they were read.")
 
     def _stamp(self, without: Collection[str] = ()) -> str:
         tensors = (tensor for name, tensor in self._used.items() if name not in without)

@@ -74,6 +74,7 @@ def test_images_are_refused_while_the_weights_lack_the_tower(whole, tmp_path):
         with pytest.raises(RequestError, match=f"take no images.*{PROJECTION}") as refusal:
             answer(engine)
         assert refusal.value.status == 400 and answer(engine, [TEXT]) == text
+        assert not engine.get_model_info()["has_image_understanding"]
 
     lacking = copy_of(whole, tmp_path / "text", without_projection)
     others, long = workers(), {"max_new_tokens": 900, "n": 32, "ignore_eos": True}
@@ -92,7 +93,7 @@ def test_images_are_refused_while_the_weights_lack_the_tower(whole, tmp_path):
         kill(worker)
         assert_only_text_is_served()
         engine.update_weights_from_disk(whole)
-        assert answer(engine) == seen
+        assert answer(engine) == seen and engine.get_model_info()["has_image_understanding"]
 
         [name] = (name for name in Revision(whole) if name.endswith(PROJECTION))
         with pytest.raises(RequestError, match=f"do not fit.*{PROJECTION}"):

@@ -56,7 +56,7 @@ def test_receipts_pass_on_another_layout(engine, llama, adapter, tmp_path, monke
     assert len({reply.system_fingerprint for reply in replies}) == 2
 
     monkeypatch.setenv("TOKENLOOM_ISA", "scalar")
-    layout = {"tp_size": 2, "threads": 2, "chunked_prefill_size": 37, "speculative_algorithm": "NONE"}
+    layout = {"tp_size": 2, "threads": 2, "chunked_prefill_size": 157, "speculative_algorithm": "NONE"}
     adapters = {"renamed": str(shutil.copytree(adapter, tmp_path / "adapter"))}
     with open_engine(
         shutil.copytree(llama, tmp_path / "copy"), lora_paths=adapters, **layout, **PARSERS

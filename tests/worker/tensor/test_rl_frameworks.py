@@ -108,6 +108,14 @@ def test_areal(http, fresh, old, trained, start_trainer):  # noqa: F811
     assert rollout(http) == before
 
 
+def test_generate_takes_other_servers_spellings(http):
+    theirs = meta_of(
+        http, max_new_tokens=None, n_predict=9, repeat_penalty=1.5, guided_json={"type": "array"}
+    )
+    ours = meta_of(http, max_new_tokens=9, repetition_penalty=1.5, json_schema='{"type": "array"}')
+    assert theirs["output_token_logprobs"] == ours["output_token_logprobs"] != rollout(http)[0][:9]
+
+
 def test_tied_weights_may_come_in_two_buckets(http, fresh, trained):
     post(http, "/pause_generation")
     for bucket in trained, {"lm_head.weight": trained["model.embed_tokens.weight"]}:

@@ -138,14 +138,12 @@ class GenerateRequest(Paired, kw_only=True):
         given = supported_fields(fields, _UNSUPPORTED_SAMPLING, peer_spellings.IGNORED)
         if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
             given["max_new_tokens"] = None if fields["max_new_tokens"] == -1 else fields["max_new_tokens"]
-        response_format = convert(
-            given.pop("response_format", None), ResponseFormat | None, "response_format"
-        )
+        response_format = given.pop("response_format", None)
         params = convert(given, SamplingParams, "sampling_params")
         if response_format is not None:
             if params.json_schema is not None:
                 raise RequestError("Give one schema, not two.", param="json_schema")
-            params.json_schema = response_format.schema_text()
+            params.json_schema = convert(response_format, ResponseFormat, "response_format").schema_text()
         params.return_receipt |= self.return_receipt
         params.prediction = params.prediction or self.prediction
         return params

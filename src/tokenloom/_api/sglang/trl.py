@@ -49,13 +49,13 @@ class TokensReply(msgspec.Struct):
 async def generate_tokens(service: Service, request: TokensRequest) -> TokensReply:
     params = {"max_tokens": 16} | request.sampling_params
     params.pop("output_kind", None)  # the answer is always whole
-    top = convert(params.pop("logprobs", None), int | None, "logprobs")
+    top = params.pop("logprobs", None)
     native = GenerateRequest(
         input_ids=[*request.token_ids],
         sampling_params=params,
         rid=request.request_id,
         return_logprob=top is not None,
-        top_logprobs_num=top or 0,
+        top_logprobs_num=convert(top or 0, int, "logprobs"),
         lora_path=service.frontend.adapters.choose(request.model, None),
     )
     [one], _ = native.split_batch()

@@ -111,7 +111,8 @@ def _kept_tokens(
         if top_p < 1:
             stays[1:] &= np.cumsum(chances)[:-1] < top_p
         if count == most or not stays[-1]:
-            return best[stays]
+            kept: NDArray[np.intp] = best[stays]
+            return kept
         count *= 16
 
 
