@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom._backends.cpu import _core
-from tokenloom._backends.cpu.packing import packed_bytes
+from tokenloom._backends.cpu.packing import packed_bytes, packed_format
+from tokenloom._backends.cpu.sizing import open_for_sizing
 from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._graph.fusion import Mixture, Product, fuse
 from tokenloom._graph.graph import Graph
-from tokenloom._graph.weights import Grouped, Weight, is_float
+from tokenloom._graph.weights import Weight
 from tokenloom._models.footprint import footprint_of
 from tokenloom._models.loader import open_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
@@ -57,14 +58,17 @@ class Machine:
 
 def estimate(choice: str, config: EngineConfig, machine: Machine, room: int) -> Estimate:
     """`room` is the memory that the server may take."""
-    opened = open_model(config)
+    opened = open_model(config, opener=open_for_sizing)
     size = footprint_of(config, opened)
+    bfloat16 = config.dtype == "bfloat16"
     read_bytes, weights = 0.0, Counter[_core.Format]()
     for weight, share in _read_by_one_token(opened.graph):
         is_head = weight is opened.graph.output
         quantization = "int8" if is_head and config.quantization else config.quantization
-        read_bytes += share * packed_bytes(weight, quantization, config.dtype == "bfloat16")
-        weights[_format(weight, quantization)] += int(share * weight.shape[0] * weight.shape[1])
+        read_bytes += share * packed_bytes(weight, quantization, bfloat16)
+        weights[packed_format(weight, quantization, bfloat16)] += int(
+            share * weight.shape[0] * weight.shape[1]
+        )
     cache_bytes = size.block_bytes * min(CHAT_TOKENS, size.context_length) // PAGE_TOKENS + size.state_bytes
     computing = sum(2 * count / machine.operations_per_second(format) for format, count in weights.items())
     seconds = computing / _SHARE_OF_PEAK
@@ -115,10 +119,3 @@ def _read_by_one_token(graph: Graph) -> list[tuple[Weight, float]]:
             read.append((op.routing.router.weight, 1))
             read += [(part.weight, share) for each in op.experts for part in (each.gate, each.up, each.down)]
     return read
-
-
-def _format(weight: Weight, quantization: str | None) -> _core.Format:
-    dtype = weight.dtype
-    if is_float(dtype):
-        return _core.Format[quantization or dtype]
-    return _core.Format[f"grouped{dtype.bits}" if isinstance(dtype, Grouped) else str(dtype)]

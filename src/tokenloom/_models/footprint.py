@@ -1,10 +1,9 @@
 """Works out from a model's headers what serving it will take."""
 
-from msgspec.structs import replace
 
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._models.budget import logit_bytes
-from tokenloom._models.loader import OpenedModel, open_model
+from tokenloom._models.loader import OpenedModel
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.footprint import Footprint, ModelTask
 from tokenloom._protocol.settings import DEFAULT_CHUNK_TOKENS, DEFAULT_HICACHE_RATIO
@@ -16,13 +15,13 @@ _VALUES_IN_A_ROW = 32  # times the hidden size: all that a step holds for one to
 _TOWER_STEP_BYTES = 256 << 20
 
 
-def footprint_of(config: EngineConfig, opened: OpenedModel, draft: EngineConfig | None = None) -> Footprint:
-    """`draft` has the settings of a draft model that is loaded beside it."""
+def footprint_of(config: EngineConfig, opened: OpenedModel, draft: OpenedModel | None = None) -> Footprint:
+    """`draft` is a draft model that is loaded beside it."""
     first, *others = opened.backends
     if opened.vision:
         others += opened.vision.backends
     if draft is not None:
-        others += open_model(replace(draft, tp_size=1), is_draft=True).backends
+        others += draft.backends
     groups, common, replicas = first.cache_groups(), opened.common, config.dp_size
     block = first.page_bytes() * (1 + groups.window_pages) + sum(other.page_bytes() for other in others)
     state = first.page_bytes() * groups.state_pages

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
+from tokenloom._backends.cpu.sizing import open_for_sizing
 from tokenloom._backends.registry import available_bytes
 from tokenloom._executor.drafting.factory import draft_config
 from tokenloom._models.footprint import footprint_of
@@ -43,9 +44,10 @@ def _without(config: EngineConfig, names: Iterable[str]) -> EngineConfig:
 
 
 def _measure(config: EngineConfig) -> Footprint:
-    has_draft = drafter_needs(config).loads_after_target and config.speculative_draft_model_path
-    config = replace(config, threads=1)
-    return footprint_of(config, open_model(config), draft_config(config) if has_draft else None)
+    draft = None
+    if drafter_needs(config).loads_after_target and config.speculative_draft_model_path:
+        draft = open_model(draft_config(config), opener=open_for_sizing, is_draft=True)
+    return footprint_of(config, open_model(config, opener=open_for_sizing), draft)
 
 
 def main() -> None:
