@@ -5,6 +5,7 @@
 MODEL is the checkpoint that the files were made from, and each line of TEXTS.jsonl is {"text": ...}. Its
 log-probabilities are computed once and stored as llama-perplexity reads them, so both engines are judged
 against the same numbers, at the positions that llama-perplexity scores: the second half of each text.
+--quantization also measures MODEL in our own formats. --kv-cache-dtype int8 gives llama.cpp its q8_0 cache.
 Needs the `test` extra.
 """
 
@@ -77,9 +78,9 @@ def read_reference(path: Path, texts: np.ndarray) -> np.ndarray:
     return np.memmap(path, row_type(vocab_size), "r", start).reshape(count, -1)
 
 
-def tokenloom_kl(file: Path, texts: np.ndarray, reference: np.ndarray, threads: int) -> float:
+def tokenloom_kl(file: Path, texts: np.ndarray, reference: np.ndarray, **settings) -> float:
     length = texts.shape[1]
-    config = EngineConfig(model_path=str(file), max_total_tokens=length, threads=threads)
+    config = EngineConfig(model_path=str(file), max_total_tokens=length, **settings)
     runner, found = load_model(config, lambda done, total: None).runner, []
     pages, scored = list(range(-(-length // PAGE_TOKENS))), list(range(length // 2, length - 1))
     for text, rows in zip(texts, reference, strict=True):
@@ -94,9 +95,13 @@ def tokenloom_kl(file: Path, texts: np.ndarray, reference: np.ndarray, threads: 
     return float(np.mean(found))
 
 
-def llama_cpp_kl(program: Path, file: Path, reference: Path, length: int, threads: int) -> float:
+def llama_cpp_kl(
+    program: Path, file: Path, reference: Path, length: int, threads: int, kv_cache_dtype: str
+) -> float:
     command = [program, "-m", file, "-c", length, "-b", length, "-t", threads, "--offline"]
     command += ["--kl-divergence-base", reference, "--kl-divergence"]
+    if kv_cache_dtype == "int8":
+        command += ["-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if not (mean := re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)):
         sys.exit(f"{program} gave no figure:\n{done.stderr[-2000:]}")
@@ -110,6 +115,8 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--llama-perplexity", type=Path, help="without it, only tokenloom is measured")
     parser.add_argument("--reference", type=Path, help="keeps MODEL's log-probabilities for later runs")
+    parser.add_argument("--quantization", nargs="+", default=[], choices=["none", "int8", "int4"])
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "int8"])
     parser.add_argument("--texts", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -131,13 +138,20 @@ def main() -> None:
         reference = args.reference or Path(scratch, "reference")
         if not reference.exists():
             write_reference(reference, folder, texts)
+        expected = read_reference(reference, texts)
+        settings = {"threads": args.threads, "kv_cache_dtype": args.kv_cache_dtype}
+        for name in args.quantization:
+            ours = tokenloom_kl(
+                folder, texts, expected, quantization=None if name == "none" else name, **settings
+            )
+            print(f"{f'--quantization {name}':24} tokenloom {ours:.6f}", flush=True)
         for file in args.files:
             if tokens_of(file) != tokens:  # llama-perplexity would put its own first token in their place
                 sys.exit(f"{file} does not give the tokens that {args.model} gives.")
-            ours = tokenloom_kl(file, texts, read_reference(reference, texts), args.threads)
+            ours = tokenloom_kl(file, texts, expected, **settings)
             line = f"{file.name:24} tokenloom {ours:.6f}"
             if args.llama_perplexity:
-                theirs = llama_cpp_kl(args.llama_perplexity, file, reference, args.tokens, args.threads)
+                theirs = llama_cpp_kl(args.llama_perplexity, file, reference, args.tokens, **settings)
                 line += f"  llama.cpp {theirs:.6f}  ratio {ours / theirs:.3f}"
             print(line, flush=True)
 
