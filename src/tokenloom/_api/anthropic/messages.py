@@ -32,7 +32,12 @@ class _MessageWriter(BlockWriter):
         self._message: Json = {"id": reply_id, "type": "message", "role": "assistant", "model": model}
 
     def _begin(self, update: ChatUpdate) -> Iterator[Json]:
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(update)}
+        unfinished: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(update),
+        }
         added = own_fields(self._prepared.relaxed, update.delta)
         yield {"type": "message_start", "message": self._message | unfinished | added}
 

@@ -32,7 +32,7 @@ class Outcome(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.dp_rank = delta.dp_rank
             self.timings = delta.timings
             self.receipt = delta.receipt
-            self.hidden_states = delta.hidden_states[-1] if delta.hidden_states else None
+            self.hidden_states = list(delta.hidden_states[-1]) if delta.hidden_states else None
 
 
 class Metadata(msgspec.Struct):
