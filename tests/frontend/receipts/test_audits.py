@@ -19,6 +19,7 @@ from tests.support import start_server
 from tokenloom import RequestError
 
 RECORDED = Path(__file__).with_name("receipts-1.json")  # never regenerated: a failure is the product's
+RECORDED_PRECISIONS = PRECISIONS | {"int8 KV": ("BF16", {"kv_cache_dtype": "int8"})}
 WANTED = {"return_receipt": True, "max_new_tokens": 24, "temperature": 1.2, "seed": 3}
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -133,10 +134,10 @@ def test_what_cannot_be_checked_is_refused(engine, change, cause):
         engine.audit(receipt | change)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", RECORDED_PRECISIONS)
 def test_recorded_receipts_pass(precision, tmp_path):
     recorded = json.loads(RECORDED.read_text())
-    dtype, settings = PRECISIONS[precision]
+    dtype, settings = RECORDED_PRECISIONS[precision]
     with open_engine(checkpoints.save(tmp_path / "llama", "llama", dtype), **settings) as engine:
         assert not faults(engine.audit(recorded.pop(precision)))
         others = [receipt for receipts in recorded.values() for receipt in receipts]
