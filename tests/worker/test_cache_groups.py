@@ -298,6 +298,29 @@ def test_blocks_and_a_state_travel_from_a_prefill_worker(models, plains, family)
         prefill.wait_until_drained()
 
 
+@pytest.mark.parametrize("family", [WINDOWED, DELTA])
+def test_8_bit_kv_has_bits_of_its_own_and_keeps_them_in_the_tiers_in_shards_and_split(
+    models, plains, family, tmp_path
+):
+    folder, prompt, int8 = models[family], new_prompt(), {"kv_cache_dtype": "int8"}
+    with cluster.open_engine(folder, disable_radix_cache=True, speculative_algorithm="NONE", **int8) as plain:
+        assert answer(plain, prompt) != answer(plains[family], prompt)
+        with on_disk(folder, tmp_path, max_total_tokens=1024, chunked_prefill_size=50, **int8) as engine:
+            assert cached(engine, plain, prompt) == 0
+            wait_until_written(engine)
+        with on_disk(folder, tmp_path, max_total_tokens=1024, tp_size=2, threads=2, **int8) as engine:
+            assert cached(engine, plain, prompt) == 192
+        with on_disk(folder, tmp_path, max_total_tokens=1024) as engine:
+            assert cached(engine, plains[family], prompt) == 0
+        with (
+            split.start_worker(folder, "prefill", "--kv-cache-dtype", "int8") as prefill,
+            split.start_worker(folder, "decode", "--kv-cache-dtype", "int8") as decode,
+        ):
+            reply = split.split(prefill, decode, split.body(prompt))
+        found = [(token, logprob) for logprob, token, *_ in reply["meta_info"]["output_token_logprobs"]]
+        assert found == answer(plain, prompt, seed=3, temperature=1.0) and split.moved(reply) == 192
+
+
 def test_a_recurrent_draft_model_is_refused(models):
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(models[DELTA])}
     target = loaded(models[BOTH], max_total_tokens=256)
