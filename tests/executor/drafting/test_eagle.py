@@ -6,6 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.executor.drafting.eagle_heads import DRAFT_VOCAB, LAYOUTS, TARGET_LAYERS, VOCAB, TorchHead
+from tests.executor.drafting.layouts import assert_same_drafts_on_every_layout
 from tests.executor.harness import Harness
 from tests.models import recent
 from tests.models.tiny import PAGES, TOKENS, save_llama
@@ -273,3 +274,17 @@ def test_a_short_output_cuts_a_draft_vocabulary_too(target, tmp_path):
     session = Session(target, **target.head("EAGLE3").save(tmp_path), **TREE, speculative_draft_vocab_size=20)
     reply = session.harness.run(TOKENS[:30], 20)
     assert 3 <= len({token for draft in session.drafts_of(reply).values() for token in draft.tokens}) <= 20
+
+
+@pytest.mark.parametrize("algorithm", ["EAGLE", "EAGLE3", "STANDALONE"])
+def test_drafts_are_the_same_on_shards_after_a_split_and_from_a_disk(
+    target, algorithm, tiny_model, tmp_path, monkeypatch
+):
+    if algorithm == "STANDALONE":
+        settings = {"speculative_algorithm": algorithm, "speculative_draft_model_path": target.folder}
+        settings["speculative_draft_model_quantization"] = "int4"
+    else:
+        settings = target.head(algorithm).save(tmp_path / "head") | TREE
+    assert_same_drafts_on_every_layout(
+        target.folder, tmp_path, monkeypatch, tokenizer_path=tiny_model, **settings
+    )

@@ -10,13 +10,14 @@ from tests.checkpoints.gguf.files import write
 from tests.checkpoints.gguf.recent_files import contents
 from tests.checkpoints.gguf.test_architectures import assert_close
 from tests.cluster import helpers as cluster
+from tests.executor.drafting.layouts import assert_same_drafts_on_every_layout
 from tests.executor.drafting.multi_token_heads import TorchHead, head_logits
 from tests.executor.drafting.test_eagle import CHAIN, TREE, Session, Target, paths
 from tests.models import recent
 from tests.models.checker import assert_logits_explained
 from tests.models.tiny import TOKENS, edit_config, edit_tensors
 from tests.support import PROJECT
-from tokenloom import Engine, StartupError
+from tokenloom import StartupError
 from tokenloom._protocol.worker import LogprobOptions
 
 NEXTN = {"speculative_algorithm": "NEXTN"}
@@ -154,24 +155,7 @@ def test_an_engine_drafts_with_it_and_outlives_its_worker(folder, tiny_model, tm
 def test_it_drafts_the_same_on_shards_after_a_split_and_from_a_disk(
     folder, tiny_model, tmp_path, monkeypatch
 ):
-    """The head reads features that came with the pages, so its counts show whether they came whole."""
-    monkeypatch.setenv("PYTHONPATH", str(PROJECT), prepend=":")
-    common = {"tokenizer_path": tiny_model, "logit_processors": ["still=tests.models.still_clock:unused"]}
-    disk = {"enable_hierarchical_cache": True, "hicache_ratio": 0, "hicache_storage_dir": tmp_path / "kv"}
-
-    def run(**settings):
-        with Engine(folder, threads=1, **common, **NEXTN, **settings) as engine:
-            [reply] = engine.generate(
-                TOKENS[:200], max_new_tokens=60, ignore_eos=True, temperature=4.0, seed=1
-            )
-        return (reply.token_ids, reply.drafts), reply.cached_tokens
-
-    expected, _ = run()
-    assert 0 < expected[1].accepted < expected[1].drafted
-    assert run(tp_size=2, **disk) == (expected, 0)
-    found, cached = run(**disk)
-    assert found == expected and cached >= 160
-    assert run(disaggregation_mode="both")[0] == expected
+    assert_same_drafts_on_every_layout(folder, tmp_path, monkeypatch, tokenizer_path=tiny_model, **NEXTN)
 
 
 def test_a_model_without_a_usable_head_is_refused(folder, tiny_model):
