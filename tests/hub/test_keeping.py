@@ -14,7 +14,7 @@ from tests.hub.stand_in import serve_hub
 from tests.support import TOKENLOOM
 from tokenloom._bench.fit import Estimate, recommend
 from tokenloom._hub import download, store
-from tokenloom._hub.repository import Repository
+from tokenloom._hub.repository import PARTIAL, Repository
 from tokenloom._protocol.errors import StartupError
 
 NAME = "owner/model"
@@ -63,7 +63,7 @@ def test_an_interrupted_pull_resumes_and_remove_takes_the_converted_weights_too(
 def test_a_damaged_part_is_never_taken_for_the_file(hub, tmp_path, resumes):
     hub.resumes, blob = resumes, tmp_path / "blobs" / hashlib.sha256(hub.weights).hexdigest()
     blob.parent.mkdir()
-    blob.with_suffix(download.PARTIAL).write_bytes(b"wrong")
+    blob.with_suffix(PARTIAL).write_bytes(b"wrong")
 
     def fetch():
         url = f"{hub.variables['HF_ENDPOINT']}/{NAME}/resolve/main/model.safetensors"

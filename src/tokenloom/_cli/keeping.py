@@ -16,8 +16,7 @@ from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._cli.engine_flags import add_settings, engine_settings
 from tokenloom._cli.terminal import LoadProgress, ProgressBar, as_table, printable, size_text
 from tokenloom._hub import resolve_model, store
-from tokenloom._hub.download import PARTIAL
-from tokenloom._hub.repository import Repository, cache_root
+from tokenloom._hub.repository import PARTIAL, Repository, cache_root
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable

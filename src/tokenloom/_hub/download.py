@@ -10,7 +10,8 @@ from collections.abc import Callable
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 
-PARTIAL = ".partial"
+from tokenloom._hub.repository import PARTIAL
+
 _PIECE_BYTES = 1 << 20
 
 

@@ -9,17 +9,17 @@ from pathlib import Path, PurePosixPath
 
 from tokenloom._checkpoints.gguf.architectures import architecture_of, tensor_names
 from tokenloom._checkpoints.gguf.header import MAX_HEADER_BYTES, WIDENED_BITS, parse_header
-from tokenloom._checkpoints.gguf.model import SPLIT_ENDING, GgufModel, Part, open_gguf, part_names
+from tokenloom._checkpoints.gguf.model import GgufModel, Part, open_gguf, part_names
 from tokenloom._checkpoints.gguf.projector import may_see, projector_name
 from tokenloom._checkpoints.gguf.tokenizer import Vocabulary
 from tokenloom._checkpoints.gguf.towers import USUAL_NAMES, may_have_tower, tower_name
 from tokenloom._hub.repository import Repository
+from tokenloom._hub.store import file_stem, is_model_file
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.model_types import check_servable
 
 _MAX_NAMES_SHOWN = 40
 _TYPE = re.compile(r"(UD-)?([IT]?Q|B?F|MXFP|NVFP)\d", re.IGNORECASE)
-_NO_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?i:^(mtp|eagle3|dflash|dspark)-)")
 
 
 def check_gguf(path: Path, needs_tokenizer: bool) -> Path:
@@ -133,11 +133,3 @@ def _choose(names: Iterable[str], label: str) -> str | None:
     fitting = [name for name in models if ending.search(file_stem(name))]
     fitting = fitting or [name for name in models if _TYPE.match(label) and inside.search(file_stem(name))]
     return min(fitting, key=lambda name: (len(file_stem(name)), len(name), name), default=None)
-
-
-def is_model_file(name: str) -> bool:
-    return name.endswith(".gguf") and not _NO_MODEL.search(file_stem(name))
-
-
-def file_stem(name: str) -> str:
-    return PurePosixPath(SPLIT_ENDING.sub("", name)).stem

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     from huggingface_hub import HfFileMetadata
 
+PARTIAL = ".partial"  # ends the name of a download that can be resumed
+
 
 class Repository:
     def __init__(
@@ -119,7 +121,7 @@ class Repository:
 
     def _fetch_resumably(self, filename: str) -> None:
         """Puts the file where the library looks before it downloads. Its own download is quicker."""
-        from tokenloom._hub.download import PARTIAL, download
+        from tokenloom._hub.download import download
 
         if not (self._on_progress or any(self._root.glob(f"blobs/*{PARTIAL}"))):
             return

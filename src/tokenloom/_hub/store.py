@@ -5,17 +5,17 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from tokenloom._checkpoints.gguf.model import part_names
+from tokenloom._checkpoints.gguf.model import SPLIT_ENDING, part_names
 from tokenloom._hub import has_weights
-from tokenloom._hub.download import PARTIAL
-from tokenloom._hub.gguf import file_stem, is_model_file
+from tokenloom._hub.repository import PARTIAL
 from tokenloom._protocol.errors import StartupError
 
 _DEEPEST = 4  # as in PUBLISHER/REPOSITORY/PRECISION/FILE.gguf
 _LABEL = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q|B?F|MXFP|NVFP)\d\w*)$", re.IGNORECASE)
+_NO_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?i:^(mtp|eagle3|dflash|dspark)-)")
 _CACHED = "models--"
 
 
@@ -65,6 +65,14 @@ def gguf_labels(files: Iterable[str]) -> dict[str, str]:
         short = _LABEL.search(file_stem(name))
         labels[short[1] if short and short[1] not in labels else name] = name
     return labels
+
+
+def is_model_file(name: str) -> bool:
+    return name.endswith(".gguf") and not _NO_MODEL.search(file_stem(name))
+
+
+def file_stem(name: str) -> str:
+    return PurePosixPath(SPLIT_ENDING.sub("", name)).stem
 
 
 def hub_id_of(repository: Path) -> str:
