@@ -35,6 +35,7 @@ class Document:
             starts = [self._named.get(address.rpartition("/")[2])]
         else:
             starts = [self._root, *self._named.values()]  # a part with an id has pointers of its own
+        node: Any
         for node in starts:
             with contextlib.suppress(LookupError, TypeError, ValueError):
                 for step in unquote(fragment).split("/")[1:]:
