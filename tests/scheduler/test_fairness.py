@@ -105,6 +105,30 @@ def test_beside_another_keys_flood_a_first_token_takes_under_three_times_as_long
 
 
 @pytest.mark.parametrize("keys", [("a", "b"), ("", ""), ("a", "a")])
+def test_only_the_first_newcomer_waits_for_a_whole_step_of_a_crowd(keys):
+    sim = Simulator(600, seconds=machine())
+    idle = first_token_seconds(sim, text(1, 20), caller=keys[1], call=1)
+    flood(sim, 1, 128, caller=keys[0], call=2)
+    assert max(len(sim.step()) for _ in range(8)) == 128
+    first_token_seconds(sim, text(2, 20), caller=keys[1], call=3)
+    for call in range(4, 9):
+        under_way = max(timed_step(sim)[1] for _ in range(10))
+        assert under_way + first_token_seconds(sim, text(call, 20), caller=keys[1], call=call) < 3 * idle
+
+
+def test_a_key_that_is_alone_has_the_steps_of_a_server_with_no_keys():
+    def seconds(caller):
+        sim = Simulator(seconds=machine())
+        for call in range(40):
+            sim.add(text(call, 10), 30, caller=caller, call=call)
+        steps = [timed_step(sim)[1] for _ in range(8)]
+        sim.add(text(50, 2000), caller=caller, call=50)
+        return steps + [timed_step(sim)[1] for _ in range(12)]
+
+    assert seconds("a") == seconds("")
+
+
+@pytest.mark.parametrize("keys", [("a", "b"), ("", ""), ("a", "a")])
 @pytest.mark.parametrize("limit", [{"max_running_requests": 4}, {"page_count": 12}])
 def test_a_flood_gives_up_a_place_or_pages_and_still_finishes(keys, limit):
     sim = Simulator(seconds=machine(), **limit)
@@ -141,7 +165,8 @@ def test_a_stream_has_a_row_in_every_step_while_a_crowd_takes_turns():
     replies = [len(sim.tokens[id]) - 20 for id in crowd]
     assert min(replies) > 0 and max(replies) - min(replies) <= 3
     sim.abort(stream)
-    assert len(sim.step()) == 64
+    rows = [len(sim.step()) for _ in range(128)]
+    assert max(rows[:-1]) < 10 and rows[-1] == 64
 
 
 def test_the_last_replies_of_one_large_call_do_not_slow_another():

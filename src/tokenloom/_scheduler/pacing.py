@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from tokenloom._scheduler.sequence import Sequence
 from tokenloom._scheduler.settings import Settings
+from tokenloom._scheduler.shares import Share
 from tokenloom._scheduler.step_times import StepTimes
 
 Read = tuple[Sequence, int]
@@ -18,6 +19,10 @@ _STEPS_BETWEEN_TIMINGS = 4
 # Short prompts that arrive together are read at once: none of their replies has been streaming for long.
 _TOGETHER_STEPS = 4
 _TOGETHER_TOKENS = 256
+# A newcomer waits for the step that is under way. Short steps cost speed, so a crowd that is alone has them
+# only after somebody else has come, or if it is a flood by a named key.
+_STEPS_AFTER_OTHERS = 128
+_FLOOD_SIZE = 256
 
 
 class Pacer:
@@ -33,14 +38,21 @@ class Pacer:
         self, settings: Settings, decoding: list[Sequence], reads: list[Read]
     ) -> tuple[list[Sequence], list[Sequence], list[Read]]:
         """The streams, the crowds' sequences whose turn it is, and what is left of the reads."""
-        streams = [sequence for sequence in decoding if not sequence.in_crowd]
-        crowd = [sequence for sequence in decoding if sequence.in_crowd]
-        crowd_reads = [read for read in reads if read[0].in_crowd]
-        reads = [read for read in reads if not read[0].in_crowd]
+        present = [*decoding, *(sequence for sequence, _ in reads)]
+        keys = {sequence.member.caller for sequence in present}
+        by_key = self._expects_others(keys, len(keys) > 1)
+        by_key |= any(key.name and key.open > _FLOOD_SIZE for key in keys)
+        # A key that is alone is served as a server with no keys would serve it.
+        crowded = {
+            one for one in present if one.member.share.is_crowd and (by_key or one.member.call.is_crowd)
+        }
+        streams = [sequence for sequence in decoding if sequence not in crowded]
+        crowd = [sequence for sequence in decoding if sequence in crowded]
+        crowd_reads = [read for read in reads if read[0] in crowded]
+        reads = [read for read in reads if read[0] not in crowded]
         paced = _interrupting(reads, streams) if settings.paces_prompts else []
-        # Where keys have names, another may come at any moment.
-        in_crowds = crowd[0] if crowd else crowd_reads[0][0] if crowd_reads else None
-        takes_turns = in_crowds is not None and bool(streams or reads or in_crowds.member.caller.name)
+        calls = {sequence.member.call for sequence in crowded}
+        takes_turns = self._expects_others(calls, bool(streams or reads)) or (by_key and bool(calls))
 
         if (paced or (takes_turns and (streams or not reads))) and self._must_time(len(streams)):
             if streams or crowd:
@@ -63,6 +75,13 @@ class Pacer:
         if sum(count for _, count in reads) > settings.prompt_budget:
             reads = _share_out(_grouped(reads), settings.prompt_budget, _token_count, _first_tokens)
         return streams, crowd, reads
+
+    def _expects_others(self, shares: set[Share], has_others: bool) -> bool:
+        """Whether any of these shares the step with others, or lately has."""
+        if has_others:
+            for share in shares:
+                share.yields_until = self.step_count + _STEPS_AFTER_OTHERS
+        return any(share.yields_until > self.step_count for share in shares)
 
     def _must_time(self, streams: int) -> bool:
         """Whether this step should be a plain one, since the others are measured by it."""
@@ -135,7 +154,7 @@ def _grouped(reads: list[Read]) -> list[list[Read]]:
     groups: defaultdict[object, list[Read]] = defaultdict(list)
     for sequence, count in reads:
         member = sequence.member
-        owner = member.share if sequence.in_crowd else member.caller
+        owner = member.share if member.share.is_crowd else member.caller
         groups[sequence if sequence.is_long else (owner, member.call.is_crowd)].append((sequence, count))
     return list(groups.values())
 

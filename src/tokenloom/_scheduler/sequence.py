@@ -134,10 +134,6 @@ class Sequence:
         return self.sample_index > 0
 
     @property
-    def in_crowd(self) -> bool:
-        return self.member.share.is_crowd
-
-    @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 

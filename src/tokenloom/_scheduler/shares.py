@@ -13,7 +13,7 @@ _HEAVIEST = 8
 class Share:
     """Counts the open sequences of one key, or of one of its calls."""
 
-    __slots__ = ("is_crowd", "name", "open", "running", "size", "started", "turn")
+    __slots__ = ("is_crowd", "name", "open", "running", "size", "started", "turn", "yields_until")
 
     def __init__(self, name: str, turn: int = 0) -> None:
         self.name = name  # of the key; empty if keys have no names, and so all calls have the same
@@ -23,6 +23,7 @@ class Share:
         self.running = 0
         self.started = 0  # including those that have ended
         self.turn = turn  # for a key: when it came, or last had a sequence admitted
+        self.yields_until = 0  # the step until which it expects others, since some have come
 
 
 class Shares:
