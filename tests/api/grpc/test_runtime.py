@@ -90,6 +90,11 @@ def test_openai_bodies_are_answered_as_over_http(rpc):
     assert (end.json_chunk, end.finished) == (b"", True) and not any(event.finished for event in events)
 
 
+def test_an_openai_body_may_be_as_large_as_over_http(rpc):
+    (reply,) = rpc.runtime.Complete(json_body=b'{"prompt": "Hi", "max_tokens": 1}'.ljust(20 << 20))
+    assert reply.status_code == 200
+
+
 @pytest.mark.parametrize("body", [b"{", b"\xff", b"[]", b'{"stream": true, "wrong": 1}'])
 def test_bad_json_gives_status_400(rpc, body):
     for name in ("ChatComplete", "Complete"):

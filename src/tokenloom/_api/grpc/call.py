@@ -19,7 +19,7 @@ from tokenloom._api.service import Route, Service, Services, serving
 from tokenloom._frontend.callers import ANYONE, Caller, calling
 from tokenloom._frontend.monitor.record import continue_trace
 from tokenloom._frontend.replies.reply_stream import unread_message
-from tokenloom._frontend.requests.budget import Budget
+from tokenloom._frontend.requests.budget import Account, Budget
 from tokenloom._protocol.errors import RequestError
 
 Reply = dict[str, Any]
@@ -33,6 +33,7 @@ _OPEN_METHOD = "HealthCheck"  # it needs no key, like /health
 _LONGEST_DETAILS = 2000  # bytes; escaped, that still fits the 8 KiB of trailers that clients accept
 _FREE_MESSAGE_BYTES = 4 << 10
 _DECODED_SIZE = 40  # how much a message can grow as Python's objects
+_COPIES_OF_JSON = 3  # as it came, in the message, and as bytes. It is counted again when it is decoded
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -51,9 +52,15 @@ class Call:
     """Handlers are named by their HTTP paths, so the table of routes also says here who may call what."""
 
     def __init__(
-        self, services: Services, access: Access, metadata: Mapping[str, str], held: AsyncExitStack
+        self,
+        services: Services,
+        access: Access,
+        account: Account,
+        metadata: Mapping[str, str],
+        held: AsyncExitStack,
     ) -> None:
         self.services = services
+        self.account = account
         self._access = access
         self._metadata = metadata
         self._held = held  # until the call ends
@@ -138,6 +145,8 @@ class _Endpoint:
     ) -> None:
         self._needs_key = described.name != _OPEN_METHOD
         self._request_type = GetMessageClass(described.input_type)
+        carries_json = "json_body" in described.input_type.fields_by_name
+        self._growth = _COPIES_OF_JSON if carries_json else _DECODED_SIZE
         self._reply_type = GetMessageClass(described.output_type)
         self._method = method
         self._services = services
@@ -182,7 +191,7 @@ class _Endpoint:
             held.enter_context(calling(_check(self._access, metadata) if self._needs_key else ANYONE))
             account = held.enter_context(self._budget.account(builds_replies_whole=True))
             if len(data) > _FREE_MESSAGE_BYTES:
-                await account.add(_DECODED_SIZE * len(data), "its message")
+                await account.add(self._growth * len(data), "its message")
             try:
                 request = self._request_type.FromString(data)
             except DecodeError:
@@ -193,7 +202,7 @@ class _Endpoint:
                 (name.lower(), value) for name, value in getattr(request, "trace_headers", {}).items()
             )
             continue_trace(trace)
-            yield self._method(Call(self._services, self._access, metadata, held), request)
+            yield self._method(Call(self._services, self._access, account, metadata, held), request)
 
 
 async def _fail(context: grpc.aio.ServicerContext[bytes, bytes], error: Exception) -> NoReturn:

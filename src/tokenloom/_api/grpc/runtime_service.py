@@ -18,7 +18,7 @@ from tokenloom._api.grpc.fields import Fields, refuse, rename, set_fields, with_
 from tokenloom._api.grpc.health_service import state_changes
 from tokenloom._api.service import Route
 from tokenloom._api.sglang.generate import GenerateResult
-from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.requests.json_bodies import decode_within_budget
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.peer_spellings import choice_regex
 
@@ -232,7 +232,7 @@ async def _openai_streamed(path: str, call: Call, message: Any) -> AsyncGenerato
 
 async def _openai_answer(path: str, call: Call, message: Any) -> object:
     route, data = call.route(path), message.json_body
-    request = await offload_if_large(data, lambda: decode(data, route.body_type))
+    request = await decode_within_budget(call.account, data, lambda: decode(data, route.body_type))
     return await route.handler(await call.use(path, request.model), request)
 
 

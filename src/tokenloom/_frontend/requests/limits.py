@@ -9,9 +9,7 @@ MAX_BODY_BYTES = 32 << 20
 MAX_UPLOAD_BYTES = 256 << 30  # a body of tensors, which goes to a file
 MAX_PIPELINED_REQUESTS = 256
 MAX_WAITING_CALLS = 1024  # for the budget
-DEFAULT_BUDGET_WAIT = (
-    600.0  # seconds. Those that hold it may themselves wait, for a model that this call keeps
-)
+DEFAULT_BUDGET_WAIT = 600.0  # seconds. Its holders may themselves wait, for a model that this call keeps
 # A request that is being received must end, or grow by this much, in each such time.
 RECEIVE_SECONDS = 30.0
 MIN_RECEIVED_BYTES = MAX_HEAD_BYTES
