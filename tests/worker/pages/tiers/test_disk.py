@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.support import PROJECT
 from tokenloom._protocol.worker import Sampling, Submit
 from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.shares import Shares
 from tokenloom._worker.pages.tiers.disk import Disk
 
 IDENTITY = bytes(range(32))
@@ -36,7 +37,8 @@ def test_an_entry_of_version_1_is_found_and_read(tmp_path):
     request = Submit(
         id=0, prompt=[*range(-1, 40)], max_new_tokens=1, sampling=Sampling(seed=0), cache_salt="tenant"
     )
-    assert Disk(tmp_path, 1000, len(PAGE)).read(IDENTITY, Sequence(request, 0, 0.0).digest(0)) == PAGE
+    sequence = Sequence(request, Shares().join(request), 0, 0.0, 0)
+    assert Disk(tmp_path, 1000, len(PAGE)).read(IDENTITY, sequence.digest(0)) == PAGE
 
 
 def test_any_damage_is_a_miss(tmp_path):

@@ -16,6 +16,7 @@ from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.worker import Sampling, Submit
 from tokenloom._scheduler.cache.prefix_cache import Node
 from tokenloom._scheduler.sequence import Sequence
+from tokenloom._scheduler.shares import Shares
 from tokenloom._worker.pages.incoming import Buffer
 from tokenloom._worker.pages.tiers.tier import Tier
 
@@ -214,10 +215,12 @@ def test_a_page_is_loaded_only_while_that_beats_computing_it(tmp_path):
         read_nodes=lambda nodes: (b"" for _ in nodes),
     )
     tier = Tier(config, pool, 4, Buffer(4, lambda: None), lambda: None)
-    in_memory, elsewhere, probe = (
-        Sequence(Submit(id=0, prompt=new_prompt(), max_new_tokens=1, sampling=Sampling(seed=0)), arrival, 0)
-        for arrival in (1, 2, 16)
-    )
+
+    def arriving(arrival):
+        request = Submit(id=0, prompt=new_prompt(), max_new_tokens=1, sampling=Sampling(seed=0))
+        return Sequence(request, Shares().join(request), arrival, 0, 0)
+
+    in_memory, elsewhere, probe = map(arriving, (1, 2, 16))
     node = Node(None, (), 0)
     node.digest = in_memory.digest(0)
     tier.evicting([node])
