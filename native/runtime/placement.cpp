@@ -21,6 +21,8 @@ void set_policy([[maybe_unused]] Policy policy, const std::set<int>& nodes, [[ma
     std::vector<unsigned long> mask(*nodes.rbegin() / 64 + 1);
     for (const int node : nodes) mask[node / 64] |= 1ul << node % 64;
 #ifdef __linux__
+    int chosen = 0;  // by the operator, as with numactl
+    if (syscall(SYS_get_mempolicy, &chosen, nullptr, 0, nullptr, 0) || chosen) return;
     syscall(SYS_mbind, first, end - first, policy, mask.data(), mask.size() * 64 + 1, 0);
 #endif
 }
@@ -47,6 +49,7 @@ void run_only_on(const std::vector<int>& cpus) {
 void move_to(const std::vector<int>& cpus) {
     if (std::ranges::count(cpus, sched_getcpu())) return;
     const std::vector<int> allowed = allowed_cpus();
+    if (allowed.empty()) return;  // more CPUs than a set holds
     run_only_on(cpus);
     run_only_on(allowed);
 }

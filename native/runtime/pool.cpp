@@ -178,13 +178,11 @@ int Pool::claim(Notice notice, int owner, bool from_front) {
     }
 }
 
-// Only the caller looks at every run, which covers for a thread that is not running. The others look 1, 2, 4
-// and so on ahead, so that the probes do not grow with the square of the threads.
 Upcoming Pool::take_tasks(Notice notice, int thread) {
     Upcoming upcoming;
     uint64_t finished = 0;
     const int threads = notice.threads;
-    for (int offset = 0; offset < threads; offset += thread ? std::max(offset, 1) : 1) {
+    for (int offset = 0; offset < threads; offset = next_offset(thread, offset)) {
         for (int task; (task = claim(notice, (thread + offset) % threads, offset == 0)) >= 0;) {
             job_.call(job_.work, job_.first_task + task, thread);
             if (finished++ == 0) upcoming = job_.upcoming;

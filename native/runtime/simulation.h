@@ -13,6 +13,10 @@ namespace tokenloom {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+// How far ahead a thread looks next for a run to take tasks from. Only the caller looks at every run, which
+// covers for a thread that is not running. So the probes do not grow with the square of the threads.
+constexpr int next_offset(int thread, int offset) { return offset + (thread ? std::max(offset, 1) : 1); }
+
 class Simulation {
   public:
     // `job_cost` is what it takes to hand a job to the threads and to learn that they have finished.
@@ -56,7 +60,7 @@ class Simulation {
             const auto [now, thread] = turns.top();
             turns.pop();
             latest = now;
-            for (int offset = 0; offset < threads_; ++offset) {
+            for (int offset = 0; offset < threads_; offset = next_offset(thread, offset)) {
                 auto& [next, end] = left[(thread + offset) % threads_];
                 if (next == end) continue;
                 turns.push({now + times[offset ? --end : next++], thread});

@@ -3,14 +3,21 @@
 #include <cstdio>
 #include <cstdlib>
 
+// Where the machine that builds this has AVX-512, the model runs beside the same vectors as AMX does.
+#ifdef __AVX512BF16__
+#include "isa/avx512.h"
+#define VECTOR_KERNELS kAvx512Kernels
+#else
 #include "isa/scalar.h"
+#define VECTOR_KERNELS kScalarKernels
+#endif
 
 namespace tokenloom {
-extern const Kernels kScalarKernels;
+extern const Kernels VECTOR_KERNELS;
 
 namespace {
 
-constexpr const Kernels& kVectorKernels = kScalarKernels;
+constexpr const Kernels& kVectorKernels = VECTOR_KERNELS;
 
 struct TileRegister {
     int rows, row_bytes;

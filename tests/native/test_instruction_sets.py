@@ -1,5 +1,6 @@
 """Every vector path and thread count against one scalar thread: under sanitizers, and in an Arm emulator."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -60,7 +61,8 @@ def digests(folder, arguments, emulator=()):
 
 @pytest.fixture(scope="module")
 def memory_checks(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("sanitized"), {"CMAKE_CXX_FLAGS": SANITIZE})
+    settings = {"CMAKE_CXX_FLAGS": SANITIZE, "TOKENLOOM_AVX512_MODEL": "avx512" in _core.usable_isas()}
+    return build(tmp_path_factory.mktemp("sanitized"), settings)
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +96,12 @@ def test_16_threads_give_the_bits_of_one_under_sanitizers(request, sanitized, ch
 
 def test_amx_gives_the_scalar_bits_on_a_model_of_its_instructions(memory_checks):
     assert digests(memory_checks, ["--isa=amx-model", 2]) == {("amx-model", 2): RECORDED}
+
+
+@pytest.mark.skipif("CLANG" not in os.environ, reason="needs CLANG, the path of clang++ 16 or later")
+def test_clang_gives_the_same_bits(tmp_path):
+    folder = build(tmp_path, {"CMAKE_CXX_COMPILER": os.environ["CLANG"], "CMAKE_BUILD_TYPE": "Release"})
+    assert digests(folder, [2]) == {(isa, 2): RECORDED for isa in _core.usable_isas()}
 
 
 def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks):

@@ -139,8 +139,10 @@ def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memor
             f"(this machine has {limits.bytes_per_second / 1e9:.0f})"
         )
         print(f"  {'op':<12}{'ms on 1':>10}{f'ms on {cores}':>12}{'of step':>9}{'efficiency':>12}")
-        lines = sorted(((name, alone[name], many) for name, many in shared.items()), key=lambda x: -x[2])
-        for name, one, many in [*lines, ("step", sum(alone.values()), total)]:
+        names = sorted(shared, key=lambda name: -shared[name])
+        alone["step"], shared["step"] = sum(alone.values()), total
+        for name in [*names, "step"]:
+            one, many = alone[name], shared[name]
             times = f"{one * 1e3:>10.2f}{many * 1e3:>12.2f}"
             print(f"  {name:<12}{times}{many / total:>9.1%}{one / many / cores:>12.0%}")
 
