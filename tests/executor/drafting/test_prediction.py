@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.executor.drafting.test_adaptive import PAGES, Clock, ClockedRunner, dense
+from tests.executor.drafting.test_adaptive import PAGES, Clock, ClockedRunner, dense, mixture
 from tests.executor.fake_runner import GROUPS, VOCAB_SIZE, fake_harness
 from tests.executor.harness import Harness
 from tokenloom._executor.drafting.ngram import NgramDrafter
@@ -37,7 +37,7 @@ def test_an_edit_loses_only_a_few_tokens_however_the_reply_is_cut(seed):
     follower, in_pieces, start = PredictionFollower(old), [], 0
     while start < len(new):
         end = start + rng.randint(1, 40)
-        follower.draft(rng.randint(1, 127), rng.random())
+        follower.draft(rng.randint(1, 127))
         in_pieces += [start + index for index in follower.take(new[start:end])]
         start = end
     assert in_pieces == expected
@@ -48,6 +48,19 @@ def test_a_moved_part_is_found_and_a_repeated_one_counts_once():
     assert len(PredictionFollower(first + second).take(second[-100:] + first)) >= 200 - 2 * 12
     assert len(PredictionFollower(first).take(first * 3)) == len(first)
     assert PredictionFollower(first).take(second[:50]) == []
+
+
+def test_a_renaming_is_drafted_until_the_reply_keeps_the_old_name():
+    parts = [list(range(start, start + 20)) for start in range(100, 220, 20)]
+    follower = PredictionFollower([token for part in parts for token in (*part, 1, 2)])
+    follower.take([*parts[0], 3, 4, 5, *parts[1]])
+    once = follower.draft(26)
+    assert once.tokens == [3, 4, 5, *parts[2], 3, 4, 5]
+    follower.take([3, 4, 5, *parts[2]])
+    again = follower.draft(23)
+    assert again.tokens == [3, 4, 5, *parts[3]] and once.chances[0] < 0.9 < again.chances[0]
+    follower.take([1, 2, *parts[3]])
+    assert follower.draft(22).tokens == [1, 2, *parts[4]]
 
 
 @pytest.mark.parametrize("drafter", [None, NgramDrafter], ids=["NONE", "NGRAM"])
@@ -85,3 +98,11 @@ def test_the_cost_of_a_token_in_rows(edits, most_rows):
     unchanged = harness.run(PROMPT, 500, prediction=prediction)
     assert unchanged.tokens == tokens
     assert clock.now / 500 < most_rows
+
+
+def test_dear_first_rows_do_not_end_the_long_drafts():
+    tokens = fake_harness().run(PROMPT, 500).tokens
+    runner = ClockedRunner(clock := Clock(), lambda rows: mixture(rows) + rows)
+    harness = Harness(runner, VOCAB_SIZE, PAGES, speculator=Speculator(None, clock))
+    prediction = [*tokens[:250], 1, 2, 3, *tokens[252:]]
+    assert max(harness.run(PROMPT, 500, prediction=prediction).drafts.steps for _ in range(6)) < 25

@@ -4,6 +4,7 @@ The place depends on the tokens alone, so what counts as predicted is the same u
 """
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 from tokenloom._executor.drafting.costs import Acceptance
 from tokenloom._executor.drafting.interface import Draft
@@ -22,6 +23,17 @@ _UNSETTLED_DEPTH = 11  # enough to settle it
 _GRADE_RUNS = (0, 1, 2, 4, 8)
 _FIRST_COUNTS = ((1.2, 3.0), (2.4, 4.0), (4.8, 6.0), (11.3, 12.0), (99.3, 100.0))
 _MEMORY = 0.998
+_LEAST_CHANCE = 0.02
+
+# A short replacement may be a renaming, and is then made again wherever the same tokens come.
+_MOST_REPLACED = 8
+_SEEN_ONCE_CHANCE, _SEEN_AGAIN_CHANCE = 0.5, 0.95
+
+
+class _Replacement(NamedTuple):
+    old: list[int]
+    new: list[int]
+    chance: float
 
 
 class PredictionFollower:
@@ -34,7 +46,8 @@ class PredictionFollower:
         self._cursor = 0  # of the token that is expected next
         self._run = 0
         self._left_at = 0  # the end of the last run that was surely the right place
-        self._since_left = 0
+        self._since_left: list[int] = []  # the reply's tokens
+        self._replacements: dict[int, _Replacement] = {}  # by their first old token
 
     def take(self, tokens: list[int]) -> list[int]:
         """Follow the reply's next tokens. Returns the indexes of those that were expected.
@@ -44,13 +57,16 @@ class PredictionFollower:
         expected = []
         for index, token in enumerate(tokens):
             self._recent = self._recent[1 - _SEARCHES[0][0] :] + chr(token)
-            self._since_left += 1
+            self._since_left.append(token)
             cursor = self._cursor
             if cursor >= len(self._tokens):
                 self._find_place()
                 continue
             is_hit = self._tokens[cursor] == token
-            self._counts[bisect_right(_GRADE_RUNS, self._run) - 1].add(is_hit, 1, _MEMORY)
+            if self._replacement_at(cursor) is None:
+                self._counts[bisect_right(_GRADE_RUNS, self._run) - 1].add(is_hit, 1, _MEMORY)
+            elif is_hit:
+                del self._replacements[token]
             if not is_hit:
                 self._find_place()
                 continue
@@ -59,20 +75,43 @@ class PredictionFollower:
                 expected.append(index)
             self._cursor, self._run = cursor + 1, self._run + 1
             if self._run >= _SETTLED_RUN or cursor == self._left_at:
-                self._left_at, self._since_left = cursor + 1, 0
+                if len(self._since_left) >= self._run:
+                    self._note_replacement()
+                self._left_at, self._since_left = cursor + 1, []
         return expected
 
-    def draft(self, depth: int, least_chance: float) -> Draft:
+    def draft(self, depth: int) -> Draft:
         if self._run < _SETTLED_RUN:
             depth = min(depth, _UNSETTLED_DEPTH)
         by_grade = [counts.chance for counts in self._counts]
-        chances, chance = [], 1.0
-        for run in range(self._run, self._run + min(depth, len(self._tokens) - self._cursor)):
-            chance *= by_grade[bisect_right(_GRADE_RUNS, run) - 1]
-            if chance <= least_chance:
-                break
-            chances.append(chance)
-        return Draft(self._tokens[self._cursor : self._cursor + len(chances)], None, chances)
+        tokens: list[int] = []
+        chances: list[float] = []
+        cursor, chance = self._cursor, 1.0
+        while len(tokens) < depth and cursor < len(self._tokens) and chance > _LEAST_CHANCE:
+            if replacement := self._replacement_at(cursor):
+                chance *= replacement.chance
+                tokens += replacement.new
+                chances += [chance] * len(replacement.new)
+                cursor += len(replacement.old)
+            else:
+                chance *= by_grade[bisect_right(_GRADE_RUNS, self._run + len(tokens)) - 1]
+                tokens.append(self._tokens[cursor])
+                chances.append(chance)
+                cursor += 1
+        return Draft(tokens[:depth], None, chances[:depth])
+
+    def _replacement_at(self, cursor: int) -> _Replacement | None:
+        found = self._replacements.get(self._tokens[cursor])
+        return found if found and self._tokens[cursor : cursor + len(found.old)] == found.old else None
+
+    def _note_replacement(self) -> None:
+        """The present run has just settled the place."""
+        end, new = self._cursor - self._run, self._since_left[: -self._run]
+        if 0 < end - self._left_at <= _MOST_REPLACED and len(new) <= _MOST_REPLACED:
+            old = self._tokens[self._left_at : end]
+            is_known = self._replacements.get(old[0], ())[:2] == (old, new)
+            chance = _SEEN_AGAIN_CHANCE if is_known else _SEEN_ONCE_CHANCE
+            self._replacements[old[0]] = _Replacement(old, new, chance)
 
     def _find_place(self) -> None:
         text, left_at = self._text, self._left_at
@@ -88,4 +127,4 @@ class PredictionFollower:
                 self._cursor, self._run = start + length, length
                 return
         # One token has taken another's place, or else the reply will go on where it left.
-        self._cursor, self._run = left_at + (self._since_left == 1 and left_at > 0), 0
+        self._cursor, self._run = left_at + (len(self._since_left) == 1 and left_at > 0), 0

@@ -205,7 +205,8 @@ class Speculator:
         for state in self._decoding.values():
             sequence = state.sequence
             if state.follower is not None:
-                draft = state.follower.draft(prediction.MAX_DEPTH, least_chance)
+                # Not cut at `least_chance`, which is the price of the first rows: a mixture's dearest.
+                draft = state.follower.draft(prediction.MAX_DEPTH)
                 length = costs.steady_length(self._count, draft.chances or [])
                 predicted.append((sequence.id, _cut(draft, _make_room(state, length, lender))))
             if depth := _make_room(state, max_depth, lender):
