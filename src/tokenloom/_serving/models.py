@@ -134,6 +134,9 @@ class Models(Generic[ServiceT]):
         assert model.service is not None
         yield model.service
 
+    def keep_for(self, model: Offered[ServiceT], seconds: float) -> None:
+        """How long a loaded model may be idle before it leaves, in place of `--keep-alive`."""
+
     def require_ready(self) -> None:
         """Raises a `RequestError` with the reason unless some model can take work."""
         self.frontends[0].health.require_ready()

@@ -122,6 +122,11 @@ class OnDemand(Models[ServiceT]):
         finally:
             self._release(own)
 
+    def keep_for(self, model: Offered[ServiceT], seconds: float) -> None:
+        if model.service is not None:
+            self._models[model].keep_alive = seconds
+            self._advance()
+
     def require_ready(self) -> None:
         if self.failure is not None or self.draining:
             raise RequestError(self.failure or _DRAINING, 503)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 # While a load waits, another busy model is closed this often, so one long reply need not hold it up.
 PATIENCE_SECONDS = 5.0
+_FOR_EVER = 1e9  # seconds; far more could not be written as a date
 
 
 @dataclass(eq=False)
@@ -16,6 +17,7 @@ class Resident:
     phase: Literal["out", "loading", "in", "leaving"] = "out"
     users: int = 0  # the calls that have it
     last_used: float = 0.0
+    keep_alive: float | None = None  # a request's, which replaces the server's until the model leaves
     is_closed: bool = False  # further calls wait, so that it falls idle and can make room
     must_leave: bool = False  # it has stopped
     is_pinned: Callable[[], bool] = field(default=lambda: False)  # unloading it would lose something
@@ -43,9 +45,10 @@ class Residency:
         return model.phase == "in" and not (model.is_closed or model.must_leave)
 
     def expiry(self, model: Resident) -> float | None:
-        if self._keep_alive is None or model.phase != "in" or model.users or model.is_pinned():
+        seconds = self._keep_alive if model.keep_alive is None else model.keep_alive
+        if seconds is None or seconds > _FOR_EVER or model.phase != "in" or model.users or model.is_pinned():
             return None
-        return model.last_used + self._keep_alive
+        return model.last_used + seconds
 
     def advance(self, now: float) -> Moves:
         """Sets the phases of the models that it returns. The caller then carries the moves out."""
@@ -114,6 +117,7 @@ class Residency:
 
     def _unload(self, model: Resident, moves: Moves) -> None:
         model.phase, model.is_closed, model.must_leave = "leaving", False, False
+        model.keep_alive = None
         moves.unload.append(model)
 
 
