@@ -97,7 +97,7 @@ def open_chat(path: Path) -> Chat:
     tokenizer = SimpleNamespace(folder=path, config={}, added_tokens={}, named_tokens=lambda: TOKENS)
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(path), chat_template=str(path)),
-        info=SimpleNamespace(context_length=4096, image_tiling=None, image_refusal=""),
+        info=SimpleNamespace(context_length=4096, image_tiling=None, image_refusal="", model_type=""),
         tokenizer=tokenizer,
         require_generation=lambda: None,
     )

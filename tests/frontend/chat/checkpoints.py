@@ -117,11 +117,15 @@ def make_checkpoint(
     return copy_model(source, folder, {name: json.dumps(value).encode() for name, value in files.items()})
 
 
-def open_chat(folder: Path, image_tiling: object = None, **settings: Any) -> Chat:
+def open_chat(folder: Path, image_tiling: object = None, model_type: str = "", **settings: Any) -> Chat:
     frontend: Any = SimpleNamespace(
         config=EngineConfig(model_path=str(folder), **settings),
         info=SimpleNamespace(
-            context_length=512, image_tiling=image_tiling, image_refusal="", vocab_size=49152
+            context_length=512,
+            image_tiling=image_tiling,
+            image_refusal="",
+            vocab_size=49152,
+            model_type=model_type,
         ),
         tokenizer=Tokenizer(folder),
         require_generation=lambda: None,

@@ -312,6 +312,46 @@ def test_harmony_is_read_with_its_recipient_in_either_place(model_dir, tmp_path)
     assert family.allows(thought + own, tool_choice="required", think_first=True)
 
 
+@pytest.mark.parametrize(
+    ("call", "city"),
+    [
+        ('{"name": "{{ c.name }}", "arguments": ' + JSON + "}", 'a, "b" }'),
+        ('{"name": "{{ c.name }}", "arguments": {{ c.arguments }}}', "it's }"),
+        ("{{ c.name }}(" + each("{{ k }}={{ v }}", ", ") + ")", 'Oslo, "N" (a, b=1), x'),
+        (
+            "{{ c.name }}(" + each("{{ k }}=" + """{{ '"' ~ v ~ '"' if v is string else v }}""", ", ") + ")",
+            'a "b"',
+        ),
+        ("{{ c.name }}(" + each("{{ k }}={{ v | tojson }}") + ")", "a, b=1"),
+    ],
+)
+def test_a_bare_list_of_calls_is_read_as_rendered_and_as_well_formed(model_dir, tmp_path, call, city):
+    family = Family(model_dir, tmp_path, template(call, "[", ", ", "]"))
+    calls = [("now_edit", {"code": city, "count": 3}), ("now", {})]
+    well_formed = f"[now_edit(code={json.dumps(city)}, count=3), now()]"
+    if call.startswith('{"'):
+        well_formed = json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
+    for text in family.written(*calls), well_formed:
+        for pieces in [text], list(text):
+            assert typed(family.read(pieces)) == ("", "", calls)
+    assert family.allows(well_formed, tool_choice="required")
+    assert family.read(list("[1] and [now]")) == ("", "[1] and [now]", [])
+
+
+def test_the_first_families_keep_their_grammars_unless_asked(model_dir, tmp_path):
+    family = Family(model_dir, tmp_path, *FAMILIES["qwen-xml"])
+    family.chat = open_chat(tmp_path, model_type="qwen3_moe")
+    own, hermes = family.written(("now", {})), '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    strict = [{"type": "function", "function": NOW["function"] | {"strict": True}}]
+    for options in {"tool_choice": "required"}, {"tools": strict}:
+        assert family.allows(hermes, **options) and not family.allows(own, **options)
+        assert family.read(list(hermes), **options) == ("", "", [["now", "{}"]])
+        assert not family.allows("<think>Hm.</think>" + hermes, **options)
+        assert family.allows("<think>Hm.</think>" + own, think_first=True, **options)
+    family.chat = open_chat(tmp_path, model_type="qwen3_moe", tool_call_parser="qwen3_coder")
+    assert family.allows(own, tool_choice="required")
+
+
 def test_a_call_in_a_thought_counts_only_if_the_thought_never_closes(family_named):
     family = family_named("qwen-xml")
     call = family.written(("now", {}))

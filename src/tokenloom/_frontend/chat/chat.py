@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tokenloom._frontend.chat.conversation import Conversation, Function
 from tokenloom._frontend.chat.events import PreparedChat
-from tokenloom._frontend.chat.formats import known_reasoning_format, named_tool_format
+from tokenloom._frontend.chat.formats import ToolFormat, known_reasoning_format, named_tool_format
 from tokenloom._frontend.chat.grammar import GrammarWriter
 from tokenloom._frontend.chat.markup import Markers
 from tokenloom._frontend.chat.prompt import write_prompt
@@ -33,6 +33,11 @@ _Result = TypeVar("_Result")
 # Threads of their own, since a template may be slow, and other work must not wait behind it.
 _THREADS = ThreadPoolExecutor(64, "chat")
 _READS_THINKING = re.compile(r"\b(if|and|or|not) thinking\b")
+# These were served before formats were learned. Their grammars stay as they were, so that requests keep
+# their tokens, unless a request asks to think first.
+_FIRST_FAMILIES = {
+    "gemma3", "gemma3_text", "gpt2", "idefics3", "llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe",
+}  # fmt: skip
 
 
 class _Reading(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -62,6 +67,7 @@ class Chat:
         self._templates = {name: Template(text, named_tokens) for name, text in texts.items()}
         if config.chat_template is not None:
             self._check_templates(config.chat_template)
+        self._has_own_template = config.chat_template is None
         self.template_source = texts.get("default", "")
         self._all_text = "".join(texts.values())
         self._named_tools = named_tool_format(config.tool_call_parser, self._all_text)
@@ -231,25 +237,33 @@ class Chat:
     ) -> str:
         form, parallel = self.format, conversation.allows_several_calls
         is_free = not conversation.must_call and sampling.json_schema is None
+        keeps_tokens = self._info.model_type in _FIRST_FAMILIES and not conversation.may_think_first
+        tools = self._kept_format(is_free) if keeps_tokens else form.tools
         if conversation.must_call:
-            answer = writer.calls(form.tools, functions, parallel=parallel)
+            answer = writer.calls(tools, functions, parallel=parallel)
         elif sampling.json_schema is None:
-            answer = writer.text_or_calls(form.tools, form.text, functions, parallel=parallel)
+            answer = writer.text_or_calls(tools, form.text, functions, parallel=parallel)
         else:
             answer = writer.json(parse_schema(sampling.json_schema))
             if conversation.may_think_first or reading.thought_is_open:
                 answer = writer.framed(answer, form.text)
             if functions:
-                answer = f"({answer} | {writer.calls(form.tools, functions, parallel=parallel)})"
+                answer = f"({answer} | {writer.calls(tools, functions, parallel=parallel)})"
         if form.reasoning is None:
             return answer
         if reading.thought_is_open:
             return f"{writer.reasoning(form.reasoning)} {answer}"
         is_off = form.reasoning.is_closed_after(prompt) and form.reasoning.closer not in form.text.others
-        if is_off or not (is_free or conversation.may_think_first):
+        if is_off or keeps_tokens or not (is_free or conversation.may_think_first):
             return answer
         before_text = is_free and not form.text.opener
         return f"{writer.optional_reasoning(form.reasoning, before_text=before_text)} {answer}"
+
+    def _kept_format(self, is_free: bool) -> ToolFormat:
+        """The common format, unless free text could then hold a call of the model's own, unchecked."""
+        own, common = self.format.tools, self.format.common_tools
+        is_held = not is_free or own.opener == common.opener
+        return common if self._has_own_template and is_held else own
 
     def _check_templates(self, origin: str) -> None:
         for template in self._templates.values():

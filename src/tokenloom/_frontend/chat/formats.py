@@ -30,6 +30,7 @@ class Parameters:
     quote: str = ""  # around a string. Without one, only the schema tells a string from a number
     type_words: Mapping[str, str] = field(default_factory=dict)  # what TYPE is for each JSON type
     takes_cdata: bool = False
+    escapes_quote: bool = True
     strips_values: bool = False  # of the white space around them
     are_sorted: bool = False
 
@@ -55,6 +56,7 @@ class ToolFormat:
     head_after_text: str | None = None  # if it is not `head`
     other_heads: tuple[str, ...] = ()  # are read, and never written
     turn_end: str = ""  # what may follow the closer, and is dropped
+    takes_python: bool = False  # arguments may be an object as Python prints it
     first_index: int = 0
     id_prefix: str = "call_"
     id_length: int = 24

@@ -78,7 +78,8 @@ class ParameterParser:
                 return False
             self._output.append('"')
         else:
-            written = yield from self._hold_literal(tail)
+            lacks_quotes = kind.is_plain_string and self._form.quote in QUOTES and text.char not in "[{("
+            written = yield from self._hold_words() if lacks_quotes else self._hold_literal(tail)
             if text.char == END:
                 self._output.append(written)
                 return False
@@ -96,7 +97,8 @@ class ParameterParser:
         text = self._text
         while text.char != END:
             # Templates that quote with apostrophes do not escape them, and neither do their models.
-            if (yield from self._ends_value(quote, tail) if quote == "'" else text.literal(quote)):
+            is_ambiguous = quote == "'" or not self._form.escapes_quote
+            if (yield from self._ends_value(quote, tail) if is_ambiguous else text.literal(quote)):
                 return True
             read: list[str] = []
             while quote in QUOTES and text.char == "\\":  # a run, since a character may take two escapes
@@ -111,6 +113,22 @@ class ParameterParser:
                 self._output.append(_ESCAPED.get(text.char, text.char))
                 yield from text.take(read)
         return False
+
+    def _hold_words(self) -> Reading[str]:
+        """Reads a string without quotes, up to the next parameter or the call's end."""
+        text, form, start, depth = self._text, self._form, self._text.mark(), 0
+        while text.char != END and (depth or not (yield from text.peek(form.tail or self._call_end))):
+            mark = text.mark()
+            if not depth and text.char == form.separator[:1]:
+                is_next = (yield from text.match(form.separator)) and (yield from text.peek(form.head))
+                text.rewind(mark)
+                if is_next:
+                    break
+            yield from text.skip_blanks()
+            if text.mark() == mark:
+                depth = max(0, depth + (text.char == "(") - (text.char == ")"))
+                yield from text.take(text.held)
+        return "".join(text.held[start:])
 
     def _hold_literal(self, tail: str) -> Reading[str]:
         """Reads up to the comma or bracket that ends the value."""

@@ -106,6 +106,9 @@ class Probe:
 
             parts = around(self._calls(2) or self._calls(1))
             if len(parts) > 1:
+                if not parameters.tail:  # Python's keywords, whose template may forget quotes or commas
+                    quote, separator = parameters.quote or '"', parameters.separator or ", "
+                    parameters = replace(parameters, quote=quote, separator=separator)
                 form = self._format(parts, parameters, around(self._calls(1, content=_ANSWER))[0])
                 return form if self.is_read_by(form) else None
         return None
@@ -136,6 +139,7 @@ class Probe:
             head_after_text=after_text if NAME in after_text and after_text.strip() != head.strip() else None,
             other_heads=tuple(others),
             turn_end=_leading_tags(ending[len(tail + closer) :]),
+            takes_python=self._model_spelling != self.spelling,
             first_index=first,
         )
 
@@ -173,8 +177,12 @@ class Probe:
             }
             words = {kind: match[1] for kind, match in found.items() if match}
             form = replace(form, head=before + TYPE + after, type_words=words)
-        if not (form.quote or form.tail) or (TYPE in form.head and "string" not in form.type_words):
+        has_end = form.quote or form.tail or form.separator.strip() == ","
+        if not has_end or (TYPE in form.head and "string" not in form.type_words):
             return None
+        if form.quote == '"':
+            quoting = f'{_VALUE}"{_VALUE}'
+            form = replace(form, escapes_quote=quoting not in self._calls(1, quoting))
         backwards = self._reply(_message(1, self.spelling, keys=_KEYS[::-1]))
         is_sorted = backwards.find(_KEYS[0]) < backwards.find(_KEYS[1])
         return replace(form, takes_cdata=CDATA[0] in self._calls(1, "<\n"), are_sorted=is_sorted), head, tail

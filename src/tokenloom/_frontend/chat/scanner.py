@@ -79,15 +79,15 @@ class Scanner:
         self.slots = slots
         return found
 
-    def json_value(self, into: list[str]) -> Reading[None]:
+    def json_value(self, into: list[str], quotes: str = '"') -> Reading[None]:
         """Consumes one JSON value, looking only at its strings and brackets."""
-        depth, in_string, escaped = 0, False, False
+        depth, quote, escaped = 0, "", False
         while (char := self.char) != END:
-            if in_string:
-                in_string = escaped or char != '"'
+            if quote:
+                quote = quote if escaped or char != quote else ""
                 escaped = not escaped and char == "\\"
-            elif char == '"':
-                in_string = True
+            elif char in quotes:
+                quote = char
             elif char in "{[":
                 depth += 1
             elif depth == 0 and (char in ",}]" or char.isspace()):
@@ -95,7 +95,7 @@ class Scanner:
             elif char in "}]":
                 depth -= 1
             yield from self.take(into)
-            if depth == 0 and not in_string and char in '"}]':
+            if depth == 0 and not quote and char in '"}]':
                 return
 
     def _name(self) -> Reading[bool]:

@@ -10,6 +10,7 @@ from tokenloom._frontend.chat.formats import OBJECT_HEAD, ToolFormat
 from tokenloom._frontend.chat.markup import NAME, SLOTS
 from tokenloom._frontend.chat.parameter_parser import ParameterParser
 from tokenloom._frontend.chat.scanner import END, Reading, Scanner, visible_pieces
+from tokenloom._frontend.chat.values import python_as_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 
@@ -33,7 +34,8 @@ class _Head(NamedTuple):
     @classmethod
     def of(cls, form: ToolFormat, head: str) -> "_Head":
         if form.parameters is None and (found := OBJECT_HEAD.search(head)):
-            return cls(form, head[: found.start()].strip().removesuffix("["), (found[1], found[2]))
+            markup = head[: found.start()].strip()
+            return cls(form, markup.removesuffix("[") or markup, (found[1], found[2]))
         return cls(form, head.strip(), None)
 
     @property
@@ -184,7 +186,9 @@ class ToolCallParser:
             yield from text.skip_blanks()
             wants_arguments = key in (keys[1], *_ARGUMENT_KEYS) and not has_arguments
             has_arguments |= wants_arguments
-            if wants_arguments and is_call and text.char == "{":
+            if wants_arguments and self._format.takes_python and (yield from text.peek("{'")):
+                held_arguments = python_as_json((yield from self._hold_value("'")))
+            elif wants_arguments and is_call and text.char == "{":
                 yield from text.json_value(self._arguments)
             elif wants_arguments:
                 held_arguments = _as_arguments((yield from self._hold_value()))
@@ -201,11 +205,11 @@ class ToolCallParser:
         if is_call:
             self._arguments.append(held_arguments or ("{}" if is_whole and not has_arguments else ""))
 
-    def _hold_value(self) -> Reading[str]:
+    def _hold_value(self, other_quote: str = "") -> Reading[str]:
         text = self._text
         yield from text.skip_blanks()
         start = text.mark()
-        yield from text.json_value(text.held)
+        yield from text.json_value(text.held, '"' + other_quote)
         return "".join(text.held[start:])
 
     def _begin_call(self, name: str) -> str:

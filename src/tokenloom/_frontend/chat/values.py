@@ -79,6 +79,14 @@ def _read_literal(text: str, quote: str = "") -> tuple[Any, str]:
     return load_shallow(written), written
 
 
+def python_as_json(text: str) -> str:
+    """What is cut short or malformed stays as it is."""
+    try:
+        return _read_literal(text)[1]
+    except ValueError:
+        return text
+
+
 def referenced(path: str, root: Any) -> Any:
     """What a local `$ref` points to, or None."""
     for step in unquote(path).split("/")[1:]:
