@@ -335,6 +335,9 @@ def test_a_bare_list_of_calls_is_read_as_rendered_and_as_well_formed(model_dir, 
         for pieces in [text], list(text):
             assert typed(family.read(pieces)) == ("", "", calls)
     assert family.allows(well_formed, tool_choice="required")
+    strict = [{"type": "function", "function": NOW["function"] | {"strict": True}}]
+    assert family.allows("See [1].", tools=strict) and not family.allows("[now 1", tools=strict)
+    assert family.chat.format.warning is None
     assert family.read(list("[1] and [now]")) == ("", "[1] and [now]", [])
 
 

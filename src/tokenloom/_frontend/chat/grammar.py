@@ -88,6 +88,8 @@ class GrammarWriter:
         if form.opener_is_optional:
             opener = f"{self.markup(form.opener)}?" if form.opener else ""
             return f"(/\\s*[^{{\\s](?s:.*)/ | {opener} {self._calls(form, form.head, functions, parallel)})"
+        if form.opener == "[":  # which announces a call only at the start, since prose is full of it
+            return f"(/\\s*[^\\[\\s](?s:.*)/ | {self._calls(form, form.head, functions, parallel)})"
         if text.opener:
             ends = [self.markup(text.closer)] if text.closer else []
             if form.head_after_text:

@@ -143,6 +143,8 @@ class ParameterParser:
                         yield from text.take(text.held)
             elif depth == 0 and text.char in stops:
                 break
+            elif depth == 0 and text.mark() > start and text.held[-1] in "]}" and text.char.isalpha():
+                break  # the comma before the next keyword is missing
             else:
                 depth += (text.char in "([{") - (text.char in ")]}")
                 yield from text.take(text.held)
