@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from tests.executor.harness import Harness
 from tests.models import recent
 from tests.models.tiny import PAGES, TOKENS, save_llama
 from tokenloom import Engine, StartupError
+from tokenloom._backends.cpu.weight_cache import WeightCache
 from tokenloom._backends.runner import Span
+from tokenloom._executor.drafting import factory
 from tokenloom._executor.drafting.eagle import ROOT, GuessTree, load_eagle
 from tokenloom._executor.drafting.interface import Draft, DraftRequest
 from tokenloom._executor.drafting.speculator import Speculator
@@ -24,7 +27,7 @@ TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_nu
 GREEDY = (0.0, -1, 1.0, 0.0, 0, 0)
 
 
-@dataclass
+@dataclasses.dataclass
 class Target:
     folder: str
     model: torch.nn.Module
@@ -288,3 +291,14 @@ def test_drafts_are_the_same_on_shards_after_a_split_and_from_a_disk(
     assert_same_drafts_on_every_layout(
         target.folder, tmp_path, monkeypatch, tokenizer_path=tiny_model, **settings
     )
+
+
+def test_a_draft_model_owns_its_packed_weights_and_its_vocabulary_is_checked(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    draft = str(shutil.copytree(target.folder, tmp_path / "draft"))
+    config, model = target.load(speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
+    factory.load_drafter(config, model)
+    assert draft in WeightCache.from_environment().owners()
+    monkeypatch.setattr(factory, "_vocab_size", lambda path: None)  # as if the config left it out
+    with pytest.raises(StartupError, match="vocab_size of 301, and the target has 300"):
+        factory.load_drafter(config, dataclasses.replace(model, vocab_size=300))

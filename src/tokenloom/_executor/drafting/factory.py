@@ -93,6 +93,11 @@ def _load_standalone(config: EngineConfig, target: LoadedModel) -> Drafter:
     depth, pool_tokens = _chain_depth(config), target.pool.blocks * PAGE_TOKENS
     if (tokenizers := _tokenizers_to_translate(config, target.vocab_size)) is None:
         draft = _load_draft_model(config, target, pool_tokens)
+        if draft.vocab_size != target.vocab_size:  # its config has left that to its family
+            raise StartupError(
+                f"The draft model {config.speculative_draft_model_path} has a vocab_size of "
+                f"{draft.vocab_size}, and the target has {target.vocab_size}. State it in its config.json."
+            )
         return StandaloneDrafter(draft.runner, target.page_count, depth, draft.page_count)
     from tokenloom._executor.drafting.translating import MAX_CONTEXT, TranslatingDrafter
 
@@ -104,7 +109,12 @@ def _load_standalone(config: EngineConfig, target: LoadedModel) -> Drafter:
 
 def _load_draft_model(config: EngineConfig, target: LoadedModel, pool_tokens: int) -> LoadedModel:
     def on_same_threads(config: EngineConfig, graph: Graph) -> Backend:
-        return target.companion(graph, config.quantization)
+        from tokenloom._backends.cpu.backend import CpuBackend
+
+        backend = target.companion(graph, config.quantization)
+        assert isinstance(backend, CpuBackend)
+        backend.model_path = config.model_path  # so that `tokenloom remove` finds its packed weights
+        return backend
 
     own = replace(draft_config(config), max_total_tokens=pool_tokens)
     # A shard has only its share of the threads, and on a GPU each model has graphs of its own.
