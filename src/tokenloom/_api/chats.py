@@ -2,8 +2,9 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -22,6 +23,7 @@ from tokenloom._frontend.chat.events import (
 )
 from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.requests.limits import load_shallow
+from tokenloom._protocol.errors import PromptTooLong
 from tokenloom._protocol.generation import Delta, batch_rids
 
 Json = dict[str, Any]
@@ -97,11 +99,38 @@ def own_fields(relaxed: tuple[str, ...], delta: Delta) -> Json:
 async def count_prompt(service: Service, prepared: PreparedChat) -> int:
     request = prepared.request
     if not request.images:
-        return len(await service.frontend.encode(request.text or "", add_special_tokens=False))
+        return len(await service.frontend.encode(request.text or "", request.add_special_tokens))
     # Only running it tells how many tokens the images become.
     sampling = replace(request.sampling, max_new_tokens=0, min_new_tokens=0)
     (result,) = await service.results([replace(request, sampling=sampling)])
     return len(result.prompt_ids)
+
+
+async def shortened(
+    service: Service, conversation: Conversation, prepare: Callable[[Conversation], PreparedChat], limit: int
+) -> PreparedChat:
+    """Drops the oldest turns until `limit` leaves room for a reply. Instructions and the last turn stay."""
+    messages = conversation.messages
+    starts = [0, *[place for place, message in enumerate(messages) if message.role == "user"][1:]]
+
+    def from_turn(turn: int) -> PreparedChat:
+        start = starts[turn]
+        instructions = [one for one in messages[:start] if one.role in ("system", "developer")]
+        return prepare(replace(conversation, messages=instructions + messages[start:]))
+
+    async def fits(turn: int) -> bool:
+        try:
+            prepared = await service.chat.offload(partial(from_turn, turn))
+            room = min(prepared.request.sampling.max_new_tokens or limit, limit // 8)
+            return await count_prompt(service, prepared) + room <= limit
+        except PromptTooLong:
+            return False
+
+    low, high, turn = 0, len(starts) - 1, 0  # most conversations fit, so the whole is tried first
+    while low < high:
+        low, high = (low, turn) if await fits(turn) else (turn + 1, high)
+        turn = (low + high) // 2
+    return await service.chat.offload(partial(from_turn, low))
 
 
 class Block(msgspec.Struct):

@@ -19,7 +19,13 @@ from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._protocol.generation import GenerationRequest, batch_rids
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
-_OFF = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0}
+_OFF: dict[str, dict[str, float]] = {  # by sampler
+    "temperature": {"temperature": 1.0},
+    "top_k": {"top_k": -1},
+    "top_p": {"top_p": 1.0},
+    "min_p": {"min_p": 0.0},
+    "penalties": {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
+}
 _LINE = re.compile(r"([ \t]*)([^\n]*\n?)")
 
 
@@ -54,16 +60,17 @@ async def infill(service: Service, request: InfillRequest) -> Json | Events[Json
     writer = Infill(frontend, "/infill")
     if request.seed in _RANDOM_SEEDS:
         request.seed = None
-    for name, value in _OFF.items():
-        if request.samplers is not None and name not in request.samplers:
+    for sampler in () if request.samplers is None else _OFF.keys() - request.samplers:
+        for name, value in _OFF[sampler].items():
             setattr(request, name, value)
+    lacking = ["infill"] if "infill" in (request.samplers or ()) else []  # plug-ins always ask for it
 
     def prepare() -> tuple[GenerationRequest, list[str]]:
         settings, relaxed = request.settings(request.n_predict, None)
         files = [(file.filename, file.text) for file in request.input_extra]
         settings.text = writer.prompt(request.input_prefix + request.prompt, request.input_suffix, files)
         (settings.rid,) = batch_rids(request.rid or os.urandom(16).hex(), 1)
-        return writer.with_stop_tokens(settings), relaxed
+        return writer.with_stop_tokens(settings), [*relaxed, *lacking]
 
     events = _events(service, request, model, *await service.chat.offload(prepare))
     if request.stream:

@@ -60,6 +60,7 @@ def test_the_request_of_an_editors_plug_in(api, saying):
     *blocks, _ = api.post("/infill", json=body | {"stream": True}).text.split("\n\n")
     events = [strict_json(block.removeprefix("data: ")) for block in blocks]
     assert "".join(event["content"] for event in events) == reply["content"]
+    assert events[-1]["relaxed_keywords"] == ["infill"]
     assert [event["stop"] for event in events[-2:]] == [False, True]
     assert post(api, "/infill", **body | {"t_max_predict_ms": 1e-6})["content"] == "a\n"
 

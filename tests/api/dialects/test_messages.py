@@ -101,6 +101,7 @@ def test_the_text_of_every_kind_of_block_reaches_the_prompt(api):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         (user([{"type": "document", "source": {"type": "base64", "data": ""}}]), "document"),
         (user([{"type": "tool_use", "id": "a", "name": "b"}]), "tool_use"),
+        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
         ({"temprature": 1}, "temprature"),
     ],

@@ -1,8 +1,13 @@
+import math
+import time
+from datetime import datetime
+
 import pytest
 
 from tests.api.dialects.script import THOUGHT
 from tests.api.dialects.wire import WEATHER, lines
 from tests.api.helpers import COUNT, post
+from tokenloom._api.ollama.keep_alive import idle_seconds
 
 GREEDY = {"temperature": 0, "num_predict": 6}
 
@@ -13,7 +18,7 @@ def test_a_stream_is_the_default_and_has_each_call_whole(api):
         "tools": [{"function": WEATHER}],
         "logprobs": True,
     }
-    *pieces, last = lines(api, "/api/chat", **body, keep_alive="5m")
+    *pieces, last = lines(api, "/api/chat", **body, keep_alive=-1)
     assert "".join(piece["message"].get("thinking", "") for piece in pieces) == THOUGHT
     (call,) = [call for piece in pieces for call in piece["message"].get("tool_calls", ())]
     assert call["function"] == {"index": 0, "name": "get_weather", "arguments": {"city": "Zürich"}}
@@ -53,6 +58,29 @@ def test_embeddings_are_those_of_openais_route(api):
     assert api.post("/api/embed", json={"input": "a " * 999, "truncate": False}).status_code == 400
 
 
+def test_num_ctx_ends_the_reply(api):
+    reply = post(api, "/api/generate", prompt=COUNT, raw=True, options={"num_ctx": 20}, stream=False)
+    assert (reply["prompt_eval_count"] + reply["eval_count"], reply["done_reason"]) == (20, "length")
+
+
+def test_keep_alive_is_read_as_ollama_writes_it():
+    given = None, 0, "0", "1h30m", "1.5s", "500ms", 90, -1, "-1m", 1e300
+    assert list(map(idle_seconds, given)) == [None, 0, 0, 5400, 1.5, 0.5, 90, *[math.inf] * 3]
+
+
+def test_keep_alive_says_when_a_model_leaves(api):
+    def leaves():
+        return {model["name"]: model["expires_at"] for model in api.get("/api/ps").json()["models"]}
+
+    post(api, "/api/embed", input="A cat.", keep_alive="2h")
+    assert abs(datetime.fromisoformat(leaves()["embed"]).timestamp() - time.time() - 7200) < 600
+    for _ in range(2):  # the second finds it gone, and does not load it
+        assert post(api, "/api/generate", model="embed", keep_alive=0)["done_reason"] == "unload"
+        assert "embed" not in leaves()
+    post(api, "/api/embed", input="A cat.")
+    assert leaves()["embed"] == leaves()["rerank"]  # the server's own time again
+
+
 def test_the_version_is_a_number_that_clients_can_compare(api):
     assert tuple(map(int, api.get("/api/version").json()["version"].split("."))) > (0, 6, 4)
 
@@ -65,6 +93,9 @@ def test_the_version_is_a_number_that_clients_can_compare(api):
         ({"template": "{{ .Prompt }}"}, "template"),
         ({"raw": True, "system": "Be kind."}, "system"),
         ({"context": [-1]}, "-1"),
+        ({"options": {"num_ctx": 4}}, "num_ctx"),
+        ({"keep_alive": "soon"}, "keep_alive"),
+        ({"shift": True}, "shift"),
     ],
 )
 def test_a_refusal_has_ollamas_shape(api, fields, cause):

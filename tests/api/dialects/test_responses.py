@@ -125,6 +125,19 @@ def test_only_its_own_caller_reads_a_response(api):
     assert api.get(f"{PATH}/{own['id']}").json() == own
 
 
+def test_deleting_a_response_leaves_the_items_of_the_one_before(api):
+    first = post(api, PATH, input="Greet me.")
+    second = post(api, PATH, input="Again.", previous_response_id=first["id"])
+    assert api.delete(f"{PATH}/{second['id']}").json()["deleted"]
+    assert post(api, f"{PATH}/input_tokens", input=[{"id": first["output"][0]["id"]}])["input_tokens"]
+    assert "not found" in refusal(api.post(PATH, json={"input": [{"id": second["output"][0]["id"]}]}), 404)
+
+
+def test_prewarming_generates_nothing(api):
+    response = post(api, PATH, input="Greet me.", prompt_cache_options={"prewarm": True})
+    assert (response["output"], response["usage"]["output_tokens"]) == ([], 0)
+
+
 def test_a_reply_that_is_cut_short_is_incomplete(api):
     response = checked_stream(api, input="Greet me.", max_output_tokens=1)
     assert (response["status"], response["output"][0]["status"]) == ("incomplete", "incomplete")

@@ -55,6 +55,7 @@ def bodies(schema):
             say("user", [result, {"type": "text", "text": AGAIN, "cache_control": {"type": "ephemeral"}}]),
         ],
         "tools": [{"name": "locate", "description": TOOL["description"], "input_schema": CITY}],
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "max_tokens": 12,
     }
     ollama = {
@@ -103,6 +104,20 @@ def test_every_dialect_gives_the_same_receipt(api, schema):
     ]
     for reply in replies:
         assert (reply["receipt"], reply["system_fingerprint"]) == (receipt, expected["system_fingerprint"])
+
+
+def test_only_on_request_are_the_oldest_turns_dropped_and_no_more_than_need_be(api):
+    turns = [[say("user", f"Question {n}. " + "word " * 300), say("assistant", "Yes.")] for n in range(6)]
+    first, last = say("system", SYSTEM), say("user", "Greet me.")
+    whole, kept = ([first, *(one for turn in turns[start:] for one in turn), last] for start in (0, 4))
+    options = {"seed": 1, "max_tokens": 1, "return_receipt": True}
+    expected = post(api, "/v1/responses", input=kept, **options)["receipt"]
+    for given in whole, kept:
+        assert post(api, "/v1/responses", input=given, truncation="auto", **options)["receipt"] == expected
+    assert lines(api, "/api/chat", messages=whole, truncate=True, options=options)[-1]["receipt"] == expected
+    assert api.post("/v1/responses", json={"input": whole}).status_code == 400
+    assert api.post("/api/chat", json={"messages": whole}).status_code == 400
+    assert api.post("/v1/responses", json={"input": "word " * 2000, "truncation": "auto"}).status_code == 400
 
 
 def test_every_dialect_names_a_keyword_that_it_relaxed(api):

@@ -91,6 +91,22 @@ class Thread(msgspec.Struct):
     type: Literal["create", "continue"]
 
 
+class ContextEdit(msgspec.Struct):
+    type: str
+    keep: Any = None
+
+
+class ContextManagement(msgspec.Struct):
+    edits: list[ContextEdit] = []
+
+    def check(self) -> None:
+        """Agents send an edit that keeps every thought, and so changes nothing."""
+        for edit in self.edits:
+            if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
+                message = f"context_management's edit {edit.type!r} is not supported: nothing is cleared."
+                raise RequestError(message, param="context_management")
+
+
 class MessagesRequest(ChatOptions, kw_only=True):
     messages: list[Turn]
     system: str | list[ContentBlock] = ""
@@ -102,12 +118,12 @@ class MessagesRequest(ChatOptions, kw_only=True):
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the older place of `output_config.format`
     thread: Thread | None = None
+    context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
 
     ignored: ClassVar[frozenset[str]] = ChatOptions.ignored | {
         "anthropic_beta",
         "anthropic_version",
         "billing_policy",
-        "context_management",  # a conversation that does not fit is refused either way
         "diagnostics",
         "inference_geo",
         "server_timeout_minutes",
@@ -125,6 +141,7 @@ class MessagesRequest(ChatOptions, kw_only=True):
         """Blocks."""
         if self.thread and self.thread.type == "continue":
             raise ThreadNotFound("This server keeps no thread: send the whole conversation.", 404, "thread")
+        self.context_management.check()
         self.stop = self.stop_sequences
         if wanted := self.output_config.format or self.output_format:
             self.response_format = ResponseFormat.of(wanted.schema)

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from tokenloom._api.chats import Json
 from tokenloom._api.dialects import OLLAMA
+from tokenloom._api.ollama.keep_alive import kept_alive
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.pooling_options import InputUsage, PoolingOptions, split_batch
-from tokenloom._api.service import POST, Route, Service
+from tokenloom._api.service import POST, Route, Service, Services
 from tokenloom._frontend.pooling.vectors import floats, pool
 from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._protocol.generation import Delta
@@ -16,8 +17,9 @@ from tokenloom._protocol.generation import Delta
 class _Options(PoolingOptions, kw_only=True):
     dimensions: int | None = None
     truncate: bool = True
+    keep_alive: float | str | None = None
 
-    ignored: ClassVar[frozenset[str]] = PoolingOptions.ignored | {"keep_alive", "options"}
+    ignored: ClassVar[frozenset[str]] = PoolingOptions.ignored | {"options"}
 
     async def embed(self, service: Service, texts: str | list[str], param: str) -> list[Delta]:
         """A call with no text only loads the model."""
@@ -35,9 +37,10 @@ class OllamaEmbeddingRequest(_Options, kw_only=True):
     prompt: str = ""
 
 
-async def embed(service: Service, request: OllamaEmbedRequest) -> Json:
-    model, started = choose_model(service.frontend, request), time.monotonic_ns()
-    results = await request.embed(service, request.input, "input")
+async def embed(services: Services, request: OllamaEmbedRequest) -> Json:
+    async with kept_alive(services, request.model, "embed", request.keep_alive) as service:
+        model, started = choose_model(service.frontend, request), time.monotonic_ns()
+        results = await request.embed(service, request.input, "input")
     return {
         "model": model,
         "embeddings": lazily(results, floats, service.frontend.info.hidden_size),
@@ -48,9 +51,10 @@ async def embed(service: Service, request: OllamaEmbedRequest) -> Json:
     }
 
 
-async def embed_one(service: Service, request: OllamaEmbeddingRequest) -> Json:
-    choose_model(service.frontend, request)
-    results = await request.embed(service, request.prompt, "prompt")
+async def embed_one(services: Services, request: OllamaEmbeddingRequest) -> Json:
+    async with kept_alive(services, request.model, "embed", request.keep_alive) as service:
+        choose_model(service.frontend, request)
+        results = await request.embed(service, request.prompt, "prompt")
     return {"embedding": floats(results[0]) if results else [], **_fingerprint(results)}
 
 
@@ -66,7 +70,7 @@ ROUTES = (
         OllamaEmbedRequest,
         "Embed texts, as Ollama does",
         dialect=OLLAMA,
-        task="embed",
+        scope="server",
     ),
     Route(
         ("/api/embeddings",),
@@ -75,6 +79,6 @@ ROUTES = (
         OllamaEmbeddingRequest,
         "Embed one text, as Ollama does",
         dialect=OLLAMA,
-        task="embed",
+        scope="server",
     ),
 )

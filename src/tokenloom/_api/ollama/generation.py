@@ -2,41 +2,107 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import aclosing
 from datetime import UTC, datetime
 
-from tokenloom._api.chats import Block, BlockWriter, Json, arguments_object, own_fields
+from msgspec.structs import replace
+
+from tokenloom._api.chats import (
+    Block,
+    BlockWriter,
+    Json,
+    arguments_object,
+    count_prompt,
+    own_fields,
+    shortened,
+)
 from tokenloom._api.dialects import OLLAMA
-from tokenloom._api.ollama.request import OllamaChatRequest, OllamaGenerateRequest, OllamaRequest
+from tokenloom._api.ollama.keep_alive import idle_seconds, kept_alive
+from tokenloom._api.ollama.request import (
+    ModelOptions,
+    OllamaChatRequest,
+    OllamaGenerateRequest,
+    OllamaRequest,
+)
 from tokenloom._api.openai.logprobs import chat_logprobs
 from tokenloom._api.openai.models import choose_model
-from tokenloom._api.service import POST, Events, Route, Service
+from tokenloom._api.service import POST, Events, Route, Service, Services
+from tokenloom._frontend.chat.conversation import Conversation
 from tokenloom._frontend.chat.events import CallStart, ChatUpdate, PreparedChat, Reasoning, Text
 from tokenloom._frontend.offload import offload_if_large
+from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.worker import Timings, TokenLogprob
 
+_Request = OllamaChatRequest | OllamaGenerateRequest
 
-async def chat(service: Service, request: OllamaChatRequest) -> Json | Events[Json]:
+
+async def answer(services: Services, request: _Request) -> Json | Events[Json]:
+    """A request with no prompt only loads its model, or unloads it."""
     options = await offload_if_large(request.options, request.model_options)
-    model = choose_model(service.frontend, options)
-    if not request.messages:
-        return _line(request, model, done=True) | {"done_reason": "load"}
-    prepared = await service.chat.offload(lambda: request.prepare(service, options))
-    return await _LineWriter(service, prepared, request, model).answer(request.stream)
+    if request.is_empty and idle_seconds(request.keep_alive) == 0 and not services.is_single:
+        model = await services.find(request.model)
+        services.keep_for(model, 0)
+        return _line(request, model.name, done=True) | {"done_reason": "unload"}
+    lines = _lines(services, request, options)
+    if request.stream and not request.is_empty:
+        return lines
+    async with aclosing(lines):
+        return await anext(lines)
 
 
-async def generate(service: Service, request: OllamaGenerateRequest) -> Json | Events[Json]:
-    frontend = service.frontend
-    options = await offload_if_large(request.options, request.model_options)
-    model = choose_model(frontend, options)
-    if not (request.prompt or request.suffix or request.images):
-        return _line(request, model, done=True) | {"done_reason": "load"}
+async def _lines(services: Services, request: _Request, options: ModelOptions) -> Events[Json]:
+    """Only one, unless the request streams."""
+    async with kept_alive(services, request.model, "generate", request.keep_alive) as service:
+        model = choose_model(service.frontend, options)
+        if request.is_empty:
+            yield _line(request, model, done=True) | {"done_reason": "load"}
+            return
+        if isinstance(request, OllamaChatRequest):
+            prepared = await _prepare_chat(service, request, options)
+        else:
+            prepared = await _prepare_prompt(service, request, options)
+        await _hold_to_num_ctx(service, prepared, options.context_length(service))
+        reply = await _LineWriter(service, prepared, request, model).answer(request.stream)
+        if isinstance(reply, dict):
+            yield reply
+            return
+        async with aclosing(reply):
+            async for line in reply:
+                yield line
+
+
+async def _prepare_chat(service: Service, request: OllamaChatRequest, options: ModelOptions) -> PreparedChat:
+    def prepare(conversation: Conversation) -> PreparedChat:
+        return options.prepare(service, conversation, options.reply_id(""), options.limit, request.top)
+
+    if not request.truncate:
+        return await service.chat.offload(lambda: prepare(request.conversation()))
+    conversation = await service.chat.offload(request.conversation)
+    return await shortened(service, conversation, prepare, options.context_length(service))
+
+
+async def _prepare_prompt(
+    service: Service, request: OllamaGenerateRequest, options: ModelOptions
+) -> PreparedChat:
     prepared = await service.chat.offload(lambda: request.prepare(service, options))
     if request.context:
-        start = frontend.tokenizer.named_tokens().get("bos_token", "")
-        earlier = await frontend.decode(request.context, skip_special_tokens=False)
+        start = service.frontend.tokenizer.named_tokens().get("bos_token", "")
+        earlier = await service.frontend.decode(request.context, skip_special_tokens=False)
         prepared.request.text = earlier + (prepared.request.text or "").removeprefix(start)
         prepared.request.add_special_tokens = False
-    return await _LineWriter(service, prepared, request, model).answer(request.stream)
+    return prepared
+
+
+async def _hold_to_num_ctx(service: Service, prepared: PreparedChat, limit: int) -> None:
+    if limit == service.frontend.info.max_sequence_tokens:
+        return
+    count, request = await count_prompt(service, prepared), prepared.request
+    if count >= limit:
+        message = f"The prompt has {count} tokens, but num_ctx allows {limit} for it and its reply together."
+        raise RequestError(message, param="num_ctx")
+    most = service.frontend.defaults.fill(request).sampling.max_new_tokens
+    if most is None or most > limit - count:
+        request.sampling = replace(request.sampling, max_new_tokens=limit - count)
 
 
 def _line(
@@ -137,14 +203,21 @@ def _nanoseconds(seconds: float) -> int:
 
 ROUTES = (
     Route(
-        ("/api/chat",), POST, chat, OllamaChatRequest, "Answer a conversation, as Ollama does", dialect=OLLAMA
+        ("/api/chat",),
+        POST,
+        answer,
+        OllamaChatRequest,
+        "Answer a conversation, as Ollama does",
+        dialect=OLLAMA,
+        scope="server",
     ),
     Route(
         ("/api/generate",),
         POST,
-        generate,
+        answer,
         OllamaGenerateRequest,
         "Answer a prompt, as Ollama does",
         dialect=OLLAMA,
+        scope="server",
     ),
 )

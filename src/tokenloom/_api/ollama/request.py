@@ -23,6 +23,7 @@ class ModelOptions(ChatOptions, kw_only=True):
     """A request's `options`."""
 
     num_predict: int | None = None
+    num_ctx: int = 0
 
     ignored: ClassVar[frozenset[str]] = ChatOptions.ignored | {
         # These say how to load the model, which the server's flags do here.
@@ -32,7 +33,6 @@ class ModelOptions(ChatOptions, kw_only=True):
         "low_vram",
         "main_gpu",
         "num_batch",
-        "num_ctx",
         "num_gpu",
         "num_keep",
         "num_thread",
@@ -53,6 +53,10 @@ class ModelOptions(ChatOptions, kw_only=True):
     def limit(self) -> int | None:
         return -1 if self.num_predict is not None and self.num_predict <= 0 else self.num_predict
 
+    def context_length(self, service: Service) -> int:
+        most = service.frontend.info.max_sequence_tokens
+        return self.num_ctx if 0 < self.num_ctx < most else most
+
 
 class OllamaRequest(Body, kw_only=True):
     stream: bool = True
@@ -62,9 +66,9 @@ class OllamaRequest(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
     return_receipt: bool = False
+    keep_alive: float | str | None = None
 
-    # A conversation that does not fit is refused, whatever the last two say.
-    ignored: ClassVar[frozenset[str]] = Body.ignored | {"keep_alive", "shift", "truncate"}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"shift": (False,)}
 
     def model_options(self) -> ModelOptions:
         options = from_fields(self.options, ModelOptions, "options")
@@ -107,18 +111,21 @@ class OllamaTool(msgspec.Struct):
 class OllamaChatRequest(OllamaRequest, kw_only=True):
     messages: list[OllamaMessage] = msgspec.field(default_factory=list)
     tools: list[OllamaTool] = msgspec.field(default_factory=list)
+    truncate: bool = False
 
-    def prepare(self, service: Service, options: ModelOptions) -> PreparedChat:
-        """Blocks."""
+    @property
+    def is_empty(self) -> bool:
+        return not self.messages
+
+    def conversation(self) -> Conversation:
         messages = _messages(self.messages)
-        conversation = Conversation(
+        return Conversation(
             messages=messages,
             tools=[Tool(type="function", function=tool.function) for tool in self.tools],
             continue_final_message=is_prefilled(messages),
             reasoning_effort=self.effort,
             think_first=True,
         )
-        return options.prepare(service, conversation, options.reply_id(""), options.limit, self.top)
 
 
 class OllamaGenerateRequest(OllamaRequest, kw_only=True):
@@ -129,7 +136,15 @@ class OllamaGenerateRequest(OllamaRequest, kw_only=True):
     context: list[int] = msgspec.field(default_factory=list)
     raw: bool = False
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"template": ("",)}
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **OllamaRequest.unsupported,
+        "template": ("",),
+        "truncate": (False,),
+    }
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.prompt or self.suffix or self.images)
 
     def prepare(self, service: Service, options: ModelOptions) -> PreparedChat:
         """Blocks. The prompt lacks the `context`."""

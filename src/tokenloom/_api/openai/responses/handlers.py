@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from tokenloom._api.bodies import Body
-from tokenloom._api.chats import ChatOptions, Json, count_prompt, with_relaxed
+from tokenloom._api.chats import ChatOptions, Json, count_prompt, shortened, with_relaxed
 from tokenloom._api.dialects import RESPONSES
 from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import ONE_PLAIN_REPLY
@@ -39,6 +39,11 @@ class TextOptions(msgspec.Struct):
 class ReasoningOptions(msgspec.Struct):
     effort: str | None = None
     summary: str | None = None  # the whole thought is given instead
+    mode: Literal["standard"] | None = None
+
+
+class CacheOptions(msgspec.Struct):
+    prewarm: bool = False  # only reads the prompt into the cache
 
 
 class ResponseRequest(ChatOptions, kw_only=True):
@@ -53,14 +58,17 @@ class ResponseRequest(ChatOptions, kw_only=True):
     reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     include: list[str] = msgspec.field(default_factory=list)
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=20)] = 0  # the last events repeat them all
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: CacheOptions = msgspec.field(default_factory=CacheOptions)
     store: bool = True
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
 
-    ignored: ClassVar[frozenset[str]] = (ChatOptions.ignored - {"background", "metadata", "store"}) | {
+    ignored: ClassVar[frozenset[str]] = (
+        ChatOptions.ignored - {"background", "metadata", "prompt_cache_options", "store"}
+    ) | {
         "client_metadata",
         "max_tool_calls",  # counts the calls of hosted tools
         "storage_routing",
-        "truncation",  # a conversation that does not fit is refused either way
     }
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChatOptions.unsupported,
@@ -85,9 +93,7 @@ class StoredResponseRequest(Body):
 async def create(service: Service, request: ResponseRequest) -> Json | Events[Json]:
     model = choose_model(service.frontend, request)
     store, response_id = own_store(), f"resp_{os.urandom(16).hex()}"
-    prepared, tools, history = await service.chat.offload(
-        lambda: _prepare(service, request, store, response_id)
-    )
+    prepared, tools, history = await _prepare(service, request, store, response_id)
 
     def keep(response: Json) -> None:
         if request.store:
@@ -103,8 +109,7 @@ async def create(service: Service, request: ResponseRequest) -> Json | Events[Js
 
 async def count_tokens(service: Service, request: ResponseRequest) -> Json:
     choose_model(service.frontend, request)
-    store, rid = own_store(), os.urandom(16).hex()
-    prepared, _, _ = await service.chat.offload(lambda: _prepare(service, request, store, rid))
+    prepared, _, _ = await _prepare(service, request, own_store(), os.urandom(16).hex())
     return {"object": "response.input_tokens", "input_tokens": await count_prompt(service, prepared)}
 
 
@@ -117,9 +122,24 @@ async def delete(services: Services, request: StoredResponseRequest) -> Json:
     return {"id": request.response_id, "object": "response", "deleted": True}
 
 
-def _prepare(
+async def _prepare(
     service: Service, request: ResponseRequest, store: Store, rid: str
 ) -> tuple[PreparedChat, Tools, list[Kept]]:
+    conversation, tools, history = await service.chat.offload(lambda: _conversation(request, store))
+    has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+    top = request.top_logprobs if has_logprobs else None
+    max_tokens = 0 if request.prompt_cache_options.prewarm else request.max_output_tokens
+
+    def prepare(conversation: Conversation) -> PreparedChat:
+        return with_relaxed(request.prepare(service, conversation, rid, max_tokens, top), tools.relaxed)
+
+    if request.truncation == "auto":
+        limit = service.frontend.info.max_sequence_tokens
+        return await shortened(service, conversation, prepare, limit), tools, history
+    return await service.chat.offload(lambda: prepare(conversation)), tools, history
+
+
+def _conversation(request: ResponseRequest, store: Store) -> tuple[Conversation, Tools, list[Kept]]:
     given = [Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     history = store.history(request.previous_response_id, given)
     items = [kept.item() for kept in history]
@@ -149,13 +169,7 @@ def _prepare(
         reasoning_effort=request.reasoning.effort,
         think_first=True,
     )
-    top = (
-        request.top_logprobs
-        if request.top_logprobs or "message.output_text.logprobs" in request.include
-        else None
-    )
-    prepared = request.prepare(service, conversation, rid, request.max_output_tokens, top)
-    return with_relaxed(prepared, tools.relaxed), tools, history
+    return conversation, tools, history
 
 
 def _unstarted(service: Service, request: ResponseRequest, response_id: str, model: str) -> Json:
@@ -185,7 +199,7 @@ def _unstarted(service: Service, request: ResponseRequest, response_id: str, mod
         "text": {"format": request.text.format or TextFormat("text")},
         "tool_choice": request.tool_choice,
         "tools": request.tools,
-        "truncation": "disabled",
+        "truncation": request.truncation,
     }
 
 

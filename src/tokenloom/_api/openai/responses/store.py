@@ -55,11 +55,21 @@ class Store:
         self._size += stored.size
         self._items.update((item.id, (response["id"], item)) for item in history if item.id)
         while self._size > MAX_BYTES or len(self._responses) > MAX_RESPONSES:
-            self.remove(next(iter(self._responses)))
+            self._drop(next(iter(self._responses)))
 
     def remove(self, id: str) -> None:
-        stored = self._find(id, "response_id")
-        del self._responses[id]
+        self._find(id, "response_id")
+        self._drop(id)
+        # Earlier responses may still hold its items.
+        self._items = {
+            item.id: (holder, item)
+            for holder, stored in self._responses.items()
+            for item in stored.history
+            if item.id
+        }
+
+    def _drop(self, id: str) -> None:
+        stored = self._responses.pop(id)
         self._size -= stored.size
         for item in stored.history:
             if item.id in self._items and self._items[item.id][0] == id:
