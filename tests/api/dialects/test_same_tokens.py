@@ -107,7 +107,7 @@ def test_every_dialect_gives_the_same_receipt(api, schema):
 
 
 def test_only_on_request_are_the_oldest_turns_dropped_and_no_more_than_need_be(api):
-    turns = [[say("user", f"Question {n}. " + "word " * 300), say("assistant", "Yes.")] for n in range(6)]
+    turns = [[say("user", f"Question {n}. " + "word " * 400), say("assistant", "Yes.")] for n in range(6)]
     first, last = say("system", SYSTEM), say("user", "Greet me.")
     whole, kept = ([first, *(one for turn in turns[start:] for one in turn), last] for start in (0, 4))
     options = {"seed": 1, "max_tokens": 1, "return_receipt": True}
