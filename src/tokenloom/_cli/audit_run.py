@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenloom._cli.client_tools import check_destinations, report
 from tokenloom._cli.engine_flags import engine_settings, prepare_process
-from tokenloom._cli.terminal import ProgressBar
+from tokenloom._cli.terminal import ProgressBar, printable
 from tokenloom._engine.runtime import Runtime
 from tokenloom._files import read_lines, read_text
 from tokenloom._frontend.receipts.auditing import Auditor, Verdict
@@ -92,7 +92,7 @@ def _table(results: list[dict[str, Any]], counts: Counter[str]) -> str:
     lines = []
     for verdict, words in ("differs", "differs"), ("unchecked", "cannot be checked"):
         for each in islice((result for result in results if result["verdict"] == verdict), _FAULTS_SHOWN):
-            lines.append(f"Line {each['line']}, reply {each['index']}, {words}: {each['message']}")
+            lines.append(f"Line {each['line']}, reply {each['index']}, {words}: {printable(each['message'])}")
     if max(counts["differs"], counts["unchecked"]) > _FAULTS_SHOWN:
         lines.append("There are more, which --json lists.")
     summary = f"{counts['same']:,} of {len(results):,} replies are this model's"

@@ -100,6 +100,7 @@ def test_each_change_is_named(engine):
     assert found(prompt_ids=SHORT[1:])[0] in ("token", "logprobs")
     assert found(logprobs_sha256="0" * 64)[0] == "logprobs"
     assert found(fingerprint="fp_0")[0] == found(adapter="0" * 32, fingerprint="fp_1")[0] == "fingerprint"
+    assert found(adapter="0" * 32)[0] == "fingerprint"  # the base model's reply, passed off as an adapter's
 
     changed = {
         "text": {"text": reply.text + "!"},
@@ -118,6 +119,7 @@ def test_each_change_is_named(engine):
         ({"version": 2}, "version 2"),
         ({"seed": "x"}, "damaged"),
         ({"sample_index": -1}, "damaged"),
+        ({"finish_reason": "\ud800"}, "damaged"),
         ({"prompt_ids": [10**6]}, "vocabulary"),
         ({"token_ids": [7] * 600}, "context"),
         ({"images": [{"sha256": "ab"}]}, "not among the images"),
@@ -132,6 +134,23 @@ def test_what_cannot_be_checked_is_refused(engine, change, cause):
         change = {"settings": receipt["settings"] | change}
     with pytest.raises(RequestError, match=cause):
         engine.audit(receipt | change)
+
+
+def test_numbers_and_markers_that_no_request_could_have_reach_no_worker(engine):
+    receipt = engine.chat(HELLO, **WANTED, **THINKING)[0].receipt
+    settings, huge = receipt["settings"], 10**30
+
+    def audit(**changes):
+        sampling = settings["sampling"] | changes
+        return engine.audit(receipt | {"settings": settings | {"sampling": sampling, "max_new_tokens": huge}})
+
+    thinking = settings["sampling"]["thinking"]
+    for change in {"top_k": huge}, {"min_new_tokens": huge}, {"thinking": thinking | {"tokens": huge}}:
+        assert audit(**change)[0].differs in ("token", "ending")
+    for marker in b" ", b"x" * 100_000:
+        with pytest.raises(RequestError, match="damaged"):
+            audit(thinking=thinking | {"closer": base64.b64encode(marker).decode()})
+    assert engine.audit(receipt)[0].passed
 
 
 @pytest.mark.parametrize("precision", RECORDED_PRECISIONS)

@@ -30,6 +30,7 @@ Difference = Literal["fingerprint", "token", "ending", "logprobs", "text", "rece
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 _AT_ONCE = 32  # enough to fill each step, and too few for their images to be refused
+_MAX_MARKER_BYTES = 256  # of a thought's markers, whose spellings cost the square of their length
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +82,9 @@ class Auditor:
         names = {adapter.digest: name for name, adapter in frontend.adapters.loaded.items()}
         adapter = names.get(receipt.adapter or "")
         ours = frontend.receipts.fingerprint(frontend.control.weights.identity, adapter and receipt.adapter)
-        if ours != receipt.fingerprint or receipt.earlier_fingerprints:
-            return _other_fingerprint(receipt, ours, lacks_adapter=bool(receipt.adapter and not adapter))
+        lacks_adapter = bool(receipt.adapter and not adapter)
+        if ours != receipt.fingerprint or receipt.earlier_fingerprints or lacks_adapter:
+            return _other_fingerprint(receipt, ours, lacks_adapter)
 
         plan, audit = self._plan(receipt)
         picks: Sequence[TokenLogprob] = []
@@ -127,8 +129,14 @@ class Auditor:
         )
         tokens = [token if self._is_token(token) else 0 for token in receipt.token_ids]
         logprobs = _decoded(settings.logprobs | {"top": 0, "token_ids": []}, LogprobOptions)
-        options = check_options(request, info, Defaults())
-        return plan_request(request, receipt.prompt_ids, options, info), Audit(tokens, sampling, logprobs)
+        plan = plan_request(request, receipt.prompt_ids, check_options(request, info, Defaults()), info)
+        checked = replace(  # a worker trusts its options, so it gets them as the checks have clamped them
+            plan.submit.sampling,
+            sample_index=sampling.sample_index,
+            grammar=sampling.grammar,
+            thinking=sampling.thinking,
+        )
+        return plan, Audit(tokens, checked, logprobs)
 
     def _sampling(self, fields: dict[str, Any]) -> Sampling:
         if isinstance(fields.get("thinking"), dict):
@@ -136,12 +144,12 @@ class Auditor:
         sampling = _decoded(fields, Sampling)
         if (budget := sampling.thinking) is not None:
             markers = budget.opener.decode(errors="replace"), budget.closer.decode(errors="replace")
-            if not (all(markers) and budget.closing and all(map(self._is_token, budget.closing))):
+            has_markers = all(each.strip() and len(each.encode()) <= _MAX_MARKER_BYTES for each in markers)
+            if not (has_markers and budget.closing and all(map(self._is_token, budget.closing))):
                 raise RequestError("The receipt is damaged: its thinking budget cannot close a thought.")
             model = self._frontend.tokenizer, self._frontend.info.vocab_size
-            budget.spellings = thinking_budget(
-                *model, budget.tokens, *markers, is_open=budget.is_open
-            ).spellings
+            ours = thinking_budget(*model, budget.tokens, *markers, is_open=budget.is_open)
+            sampling.thinking = replace(ours, closing=budget.closing)
         return sampling
 
     def _replay(self, plan: Plan, picks: Sequence[TokenLogprob], finish: Finish | None) -> Delta:
@@ -193,10 +201,7 @@ class Auditor:
         if reply.text is None:
             return Verdict(message="The receipt's tokens are this model's. No text came with it.")
         settings, said = receipt.settings, reply.text
-        if settings.reading is None:
-            ours = Reply(text)
-        else:
-            ours = self._chat.parser_for(settings.reading).feed(text, final=True)
+        ours = Reply(text) if settings.reading is None else self._divided(text, settings.reading)
         if reply.may_echo and said != text:
             decode = self._frontend.tokenizer.decode
             echoes = [
@@ -216,6 +221,12 @@ class Auditor:
             return Verdict("text", "The tool calls are not those that the tokens make.")
         return Verdict()
 
+    def _divided(self, text: str, reading: dict[str, Any]) -> Reply:
+        try:
+            return self._chat.parser_for(reading).feed(text, final=True)
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"The receipt is damaged: its tools cannot be read ({error}).") from None
+
     def _is_token(self, token: int) -> bool:
         return 0 <= token < self._frontend.info.vocab_size
 
@@ -231,8 +242,9 @@ def _read(fields: dict[str, Any] | None) -> Receipt | RequestError:
     if (version := fields.get("version")) != VERSION:
         return RequestError(f"The receipt has version {version!r:.20}, and this release reads {VERSION}.")
     try:
+        msgspec.json.encode(fields)  # which refuses lone surrogates
         return msgspec.convert(fields, Receipt)
-    except msgspec.ValidationError as error:
+    except (msgspec.MsgspecError, OverflowError, RecursionError, UnicodeError) as error:
         return RequestError(f"The receipt is damaged: {error}.")
 
 
@@ -241,16 +253,16 @@ def _decoded(fields: dict[str, Any], kind: type[_Struct]) -> _Struct:
         raise RequestError(f"The receipt has the setting {min(unknown)!r:.80}, which this release lacks.")
     try:
         return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
-    except (msgspec.MsgspecError, OverflowError, TypeError, UnicodeError) as error:
+    except (msgspec.MsgspecError, OverflowError, RecursionError, TypeError, UnicodeError) as error:
         raise RequestError(f"The receipt is damaged: {error}.") from None
 
 
 def _other_fingerprint(receipt: Receipt, ours: str, lacks_adapter: bool = False) -> Verdict:
-    theirs = receipt.fingerprint
+    theirs = receipt.fingerprint.encode(errors="replace").decode()
     cause = "The weights, config, precision, KV format or numerics differ."
     if lacks_adapter:
-        cause = f"The reply had the adapter {receipt.adapter:.40}, which is not loaded."
-    elif theirs == ours:
+        return Verdict("fingerprint", f"The reply had the adapter {receipt.adapter:.64}, which is not loaded.")
+    if theirs == ours:
         theirs, cause = receipt.earlier_fingerprints[0], "The weights were replaced during the reply."
     return Verdict("fingerprint", f"The fingerprint is {theirs:.80}, but this model's is {ours}. {cause}")
 
