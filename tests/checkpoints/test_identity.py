@@ -4,13 +4,17 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 
 import pytest
 
+from tests.frontend.receipts import gguf_model
 from tests.release import checkpoints
 from tokenloom._checkpoints import content
 from tokenloom._checkpoints.checkpoint import Stretch
+from tokenloom._checkpoints.folder import file_stamp
 from tokenloom._checkpoints.revision import Revision
+from tokenloom._checkpoints.tensor import Tensor
 
 
 @pytest.fixture
@@ -43,6 +47,39 @@ def test_a_later_start_reads_no_tensor_and_a_bad_cache_costs_only_time(folder, t
     assert Revision(folder).identity() == identity
     monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(folder / "config.json"))
     assert Revision(folder).identity() == identity
+
+
+def test_hashing_beside_the_loading_is_not_done_again_without_a_cache(folder, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE_GIB", "0")
+    identity, digests_of, hashers = Revision(folder).identity(), content.digests_of, []
+
+    def noted(stretches):
+        hashers.extend([threading.current_thread()] if stretches else [])
+        return digests_of(stretches)
+
+    monkeypatch.setattr(content, "digests_of", noted)
+    revision = Revision(folder)
+    revision.begin_hashing()
+    revision.begin_hashing()
+    assert revision.identity() == identity
+    assert len(hashers) == 1 and hashers != [threading.current_thread()]
+
+
+def test_an_mmproj_file_counts_only_while_it_is_served(tmp_path):
+    model = gguf_model.save(tmp_path / "model.gguf")
+
+    def identity(tower_bytes, is_served=True):
+        (tower := tmp_path / f"mmproj-{len(list(tmp_path.iterdir()))}").write_bytes(tower_bytes)
+        revision = Revision(model)
+        revision.add_tensors({"tower": Tensor(tower, 0, 4, (1,), "f32", file_stamp(tower))})
+        with revision.optional_part():
+            revision.tensor("tower", 1)
+        if not is_served:
+            revision.drop_optional_part()
+        return revision.identity()
+
+    assert identity(b"abcd") == identity(b"abcd") != identity(b"abce")
+    assert identity(b"abcd") != identity(b"abcd", is_served=False) == Revision(model).identity()
 
 
 @pytest.mark.parametrize("size", [0, 1, 999, 1000, 2500])

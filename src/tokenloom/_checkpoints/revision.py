@@ -1,7 +1,9 @@
 """One revision of a model's weights: what it is read from, and whether it may replace another."""
 
 import contextlib
+import copy
 import json
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,6 +66,7 @@ class Revision(Checkpoint):
         self._used: dict[str, Tensor] = {}  # by full name, and shared with every view
         self._optional: set[str] = set()  # those of them that the model can do without
         self._known: dict[str, str] = {}  # digests, by `Stretch.stamp`
+        self._hashing: threading.Thread | None = None
 
     def as_saved(self) -> Checkpoint:
         return (self._base or Checkpoint(self.folder)).under(self._prefix.removesuffix("."))
@@ -104,12 +107,29 @@ class Revision(Checkpoint):
         """
         return self._content.identity
 
+    def begin_hashing(self) -> None:
+        """Has a thread do the work of `identity` while the model loads. Later calls do nothing."""
+        if self._hashing is not None:
+            return
+        still = copy.copy(self)  # loading may yet note more tensors
+        still._used, still._gguf, still._added = dict(self._used), dict(self._gguf), dict(self._added)
+
+        def work() -> None:
+            with contextlib.suppress(StartupError, OSError):  # `identity` meets it again, and raises it
+                still.identity()
+                self._known = still._known
+
+        self._hashing = threading.Thread(target=work, name="hash", daemon=True)
+        self._hashing.start()
+
     def tensor_digests(self) -> dict[str, str]:
         """Of the tensors in use that a trainer can send."""
         return {name: digest for name, digest in self._content.digests.items() if name in self._used}
 
     @cached_property
     def _content(self) -> _Content:
+        if self._hashing is not None:
+            self._hashing.join()
         stretches = self._stretches()
 
         def derive() -> bytes:

@@ -58,9 +58,14 @@ def assemble(config: EngineConfig, placement: Placement, link: Link) -> Parts:
 
     revision = Revision(Path(config.model_path), by_content=has_transfers or config.ray_address is not None)
     leader = _start_leader(config)
+
+    def on_progress(done: int, total: int) -> None:
+        revision.begin_hashing()  # no sooner, or it would disturb the timings that tune the machine
+        link.send(Loading(done, total))
+
     model = load_model(
         config,
-        lambda done, total: link.send(Loading(done, total)),
+        on_progress,
         revision,
         memory_share=1.0 if config.device == "cuda" else placement.memory_share,  # a GPU is not shared
         opener=leader.opener(revision) if leader else None,

@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from tests.cli.helpers import tokenloom
+from tests.frontend.receipts import gguf_model
 from tests.frontend.receipts.conftest import PARSERS
 from tests.release import checkpoints
 from tests.release.replies import LONG, PRECISIONS, SAMPLING, SHORT, open_engine, picture
@@ -161,6 +162,11 @@ def test_recorded_receipts_pass(precision, tmp_path):
         assert not faults(engine.audit(recorded.pop(precision)))
         others = [receipt for receipts in recorded.values() for receipt in receipts]
         assert {verdict.differs for verdict in engine.audit(others)} == {"fingerprint"}
+
+
+def test_recorded_receipts_of_gguf_types_pass(llama, tmp_path):
+    with open_engine(gguf_model.save(tmp_path / "model.gguf"), tokenizer_path=str(llama)) as engine:
+        assert not faults(engine.audit(json.loads(RECORDED.read_text())["gguf"]))
 
 
 def test_int4_passed_off_as_int8_fails(llama):

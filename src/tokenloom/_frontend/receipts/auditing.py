@@ -261,7 +261,9 @@ def _other_fingerprint(receipt: Receipt, ours: str, lacks_adapter: bool = False)
     theirs = receipt.fingerprint.encode(errors="replace").decode()
     cause = "The weights, config, precision, KV format or numerics differ."
     if lacks_adapter:
-        return Verdict("fingerprint", f"The reply had the adapter {receipt.adapter:.64}, which is not loaded.")
+        return Verdict(
+            "fingerprint", f"The reply had the adapter {receipt.adapter:.64}, which is not loaded."
+        )
     if theirs == ours:
         theirs, cause = receipt.earlier_fingerprints[0], "The weights were replaced during the reply."
     return Verdict("fingerprint", f"The fingerprint is {theirs:.80}, but this model's is {ours}. {cause}")
