@@ -83,6 +83,20 @@ def test_predictions_change_nothing(drafter, config):
         assert replies[3].drafts is None and harness.stepper.executor.speculator is None
 
 
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_long_draft_ends_at_a_stop_token_an_edit_or_the_limit(temperature):
+    sampling = {"temperature": temperature, "seed": 2}
+    tokens = fake_harness().run(PROMPT, 150, **sampling).tokens
+    last = max(set(tokens[:140]), key=tokens.index)
+    cases = [(150, {"stop_token_ids": [last]}), (150, {}), (40, {})]
+    prediction = [*tokens[:90], 1, 2, *tokens[91:]]
+    harness = fake_harness(speculator=Speculator(None, lambda: 0.0))
+    for limit, options in cases:
+        reply = harness.run(PROMPT, limit, prediction=prediction, **sampling, **options)
+        assert reply == fake_harness().run(PROMPT, limit, **sampling, **options)
+        assert reply.drafts.accept_length > 8
+
+
 def test_a_reply_that_moves_to_another_worker_keeps_its_place():
     tokens = fake_harness().run(PROMPT, 150).tokens
     moved = fake_harness().run(PROMPT, 150, prediction=tokens, reply=tokens[:70])

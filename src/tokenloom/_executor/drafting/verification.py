@@ -1,8 +1,9 @@
 """Checks drafts in an ordinary step. A drafted token is accepted exactly when the target picks it."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from tokenloom._backends.runner import MAX_LOGIT_ROWS, Runner
+from tokenloom._backends.runner import MAX_LOGIT_ROWS, Floats, Runner
 from tokenloom._executor.drafting.interface import BorrowPages, Draft
 from tokenloom._executor.sampling.picking import pick_rows
 from tokenloom._executor.sequence import SequenceState
@@ -10,6 +11,8 @@ from tokenloom._protocol.cache_groups import GroupPages
 from tokenloom._protocol.config import PAGE_TOKENS
 from tokenloom._protocol.steps import Chunk
 from tokenloom._protocol.worker import Output
+
+_LONG_CHAIN = 8  # a draft gets this many rows only if most of them are likely to be accepted
 
 
 class DraftCheck:
@@ -135,7 +138,15 @@ def _pick_block(
 ) -> list[Output]:
     """Goes level by level, so that a sequence's edits and grammar see what they would without a draft."""
     logits = runner.logits(first, count)
-    outputs = pick_rows(runner, logits, first, sequences, roots)
+    rows, skipped = list(roots), {}
+    for index, sequence in enumerate(sequences):
+        check = checks.get(sequence.id)
+        if check and len(check.children) >= _LONG_CHAIN and len(check.paths) == 1 and sequence.is_plain:
+            skipped[index] = _skip_accepted(runner, logits, sequence, roots[index], check)
+            rows[index] += check.last_node
+    outputs = pick_rows(runner, logits, first, sequences, rows)
+    for index, tokens in skipped.items():
+        outputs[index].tokens = tokens + outputs[index].tokens
     walking = [walk for walk in zip(sequences, roots, outputs, strict=True) if walk[0].id in checks]
     while True:
         accepted, rows = [], []
@@ -151,6 +162,20 @@ def _pick_block(
         picks = pick_rows(runner, logits, first, [sequence for sequence, _, _ in walking], rows)
         for (_, _, output), pick in zip(walking, picks, strict=True):
             _extend(output, pick)
+
+
+def _skip_accepted(
+    runner: Runner, logits: Floats, sequence: SequenceState, root: int, check: DraftCheck
+) -> list[int]:
+    """Accepts all that cannot end the reply. No plain pick depends on another, so the threads share them."""
+    drafted, draw, length = check.paths[0][0].tokens[1:], sequence.draw, sequence.length
+    draws: list[Any] = [(root + node, *draw, length + node) for node in range(len(drafted))]
+    for token, picked in zip(drafted, runner.sample(logits, draws), strict=True):
+        if picked != token or token in sequence.stop_tokens:
+            break
+        check.last_node += 1
+    sequence.length += check.last_node
+    return drafted[: check.last_node]
 
 
 def _extend(output: Output, pick: Output) -> None:
