@@ -149,7 +149,8 @@ def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memor
 
 def _simulate(runner: CpuRunner, spans: list[Span], cores: int, job_seconds: float) -> dict[str, float]:
     runner.device.simulate(cores, job_seconds)
-    steps, deadline = [], time.perf_counter() + _SECONDS_PER_CASE
+    steps: list[dict[str, float]] = []
+    deadline = time.perf_counter() + _SECONDS_PER_CASE
     while len(steps) < 3 or time.perf_counter() < deadline:
         runner.device.repeat_simulation()
         steps.append(_time_step(runner, spans))

@@ -1,6 +1,5 @@
 """Works out from a model's headers what serving it will take."""
 
-
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._models.budget import logit_bytes
 from tokenloom._models.loader import OpenedModel
