@@ -131,7 +131,7 @@ class _App:
                     # Also when there are none: a connection's next request may inherit this one's context.
                     trace = {name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers}
                     continue_trace(trace)
-                    await _while_connected(self._answer(route, request, send), receive)
+                    await _while_connected(self._answer(route, request, account, send), receive)
         except ClientLeft:
             pass
         except Exception as error:
@@ -147,11 +147,11 @@ class _App:
         authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
         return self._access.check(authorization, route.admin, from_web_page, api_key)
 
-    async def _answer(self, route: Route, request: Body, send: Send) -> None:
+    async def _answer(self, route: Route, request: Body, account: Account, send: Send) -> None:
         async with await serving(self._services, route, request.model) as target:
             answer = await route.handler(target, request)
             if isinstance(answer, AsyncGenerator):
-                await _send_events(send, route.dialect, answer)
+                await _send_events(send, route.dialect, answer, account)
             elif isinstance(answer, Document):
                 await _send_whole(send, 200, answer.media_type, answer.body, answer.headers)
             elif isinstance(answer, PlainText):
@@ -210,7 +210,7 @@ def _with_headers(send: Send, extra: _Headers) -> Send:
     return sending
 
 
-async def _send_events(send: Send, dialect: Dialect, events: Events[object]) -> None:
+async def _send_events(send: Send, dialect: Dialect, events: Events[object], account: Account) -> None:
     """The headers wait for the first event, so that a refusal is still an HTTP status."""
     frame, ending = dialect.frame, dialect.ending
     try:
@@ -226,6 +226,7 @@ async def _send_events(send: Send, dialect: Dialect, events: Events[object]) -> 
                     await write_in_pieces(partial(_send_piece, send), event, frame)
                 else:
                     await send(message)
+                account.answer_numbers = 0  # or every later event of a long stream would go in pieces
                 event = await anext(events, _NO_MORE)
         except Exception as error:
             ending = dialect.failure(as_request_error(error))

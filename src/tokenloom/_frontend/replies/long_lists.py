@@ -11,7 +11,7 @@ from tokenloom._frontend.requests.budget import current_account
 _Source = TypeVar("_Source")
 _Item = TypeVar("_Item")
 
-_EAGER_NUMBERS = 32 << 10  # of one call; an ordinary answer stays below this, and has only plain lists
+_EAGER_NUMBERS = 32 << 10  # of one answer or event; an ordinary one stays below this, with plain lists
 _PIECE_NUMBERS = 4 << 10
 _WRITE_BYTES = 64 << 10
 _MARK = b"\0"  # which JSON always escapes
