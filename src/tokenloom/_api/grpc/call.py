@@ -65,11 +65,12 @@ class Call:
         self._metadata = metadata
         self._held = held  # until the call ends
         self._in_use: Service | None = None
+        self.model = None if services.is_single else metadata.get("model")
 
     @property
     def service(self) -> Service:
         """The model that the call uses, or else the loaded one that it names."""
-        return self._in_use or self.services.loaded(self._metadata.get("model"))
+        return self._in_use or self.services.loaded(self.model)
 
     def route(self, path: str) -> Route:
         route = _ROUTES[path]
@@ -79,15 +80,19 @@ class Call:
 
     async def use(self, path: str, model: str | None = None) -> Any:
         """The first argument of the route's handler. A model stays loaded until the call ends."""
-        context = await serving(self.services, self.route(path), model or self._metadata.get("model"))
+        route = self.route(path)
+        if route.scope == "model" and self._in_use is not None:
+            return self._in_use  # asking again could wait for it to fall idle, which this call prevents
+        context = await serving(self.services, route, model or self.model)
         target = await self._held.enter_async_context(context)
-        if _ROUTES[path].scope == "model":
+        if route.scope == "model":
             self._in_use = target
         return target
 
     def body(self, path: str, fields: Mapping[str, Any]) -> Any:
         """The route's typed request, checked as if the fields had come as JSON."""
         kind = self.route(path).body_type
+        fields = {"model": self.model, **fields}
         return convert(supported_fields(fields, kind.unsupported, kind.ignored), kind)
 
     async def answer(self, path: str, **fields: Any) -> Any:

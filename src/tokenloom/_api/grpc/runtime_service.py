@@ -233,6 +233,7 @@ async def _openai_streamed(path: str, call: Call, message: Any) -> AsyncGenerato
 async def _openai_answer(path: str, call: Call, message: Any) -> object:
     route, data = call.route(path), message.json_body
     request = await decode_within_budget(call.account, data, lambda: decode(data, route.body_type))
+    request.model = request.model or call.model
     return await route.handler(await call.use(path, request.model), request)
 
 

@@ -80,6 +80,7 @@ async def generate(adapters: AdapterIds, call: Call, message: Any) -> AsyncGener
     if message.lora_id:
         fields["lora_path"] = adapters.name_of(message.lora_id)
     requests, _ = call.body("/generate", fields).split_batch()
+    requests[0].lora_path = frontend.adapters.choose(call.model, requests[0].lora_path)
     # Scoring asks for no token, but for the logprobs that the first would be drawn from.
     only_scores = requests[0].sampling.max_new_tokens == 0 and bool(message.token_ids_logprob)
     if only_scores:
