@@ -69,7 +69,8 @@ class GenerateResult(msgspec.Struct, omit_defaults=True):
 async def generate(
     service: Service, request: GenerateRequest
 ) -> GenerateResult | list[GenerateResult] | Events[GenerateResult]:
-    requests, is_batch = await offload_if_costly(request.split_batch)
+    operator_sets_length = "max_new_tokens" in service.frontend.defaults.preferred
+    requests, is_batch = await offload_if_costly(lambda: request.split_batch(operator_sets_length))
     for one in requests:
         one.lora_path = service.frontend.adapters.choose(request.model, one.lora_path)
     is_list = is_batch or requests[0].sampling.n > 1

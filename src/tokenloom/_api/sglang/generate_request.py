@@ -1,11 +1,13 @@
 """The body of /generate, and how it becomes one request for each prompt."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
 from tokenloom._api.bodies import Paired, convert, supported_fields
+from tokenloom._api.openai.options import NO_LIMIT
 from tokenloom._api.service import check_batch_size, joined_salt
 from tokenloom._protocol import peer_spellings
 from tokenloom._protocol.errors import RequestError
@@ -61,7 +63,7 @@ class GenerateRequest(Paired, kw_only=True):
         "video_data": ([],),
     }
 
-    def split_batch(self) -> tuple[list[GenerationRequest], bool]:
+    def split_batch(self, operator_sets_length: bool = False) -> tuple[list[GenerationRequest], bool]:
         """The requests, and whether the prompts came as a batch."""
         field, prompts, is_batch = self._prompts()
         count = len(prompts)
@@ -77,11 +79,8 @@ class GenerateRequest(Paired, kw_only=True):
         def column(name: str) -> list[Any]:
             return each(name, getattr(self, name))
 
-        params = self.sampling_params
-        sampling = each(
-            "sampling_params",
-            [*map(self._sampling, params)] if isinstance(params, list) else self._sampling(params),
-        )
+        params, read = self.sampling_params, partial(self._sampling, operator_sets_length)
+        sampling = each("sampling_params", [*map(read, params)] if isinstance(params, list) else read(params))
         if all(isinstance(token, int) for token in self.token_ids_logprob):
             watched: list[Any] = [self.token_ids_logprob] * count
         else:
@@ -133,11 +132,13 @@ class GenerateRequest(Paired, kw_only=True):
                 return "input_embeds", [convert(self.input_embeds, list[list[float]], "input_embeds")], False
         raise RequestError("Give exactly one of text, input_ids and input_embeds.", param="text")
 
-    def _sampling(self, fields: dict[str, Any]) -> SamplingParams:
+    def _sampling(self, operator_sets_length: bool, fields: dict[str, Any]) -> SamplingParams:
         fields = peer_spellings.respelled(fields, _OPENAI_NAMES)
         given = supported_fields(fields, _UNSUPPORTED_SAMPLING, peer_spellings.IGNORED)
         if "max_new_tokens" in fields:  # the one field whose null is not its default: it lifts the cap
             given["max_new_tokens"] = None if fields["max_new_tokens"] == -1 else fields["max_new_tokens"]
+        if operator_sets_length and given.get("max_new_tokens") is None:
+            given["max_new_tokens"] = NO_LIMIT if "max_new_tokens" in fields else None
         response_format = given.pop("response_format", None)
         params = convert(given, SamplingParams, "sampling_params")
         if response_format is not None:
