@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from tests.support import PROJECT, TOKENLOOM, copy_model, start_server, wait_until, worker_processes
+from tokenloom._hub.store import models_in
 
 ASK = {"prompt": "Hi", "max_tokens": 2, "seed": 1}
 
@@ -64,6 +65,29 @@ def test_a_folder_is_offered_as_it_changes_and_a_broken_model_harms_no_other(tin
         wait_until(lambda: "late" not in states(client), "it is no longer offered")
         workers = worker_processes(server.process.pid)
     assert server.process.returncode == 0 and not any(worker.is_running() for worker in workers)
+
+
+def test_a_gguf_file_beside_its_checkpoint_has_a_name_of_its_own(tmp_path):
+    (tmp_path / "m").mkdir()
+    for name in "m/config.json", "m/model.safetensors", "m.gguf", "n.gguf":
+        (tmp_path / name).touch()
+    assert [model.name for model in models_in(tmp_path)] == ["m", "m.gguf", "n"]
+
+
+def test_requests_that_meet_a_leaving_model_succeed_and_the_server_exits_once_its_files_are_gone(
+    tiny_model, tmp_path, threads
+):
+    model = copy_model(tiny_model, tmp_path / "m", {})
+    with (
+        start_server("--keep-alive", "0", "--served-model-name", "m", model=model) as server,
+        httpx.Client(base_url=server.url, timeout=120) as client,
+    ):
+        replies = threads.map(lambda _: [ask(client, "m").status_code for _ in range(2)], range(3))
+        assert list(replies) == [[200, 200]] * 3
+        wait_until(lambda: server.log().count("Unloaded") == server.log().count("Loaded"), "it has left")
+        (model / "model.safetensors").unlink()
+        assert ask(client, "m").status_code == 503
+        assert server.process.wait(30) == 1 and "No model can be served" in server.log()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.support import MODEL_ID, PROJECT, start_server
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
+ONE_TOKEN = {"num_predict": 1}
 CALLS = {
     MODEL_ID: ("/v1/chat/completions", HELLO | {"seed": 1, "logprobs": True}, "choices"),
     EMBEDDER: ("/v1/embeddings", {"input": ["one", "two words"]}, "data"),
@@ -87,6 +88,35 @@ def test_the_list_health_and_metrics_name_every_model(client):
 def test_an_unknown_name_is_refused_with_the_names_that_there_are(client, path, body):
     reply = client.post(path, json=body | {"model": "absent"})
     assert reply.status_code == 404 and RERANKER in reply.text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "model"),
+    [
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 1}, MODEL_ID),
+        ("/v1/messages", HELLO, MODEL_ID),
+        ("/api/chat", {"messages": HELLO["messages"], "stream": False, "options": ONE_TOKEN}, MODEL_ID),
+        ("/api/generate", {"prompt": "Hi", "stream": False, "options": ONE_TOKEN}, MODEL_ID),
+        ("/generate", {"text": "Hi", "sampling_params": {"max_new_tokens": 1}}, MODEL_ID),
+        ("/api/embed", {"input": "one"}, EMBEDDER),
+        ("/api/embeddings", {"prompt": "one"}, EMBEDDER),
+        ("/encode", {"text": "one"}, EMBEDDER),
+        ("/v1/rerank", CALLS[RERANKER][1], RERANKER),
+        ("/classify", {"text": "one"}, RERANKER),
+    ],
+)
+def test_every_dialect_chooses_by_name_or_by_kind(client, path, body, model):
+    """The metrics tell which model worked, since not every reply does."""
+
+    def counts():
+        lines = client.get("/metrics").text.splitlines()
+        return {line for line in lines if line.startswith("sglang:prompt_tokens_total")}
+
+    for name in model, None:
+        before = counts()
+        client.post(path, json=body | {"model": name}).raise_for_status()
+        assert [line.split('"')[1] for line in counts() - before] == [model]
+    assert client.post(path, json=body | {"model": "absent"}).status_code == 404
 
 
 def test_a_control_call_reaches_only_the_model_that_it_names(client):

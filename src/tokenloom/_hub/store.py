@@ -34,7 +34,8 @@ def models_in(folder: Path, prefix: str = "", depth: int = _DEEPEST) -> Iterator
         path = folder / name
         if not os.path.isdir(path):
             if _starts_gguf(name) and os.path.isfile(path):
-                yield Stored(prefix + file_stem(name), path)
+                is_taken = _is_checkpoint(folder / file_stem(name))  # as when it was converted from that
+                yield Stored(prefix + (name if is_taken else file_stem(name)), path)
         elif name.startswith(_CACHED):
             yield from cached_models(path)
         elif _is_checkpoint(path):

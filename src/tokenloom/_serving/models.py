@@ -60,7 +60,8 @@ class Offered(Generic[ServiceT]):
     def adapter_named(self, name: str) -> str | None:
         if self.service is not None:
             return self.service.frontend.adapters.named_by(name)
-        return next((own for own in (name, name.removeprefix(f"{self.name}:")) if own in self.adapters), None)
+        names = [name, *(name.removeprefix(f"{base}:") for base in (self.name, *self.config.model_aliases))]
+        return next((own for own in names if own in self.adapters), None)
 
 
 def is_named(config: EngineConfig, name: str) -> bool:

@@ -63,8 +63,11 @@ class OnDemand(Models[ServiceT]):
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._scanning, self._scanned_at = asyncio.Lock(), 0.0
-        self._busy_file = tempfile.NamedTemporaryFile(prefix="tokenloom-", suffix=".busy", buffering=0)  # noqa: SIM115
-        self._busy_file.truncate(_BUSY_SLOTS)
+        try:
+            self._busy_file = tempfile.NamedTemporaryFile(prefix="tokenloom-", suffix=".busy", buffering=0)  # noqa: SIM115
+            self._busy_file.write(bytes(_BUSY_SLOTS))  # a hole on a full disk would kill who maps it
+        except OSError as error:
+            raise StartupError(f"Cannot write a temporary file: {error.strerror}; set TMPDIR.") from None
         for listing in catalog.listings:
             self._add(listing)
 
@@ -100,14 +103,14 @@ class OnDemand(Models[ServiceT]):
                 return
             started = time.monotonic()
             present = await asyncio.to_thread(self._catalog.scan)
-            listed = {each.config.model_path for each in self.offered}
-            new = [each for each in present if each.config.model_path not in listed]
-            for listing in await asyncio.to_thread(self._catalog.read, new) if new else ():
-                self._add(listing)
             paths = {each.config.model_path for each in present}
             for gone in self.offered[self._catalog.named_count :]:
                 if gone.config.model_path not in paths and self._models[gone].phase == "out":
                     self._remove(self._models[gone])
+            taken = {each.name for each in self.offered}  # a later commit waits until the loaded one has left
+            new = [each for each in present if each.name not in taken]
+            for listing in await asyncio.to_thread(self._catalog.read, new) if new else ():
+                self._add(listing)
             self._scanned_at = started
 
     @contextlib.asynccontextmanager
@@ -166,6 +169,8 @@ class OnDemand(Models[ServiceT]):
             if model.phase == "out" and not (model.waiters or is_waiting_out):
                 (listing,) = await asyncio.to_thread(self._catalog.read, [model.listing])
                 self._describe(model, listing)
+                self._note_if_hopeless()
+                self.announce()
         self.require_ready()
         if offered.failure or offered not in self._models:
             raise RequestError(_cannot_load(offered), 503, "model")
