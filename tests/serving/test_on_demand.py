@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import PROJECT, TOKENLOOM, copy_model, start_server, wait_until, worker_processes
 from tokenloom._hub.store import models_in
+from tokenloom._protocol.footprint import SERVER_BYTES
+from tokenloom._serving.catalog import Catalog
 
 ASK = {"prompt": "Hi", "max_tokens": 2, "seed": 1}
 
@@ -102,3 +104,27 @@ def test_a_server_that_can_serve_nothing_does_not_start(tiny_model, flags, cause
     command = [*TOKENLOOM, "serve", tiny_model, "--port", "0", *flags]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert ended.returncode == 1 and cause in ended.stderr.splitlines()[-1]
+
+
+_EMBED_AT_ONCE = """
+import sys, grpc
+from tokenloom._api.grpc.scheduler_service import SCHEMA
+from google.protobuf.message_factory import GetMessageClass
+kind = GetMessageClass(SCHEMA.methods_by_name["Embed"].input_type)
+call = grpc.insecure_channel(sys.argv[1]).unary_unary(f"/{SCHEMA.full_name}/Embed")
+request = kind(request_id="a", tokenized={"input_ids": [5, 6]}).SerializeToString()
+for answer in [call.future(request, timeout=60, metadata=[("model", name)]) for name in "ab"]:
+    answer.result()
+"""
+
+
+def test_a_grpc_call_keeps_its_model_while_another_waits_for_the_room(tiny_model, tmp_path):
+    for name in "ab":
+        as_embedder(tiny_model, tmp_path / name)
+    flags = "--max-total-tokens", 64, "--request-memory", 0.1, "--grpc-port", 0
+    size = Catalog([], {"max_total_tokens": 64}, str(tmp_path), None).listings[0].memory_bytes
+    most = (SERVER_BYTES + 1.5 * size) / 1e9 + 0.1
+    with start_server(*flags, "--max-memory", most, model=f"--models-dir={tmp_path}") as server:
+        address = server.log().partition("grpc://")[2].split()[0]
+        subprocess.check_call([sys.executable, "-c", _EMBED_AT_ONCE, address])
+        assert server.log().count("Unloaded") == 1

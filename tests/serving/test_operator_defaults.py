@@ -13,7 +13,7 @@ TEMPLATE = "{{ greeting }} {{ mood }}{% for m in messages %}{{ m.content }}{% en
 
 
 @pytest.fixture(scope="module")
-def chat(tiny_model, tmp_path_factory):
+def served(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("defaults")
     files = {"chat_template.jinja": TEMPLATE.encode(), "generation_config.json": b'{"temperature": 0.01}'}
     (folder / "a.yaml").write_text(
@@ -22,14 +22,19 @@ def chat(tiny_model, tmp_path_factory):
         "default-chat-template-kwargs:\n  greeting: hello\n  mood: calm\n"
     )
     with start_server(
-        "--config", folder / "a.yaml", model=copy_model(tiny_model, folder / "m", files)
+        "--config",
+        folder / "a.yaml",
+        "--context-length",
+        200,
+        model=copy_model(tiny_model, folder / "m", files),
     ) as server:
+        yield lambda path, body: httpx.post(server.url + path, json=body, timeout=120).json()
 
-        def chat(**options):
-            body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "logprobs": True}
-            return httpx.post(f"{server.url}/v1/chat/completions", json=body | options, timeout=120).json()
 
-        yield chat
+@pytest.fixture
+def chat(served):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "logprobs": True}
+    return lambda **options: served("/v1/chat/completions", body | options)
 
 
 @pytest.mark.parametrize("name", ["other", "own:latest", "gpt-4o"])
@@ -45,6 +50,14 @@ def test_the_operator_fills_in_and_a_request_wins(chat):
     for own in {"temperature": 0.01}, {"seed": 6}, {"max_tokens": 3}, {"presence_penalty": 0}:
         assert tokens(**{"max_tokens": 60} | own) != tokens(max_tokens=60), own
     assert chat(min_tokens=12)["usage"]["completion_tokens"] == 12
+
+
+def test_the_native_route_takes_the_operators_length_unless_it_sets_or_lifts_its_own(served):
+    def length(**own):
+        body = {"input_ids": [1, 2], "sampling_params": {"ignore_eos": True, **own}}
+        return len(served("/generate", body)["output_ids"])
+
+    assert [length(), *(length(max_new_tokens=own) for own in (3, -1, None))] == [9, 3, 198, 198]
 
 
 def test_template_variables_are_merged_by_name(chat):
