@@ -11,7 +11,7 @@ from tokenloom._engine.arguments import Asked, Conversations, Prompts, naming, t
 from tokenloom._engine.runtime import Runtime
 from tokenloom._frontend.chat import Conversation, Reply, ReplyParser, ToolCallPiece
 from tokenloom._frontend.replies.reply_stream import ReplyStream, raise_if_failed
-from tokenloom._frontend.requests.schemas import enforceable, parse_schema
+from tokenloom._frontend.requests.schemas import relaxed_text
 from tokenloom._protocol import worker
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.prediction import PredictionCounts
@@ -144,7 +144,7 @@ class Call:
             relaxed: list[str] = []
             if may_relax and (schema := request.sampling.json_schema) is not None:
                 if schema not in schemas:
-                    schemas[schema] = await chat.offload(partial(_relaxed, schema))
+                    schemas[schema] = await chat.offload(partial(relaxed_text, schema))
                 request.sampling.json_schema, relaxed = schemas[schema]
             new_parser = None
             if self._conversations is not None:
@@ -163,9 +163,3 @@ class Call:
             for request, (new_parser, keywords) in zip(requests, readers, strict=True)
             for _ in range(request.sampling.n)
         ]
-
-
-def _relaxed(text: str) -> tuple[str, list[str]]:
-    given = parse_schema(text)
-    schema, relaxed = enforceable(given, strict=False)
-    return text if schema is given else msgspec.json.encode(schema).decode(), relaxed

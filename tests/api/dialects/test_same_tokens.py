@@ -131,6 +131,8 @@ def test_every_dialect_names_a_keyword_that_it_relaxed(api):
         post(api, "/v1/messages", **messages),
         post(api, "/api/chat", **ollama, stream=False),
     ]
+    loose = {"guided_json": schema, "max_new_tokens": 1}
+    replies += [each["meta_info"] for each in post(api, "/generate", text=["A", "B"], sampling_params=loose)]
     assert [reply["relaxed_keywords"] for reply in replies] == [["uniqueItems"]] * len(replies)
 
     chat["response_format"]["json_schema"]["strict"] = responses["text"]["format"]["strict"] = True

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenloom._api.bodies import Paired
 from tokenloom._api.service import joined_salt
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.requests.schemas import enforceable, parse_schema
+from tokenloom._frontend.requests.schemas import relaxed_text
 from tokenloom._protocol import peer_spellings
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams, SessionParams
@@ -172,6 +172,4 @@ class Options(_Options, kw_only=True):
             return self.json_schema, []
         if self.json_schema is not None:
             raise RequestError("Give response_format or json_schema, not both.", param="response_format")
-        given = parse_schema(text)
-        schema, relaxed = enforceable(given, strict=wanted.is_strict)
-        return text if schema is given else msgspec.json.encode(schema).decode(), relaxed
+        return relaxed_text(text, strict=wanted.is_strict)

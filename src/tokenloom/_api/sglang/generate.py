@@ -2,7 +2,9 @@
 
 import time
 from base64 import b64encode
-from itertools import accumulate
+from collections.abc import Iterable
+from functools import cache
+from itertools import accumulate, compress
 from struct import pack
 from typing import Any
 
@@ -13,6 +15,7 @@ from tokenloom._api.sglang.generate_request import GenerateRequest
 from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.replies.long_lists import as_it_is, lazily
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
+from tokenloom._frontend.requests.schemas import relaxed_text
 from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
@@ -56,6 +59,7 @@ class MetaInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     top_p_token_ids: str | None = None  # int32 in base64: the tokens that each was drawn from
     top_p_token_offsets: str | None = None  # where each token's run of those begins, and the last one's end
     receipt: dict[str, Any] | None = None
+    relaxed_keywords: list[str] | None = None
 
 
 class GenerateResult(msgspec.Struct, omit_defaults=True):
@@ -76,6 +80,10 @@ async def generate(
     is_list = is_batch or requests[0].sampling.n > 1
     config = service.frontend.config
     writer = _ResultWriter(request, requests, service.frontend.tokenizer, config.enable_hierarchical_cache)
+    if any(one.sampling.json_schema is not None for one in requests):
+        loose = await offload_if_costly(lambda: request.loose_schemas(len(requests)))
+        if any(loose):
+            writer.relaxed = await service.chat.offload(lambda: _relax_schemas(compress(requests, loose)))
     if config.disaggregation_mode == "decode" and not (request.stream or is_list):
         writer.leave_prompt_logprobs_to_prefill()
     if request.stream:
@@ -86,12 +94,23 @@ async def generate(
     return lazily(results, writer.write, 64 + 2 * max(len(result.tokens) for result in results))
 
 
+def _relax_schemas(requests: Iterable[GenerationRequest]) -> dict[int, list[str]]:
+    """Returns the keywords that are not enforced, by the `id` of each sampling, which may be shared."""
+    relax = cache(relaxed_text)
+    relaxed: dict[int, list[str]] = {}
+    for one in requests:
+        if (schema := one.sampling.json_schema) is not None and id(one.sampling) not in relaxed:
+            one.sampling.json_schema, relaxed[id(one.sampling)] = relax(schema)
+    return relaxed
+
+
 class _ResultWriter:
     """Writes what each delta adds, with the running counts."""
 
     def __init__(
         self, body: GenerateRequest, requests: list[GenerationRequest], tokenizer: Tokenizer, has_tier: bool
     ) -> None:
+        self.relaxed: dict[int, list[str]] = {}  # as `_relax_schemas` returns them
         self._has_tier = has_tier
         self._omits_prompt_logprobs = False
         self._body = body
@@ -127,6 +146,7 @@ class _ResultWriter:
             system_fingerprint=delta.fingerprint,
             seed=delta.seed,
             dp_rank=delta.dp_rank,
+            relaxed_keywords=self.relaxed.get(id(request.sampling)) or None,
         )
         if self._has_tier:
             host = delta.fetched.host if delta.fetched else 0

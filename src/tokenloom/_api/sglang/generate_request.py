@@ -112,6 +112,16 @@ class GenerateRequest(Paired, kw_only=True):
         ]
         return requests, is_batch
 
+    def loose_schemas(self, count: int) -> list[bool]:
+        """For each of the `count` prompts, whether its schema is a `response_format` that is not strict."""
+
+        def is_loose(fields: dict[str, Any]) -> bool:
+            given = peer_spellings.respelled(fields, _OPENAI_NAMES).get("response_format")
+            return given is not None and not convert(given, ResponseFormat, "response_format").is_strict
+
+        params = self.sampling_params
+        return [*map(is_loose, params)] if isinstance(params, list) else [is_loose(params)] * count
+
     def _prompts(self) -> tuple[str, list[Any], bool]:
         match self.text, self.input_ids, self.input_embeds:
             case str(text), None, None:

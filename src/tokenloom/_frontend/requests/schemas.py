@@ -4,6 +4,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from tokenloom._frontend.requests.limits import MAX_GRAMMAR_CHARACTERS, load_shallow
 from tokenloom._grammars.checks import Rewritten, rewritten_schema
 from tokenloom._grammars.process import Stopped
@@ -27,6 +29,13 @@ def parse_schema(text: str) -> Any:
         return load_shallow(text)
     except ValueError as error:
         raise RequestError(f"json_schema is not valid JSON: {error}.", param="json_schema") from None
+
+
+def relaxed_text(text: str, *, strict: bool = False) -> tuple[str, list[str]]:
+    """`enforceable`, for a schema's text."""
+    given = parse_schema(text)
+    schema, relaxed = enforceable(given, strict=strict)
+    return text if schema is given else msgspec.json.encode(schema).decode(), relaxed
 
 
 def enforceable(schema: Any, *, strict: bool) -> tuple[Any, list[str]]:
