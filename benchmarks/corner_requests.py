@@ -26,11 +26,13 @@ def named_corners(model: Model, scale: float) -> list[Corner]:
     dashes = {"n": 16, "max_new_tokens": 20} | draw.stop_strings()
     logprobs = {"return_logprob": True, "top_logprobs_num": 128, "token_ids_logprob": ids}
     tokens = {"n": 128, "max_new_tokens": max(int(40 * scale), 1), "ignore_eos": True}
+    longest = tokens | {"max_new_tokens": model.context - 64}  # more than the budget holds
     bodies = {
         "custom_params": {"text": "Hi", "sampling_params": many | draw.custom_params()},
         "stop_token_ids": {"text": "Hi", "sampling_params": many | draw.stop_ids()},
         "stop_strings": {"text": "Hi", "sampling_params": dashes},
         "logprobs": {"text": "Hi", "sampling_params": tokens, **logprobs},
+        "longest_logprobs": {"text": "Hi", "sampling_params": longest, **logprobs},
     }
     emoji = _corner("emoji", "/tokenize", {"prompt": "\U0001f600" * int(2e6 * scale)})
     return [*(_corner(name, "/generate", body) for name, body in bodies.items()), emoji]

@@ -166,7 +166,7 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=1.0, help="seconds that a drawn request is given")
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the largest bodies")
     parser.add_argument("--no-timings", action="store_true", help="do not judge the two waits")
-    parser.add_argument("--only-drawn", action="store_true", help="leave out the five fixed requests")
+    parser.add_argument("--only-drawn", action="store_true", help="leave out the fixed requests")
     parser.add_argument("--verbose", action="store_true", help="print each request's outcome")
     arguments, flags = parser.parse_known_args()
     folder = resolve_model(arguments.model)
