@@ -17,6 +17,7 @@ from tokenloom import StartupError
 from tokenloom._checkpoints.revision import Revision
 from tokenloom._cluster.secure import new_salt, secure_caller, secure_listener
 from tokenloom._hub import resolve_copy
+from tokenloom._protocol.config import EngineConfig
 
 SECRET = "sixteen characters or more"
 
@@ -141,3 +142,16 @@ def test_machines_agree_on_weights_by_their_content(model, tmp_path):
     copy = save_like(model, tmp_path / "copy", tensors)
     tensors["model.norm.weight"][-1] += 1
     assert identity(model) == identity(copy) != identity(save_like(model, tmp_path / "other", tensors))
+
+
+@pytest.mark.parametrize(
+    ("device", "node_gpus", "wanted"),
+    [("auto", [2, 2], 2), ("auto", [3, 1], 0), ("auto", [0, 0], 0), ("cuda", [0], 2), ("cpu", [4], 0)],
+)
+def test_ray_is_asked_for_gpus_if_every_replica_can_have_them(monkeypatch, device, node_gpus, wanted):
+    from tokenloom._cluster import ray_host  # imports Ray
+
+    nodes = [{"Alive": True, "Resources": {"GPU": count}} for count in node_gpus]
+    monkeypatch.setattr(ray_host.ray, "nodes", lambda: [*nodes, {"Alive": False, "Resources": {"GPU": 8}}])
+    config = EngineConfig(model_path="model", device=device, tp_size=2)
+    assert ray_host._gpus_for_each(config, 2) == wanted
