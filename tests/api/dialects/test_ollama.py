@@ -58,6 +58,11 @@ def test_embeddings_are_those_of_openais_route(api):
     assert api.post("/api/embed", json={"input": "a " * 999, "truncate": False}).status_code == 400
 
 
+def test_num_ctx_cuts_what_is_embedded(api):
+    replies = [post(api, "/api/embed", input="a " * 999, options={"num_ctx": limit}) for limit in (20, 8192)]
+    assert [reply["prompt_eval_count"] for reply in replies] == [20, 256]
+
+
 def test_num_ctx_ends_the_reply(api):
     reply = post(api, "/api/generate", prompt=COUNT, raw=True, options={"num_ctx": 20}, stream=False)
     assert (reply["prompt_eval_count"] + reply["eval_count"], reply["done_reason"]) == (20, "length")

@@ -1,7 +1,8 @@
 """/api/embed, and the older /api/embeddings."""
 
 import time
-from typing import ClassVar
+
+import msgspec
 
 from tokenloom._api.chats import Json
 from tokenloom._api.dialects import OLLAMA
@@ -14,19 +15,27 @@ from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._protocol.generation import Delta
 
 
+class _ModelOptions(msgspec.Struct):
+    """No other option bears on a vector."""
+
+    num_ctx: int | None = None
+
+
 class _Options(PoolingOptions, kw_only=True):
     dimensions: int | None = None
     truncate: bool = True
     keep_alive: float | str | None = None
-
-    ignored: ClassVar[frozenset[str]] = PoolingOptions.ignored | {"options"}
+    options: _ModelOptions = msgspec.field(default_factory=_ModelOptions)
 
     async def embed(self, service: Service, texts: str | list[str], param: str) -> list[Delta]:
         """A call with no text only loads the model."""
         if not texts:
             return []
         inputs, _ = split_batch(texts, param)
-        return await pool(service.frontend, self.to_call(service.frontend, inputs, "embed", self.dimensions))
+        call = self.to_call(service.frontend, inputs, "embed", self.dimensions)
+        if (limit := self.options.num_ctx or 0) > 0:
+            call.max_tokens = min(limit, call.max_tokens or limit)
+        return await pool(service.frontend, call)
 
 
 class OllamaEmbedRequest(_Options, kw_only=True):
