@@ -2,7 +2,8 @@
 
 Format version 1: one file a matrix, holding `_MAGIC`, then the XXH3-128 digest of the key and the
 arrays, then the arrays' bytes. Entries are only ever a shortcut: one that is damaged, or of another
-version, is converted again from the checkpoint. A JSON note for each model lists its entries.
+version, is converted again from the checkpoint. In a folder beside them, a JSON note for
+each model lists its entries.
 """
 
 import contextlib
@@ -34,6 +35,7 @@ class WeightCache:
     def __init__(self, folder: Path, limit_bytes: int, writable: bool = True) -> None:
         self._writable = writable
         self._folder = folder
+        self._notes = folder.with_name(f"{folder.name}-owners")
         self._limit = limit_bytes
         self._in_use: set[Path] = set()
         self._sizes: dict[Path, int] | None = None  # least recently used first; listed on the first write
@@ -97,12 +99,13 @@ class WeightCache:
         entries = {entry.name for entry in (*self._in_use, *self._read_note(note)[1])}
         partial = note.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError):
+            self._notes.mkdir(exist_ok=True)
             partial.write_bytes(msgspec.json.encode(_Note(1, model_path, sorted(entries))))
             partial.replace(note)
 
     def owners(self) -> dict[str, list[Path]]:
         """The entries by the path of their model. Those of which no note tells are under an empty path."""
-        owners = dict(map(self._read_note, sorted(self._folder.glob("*.owner"))))
+        owners = dict(map(self._read_note, sorted(self._notes.glob("*.owner"))))
         noted = {entry for entries in owners.values() for entry in entries}
         owners[""] = sorted(set(self._folder.glob("*.packed")) - noted)
         return {path: entries for path, entries in owners.items() if entries}
@@ -112,7 +115,7 @@ class WeightCache:
             file.unlink(missing_ok=True)
 
     def _note(self, model_path: str) -> Path:
-        return self._folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(model_path))}.owner"
+        return self._notes / f"{xxhash.xxh3_128_hexdigest(os.fsencode(model_path))}.owner"
 
     def _read_note(self, note: Path) -> tuple[str, list[Path]]:
         try:
