@@ -22,8 +22,8 @@ import numpy as np
 
 from tokenloom._backends.runner import MAX_LOGIT_ROWS, Span
 from tokenloom._checkpoints.folder import model_folder
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._files import read_text
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_model
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import copy_model
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.replies.detokenizer import Detokenizer
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import StartupError
 from tokenloom._protocol.worker import Grammar
 

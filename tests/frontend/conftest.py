@@ -1,6 +1,6 @@
 import pytest
 
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._checkpoints.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.models.tiny import save_llama
 from tokenloom import Engine
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.replies.detokenizer import Detokenizer
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_tokenizer
 
 WORDS = ["the", "cat", "sat", " ", "  ", "\n", "\t", "🦉", "żółw", "語", " .", "n't", "42", "▁", "\ufffd"]

@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol, TypeVar
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.callers import Caller, admit_call, current_caller
 from tokenloom._frontend.control.adapters import Adapters
 from tokenloom._frontend.control.calls import Calls
@@ -27,7 +28,6 @@ from tokenloom._frontend.requests.disaggregation import RouterPairing
 from tokenloom._frontend.requests.planner import OnSuccess, Planner
 from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.requests.validation import Plan
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.errors import RequestError

@@ -124,10 +124,10 @@ class Launch:
             raise
 
     def wait(self, on_progress: Callable[[Loading], None] | None = None) -> None:
+        from tokenloom._checkpoints.tokenizer import Tokenizer
         from tokenloom._cluster.cluster import Cluster
         from tokenloom._cluster.startup import wait_until_ready
         from tokenloom._frontend.requests.defaults import read_defaults
-        from tokenloom._frontend.tokenizer import Tokenizer
 
         self._tokenizer = Tokenizer(model_folder(self._config.tokenizer_path or self._config.model_path))
         self._defaults = read_defaults(self._config, self._tokenizer)

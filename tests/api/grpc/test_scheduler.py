@@ -7,8 +7,8 @@ import pytest
 
 from tests.api.grpc.clients import failure
 from tests.support import MODEL_ID, wait_until
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.replies.detokenizer import ReasoningTokenCounter
-from tokenloom._frontend.tokenizer import Tokenizer
 
 ENDLESS = {"ignore_eos": True}
 

@@ -14,8 +14,8 @@ from tests.frontend.control.helpers import save_tiny
 from tests.models.tiny import load
 from tokenloom._checkpoints.folder import model_folder
 from tokenloom._checkpoints.gguf.model import open_gguf
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.requests.defaults import read_defaults
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import StartupError
 from tokenloom._serving.launch import resolve_config
 

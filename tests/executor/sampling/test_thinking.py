@@ -4,10 +4,10 @@ import pytest
 
 from tests.executor.drafting.test_verification import Oracle
 from tests.executor.fake_runner import fake_harness
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._executor.drafting.speculator import Speculator
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.requests.thinking import thinking_budget
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.worker import Grammar
 
 VOCAB_SIZE = 49152

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from tests.support import copy_model
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.chat import Chat, Conversation
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 
 HERMES_TEMPLATE = """\

@@ -15,10 +15,10 @@ import pytest
 from tests.frontend.chat.checkpoints import NOW, conversation, make_checkpoint, open_chat, user
 from tests.frontend.chat.test_parsers import cut_at_random
 from tests.support import wait_until
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.chat.events import CallArguments, CallStart, Reasoning, Text
 from tokenloom._frontend.chat.template import Template
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import Finish

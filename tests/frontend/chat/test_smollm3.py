@@ -13,10 +13,10 @@ from tests.frontend.scripted import ScriptedWorker, in_loop
 from tokenloom._api.access import Access
 from tokenloom._api.service import Service, Services
 from tokenloom._api.transport.http import make_app
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.chat import Chat
 from tokenloom._frontend.requests.budget import Budget
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._hub import resolve_tokenizer
 from tokenloom._protocol.worker import Finish
 

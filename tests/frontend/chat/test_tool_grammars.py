@@ -14,9 +14,9 @@ from tests.frontend.chat.checkpoints import (
     make_checkpoint,
     open_chat,
 )
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._executor.sampling.grammar_compiler import GrammarCompiler
 from tokenloom._frontend.chat.formats import HERMES, LLAMA3, MISTRAL, MISTRAL_NAME_FIRST
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams
 

@@ -18,7 +18,7 @@ from tests.frontend.pooling.samples import LONG, SST2, TEXTS, assert_same_vector
 from tests.models.tiny import edit_config, edit_tensors
 from tests.support import download_model, wait_until
 from tokenloom import Engine, RequestError, StartupError
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._models.loader import load_model
 from tokenloom._protocol.config import EngineConfig
 

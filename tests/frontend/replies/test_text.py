@@ -9,10 +9,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tests.frontend.scripted import END, VOCABULARY, ScriptedWorker, in_loop, request
 from tests.support import copy_model
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.replies.detokenizer import Detokenizer
 from tokenloom._frontend.replies.reply_stream import join_deltas
 from tokenloom._frontend.replies.stop_strings import StopAutomaton, StopStrings
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.worker import Finish, Timings
 

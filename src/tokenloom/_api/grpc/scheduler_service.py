@@ -22,8 +22,8 @@ from tokenloom._api.grpc.fields import refuse, rename, set_fields
 from tokenloom._api.grpc.scheduler_generate import AdapterIds
 from tokenloom._api.service import Services
 from tokenloom._checkpoints.folder import model_folder
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.frontend import Frontend
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.sampling import CHECKPOINT_OPTIONS
 

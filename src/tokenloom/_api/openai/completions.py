@@ -18,12 +18,12 @@ from tokenloom._api.openai.models import choose_model
 from tokenloom._api.openai.options import Options
 from tokenloom._api.openai.outcome import Metadata, Outcome, Usage, UsageCounter
 from tokenloom._api.service import POST, Events, Route, Service, check_batch_size
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.infill import Infill
 from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.pooling.scoring import check_repeats
 from tokenloom._frontend.replies.long_lists import lazily
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, batch_rids
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.replies.long_lists import lazily
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.worker import TokenLogprob
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))

@@ -12,11 +12,11 @@ import msgspec
 
 from tokenloom._api.service import Events, Route, Service
 from tokenloom._api.sglang.generate_request import GenerateRequest
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.offload import offload_if_costly
 from tokenloom._frontend.replies.long_lists import as_it_is, lazily
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
 from tokenloom._frontend.requests.schemas import relaxed_text
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest, VersionSpan
 from tokenloom._protocol.worker import Finish, Timings, TokenLogprob
 

@@ -7,10 +7,10 @@ from itertools import accumulate
 
 import msgspec
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.chat.reply_parser import ReplyParser
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.replies.reply_stream import raise_if_failed
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, GenerationRequest
 
 

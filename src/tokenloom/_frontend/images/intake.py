@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.images.marks import Marks, marks_of
 from tokenloom._frontend.images.pixel_store import Pixels, PixelStore
 from tokenloom._frontend.requests import limits
 from tokenloom._frontend.requests.budget import Account
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest

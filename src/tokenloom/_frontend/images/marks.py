@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.images import IMAGE_TOKEN, ImageFormat, Tiling
 from tokenloom._protocol.worker import Ready

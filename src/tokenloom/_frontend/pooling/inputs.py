@@ -2,8 +2,8 @@
 
 import tokenizers
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.requests import limits
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.errors import PromptTooLong, RequestError
 from tokenloom._protocol.pooling import PoolerInfo, Pooling
 

@@ -2,7 +2,7 @@
 
 from codecs import utf_8_decode
 
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._checkpoints.tokenizer import Tokenizer
 
 
 class Detokenizer:

@@ -4,10 +4,10 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.replies.detokenizer import Detokenizer
 from tokenloom._frontend.replies.stop_strings import StopStrings
 from tokenloom._frontend.requests.validation import Plan
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.generation import Delta, VersionSpan
 from tokenloom._protocol.pairing import Fetched
 from tokenloom._protocol.prediction import PredictionCounts

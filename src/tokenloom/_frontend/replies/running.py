@@ -9,6 +9,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.callers import Caller
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Monitor, ReceivedRequest
@@ -22,7 +23,6 @@ from tokenloom._frontend.requests.budget import Account
 from tokenloom._frontend.requests.costs import TOKENS_AT_A_TIME, PlanCost
 from tokenloom._frontend.requests.planner import OnSuccess
 from tokenloom._frontend.requests.validation import Plan
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from tokenloom._checkpoints.folder import model_folder
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._files import read_optional_json
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._protocol.generation import GenerationRequest, SamplingParams

@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.callers import Caller, current_caller
 from tokenloom._frontend.offload import Turn, offload, offload_within
 from tokenloom._frontend.requests import costs, limits, options
@@ -14,7 +15,6 @@ from tokenloom._frontend.requests.defaults import Defaults
 from tokenloom._frontend.requests.options import CheckedOptions
 from tokenloom._frontend.requests.sessions import Sessions
 from tokenloom._frontend.requests.validation import Plan, check_totals, plan_request, prompt_too_long
-from tokenloom._frontend.tokenizer import Tokenizer
 from tokenloom._protocol.config import EngineConfig
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest

@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from tokenloom._frontend.tokenizer import Tokenizer
+from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.sampling import ThinkingBudget
 

@@ -1,3 +1,0 @@
-"""The tokenizer, which workers use too."""
-
-from tokenloom._checkpoints.tokenizer import Tokenizer as Tokenizer
