@@ -19,7 +19,7 @@ from tokenloom._protocol.errors import StartupError
 PROSE = (PROJECT / "README.md").read_text()
 TEXTS = [
     PROSE,
-    (PROJECT / "src/tokenloom/_frontend/tokenizer.py").read_text(),
+    (PROJECT / "src/tokenloom/_checkpoints/tokenizer.py").read_text(),
     "",
     "  Two spaces,\ttabs \n\n\n and 1234567 ½ don't I'LL e\u0301 Ünïcödé 北京市 русский 🦙 ",
     "<|im_start|>user\n  Hi<|im_end|>\n<|endoftext|> [SEP] [unused5] </s>",

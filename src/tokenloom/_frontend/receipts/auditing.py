@@ -147,7 +147,7 @@ class Auditor:
             has_markers = all(each.strip() and len(each.encode()) <= _MAX_MARKER_BYTES for each in markers)
             if not (has_markers and budget.closing and all(map(self._is_token, budget.closing))):
                 raise RequestError("The receipt is damaged: its thinking budget cannot close a thought.")
-            model = self._checkpoints.tokenizer, self._frontend.info.vocab_size
+            model = self._frontend.tokenizer, self._frontend.info.vocab_size
             ours = thinking_budget(*model, budget.tokens, *markers, is_open=budget.is_open)
             sampling.thinking = replace(ours, closing=budget.closing)
         return sampling
@@ -158,7 +158,7 @@ class Auditor:
         tokens = [pick.token for pick in picks[:limit]]
         if finish is None or finish.type != "stop" or len(picks) > len(tokens):
             finish = Finish("length" if len(tokens) == limit else "abort")
-        builder = ReplyBuilder(plan, 0, "", self._checkpoints.tokenizer, self._frontend.info.hidden_size)
+        builder = ReplyBuilder(plan, 0, "", self._frontend.tokenizer, self._frontend.info.hidden_size)
         return builder.advance(Output(0, tokens, finish=finish), "")
 
     def _compare(
@@ -203,7 +203,7 @@ class Auditor:
         settings, said = receipt.settings, reply.text
         ours = Reply(text) if settings.reading is None else self._divided(text, settings.reading)
         if reply.may_echo and said != text:
-            decode = self._checkpoints.tokenizer.decode
+            decode = self._frontend.tokenizer.decode
             echoes = [
                 decode(receipt.prompt_ids[first:], skips) for first in (0, 1) for skips in (True, False)
             ]
@@ -232,9 +232,7 @@ class Auditor:
 
     def _named(self, token: int) -> str:
         return (
-            f"{token} {self._checkpoints.tokenizer.token_text(token)!r}"
-            if self._is_token(token)
-            else str(token)
+            f"{token} {self._frontend.tokenizer.token_text(token)!r}" if self._is_token(token) else str(token)
         )
 
 
