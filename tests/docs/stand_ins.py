@@ -22,6 +22,7 @@ HIDDEN, KV, INNER, LAYERS = 576, 192, 1536, 30  # of MODEL_ID
 
 _REPLACED = {
     r"\bMODEL\b|HuggingFaceTB/SmolLM2-[\w.]+-Instruct": MODEL_ID,
+    r"HuggingFaceTB/SmolLM3-3B|SmolLM3-3B-Q4_K_M\.gguf": MODEL_ID,
     r"\.venv/bin/": "",
     r"~/|/srv/": "./",
 }
