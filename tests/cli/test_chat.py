@@ -81,7 +81,8 @@ def test_ctrl_c_stops_only_the_reply_and_the_history_is_kept(model_dir, tmp_path
 
 @pytest.mark.skipif("libedit" in readline.__doc__, reason="only GNU readline knows a paste from typing")
 def test_pasted_lines_are_one_message(model_dir, tmp_path):
-    (tmp_path / "lines.jinja").write_text("{{ ' ' ~ messages[-1].content.split('\\n') | length * 12 }}" * 12)
+    count = "{{ ' ' ~ messages[-1].content.split('\\n') | length * 12 }}"
+    (tmp_path / "lines.jinja").write_text("{{ messages[-1].content }}" + count * 12)
     flags = "--temperature", 0, "--max-tokens", 6, "--chat-template", tmp_path / "lines.jinja"
     with chat_on_a_terminal(model_dir, *flags, kind="xterm") as (terminal, _):
         assert "\x1b[?2004h" in terminal.read_until("> ")  # without it, a terminal marks no paste
@@ -98,7 +99,10 @@ def test_a_model_cannot_send_escape_sequences(model_dir, tmp_path):
 
 
 def test_piped_messages_read_alike_however_they_were_saved(model_dir, tmp_path):
-    (tmp_path / "echo.jinja").write_text("{{ (' one ' ~ messages[-1].content ~ ' two') * 12 }}")
+    (tmp_path / "echo.jinja").write_text(
+        "{% for message in messages[:-1] %}{{ message.content }}\n{% endfor %}"
+        "{{ (' one ' ~ messages[-1].content ~ ' two') * 12 }}"
+    )
     flags = "--temperature", 0, "--max-tokens", 6, "--chat-template", tmp_path / "echo.jinja", "--threads", 1
 
     def replies(saved):

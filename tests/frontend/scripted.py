@@ -31,11 +31,13 @@ def request(text="Hi", **fields):
 
 
 class ScriptedWorker:
-    def __init__(self, tokenizer, pool=4096, vocabulary=VOCABULARY, context=CONTEXT, **defaults):
+    def __init__(
+        self, tokenizer, pool=4096, vocabulary=VOCABULARY, context=CONTEXT, family="llama", **defaults
+    ):
         self.submits = []
         self.aborted = []
         info = Ready(
-            model_type="llama",
+            model_type=family,
             architectures=[],
             vocab_size=vocabulary,
             hidden_size=2,

@@ -71,7 +71,7 @@ def test_prompt_logprobs_are_those_of_echo(api):
     assert [first, *as_echo] == echoed["logprobs"]["top_logprobs"][:-1]
     for entry, own in zip(others, choice["prompt_token_ids"][1:], strict=True):
         best_first = sorted(entry.values(), key=lambda one: -one["logprob"])
-        assert str(own) in entry and [one["rank"] for one in best_first] == [1, 2, None][: len(entry)]
+        assert str(own) in entry and [one["rank"] for one in best_first] == [1, 2, 3][: len(entry)]
     assert [len(entry) for entry in choice["logprobs"]["top_logprobs"]] == [1]
 
     chat = post(api, CHAT, messages=HI, max_tokens=1, prompt_logprobs=0)

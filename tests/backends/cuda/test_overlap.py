@@ -211,7 +211,10 @@ def test_drafts_take_over_only_while_they_pay(repeats):
             return [draw[-1] % (3 if repeats else VOCAB_SIZE) for draw in draws]
 
     runner = Counting(8)
-    reply = overlapped(runner, 8, speculator=Speculator(NgramDrafter(4))).run([0], 90)
+    speculator = Speculator(
+        NgramDrafter(4), clock=lambda: 0.0
+    )  # or this machine's timings would price the rows
+    reply = overlapped(runner, 8, speculator=speculator).run([0], 90)
     assert reply.tokens == [position % (3 if repeats else VOCAB_SIZE) for position in range(1, 91)]
     assert reply.drafts.steps + reply.drafts.accepted == 89
     assert runner.events.count("launch") == (16 if repeats else 85)

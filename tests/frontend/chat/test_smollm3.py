@@ -36,7 +36,7 @@ class Smol:
 
     async def ask(self, written, messages=(QUESTION,), stream=False, **fields):
         """What the worker was sent, and the client's view of a reply in which the model writes `written`."""
-        worker = ScriptedWorker(self.tokenizer, vocabulary=VOCABULARY, context=2048)
+        worker = ScriptedWorker(self.tokenizer, vocabulary=VOCABULARY, context=2048, family="smollm3")
         services = Services.of(Service(worker.frontend, Chat(worker.frontend)))
         app = make_app(services, Access(None, None, "127.0.0.1"), Budget(1))
         http = httpx.AsyncClient(transport=httpx.ASGITransport(app))

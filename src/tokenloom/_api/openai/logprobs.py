@@ -42,7 +42,7 @@ def chat_logprobs(
 
 class RankedLogprob(msgspec.Struct):
     logprob: float
-    rank: int | None  # known only among the top ones
+    rank: int  # past the top ones only a bound, since TRL's client sorts by it and cannot take null
     decoded_token: str
 
 
@@ -58,7 +58,7 @@ def prompt_logprobs(
         if entry.logprob is None:
             return None
         best = entry.top[:top]
-        found = {entry.token: RankedLogprob(entry.logprob, None, tokenizer.token_text(entry.token))}
+        found = {entry.token: RankedLogprob(entry.logprob, len(best) + 1, tokenizer.token_text(entry.token))}
         for rank, (value, token) in enumerate(best, 1):
             found[token] = RankedLogprob(value, rank, tokenizer.token_text(token))
         return found
