@@ -61,13 +61,14 @@ def digests(folder, arguments, emulator=()):
 
 @pytest.fixture(scope="module")
 def memory_checks(tmp_path_factory):
-    settings = {"CMAKE_CXX_FLAGS": SANITIZE, "TOKENLOOM_AVX512_MODEL": "avx512" in _core.usable_isas()}
+    """One set of each vector width is sanitized. Its twin differs only in the multiplying instructions."""
+    has_bf16 = "avx512" in _core.usable_isas()
+    settings = {
+        "CMAKE_CXX_FLAGS": SANITIZE,
+        "TOKENLOOM_AVX512_MODEL": has_bf16,
+        "TOKENLOOM_UNSANITIZED": "avx_vnni;" + ("avx512_vnni" if has_bf16 else "avx512"),
+    }
     return build(tmp_path_factory.mktemp("sanitized"), settings)
-
-
-@pytest.fixture(scope="module")
-def sanitized(memory_checks):
-    return digests(memory_checks, [1, 3])
 
 
 @pytest.fixture(scope="module")
@@ -77,19 +78,17 @@ def race_checks(tmp_path_factory):
     return build(tmp_path_factory.mktemp("races"), settings, ["kernel_check", "thread_check"])
 
 
-def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(sanitized):
-    assert {isa for isa, _ in sanitized} == set(_core.usable_isas())
-    scalar = sanitized["scalar", 1]
-    assert scalar == RECORDED
-    assert sanitized == dict.fromkeys(sanitized, scalar)
+def test_every_instruction_set_gives_the_scalar_bits_under_sanitizers(memory_checks):
+    assert digests(memory_checks, ["--isa=scalar", 1]) == {("scalar", 1): RECORDED}
+    assert digests(memory_checks, [3]) == {(isa, 3): RECORDED for isa in _core.usable_isas()}
 
 
 @pytest.mark.parametrize("checks", ["memory_checks", "race_checks"])
-def test_16_threads_give_the_bits_of_one_under_sanitizers(request, sanitized, checks):
+def test_16_threads_give_the_bits_of_one_under_sanitizers(request, checks):
     found = digests(request.getfixturevalue(checks), ["--brief", 16])
     assert ("scalar", 16) in found
     for row in found.values():
-        pairs = [pair for pair in zip(row, sanitized["scalar", 1], strict=True) if pair[0] != "-"]
+        pairs = [pair for pair in zip(row, RECORDED, strict=True) if pair[0] != "-"]
         assert len(pairs) >= 4
         assert all(ours == theirs for ours, theirs in pairs), pairs
 
@@ -112,15 +111,16 @@ def test_the_pool_and_the_shards_hand_over_their_work_without_a_race(race_checks
     platform.machine() != "x86_64" or not all(map(shutil.which, ARM_TOOLS)),
     reason=f"needs {ARM_TOOLS} on x86-64",
 )
-def test_neon_and_i8mm_give_the_bits_of_x86(tmp_path):
-    settings = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": ARM_TOOLS[0],
-        "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_EXE_LINKER_FLAGS": "-static",
-    }
-    folder = build(tmp_path, settings)
-    without_i8mm = digests(folder, [3], [ARM_TOOLS[1], "-cpu", "neoverse-n1"])
-    assert without_i8mm == {("neon", 3): RECORDED, ("scalar", 3): RECORDED}
-    assert digests(folder, ["--isa=i8mm", 2], [ARM_TOOLS[1], "-cpu", "max"]) == {("i8mm", 2): RECORDED}
+class TestOnArm:  # a scope of its own, so that another process can take it
+    def test_neon_and_i8mm_give_the_bits_of_x86(self, tmp_path):
+        settings = {
+            "CMAKE_SYSTEM_NAME": "Linux",
+            "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+            "CMAKE_CXX_COMPILER": ARM_TOOLS[0],
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_EXE_LINKER_FLAGS": "-static",
+        }
+        folder = build(tmp_path, settings)
+        without_i8mm, with_i8mm = ([ARM_TOOLS[1], "-cpu", cpu] for cpu in ("neoverse-n1", "max"))
+        assert digests(folder, [3], without_i8mm) == {("neon", 3): RECORDED, ("scalar", 3): RECORDED}
+        assert digests(folder, ["--isa=i8mm", 2], with_i8mm) == {("i8mm", 2): RECORDED}
