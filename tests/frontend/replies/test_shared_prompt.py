@@ -20,7 +20,10 @@ async def test_only_the_first_sample_reads_the_prompt_out_even_if_it_comes_last(
     assert asked == [(0, "all"), (None, "last")]
     worker.say([8], id=1, hidden_states=array("f", [3, 4]).tobytes(), **DONE)
     worker.say([7], id=0, hidden_states=array("f", [1, 2, 3, 4]).tobytes(), prompt_logprobs=SCORES, **DONE)
-    results = [(one.tokens, one.prompt_logprobs, one.hidden_states) for one in await generation.results()]
+    results = [
+        (one.tokens, one.prompt_logprobs, [list(row) for row in one.hidden_states])
+        for one in await generation.results()
+    ]
     assert results == [([7], SCORES, [[1, 2], [3, 4]]), ([8], SCORES, [[1, 2], [3, 4]])]
 
 
