@@ -14,10 +14,10 @@ from tokenloom._backends.cpu.tuning import open_device
 from tokenloom._graph.fusion import Mixture, Product, fuse
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.weights import Weight
-from tokenloom._models.footprint import footprint_of
+from tokenloom._models.footprint import footprint_of, row_bytes
 from tokenloom._models.loader import open_model
 from tokenloom._protocol.config import PAGE_TOKENS, EngineConfig
-from tokenloom._protocol.footprint import SERVER_BYTES, ModelTask
+from tokenloom._protocol.footprint import LEAST_FURTHER_STATES, SERVER_BYTES, ModelTask
 
 CHAT_TOKENS = 512  # the context at which the memory and speed are given
 # What whole steps reach in `tokenloom profile`, and what Python adds to each.
@@ -71,15 +71,18 @@ def estimate(choice: str, config: EngineConfig, machine: Machine, room: int) -> 
         )
     cache_bytes = size.block_bytes * min(CHAT_TOKENS, size.context_length) // PAGE_TOKENS + size.state_bytes
     computing = sum(2 * count / machine.operations_per_second(format) for format, count in weights.items())
-    seconds = computing / _SHARE_OF_PEAK
+    seconds, memory = computing / _SHARE_OF_PEAK, SERVER_BYTES + size.process_bytes + size.weight_bytes
     if size.task == "generate":
         reading = (read_bytes + cache_bytes) / machine.bytes_per_second / _SHARE_OF_BANDWIDTH
         seconds = max(seconds, reading) + _STEP_SECONDS
+        memory += (
+            row_bytes(opened, CHAT_TOKENS) + LEAST_FURTHER_STATES * size.state_bytes
+        )  # the prompt's snapshots
     return Estimate(
         choice=choice,
         task=size.task,
         weight_bytes=size.weight_bytes,
-        memory_bytes=SERVER_BYTES + size.process_bytes + size.weight_bytes + cache_bytes,
+        memory_bytes=memory + cache_bytes,
         bytes_per_token=size.block_bytes // PAGE_TOKENS,
         bits_per_weight=round(8 * read_bytes / weights.total(), 1),
         context=size.tokens_in(room - SERVER_BYTES, size.context_length),

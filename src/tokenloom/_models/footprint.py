@@ -34,7 +34,7 @@ def footprint_of(config: EngineConfig, opened: OpenedModel, draft: OpenedModel |
     chunk = config.chunked_prefill_size or DEFAULT_CHUNK_TOKENS
     rows = max(chunk, opened.context_length if chunk < 0 or not opened.model.is_causal else 0)
     tokenizer = common.vocab_size * _BYTES_FOR_EACH_WORD
-    step = rows * common.hidden_size * _VALUES_IN_A_ROW * 4 + (_TOWER_STEP_BYTES if opened.vision else 0)
+    step = row_bytes(opened, rows) + (_TOWER_STEP_BYTES if opened.vision else 0)
     if not opened.pooled:
         step += logit_bytes(common.vocab_size) + tokenizer  # a grammar needs a tokenizer in the worker
     return Footprint(
@@ -47,6 +47,10 @@ def footprint_of(config: EngineConfig, opened: OpenedModel, draft: OpenedModel |
         block_bytes=int(replicas * block * (1 + tier_ratio)),
         state_bytes=int(replicas * state * (1 + tier_ratio)),
     )
+
+
+def row_bytes(opened: OpenedModel, rows: int) -> int:
+    return rows * opened.common.hidden_size * _VALUES_IN_A_ROW * 4
 
 
 def _task(config: EngineConfig, opened: OpenedModel) -> ModelTask:
