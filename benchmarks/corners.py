@@ -3,8 +3,9 @@
     python benchmarks/corners.py MODEL --requests 500 --seed 1 [further serve flags]
 
 Every request must be served or refused with a 4xx. /health must answer within 250 ms, and the stream must
-keep its tokens and never pause for a second. The server is killed if it and its workers grow by more than
---request-memory and the KV pool. A drawn request could run for hours, so its client leaves after --patience.
+keep its tokens and never pause for a second. The server is killed if it and its worker grow by more than
+--request-memory and the KV pool. The grammar processes are outside the budget, and are reported apart.
+A drawn request could run for hours, so its client leaves after --patience.
 It needs Linux and the `test` extra.
 """
 
@@ -39,6 +40,7 @@ def call(url: str, path: str, body: bytes | None = None, seconds: float = HANG_S
     with contextlib.closing(
         http.client.HTTPConnection(url.removeprefix("http://"), timeout=HANG_SECONDS)
     ) as link:
+        link.connect()
         with contextlib.suppress(ConnectionError):  # it may be refused before it is sent whole
             link.request("GET" if body is None else "POST", path, body, {"content-type": "application/json"})
         link.sock.settimeout(seconds)
@@ -90,7 +92,8 @@ class Watch:
             self._note("growth_mb", (sum(sizes) - sum(idle)) / 1e6)
             self._note("serving_growth_mb", (sizes[0] - idle[0]) / 1e6)
             self._note("worker_growth_mb", (sizes[1] - idle[1]) / 1e6)
-            if sum(sizes) - sum(idle) > self._allowance:
+            self._note("grammar_processes_mb", sum(sizes[2:]) / 1e6)
+            if sum(sizes[:2]) - sum(idle[:2]) > self._allowance:
                 self.faults.append("The server passed the cap on its memory, and was killed.")
                 return self._server.kill()
 
@@ -175,7 +178,10 @@ def main() -> int:
 
     with serve(folder, "--max-total-tokens", 16384, *flags) as served:
         model, allowance = describe(served, folder)
-        ask(served.url, "/generate", {"text": "Once", "sampling_params": {"max_new_tokens": 4}})
+        # A step's own memory and the worker's index for grammars are outside the budget, so they come first.
+        widest = {"n": 128, "max_new_tokens": 4, "ignore_eos": True, "regex": "[a-z ]{64}"}
+        prompts = [[token] * min(512, model.context // 2) for token in (3, 4)]
+        ask(served.url, "/generate", {"input_ids": prompts, "sampling_params": widest})
         ours, theirs = multiprocessing.Pipe()
         watch = Watch(served.url, served.process.pid, allowance)
         multiprocessing.get_context("fork").Process(target=watch.run, args=[theirs], daemon=True).start()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import ctypes
 import gc
 import logging
 import tempfile
@@ -18,6 +17,7 @@ from typing import Any, Generic
 from tokenloom._cluster.process import WorkerProcess
 from tokenloom._cluster.worker import SILENT_SECONDS
 from tokenloom._frontend.frontend import Frontend
+from tokenloom._heap import trim_heap
 from tokenloom._protocol.desired_state import DesiredState
 from tokenloom._protocol.errors import RequestError, StartupError
 from tokenloom._serving.catalog import Catalog, Listing
@@ -307,8 +307,7 @@ class OnDemand(Models[ServiceT]):
         model.is_pinned = lambda: False
         await self._stop_workers(model)
         gc.collect()  # the frontend's parts refer to one another, and one of them is a large tokenizer
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        trim_heap()
         model.phase = "out"
         _log.info("Unloaded %r.", model.offered.name)
         self.announce()

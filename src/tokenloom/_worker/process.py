@@ -18,6 +18,7 @@ from tokenloom._protocol.worker import Abort, Failed, StepOutputs, Submit, ToWor
 from tokenloom._worker.assembly import Parts, assemble
 from tokenloom._worker.core_sharing import CoreSharing
 from tokenloom._worker.link import Link
+from tokenloom._worker.memory import HeapWatch
 from tokenloom._worker.placement import take_placement
 from tokenloom._worker.profiling.profiler import Profiler
 
@@ -81,7 +82,7 @@ class _SubmitHeader(msgspec.Struct):
 def serve(link: Link, parts: Parts, sharing: CoreSharing, replica: int) -> NoReturn:
     stepper, weights, commands = parts.stepper, parts.weights, parts.commands
     profiler = Profiler(stepper, commands, replica)
-    repeats = Repeats()
+    repeats, heap = Repeats(), HeapWatch()
     while True:
         deadline = None
         while (frame := link.receive()) is not None:
@@ -90,6 +91,7 @@ def serve(link: Link, parts: Parts, sharing: CoreSharing, replica: int) -> NoRet
             if monotonic() > deadline and stepper.has_work:
                 break
         _send_ended(link, parts)  # now, since the step ahead may be a long one
+        heap.note(len(stepper.scheduler.sequences) + stepper.compiling)
         if commands.open:
             for result in commands.finished():
                 link.send(result)

@@ -15,7 +15,7 @@ from tokenloom._frontend.offload import Turn
 from tokenloom._frontend.pooling.inputs import Input, input_too_long
 from tokenloom._frontend.pooling.judging import Judge, judge_of
 from tokenloom._frontend.pooling.vectors import PoolingCall, floats, pool, require_finished, require_pooler
-from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests import costs, limits
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import Delta, GenerationRequest, SamplingParams
 from tokenloom._protocol.worker import LogprobOptions
@@ -84,8 +84,12 @@ async def label_scores(frontend: Frontend, given: LabelQuery) -> list[tuple[list
         return [_label_request(given, item) for item in given.items]
 
     size = len(given.query) * len(given.items)
+    # What ids will cost as prompts is known, so too many are refused before they are copied.
+    each = 8 if isinstance(given.query, str) else costs.PROMPT_TOKEN_BYTES
     is_small = size <= _INLINE_SIZE
-    requests = write_requests() if is_small else await frontend.offload(8 * size, "its items", write_requests)
+    requests = (
+        write_requests() if is_small else await frontend.offload(each * size, "its items", write_requests)
+    )
     results = require_finished(await (await frontend.generate(requests)).results())
     scores, turn = [], Turn()
     for result in results:

@@ -3,13 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import NamedTuple
 
 from tokenloom._frontend.callers import Caller, current_caller
 from tokenloom._frontend.requests import limits
+from tokenloom._heap import trim_heap
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.settings import DEFAULT_REQUEST_MEMORY_GB
 
@@ -174,7 +175,7 @@ class Account:
         self._budget.record(self, -min(size, self.held))
         if size > _TRIMMED_BYTES:
             loop = asyncio.get_running_loop()
-            loop.call_later(_TRIM_DELAY_SECONDS, loop.run_in_executor, None, _return_free_memory)
+            loop.call_later(_TRIM_DELAY_SECONDS, loop.run_in_executor, None, trim_heap)
         self._budget.admit()
 
     @asynccontextmanager
@@ -202,11 +203,3 @@ def current_account() -> Account | None:
     """That which a transport has opened for the call in hand."""
     account = _account.get()
     return account if account is not None and account.users else None
-
-
-def _return_free_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, so each in turn could come to hold as much."""
-    import ctypes
-
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

@@ -14,10 +14,11 @@ from tokenloom._protocol.worker import Ready
 SMALL_BODY_FACTOR = 16
 ANSWER_TEXT_FACTOR = 8  # as a string, and then as JSON on its way out
 ID_BYTES = 40  # an integer and its place in a list
+PROMPT_TOKEN_BYTES = ID_BYTES + 10  # in the worker, and on its way there
 PIXEL_BYTES = 8  # a picture as it was decoded, and one copy
 
 _REPLY_BYTES = 8 << 10
-_GRAMMAR_STATE_BYTES = 32 << 10
+_GRAMMAR_STATE_BYTES = 64 << 10
 _OBJECT_BYTES = 150  # a small container or struct, or an entry of a dict or a set
 _TOKEN_BYTES = 160  # its id in several lists, and its text
 _PAIR_BYTES, _BUILT_PAIR_BYTES = 12, 400  # a logprob and its token: packed, or as objects and their encoding
@@ -77,7 +78,7 @@ def of_plan(plan: Plan, info: Ready, builds_replies_whole: bool) -> PlanCost:
             positions = len(submit.prompt) - logprobs.prompt_start
     # The worker, the message and the serving process each hold them, and the samples share them.
     prompt = positions * reported * (params.n if builds_replies_whole else 2)
-    prompt += (ID_BYTES + 10) * len(submit.prompt) + 4 * len(submit.input_embeds or b"")
+    prompt += PROMPT_TOKEN_BYTES * len(submit.prompt) + 4 * len(submit.input_embeds or b"")
 
     reply = _reply_at_start(plan)
     if submit.hidden_states == "all":
