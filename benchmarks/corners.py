@@ -198,7 +198,8 @@ def main() -> int:
                 print(f"{start:.1f}-{end:.1f} {corner.name}: {outcome} {message[:150]}", file=sys.stderr)
 
         def run_drawn(number: int) -> None:
-            run(drawn_corner(arguments.seed, number, model, arguments.scale), arguments.patience)
+            if served.process.poll() is None:
+                run(drawn_corner(arguments.seed, number, model, arguments.scale), arguments.patience)
 
         for corner in [] if arguments.only_drawn else named_corners(model, arguments.scale):
             run(corner, HANG_SECONDS)
@@ -207,6 +208,8 @@ def main() -> int:
         ours.send(None)
         worst, watch_faults = ours.recv()
         faults += watch_faults
+        if (status := served.process.poll()) is not None:
+            faults.append(f"The server ended with status {status}.")
         if "Traceback" in served.log():
             faults.append(f"The server logged a failure:\n{served.log()[-3000:]}")
 

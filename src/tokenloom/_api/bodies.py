@@ -3,15 +3,16 @@
 import re
 from codecs import BOM_UTF8  # as in a file that `curl -d @FILE` sends
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 import msgspec
 
-from tokenloom._frontend.requests.json_bodies import load_json
+from tokenloom._frontend.offload import uninterruptible
+from tokenloom._frontend.requests.json_bodies import load_json, typed
 from tokenloom._frontend.requests.limits import (
     MAX_JSON_DEPTH,
     MAX_JSON_ITEMS,
-    has_too_many_items,
+    count_json,
     is_too_deep,
 )
 from tokenloom._protocol.errors import RequestError
@@ -106,7 +107,7 @@ def supported_fields(
 
 def convert(value: object, to: type[_Value], where: str = "request") -> _Value:
     try:
-        return msgspec.convert(value, to, str_keys=True)
+        return cast(_Value, typed(value, to))
     except msgspec.ValidationError as error:
         reason = str(error)
         names = [match[1] or match[2] for match in _FIELD_IN_ERROR.finditer(reason)]
@@ -115,11 +116,11 @@ def convert(value: object, to: type[_Value], where: str = "request") -> _Value:
 
 
 def _parse(data: bytes) -> object:
-    if has_too_many_items(data):
+    if len(data) > MAX_JSON_ITEMS and count_json(data).items > MAX_JSON_ITEMS:
         raise RequestError(f"The request body has more than {MAX_JSON_ITEMS} strings, arrays and objects.")
     try:
         value = load_json(data)
-        too_deep = data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH and is_too_deep(value)
+        too_deep = uninterruptible(_brackets_in, data) > MAX_JSON_DEPTH and is_too_deep(value)
     except RecursionError:
         too_deep = True
     except UnicodeDecodeError:
@@ -132,6 +133,10 @@ def _parse(data: bytes) -> object:
     if too_deep:
         raise RequestError(f"The request body is nested more than {MAX_JSON_DEPTH} levels deep.")
     return value
+
+
+def _brackets_in(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{")
 
 
 _Host = Annotated[str, msgspec.Meta(max_length=255)]

@@ -92,7 +92,6 @@ def serve(arguments: argparse.Namespace) -> None:
 
 async def _serve_one(arguments: argparse.Namespace, launch: Launch, run: Run, started: float) -> None:
     from tokenloom._api.service import Services
-    from tokenloom._frontend.requests.budget import Budget
 
     frontend = launch.frontend()
     services = Services.of(await _open_service(arguments, frontend))
@@ -101,7 +100,7 @@ async def _serve_one(arguments: argparse.Namespace, launch: Launch, run: Run, st
         _end_start_up()
         _say_ready(started, frontend.model_name, urls, _facts(frontend))
 
-    await run(services, Budget(frontend.config.request_memory, frontend.config.queue_timeout), on_ready)
+    await run(services, _budget(frontend.config.request_memory, frontend.config.queue_timeout), on_ready)
 
 
 async def _serve_several(arguments: argparse.Namespace, catalog: Catalog, run: Run, started: float) -> int:
@@ -109,7 +108,6 @@ async def _serve_several(arguments: argparse.Namespace, catalog: Catalog, run: R
     import asyncio
     import signal
 
-    from tokenloom._frontend.requests.budget import Budget
     from tokenloom._serving.on_demand import OnDemand
 
     _end_start_up()  # before any model loads, since it must be freed when it leaves
@@ -140,7 +138,7 @@ async def _serve_several(arguments: argparse.Namespace, catalog: Catalog, run: R
         if statuses:
             return statuses[0]
         starting.result()
-        await run(services, Budget(catalog.request_memory, catalog.shared.queue_timeout), on_ready)
+        await run(services, _budget(catalog.request_memory, catalog.shared.queue_timeout), on_ready)
         return 0
     finally:
         await services.close()
@@ -172,14 +170,23 @@ def _start_log(level: str) -> None:
     log.addHandler(logging.StreamHandler())
 
 
+def _budget(gigabytes: float | None, longest_wait: float | None) -> Budget:
+    from tokenloom._frontend.requests.budget import Budget
+    from tokenloom._frontend.requests.collector import Collector
+
+    return Budget(gigabytes, longest_wait, Collector())
+
+
 def _end_start_up() -> None:
+    from tokenloom._heap import map_large_blocks
+
+    map_large_blocks()
     # What start-up built is never freed, so the collector need never walk it.
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
-    sys.setswitchinterval(
-        0.001
-    )  # the loop waits this long for a busy thread, each time that it yields the GIL
+    # The loop waits this long for a busy thread, each time that it yields the GIL.
+    sys.setswitchinterval(0.001)
 
 
 def _facts(frontend: Frontend) -> tuple[str, ...]:

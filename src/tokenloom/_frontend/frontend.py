@@ -1,6 +1,5 @@
 """The one object behind every API: HTTP, gRPC and `Engine`."""
 
-import asyncio
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -17,7 +16,7 @@ from tokenloom._frontend.control.operations import Control
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Monitor, ReceivedRequest
 from tokenloom._frontend.monitor.health import Health
-from tokenloom._frontend.offload import Turn, offload_within
+from tokenloom._frontend.offload import Turn, offload, offload_within
 from tokenloom._frontend.receipts.issuing import Receipts
 from tokenloom._frontend.replies.reply_stream import ReplyStream
 from tokenloom._frontend.replies.running import RunningSequences
@@ -170,7 +169,7 @@ class Frontend:
 
         work = partial(self.tokenizer.decode, ids, skip_special_tokens)
         with closing(self._budget.join()) as account:
-            text_bytes = measure() if len(ids) <= _INLINE_IDS else await asyncio.to_thread(measure)
+            text_bytes = measure() if len(ids) <= _INLINE_IDS else await offload(measure)
             await account.add(costs.ANSWER_TEXT_FACTOR * text_bytes, "its text")
             if len(ids) <= _INLINE_IDS:
                 return work()

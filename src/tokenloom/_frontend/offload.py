@@ -2,10 +2,11 @@
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
-from time import monotonic
-from typing import TypeVar
+from time import monotonic, sleep
+from typing import ParamSpec, TypeVar
 
 import msgspec
 
@@ -13,9 +14,13 @@ from tokenloom._frontend.requests.budget import Account, current_account
 
 INLINE_BYTES = 32 << 10  # a few milliseconds of parsing or rendering, which is not worth a thread
 _COSTLY_BYTES = 4 << 20
+_LARGE_BYTES, _HUGE_BYTES = 2 << 20, 32 << 20
 _TURN_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+
+_uninterruptible_call = threading.Lock()
 
 
 async def offload_if_large(subject: object, work: Callable[[], _Result]) -> _Result:
@@ -28,31 +33,71 @@ async def offload_if_costly(work: Callable[[], _Result]) -> _Result:
     return await offload(work) if _is_costly() else work()
 
 
-async def offload(work: Callable[[], _Result]) -> _Result:
-    """Runs it on a thread. What the call in hand holds counts until that ends."""
+async def offload(work: Callable[[], _Result], threads: Executor | None = None) -> _Result:
+    """Runs Python code on a thread. What the call in hand holds counts until that ends.
+
+    The loop gets less of the GIL with each such thread, so a key's large calls take turns, and so do its
+    huge ones.
+    """
     account = current_account()
-    return await (asyncio.to_thread(work) if account is None else offload_within(account, 0, "", work))
+    if account is None:
+        return await _start(work, threads)
+    if account.held <= _LARGE_BYTES:
+        return await _run_for(account, work, threads, lambda: None)
+    turn = account.turn(is_huge=account.held > _HUGE_BYTES)
+    await turn.acquire()
+    return await _run_for(account, work, threads, turn.release)
 
 
 async def offload_within(
     account: Account, size: int, what: str, work: Callable[[], _Result], threads: Executor | None = None
 ) -> _Result:
-    """`work` needs `size` bytes. A thread cannot be stopped, so they count until it ends, whoever waits."""
+    """For a library's work, which needs `size` bytes and no GIL."""
+    await account.add(size, what)
+    return await _run_for(account, work, threads, lambda: account.give_back(size))
+
+
+async def _run_for(
+    account: Account, work: Callable[[], _Result], threads: Executor | None, on_end: Callable[[], None]
+) -> _Result:
+    """A thread cannot be stopped, so the account stays open until it ends, whoever waits."""
 
     def settle(done: asyncio.Future[_Result]) -> None:
         if not done.cancelled():
             done.exception()  # nobody else may ask for it
-        account.give_back(size)
+        on_end()
         account.close()
 
-    await account.add(size, what)
     account.users += 1
-    running = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
+    running = _start(work, threads)
     running.add_done_callback(settle)
     try:
         return await asyncio.shield(running)
     finally:
         del running  # or an error would be in a cycle with its traceback, and keep the call's memory
+
+
+def _start(work: Callable[[], _Result], threads: Executor | None) -> asyncio.Future[_Result]:
+    return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
+
+
+def uninterruptible(
+    call: Callable[_Arguments, _Result], *arguments: _Arguments.args, **named: _Arguments.kwargs
+) -> _Result:
+    """For a library call that keeps the GIL for as long as its input is large.
+
+    The loop gives up the GIL several times for each answer, and would wait for one such call each time. So
+    threads make them one by one, and rest after a long one.
+    """
+    if asyncio._get_running_loop() is not None:
+        return call(*arguments, **named)
+    with _uninterruptible_call:
+        start = monotonic()
+        try:
+            return call(*arguments, **named)
+        finally:
+            if (seconds := monotonic() - start) > _TURN_SECONDS:
+                sleep(seconds / 4)
 
 
 class Turn:

@@ -1,5 +1,6 @@
 """Grammars that are slow to compile, or slow for each token, beside other requests."""
 
+import itertools
 import json
 
 import psutil
@@ -111,3 +112,15 @@ def test_a_slow_compilation_has_a_limit_and_is_served_below_it(compiler, monkeyp
     assert {reply.finish.message for reply in replies} == {
         "The grammar took longer than 0.5 seconds to compile."
     }
+
+
+def test_many_replies_get_their_matchers_over_several_steps(compiler, monkeypatch):
+    harness = fake_harness(vocab_size=VOCAB_SIZE, compiler=compiler)
+    alone = harness.run([5], 9, grammar=DIGITS)
+    clock = itertools.count(step=grammar_queue._TAKING_SECONDS / 4)
+    monkeypatch.setattr(grammar_queue, "monotonic", lambda: next(clock))
+    replies = [harness.submit([5], 9, grammar=DIGITS) for _ in range(20)]
+    harness.step()
+    assert 0 < harness.stepper.compiling < 20
+    harness.drain()
+    assert [reply.tokens for reply in replies] == [alone.tokens] * 20

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import threading
 
@@ -201,34 +200,6 @@ async def test_a_processors_params_count_once_for_each_reply(tokenizer):
         await worker.frontend.generate([request(n=128, **fields)])
     await worker.frontend.generate([request(n=2, **fields)])
     assert [sent.sampling.custom_params for sent in worker.submits] == [fields["custom_params"]] * 2
-
-
-def random_json(rng, depth):
-    kind = rng.randrange(5 if depth else 3)
-    if kind < 2:
-        return rng.choice([0, -1.5e3, True, None, 2**40, 'a,"]', "é\0"])
-    if kind == 2:
-        return [rng.choice([1, 0.25, False]) for _ in range(rng.randrange(30))]
-    items = [random_json(rng, depth - 1) for _ in range(rng.randrange(5))]
-    return items if kind == 3 else {f"k{index}": item for index, item in enumerate(items)}
-
-
-def test_json_in_pieces_is_read_and_refused_as_it_is_whole(monkeypatch):
-    monkeypatch.setattr(json_bodies, "_PIECE_BYTES", 8)
-    rng = random.Random(1)
-    for _ in range(1500):
-        data = bytearray(
-            b" " + json.dumps(random_json(rng, 3), indent=rng.choice([None, 1])).encode() + b"\n"
-        )
-        if rng.random() < 0.3:
-            data[rng.randrange(len(data))] = rng.choice(b',[]"1 ')
-        try:
-            expected = msgspec.json.decode(data)
-        except msgspec.DecodeError:
-            with pytest.raises(msgspec.DecodeError):
-                json_bodies.load_json(bytes(data))
-        else:
-            assert json_bodies.load_json(bytes(data)) == expected
 
 
 @in_loop

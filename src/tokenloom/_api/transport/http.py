@@ -21,7 +21,7 @@ from tokenloom._api.transport.query import Query, Upload, with_query
 from tokenloom._api.transport.request_body import ClientLeft, Receive, body_pieces
 from tokenloom._frontend.callers import ANYONE, Caller, OverLimit, calling
 from tokenloom._frontend.monitor.record import continue_trace
-from tokenloom._frontend.offload import offload_if_large
+from tokenloom._frontend.offload import offload_if_costly, offload_if_large
 from tokenloom._frontend.replies.long_lists import write_in_pieces
 from tokenloom._frontend.requests.budget import Account, Budget
 from tokenloom._frontend.requests.json_bodies import decode_within_budget
@@ -37,6 +37,7 @@ ASGIApp = Callable[[Scope, Receive, Send], Awaitable[None]]
 _encode = msgspec.json.Encoder().encode
 
 _Headers = Iterable[tuple[bytes, bytes]]
+_Reading = Callable[[], Awaitable[Body]]
 
 _TRACE = (("traceparent", b"traceparent"), ("tracestate", b"tracestate"))
 _STREAM_HEADERS = [
@@ -127,11 +128,11 @@ class _App:
                 await _send_error(send, route.dialect, error, [(b"allow", ", ".join(by_method).encode())])
             else:
                 with calling(self._caller(route, method, headers)), self._budget.account() as account:
-                    request = await _read_request(route, scope, headers, receive, account)
+                    read = await _receive_request(route, scope, headers, receive, account)
                     # Also when there are none: a connection's next request may inherit this one's context.
                     trace = {name: headers[key].decode("latin-1") for name, key in _TRACE if key in headers}
                     continue_trace(trace)
-                    await _while_connected(self._answer(route, request, account, send), receive)
+                    await _while_connected(self._answer(route, read, account, send), receive)
         except ClientLeft:
             pass
         except Exception as error:
@@ -147,7 +148,8 @@ class _App:
         authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
         return self._access.check(authorization, route.admin, from_web_page, api_key)
 
-    async def _answer(self, route: Route, request: Body, account: Account, send: Send) -> None:
+    async def _answer(self, route: Route, read: _Reading, account: Account, send: Send) -> None:
+        request = await read()
         async with await serving(self._services, route, request.model) as target:
             answer = await route.handler(target, request)
             if isinstance(answer, AsyncGenerator):
@@ -160,14 +162,18 @@ class _App:
                 await _send_json(send, answer)
 
 
-async def _read_request(
+async def _receive_request(
     route: Route, scope: Scope, headers: Headers, receive: Receive, account: Account
-) -> Body:
-    body_type, query = route.body_type, scope["query_string"]
-    if issubclass(body_type, Upload):
-        upload = with_query(body_type(), query)
+) -> _Reading:
+    """Decoding comes later, so that it stops if the client leaves."""
+    if issubclass(route.body_type, Upload):
+        upload = with_query(route.body_type(), scope["query_string"])
         await upload.receive(body_pieces(receive, headers, MAX_UPLOAD_BYTES))
-        return upload
+
+        async def received() -> Body:
+            return upload
+
+        return received
     pieces, size = [], 0
     async for piece in body_pieces(receive, headers, MAX_BODY_BYTES):
         pieces.append(piece)
@@ -175,7 +181,12 @@ async def _read_request(
         # An admin call must go through while a pause holds the whole budget.
         if size > _FREE_BODY_BYTES and not route.admin:
             await account.add(2 * len(piece), "its body")
-    data = b"".join(pieces)
+    return partial(_decode_request, route, scope, pieces, account)
+
+
+async def _decode_request(route: Route, scope: Scope, pieces: list[bytes], account: Account) -> Body:
+    body_type, query = route.body_type, scope["query_string"]
+    data = await offload_if_costly(partial(b"".join, pieces))
     pieces.clear()
     if parameters := scope["path_params"]:
         request = convert(parameters, body_type)
@@ -196,11 +207,12 @@ async def _while_connected(answer: Awaitable[None], receive: Receive) -> None:
     watching = asyncio.ensure_future(receive())  # the body is read, so only a disconnect can come
     try:
         await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
     finally:
         watching.cancel()
         answering.cancel()
-    if answering.done():
-        answering.result()
+        del answering  # or an error would be in a cycle with its traceback, and keep the call's memory
 
 
 def _with_headers(send: Send, extra: _Headers) -> Send:

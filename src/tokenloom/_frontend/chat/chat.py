@@ -1,10 +1,8 @@
 """Joins a checkpoint's template and formats into one entry point for the server and `Engine`."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -23,6 +21,7 @@ from tokenloom._frontend.chat.template import Template, checkpoint_templates, ov
 from tokenloom._frontend.chat.tool_parser import ToolCallParser
 from tokenloom._frontend.frontend import Frontend
 from tokenloom._frontend.images.marks import marks_of
+from tokenloom._frontend.offload import offload
 from tokenloom._frontend.requests.schemas import parse_schema
 from tokenloom._frontend.requests.thinking import thinking_budget
 from tokenloom._protocol.errors import PromptTooLong, RequestError, StartupError, log_warning
@@ -93,7 +92,7 @@ class Chat:
     @staticmethod
     async def offload(work: Callable[[], _Result]) -> _Result:
         """Runs whatever calls `render` or `prepare`, which may block, off the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(_THREADS, copy_context().run, work)
+        return await offload(work, _THREADS)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt. It holds its own special tokens, so encode it without adding any."""

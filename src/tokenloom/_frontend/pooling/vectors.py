@@ -140,9 +140,14 @@ async def _pool_part(frontend: Frontend, call: PoolingCall, reader: InputReader,
             tasks.append(asyncio.create_task(run(requests)))
         return [result for results in await asyncio.gather(*tasks) for result in results]
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await _end(tasks)
+
+
+async def _end(tasks: list[asyncio.Task[list[Delta]]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    tasks.clear()  # or an error would be in a cycle with its traceback, and keep the call's memory
 
 
 def _size(inputs: list[Input]) -> int:

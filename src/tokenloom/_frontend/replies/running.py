@@ -28,7 +28,7 @@ from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.generation import GenerationRequest
 from tokenloom._protocol.worker import ABORTED, Abort, Finish, Output, Ready, StepOutputs, Submit, ToWorker
 
-_SENT_AT_ONCE = 128  # other calls and the streams get their turns between these
+_SENT_AT_ONCE, _ENDED_AT_ONCE = 128, 512  # other calls and the streams get their turns between these
 _CLOSED = Finish("abort", message="The caller closed the stream.")
 
 
@@ -143,7 +143,9 @@ class RunningSequences:
             self._on_output(output)
 
     def _assign_rids(self, requests: list[GenerationRequest], caller: Caller) -> list[str]:
-        rids = [request.rid or os.urandom(16).hex() for request in requests]
+        # In one call, since each gives up the GIL.
+        drawn = os.urandom(16 * len(requests)).hex(" ", 16).split()
+        rids = [request.rid or rid for request, rid in zip(requests, drawn, strict=True)]
         seen = set()
         for rid in rids:
             if rid in seen or (caller, rid) in self._ids_by_rid:
@@ -162,11 +164,17 @@ class RunningSequences:
         running = [id for id in ids if id in self._running]
         for id in running:
             self._running[id].builder.on_success = None
+            self._unsent.pop(id, None)
+        self._end_some(running, finish)
+        self._send([Abort(running)])
+
+    def _end_some(self, ids: list[int], finish: Finish) -> None:
         replica, self._output_replica = self._output_replica, None
-        for id in running:
+        for id in ids[:_ENDED_AT_ONCE]:
             self._on_output(Output(id, finish=finish))
         self._output_replica = replica
-        self._send([Abort(running)])
+        if rest := ids[_ENDED_AT_ONCE:]:
+            asyncio.get_running_loop().call_soon(self._end_some, rest, finish)
 
     def _on_output(self, output: Output) -> None:
         if output.finish is not None:

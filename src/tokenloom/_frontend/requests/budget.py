@@ -1,7 +1,7 @@
 """The memory that all calls share. A call has one account, and adds each estimate to it before it spends."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tokenloom._frontend.callers import Caller, current_caller
 from tokenloom._frontend.requests import limits
+from tokenloom._frontend.requests.collector import Collector
 from tokenloom._heap import trim_heap
 from tokenloom._protocol.errors import RequestError
 from tokenloom._protocol.settings import DEFAULT_REQUEST_MEMORY_GB
@@ -32,12 +33,16 @@ class _Waiter(NamedTuple):
 class Budget:
     """Calls wait in order of arrival, except that the key which holds least goes first."""
 
-    def __init__(self, gigabytes: float | None, longest_wait: float | None = None) -> None:
+    def __init__(
+        self, gigabytes: float | None, longest_wait: float | None = None, collector: Collector | None = None
+    ) -> None:
         self.total = int((gigabytes or DEFAULT_REQUEST_MEMORY_GB) * 1e9)
         self.used = 0
         self._longest_wait = longest_wait or limits.DEFAULT_BUDGET_WAIT
         self._by_caller: Counter[Caller] = Counter()
         self._waiters: list[_Waiter] = []
+        self._collector = collector
+        self.turns: defaultdict[tuple[Caller, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @contextmanager
     def account(self, builds_replies_whole: bool = False) -> Iterator["Account"]:
@@ -97,6 +102,8 @@ class Budget:
         account.held += size
         self.used += size
         self._by_caller[account.caller] += size
+        if self._collector is not None:
+            self._collector.note(self.used, self.total)
 
     def turn_away(self, account: "Account", error: RequestError) -> None:
         for waiter in self._waiters:
@@ -185,6 +192,10 @@ class Account:
             yield
         finally:
             self.give_back(size)
+
+    def turn(self, is_huge: bool) -> asyncio.Lock:
+        """For `offload`. A key's calls of one kind share it."""
+        return self._budget.turns[self.caller, is_huge]
 
     def stop_waiting(self, error: RequestError) -> None:
         self._budget.turn_away(self, error)

@@ -1,6 +1,5 @@
 """The activities that every back end has."""
 
-import os
 import resource
 import sys
 import time
@@ -10,6 +9,7 @@ from typing import Any
 
 from tokenloom._backends.profiling import ACTIVITIES, Activity, Event
 from tokenloom._backends.runner import Runner
+from tokenloom._heap import resident_bytes
 from tokenloom._protocol.control import StartProfile
 from tokenloom._protocol.errors import RequestError
 
@@ -58,9 +58,8 @@ class _Memory(Activity):
     def after_step(self, runner: Runner, start: float, end: float) -> list[Event]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         sizes = {"peak_bytes": peak}
-        if sys.platform == "linux":
-            with open("/proc/self/statm", "rb") as statm:
-                sizes["resident_bytes"] = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        if resident := resident_bytes():
+            sizes["resident_bytes"] = resident
         return [{"ph": "C", "name": "memory", "ts": end, "args": sizes}]
 
 

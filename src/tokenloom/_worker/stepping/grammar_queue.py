@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_WAIT_SECONDS = 30.0  # for a turn to compile, and for the compiling
 
 _THREADS = 4  # so that a slow grammar does not hold up the quick ones
+_TAKING_SECONDS = 0.02  # between two steps: thousands of replies may each need a copy of a matcher
 _CHECK_SECONDS = 0.1  # between checks for overdue requests, while any wait
 
 _Taken = tuple[Submit, float, GrammarMask | RequestError]  # with its time of submission
@@ -82,19 +83,27 @@ class GrammarQueue:
 
     def take_compiled(self, queue_timeout: float | None = None) -> Iterator[_Taken]:
         """A mask has taken its request's reply so far. Also refuses requests that have waited too long."""
-        while self._done:
+        deadline = monotonic() + _TAKING_SECONDS
+        while self._done and monotonic() < deadline:
             compilation = self._done.popleft()
             waiting, result = self._waiting_for(compilation), compilation.result
             if result is None and waiting:
                 self._start(compilation)
                 continue
-            del self._open[compilation.grammar]
             for request in waiting:
+                del compilation.requests[request.id]
                 if isinstance(result, RequestError):
                     yield request, self.held.pop(request.id), result
                 elif result is not None:
                     own = None if isinstance(result, Stopped) else result.deep_copy()
                     yield from self._begin(request, compilation.grammar, own)
+                if monotonic() > deadline and request is not waiting[-1]:
+                    self._done.append(compilation)
+                    break
+            else:
+                del self._open[compilation.grammar]
+        if self._done:
+            self._on_compiled()
         if self._remote:
             yield from self._take_remote()
         if self._is_check_due:
