@@ -74,7 +74,7 @@ def _short_items(array: memoryview) -> list[Any] | None:
         if end - start > 2 * _PIECE_BYTES:
             return None
         try:
-            items += _decode(b"[%b]" % array[start:end])
+            items += _decode(b"[%b]" % bytes(array[start:end]))
         except msgspec.DecodeError:
             return None
         start = end + 1
