@@ -39,7 +39,7 @@ NOINLINE void write_stretch(const float* values, int centre, InputStretch<S>& st
         const float peak = peak_of(values + first, kScaled), factor = peak > 1e-30f ? 127 / peak : 0;
         stretch.scales[first / kScaled] = peak / 127;
         for (int i = first; i < first + kScaled; i += kLanes)
-            store(levels + i, Words(load(values + i) * factor + kRounder) - Words(splat(kRounder)));
+            store(levels + i, levels_of(load(values + i), factor));
     }
     for (int i = 0; i < kStretch; ++i) stretch.codes[i] = int8_t(levels[i]);
     for (int span = 0; span < kStretch / S.span; ++span) {

@@ -68,6 +68,16 @@ struct ExpandedCodes {
     }
 };
 
+// On Zen 5, fetching into the first-level cache is up to a tenth faster. Other CPUs keep the second, which
+// can wait for more lines at once.
+INLINE bool fetches_into_first_level() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 // Fetches `step` more bytes of the weights for each block that is expanded or multiplied, so that memory
 // never idles.
 struct Fetcher {
@@ -75,7 +85,10 @@ struct Fetcher {
     size_t step;
 
     INLINE void operator()() {
-        for (size_t at = 0; at < step; at += kLine) __builtin_prefetch(next + at, 0, 2);
+        if (fetches_into_first_level())
+            for (size_t at = 0; at < step; at += kLine) __builtin_prefetch(next + at);
+        else
+            for (size_t at = 0; at < step; at += kLine) __builtin_prefetch(next + at, 0, 2);
         next += step;
     }
 };

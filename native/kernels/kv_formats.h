@@ -56,9 +56,6 @@ inline float* spread(float* values, float* spare, int dim) {
     return values;
 }
 
-INLINE Words levels_of(Floats values, float factor) {
-    return Words(values * factor + kRounder) - Words(splat(kRounder));
-}
 INLINE Words level_pair(Floats low, Floats high, float factor) {
     return (levels_of(low, factor) & 0xffff) | levels_of(high, factor) << 16;
 }

@@ -13,6 +13,11 @@ constexpr float kRounder = 12582912.0f;
 INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+// Each value times the factor, as the nearest whole number.
+INLINE Words levels_of(Floats values, float factor) {
+    return Words(values * factor + kRounder) - Words(splat(kRounder));
+}
+
 INLINE Ints lane_numbers() {
     Ints numbers;
     UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;

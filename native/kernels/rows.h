@@ -119,8 +119,7 @@ inline Quantized write_integers(const float* values, int count, float limit, uin
         for (int i = 0; i < 16; i += kLanes) {
             Words unit{};
             UNROLL for (int byte = 0; byte < 4; ++byte) {
-                const Words level =
-                    Words(load(values + first + byte * 16 + i) * levels + kRounder) - Words(splat(kRounder));
+                const Words level = levels_of(load(values + first + byte * 16 + i), levels);
                 sums += level;
                 unit |= (level & 0xff) << (8 * byte);
             }

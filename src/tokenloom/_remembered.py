@@ -15,7 +15,7 @@ _DIGEST_BYTES = 16
 
 def remembered(kind: str, key: str, derive: Callable[[], bytes], max_entries: int) -> bytes:
     """`key` must differ whenever the result may. The entries that were used last are kept."""
-    if (root := _cache_folder()) is None:
+    if (root := _folder_in_use()) is None:
         return derive()
     folder = root / f"{kind}s"
     path = folder / f"{xxhash.xxh3_128_hexdigest(key.encode(errors='surrogateescape'))}.{kind}"
@@ -37,17 +37,21 @@ def remembered(kind: str, key: str, derive: Callable[[], bytes], max_entries: in
 
 
 def can_remember() -> bool:
-    if (root := _cache_folder()) is None:
+    if (root := _folder_in_use()) is None:
         return False
     with contextlib.suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
     return os.access(root, os.W_OK)
 
 
-def _cache_folder() -> Path | None:
-    """That of the weight cache, and turned off with it."""
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TOKENLOOM_CACHE_DIR") or Path(caches, "tokenloom"))
+
+
+def _folder_in_use() -> Path | None:
+    """It is turned off with the weight cache."""
     with contextlib.suppress(ValueError):
         if not float(os.environ.get("TOKENLOOM_CACHE_GIB") or 1):
             return None
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("TOKENLOOM_CACHE_DIR") or Path(caches, "tokenloom"))
+    return cache_folder()

@@ -11,6 +11,7 @@ from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import packed_bytes, packed_format
 from tokenloom._backends.cpu.sizing import open_for_sizing
 from tokenloom._backends.cpu.tuning import open_device
+from tokenloom._bench.profile import read_rate
 from tokenloom._graph.fusion import Mixture, Product, fuse
 from tokenloom._graph.graph import Graph
 from tokenloom._graph.weights import Weight
@@ -48,9 +49,7 @@ class Machine:
         self.device = device = open_device(threads)
         self.free_bytes = free_bytes
         memory = np.ones((min(_PROBE_MIB, max(free_bytes >> 22, 64)), 1 << 20), np.uint8)
-        self.bytes_per_second = statistics.median(
-            max(device.read_rate(memory, ahead) for ahead in (0, 2048, 16384)) for _ in range(_ROUNDS)
-        )
+        self.bytes_per_second = statistics.median(read_rate(device, memory) for _ in range(_ROUNDS))
 
     def operations_per_second(self, format: _core.Format) -> float:
         return statistics.median(self.device.multiply_rate(format) for _ in range(3))

@@ -32,6 +32,11 @@ class _Work:
     format: _core.Format
 
 
+def read_rate(device: _core.Device, memory: NDArray[np.uint8]) -> float:
+    """Bytes a second, at the best of several distances of prefetching."""
+    return max(device.read_rate(memory, ahead) for ahead in (0, 2048, 16384))
+
+
 class _Limits:
     """Medians of rates taken between a case's steps, since a shared machine's limits drift by the second."""
 
@@ -41,7 +46,7 @@ class _Limits:
         self._products: dict[_core.Format, list[float]] = {format: [] for format in formats}
 
     def measure(self) -> None:
-        self._reads.append(max(self._device.read_rate(self._memory, ahead) for ahead in (0, 2048, 16384)))
+        self._reads.append(read_rate(self._device, self._memory))
         for format, rates in self._products.items():
             rates.append(self._device.multiply_rate(format))
 

@@ -18,6 +18,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenloom._protocol.errors import StartupError
+from tokenloom._remembered import cache_folder
 
 _MAGIC = b"tokenloom packed weights 1\n"
 _DEFAULT_GIB = 16
@@ -49,9 +50,7 @@ class WeightCache:
             gib = math.nan
         if not 0 <= gib < math.inf:
             raise StartupError(f"TOKENLOOM_CACHE_GIB must be a number from 0 up, not {setting!r}.")
-        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = os.environ.get("TOKENLOOM_CACHE_DIR") or Path(caches, "tokenloom")
-        return cls(Path(folder, "weights"), int(gib * 2**30), writable)
+        return cls(cache_folder() / "weights", int(gib * 2**30), writable)
 
     def read(self, key: bytes, arrays: Arrays) -> bool:
         """Fill `arrays` from the entry. After False their contents are undefined."""
