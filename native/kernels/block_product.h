@@ -239,7 +239,8 @@ constexpr int kMostBlockRows = 192;  // that share one decoding of the panel
 constexpr int most_direct_rows(Format format) {
     return kLanes == 16 && format == Format::q4_k ? 8 : kLanes > 1 ? 4 : 1;
 }
-constexpr size_t kFetchDistance = 8 << 10;
+// From the end of the stretch in hand, whose scales are read first, wherever they lie.
+constexpr size_t kFetchDistance = 4 << 10;
 
 // Decodes each stretch's scales, calls multiply(codes, inputs, pass, room for expanded codes, results), and
 // finishes the rows. Each call goes over the blocks `walks` times, fetching as it does.
@@ -262,7 +263,7 @@ INLINE void for_each_stretch(const Product& product, int first_row, int rows, si
         const auto* const inputs =
             reinterpret_cast<const InputStretch<S>*>(product.input.lines + index * product.input.stride) +
             first_row;
-        const size_t ahead = index * stretch_bytes + kFetchDistance;
+        const size_t ahead = (index + 1) * stretch_bytes + kFetchDistance;
         StretchPass pass{
             &scales,
             smaller(kStretchBlocks, int(ceil_div(panel.width, kBlock)) - index * kStretchBlocks),
