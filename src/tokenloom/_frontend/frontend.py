@@ -74,7 +74,7 @@ class Frontend:
         self.defaults = defaults
         # For calls that no transport has given an account, which are the program's own.
         self._budget = Budget(config.request_memory or _NO_LIMIT_GB, config.queue_timeout)
-        self._preparing: dict[int, tuple[Account, list[GenerationRequest]]] = {}
+        self._preparing: dict[int, tuple[Account, list[GenerationRequest], set[str | None]]] = {}
         self._sessions: defaultdict[Caller, Sessions] = defaultdict(Sessions)
         self.receipts = Receipts(config, info)
         self._planner = Planner(config, info, tokenizer, defaults, self._sessions)
@@ -126,7 +126,8 @@ class Frontend:
         received = [ReceivedRequest(request, monotonic()) for request in requests]
         halves = [self._pairing.own_half(request) for request in requests]
         account = self._budget.join()
-        self._preparing[id(received)] = account, requests
+        aborted: set[str | None] = set()  # before they could start
+        self._preparing[id(received)] = account, requests, aborted
         try:
             tokenize = partial(self._planner.own_tokens, account=account)
             async with self._images.prepared(halves, tokenize, account) as ready:
@@ -141,7 +142,10 @@ class Frontend:
                     submit.caller, submit.call = caller.name, call
                     submit.cache_salt = caller.salt(submit.cache_salt)
                     submit.session = submit.session and caller.salt(submit.session)
-                return self._running.start(plans, estimates, received, account)
+                stream = self._running.start(plans, estimates, received, account)
+                if aborted:
+                    self._running.abort_call(account, aborted)
+                return stream
         except RequestError as error:
             self._pairing.refused(halves, error)
             raise
@@ -184,9 +188,10 @@ class Frontend:
         """The replies end with what they have so far. An unknown rid is ignored, as is another caller's."""
         caller = current_caller()
         self._running.abort(caller, rid, abort_all)
-        for account, requests in self._preparing.values():
+        for account, requests, aborted in self._preparing.values():
             is_named = account.caller is caller and rid and any(request.rid == rid for request in requests)
             if is_named or (abort_all and caller.may_abort(account.caller)):
+                aborted.add(None if abort_all else rid)
                 account.stop_waiting(RequestError("The request was aborted while it waited for memory.", 409))
 
     def open_session(
@@ -202,7 +207,7 @@ class Frontend:
         """Fails every request, running or yet to come, with status 503."""
         self.health.stop(reason)
         self._running.fail_all(reason)
-        for account, _ in self._preparing.values():
+        for account, *_ in self._preparing.values():
             account.stop_waiting(RequestError(reason, 503))
         self._calls.shut_down(reason)
         self.control.trainers.close()

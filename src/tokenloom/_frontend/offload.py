@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from time import monotonic, sleep
 from typing import ParamSpec, TypeVar
 
@@ -15,6 +16,8 @@ from tokenloom._frontend.requests.budget import Account, current_account
 INLINE_BYTES = 32 << 10  # a few milliseconds of parsing or rendering, which is not worth a thread
 _COSTLY_BYTES = 4 << 20
 _LARGE_BYTES, _HUGE_BYTES = 2 << 20, 32 << 20
+# Seconds. Work that takes longer may be waiting for a child process, so the next begins beside it.
+_LONGEST_LARGE_TURN, _LONGEST_HUGE_TURN = 0.5, 2.0
 _TURN_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
@@ -33,8 +36,8 @@ async def offload_if_costly(work: Callable[[], _Result]) -> _Result:
     return await offload(work) if _is_costly() else work()
 
 
-async def offload(work: Callable[[], _Result], threads: Executor | None = None) -> _Result:
-    """Runs Python code on a thread. What the call in hand holds counts until that ends.
+async def offload(work: Callable[[], _Result], threads: Executor | None = None, returned: int = 0) -> _Result:
+    """Runs Python code on a thread. When that ends, so many of the call's bytes are `returned`.
 
     The loop gets less of the GIL with each such thread, so a key's large calls take turns, and so do its
     huge ones.
@@ -42,11 +45,16 @@ async def offload(work: Callable[[], _Result], threads: Executor | None = None) 
     account = current_account()
     if account is None:
         return await _start(work, threads)
-    if account.held <= _LARGE_BYTES:
-        return await _run_for(account, work, threads, lambda: None)
-    turn = account.turn(is_huge=account.held > _HUGE_BYTES)
-    await turn.acquire()
-    return await _run_for(account, work, threads, turn.release)
+    on_end = ExitStack()
+    if account.held > _LARGE_BYTES:
+        is_huge = account.held > _HUGE_BYTES
+        await (lock := account.turn(is_huge)).acquire()
+        turn = on_end.enter_context(ExitStack())
+        turn.callback(lock.release)
+        longest = _LONGEST_HUGE_TURN if is_huge else _LONGEST_LARGE_TURN
+        turn.callback(asyncio.get_running_loop().call_later(longest, turn.close).cancel)
+    on_end.callback(account.give_back, returned)
+    return await _run_for(account, work, threads, on_end.close)
 
 
 async def offload_within(
@@ -68,8 +76,12 @@ async def _run_for(
         on_end()
         account.close()
 
+    try:
+        running = _start(work, threads)
+    except RuntimeError:  # the system has no thread to give
+        on_end()
+        raise
     account.users += 1
-    running = _start(work, threads)
     running.add_done_callback(settle)
     try:
         return await asyncio.shield(running)

@@ -122,5 +122,7 @@ def test_many_replies_get_their_matchers_over_several_steps(compiler, monkeypatc
     replies = [harness.submit([5], 9, grammar=DIGITS) for _ in range(20)]
     harness.step()
     assert 0 < harness.stepper.compiling < 20
+    monkeypatch.setattr(grammar_queue, "MAX_WAIT_SECONDS", 0)  # which is for grammars that are not ready
+    harness.stepper._grammars._on_timer()
     harness.drain()
     assert [reply.tokens for reply in replies] == [alone.tokens] * 20

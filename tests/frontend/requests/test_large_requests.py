@@ -6,6 +6,7 @@ import json
 import random
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -79,7 +80,8 @@ def test_arrays_typed_in_pieces_are_taken_and_refused_as_they_are_whole(monkeypa
 
 
 @in_loop
-async def test_a_keys_large_calls_take_turns_and_no_other_waits_for_them():
+async def test_a_keys_large_calls_take_turns_and_no_other_waits_for_them(monkeypatch):
+    monkeypatch.setattr("tokenloom._frontend.offload._LONGEST_HUGE_TURN", 600)
     budget, may_end, ran = Budget(1), threading.Event(), []
     alice, bob = Caller("alice"), Caller("bob")
 
@@ -99,6 +101,44 @@ async def test_a_keys_large_calls_take_turns_and_no_other_waits_for_them():
     await asyncio.gather(first, last)
     assert sorted(ran) == ["first", "last", "other key", "small", "smaller"]
     assert budget.used == 0
+
+
+@in_loop
+async def test_a_turn_passes_on_if_its_work_waits_or_gets_no_thread(monkeypatch):
+    monkeypatch.setattr("tokenloom._frontend.offload._LONGEST_HUGE_TURN", 0.01)
+    budget, may_end = Budget(1), threading.Event()
+
+    async def call(work, threads=None):
+        with budget.account() as account:
+            await account.add(100 * MB, "its test")
+            return await offload(work, threads)
+
+    assert await asyncio.gather(call(lambda: may_end.wait(60)), call(may_end.set)) == [True, None]
+    with ThreadPoolExecutor() as ended:
+        pass
+    with pytest.raises(RuntimeError):
+        await call(int, ended)
+    assert budget.used == 0 and not any(turn.locked() for turn in budget.turns.values())
+
+
+@in_loop
+async def test_a_request_that_is_aborted_while_it_is_prepared_is_aborted_as_it_starts(tokenizer):
+    worker = ScriptedWorker(tokenizer)
+    asked = [request(rid=rid, stop_token_ids=list(range(5000))) for rid in ("kept", "unwanted")]
+    starting = asyncio.create_task(worker.frontend.generate(asked))
+    await asyncio.sleep(0)
+    assert not worker.submits
+    worker.frontend.abort("unwanted")
+    await starting
+    assert worker.aborted == [worker.submits[1].id]
+
+
+def test_one_long_first_item_does_not_make_a_piece_of_every_other(monkeypatch):
+    calls = []
+    monkeypatch.setattr(json_bodies, "_convert", lambda value, to: calls.append(to) or value)
+    value = [[0] * 200_000] + [0] * 400_000
+    assert json_bodies.typed(value, list) == value
+    assert len(calls) < 2000
 
 
 class Held:

@@ -165,7 +165,7 @@ class _App:
 async def _receive_request(
     route: Route, scope: Scope, headers: Headers, receive: Receive, account: Account
 ) -> _Reading:
-    """Decoding comes later, so that it stops if the client leaves."""
+    """Decoding comes later, so that it does not begin once the client has left."""
     if issubclass(route.body_type, Upload):
         upload = with_query(route.body_type(), scope["query_string"])
         await upload.receive(body_pieces(receive, headers, MAX_UPLOAD_BYTES))

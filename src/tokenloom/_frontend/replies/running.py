@@ -125,6 +125,14 @@ class RunningSequences:
             ids = [id for id, reply in self._running.items() if caller.may_abort(reply.account.caller)]
         else:
             ids = list(self._ids_by_rid.get((caller, rid or ""), ()))
+        self._abort(ids)
+
+    def abort_call(self, account: Account, rids: set[str | None]) -> None:
+        """Those of its replies that have one of the rids. None stands for all."""
+        own = [(id, reply) for id, reply in self._running.items() if reply.account is account]
+        self._abort([id for id, reply in own if None in rids or reply.builder.rid in rids])
+
+    def _abort(self, ids: list[int]) -> None:
         if sent := [id for id in ids if id not in self._unsent]:
             self._send([Abort(sent)])
         for id in ids:

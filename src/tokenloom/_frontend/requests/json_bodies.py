@@ -19,7 +19,8 @@ _Body = TypeVar("_Body")
 
 _FREE_BYTES = 4 << 10  # so an abort never waits for the budget
 _PIECE_BYTES, _PIECE_NUMBERS = 256 << 10, 128 << 10
-_OPENER = re.compile(rb'\s*(["\[{])')
+_MOST_PIECES = 1024  # the first item may be unlike the rest
+_OPENER = re.compile(rb'\s*+(["\[{])')
 
 _decode = msgspec.json.Decoder().decode
 _convert = partial(msgspec.convert, str_keys=True)
@@ -35,9 +36,8 @@ async def decode_within_budget(account: Account, data: bytes, decode: Callable[[
     if counts.commas >= limits.MAX_JSON_VALUES:
         raise RequestError(f"The request body has more than {limits.MAX_JSON_VALUES} values.")
     size = costs.decoded_body(data, counts) if counts.items <= limits.MAX_JSON_ITEMS else 0
-    await account.add(size, "its body")
-    async with account.borrow(len(data), "its body"):
-        return await offload(decode)
+    await account.add(size + len(data), "its body")
+    return await offload(decode, returned=len(data))
 
 
 def load_json(data: bytes) -> Any:
@@ -64,8 +64,8 @@ def _load(raw: Raw, depth: int) -> Any:
 
 def _short_items(array: memoryview) -> list[Any] | None:
     """Cuts where an item like the first seems to begin. None if that was inside one, which cannot decode."""
-    first = _OPENER.match(array, 1)
-    cut = re.compile(rb",\s*" + re.escape(first[1]) if first else b",")
+    first = _OPENER.match(array, 1, _PIECE_BYTES)
+    cut = re.compile(rb",\s*+" + re.escape(first[1]) if first else b",")
     items: list[Any] = []
     start, last = 1, len(array) - 1
     while start < last:
@@ -106,4 +106,4 @@ def _piece_length(value: object) -> int:
         item, numbers = item[0], numbers * len(item)
     if type(value) is not list or numbers <= _PIECE_NUMBERS or type(item) not in (int, float):
         return 0
-    return max(len(value) * _PIECE_NUMBERS // numbers, 1)
+    return max(len(value) * _PIECE_NUMBERS // numbers, len(value) // _MOST_PIECES, 1)

@@ -141,7 +141,8 @@ class GrammarQueue:
         now = monotonic()
         waits = [(request, math.inf) for request, _ in self._remote.values()]
         for compilation in self._open.values():
-            waits += [(request, compilation.started_at) for request in self._waiting_for(compilation)]
+            if compilation.result is None:
+                waits += [(request, compilation.started_at) for request in self._waiting_for(compilation)]
         for request, started_at in waits:
             waited = now - self.held.get(request.id, now) if request.reply is None else 0.0
             if now - started_at > remote_matcher.MAX_COMPILE_SECONDS:
