@@ -137,6 +137,10 @@ def _estimate(runner: CpuRunner, cases: dict[str, list[Span]], cores: int, memor
         alone, shared = (
             _simulate(runner, spans, count, job_seconds * math.log2(count)) for count in (1, cores)
         )
+        # Each task counted with its least time, which no real step achieves for all of them.
+        usual = _usual_on_one_core(runner, spans)
+        shared = {name: seconds * usual[name] / (alone[name] or 1) for name, seconds in shared.items()}
+        alone = usual
         total, rows = sum(shared.values()), sum(len(span.tokens) for span in spans)
         bandwidth = sum(op.bytes for op in _work(runner, spans).values()) / total
         print(
@@ -161,6 +165,15 @@ def _simulate(runner: CpuRunner, spans: list[Span], cores: int, job_seconds: flo
         steps.append(_time_step(runner, spans))
     runner.device.simulate(0, 0)
     return {name: min(step[name] for step in steps) for name in steps[0]}
+
+
+def _usual_on_one_core(runner: CpuRunner, spans: list[Span]) -> dict[str, float]:
+    steps = []
+    for _ in range(3):
+        runner.device.simulate(1, 0)
+        steps.append(_time_step(runner, spans))
+    runner.device.simulate(0, 0)
+    return {name: statistics.median(step[name] for step in steps) for name in steps[0]}
 
 
 def _span(groups: CacheGroups, blocks: int, size: int, stream: int, tokens: list[int], start: int) -> Span:
