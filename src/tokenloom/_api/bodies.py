@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 import msgspec
 
-from tokenloom._frontend.offload import uninterruptible
+from tokenloom._frontend.gil import uninterruptible
 from tokenloom._frontend.requests.json_bodies import load_json, typed
 from tokenloom._frontend.requests.limits import (
     MAX_JSON_DEPTH,

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from time import monotonic
 from typing import Protocol, TypeVar
@@ -13,6 +13,7 @@ from tokenloom._frontend.callers import Caller, admit_call, current_caller
 from tokenloom._frontend.control.adapters import Adapters
 from tokenloom._frontend.control.calls import Calls
 from tokenloom._frontend.control.operations import Control
+from tokenloom._frontend.gil import let_loop_pass, loop_first
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Monitor, ReceivedRequest
 from tokenloom._frontend.monitor.health import Health
@@ -47,6 +48,7 @@ _log = logging.getLogger("tokenloom")
 _Result = TypeVar("_Result")
 _NO_LIMIT_GB = 1e9
 _INLINE_IDS = 8192
+_MANY_OUTPUTS, _AS_USUAL = 64, nullcontext()
 
 
 class WorkerLink(Protocol):
@@ -142,7 +144,8 @@ class Frontend:
                     submit.caller, submit.call = caller.name, call
                     submit.cache_salt = caller.salt(submit.cache_salt)
                     submit.session = submit.session and caller.salt(submit.session)
-                stream = self._running.start(plans, estimates, received, account)
+                with loop_first():
+                    stream = self._running.start(plans, estimates, received, account)
                 if aborted:
                     self._running.abort_call(account, aborted)
                 return stream
@@ -165,6 +168,7 @@ class Frontend:
         def measure() -> int:
             counts, size = Counter[int](), self.info.vocab_size
             for start in range(0, len(ids), _INLINE_IDS):  # other threads get their turns between these
+                let_loop_pass()
                 counts.update(ids[start : start + _INLINE_IDS])
                 if wrong := [id for id in ids[start : start + _INLINE_IDS] if not 0 <= id < size]:
                     message = f"Token id {wrong[0]} is outside the vocabulary of {size} tokens."
@@ -229,7 +233,8 @@ class Frontend:
     def _on_message(self, message: FromWorker) -> None:
         if isinstance(message, StepOutputs):
             try:
-                self._running.on_step(message)
+                with loop_first() if len(message.outputs) > _MANY_OUTPUTS else _AS_USUAL:
+                    self._running.on_step(message)
             except Exception as error:  # the rest of the step is lost, so its streams would have holes
                 _log.exception("A step's outputs could not be delivered.")
                 self._crash(f"The frontend failed with {type(error).__name__}: {error}.")

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextvars
-import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack
-from time import monotonic, sleep
-from typing import ParamSpec, TypeVar
+from time import monotonic
+from typing import TypeVar
 
 import msgspec
 
@@ -21,9 +20,6 @@ _LONGEST_LARGE_TURN, _LONGEST_HUGE_TURN = 0.5, 2.0
 _TURN_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
-_Arguments = ParamSpec("_Arguments")
-
-_uninterruptible_call = threading.Lock()
 
 
 async def offload_if_large(subject: object, work: Callable[[], _Result]) -> _Result:
@@ -91,25 +87,6 @@ async def _run_for(
 
 def _start(work: Callable[[], _Result], threads: Executor | None) -> asyncio.Future[_Result]:
     return asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
-
-
-def uninterruptible(
-    call: Callable[_Arguments, _Result], *arguments: _Arguments.args, **named: _Arguments.kwargs
-) -> _Result:
-    """For a library call that keeps the GIL for as long as its input is large.
-
-    The loop gives up the GIL several times for each answer, and would wait for one such call each time. So
-    threads make them one by one, and rest after a long one.
-    """
-    if asyncio._get_running_loop() is not None:
-        return call(*arguments, **named)
-    with _uninterruptible_call:
-        start = monotonic()
-        try:
-            return call(*arguments, **named)
-        finally:
-            if (seconds := monotonic() - start) > _TURN_SECONDS:
-                sleep(seconds / 4)
 
 
 class Turn:

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from tokenloom._frontend.gil import let_loop_pass
+
 _Value = TypeVar("_Value")
 
 _SECONDS = 2.0  # of the thread's own processor time, so that a busy machine refuses nothing
@@ -45,6 +47,7 @@ class Limits:
     def check_time(self) -> None:
         if time.monotonic() < self._next_check:
             return
+        let_loop_pass()
         spent = time.thread_time() - self._start
         if spent > self._seconds:
             raise Runaway(f"was stopped after {self._seconds:.0f} seconds")
@@ -111,6 +114,7 @@ def _whole_size(value: object, cutoff: int) -> int:
             item = list(item)
         size += own_size(item)
         if isinstance(item, dict):
+            let_loop_pass()
             left += item.items()
         elif isinstance(item, list | tuple):
             left += item

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.callers import Caller
+from tokenloom._frontend.gil import loop_first
 from tokenloom._frontend.images.intake import ImageIntake
 from tokenloom._frontend.monitor import Monitor, ReceivedRequest
 from tokenloom._frontend.monitor.health import Health
@@ -165,7 +166,8 @@ class RunningSequences:
         submits = [self._unsent.pop(id) for id in list(islice(self._unsent, _SENT_AT_ONCE))]
         if self._unsent:
             asyncio.get_running_loop().call_soon(self._send_more)
-        self._send(submits)
+        with loop_first():
+            self._send(submits)
 
     def _end_now(self, ids: Iterable[int], finish: Finish) -> None:
         """Ends sequences without waiting for the worker to agree."""

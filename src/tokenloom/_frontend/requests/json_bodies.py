@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import force_setattr
 
-from tokenloom._frontend.offload import INLINE_BYTES, offload, uninterruptible
+from tokenloom._frontend.gil import let_loop_pass, uninterruptible
+from tokenloom._frontend.offload import INLINE_BYTES, offload
 from tokenloom._frontend.requests import costs, limits
 from tokenloom._frontend.requests.budget import Account
 from tokenloom._protocol.errors import RequestError
@@ -48,6 +49,7 @@ def load_json(data: bytes) -> Any:
 
 
 def _load(raw: Raw, depth: int) -> Any:
+    let_loop_pass()
     if len(raw) <= _PIECE_BYTES:
         return _decode(raw)
     if (opener := memoryview(raw)[0]) not in b"[{":
@@ -69,6 +71,7 @@ def _short_items(array: memoryview) -> list[Any] | None:
     items: list[Any] = []
     start, last = 1, len(array) - 1
     while start < last:
+        let_loop_pass()
         found = cut.search(array, start + _PIECE_BYTES, start + 2 * _PIECE_BYTES)
         end = found.start() if found else last
         if end - start > 2 * _PIECE_BYTES:
@@ -87,6 +90,7 @@ def typed(value: object, to: Any) -> Any:
         if type(value) is list and (step := _piece_length(value)):
             items = []
             for start in range(0, len(value), step):
+                let_loop_pass()
                 items += _convert(value[start : start + step], to)
             return items
         fields = value if type(value) is dict and hasattr(to, "__struct_fields__") else {}

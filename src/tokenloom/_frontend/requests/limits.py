@@ -1,7 +1,10 @@
 """The most that one caller may ask for, which bounds what it costs the others. See docs/limits.md."""
 
 import json
+from itertools import chain, islice
 from typing import Any, NamedTuple
+
+from tokenloom._frontend.gil import let_loop_pass
 
 MAX_CONNECTIONS = 8192  # on each port
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers
@@ -64,7 +67,7 @@ def check_file_size(size: int) -> None:
         raise BadImage(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
 
 
-_PIECE_BYTES = 256 << 10  # other threads get their turn between pieces
+_PIECE_BYTES, _PIECE_VALUES = 256 << 10, 32 << 10  # other threads get their turn between pieces
 
 
 def load_shallow(text: str) -> Any:
@@ -81,13 +84,15 @@ def load_shallow(text: str) -> Any:
 def is_too_deep(value: object) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
+        children = chain.from_iterable(
+            parent.values() if type(parent) is dict else parent
             for parent in level
             if type(parent) in (dict, list)
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
+        )
+        level = []
+        while piece := list(islice(children, _PIECE_VALUES)):
+            let_loop_pass()
+            level += [child for child in piece if type(child) in (dict, list)]
     return bool(level)
 
 
@@ -106,6 +111,7 @@ def count_json(data: bytes) -> JsonCounts:
     quotes = brackets = commas = 0
     is_escaped = False
     for start in range(0, len(data), _PIECE_BYTES):
+        let_loop_pass()
         piece = data[start + is_escaped : start + _PIECE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
         is_escaped = piece.endswith(b"\\")
         parts = piece.split(b'"')
