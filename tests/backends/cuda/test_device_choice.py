@@ -56,7 +56,7 @@ def test_auto_takes_a_gpu_and_says_that_the_back_end_is_untried(machine, capsys)
     config = settle(device="auto")
     assert config.device == "cuda" and may_overlap(config)
     log = capsys.readouterr().err
-    assert "auto took cuda" in log and "has not been run on a GPU" in log
+    assert "auto took cuda" in log and "can depend on the batch" in log
     assert not may_overlap(settle(device="cuda", disable_overlap_schedule=True))
     assert not may_overlap(settle(device="cuda", speculative_algorithm="EAGLE"))
 

@@ -52,7 +52,7 @@ def test_the_gpu_command_passes_its_checks_in_the_interpreter(compilations):
     ]
     assert verdicts == expected, result.stdout + result.stderr
     assert result.returncode == 1
-    assert "has not been run on a GPU" in result.stderr
+    assert "can depend on the batch" in result.stderr
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
