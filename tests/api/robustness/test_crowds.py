@@ -88,11 +88,13 @@ def test_speculation_gives_one_reply_in_any_batch(engine, cold, temperature):
     assert accepted
 
 
-def test_a_grammar_rules_drafts_from_a_misleading_prompt_in_a_mixed_crowd(engine, cold, threads):
+def test_a_grammar_rules_drafts_from_a_misleading_prompt_in_a_mixed_crowd(tiny_model, cold, threads):
     schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
     prompt, bound = '{"ok":"maybe"}' * 6, {"json_schema": {"type": "object", **schema}}
     requests = [(prompt, {"seed": seed, **SEEDED, **(bound if seed % 2 else {})}) for seed in range(16)]
-    replies = together(engine, threads, requests)
+    # Drafts follow the step times that an engine has measured, and other tests' steps would count.
+    with open_engine(tiny_model) as engine:
+        replies = together(engine, threads, requests)
     assert list(map(bits, replies)) == [answer(cold, prompt, **options) for _, options in requests]
     assert all(json.loads(reply.text)["ok"] in (True, False) for reply in replies[1::2])
     assert any(reply.drafts.accepted for reply in replies[1::2])

@@ -28,6 +28,7 @@ MAX_WAIT_SECONDS = 30.0  # for a turn to compile, and for the compiling
 
 _THREADS = 4  # so that a slow grammar does not hold up the quick ones
 _TAKING_SECONDS = 0.02  # between two steps: thousands of replies may each need a copy of a matcher
+_LEAST_TAKEN = 16  # so that a few replies begin in the same step
 _CHECK_SECONDS = 0.1  # between checks for overdue requests, while any wait
 
 _Taken = tuple[Submit, float, GrammarMask | RequestError]  # with its time of submission
@@ -90,14 +91,14 @@ class GrammarQueue:
             if result is None and waiting:
                 self._start(compilation)
                 continue
-            for request in waiting:
+            for count, request in enumerate(waiting, 1):
                 del compilation.requests[request.id]
                 if isinstance(result, RequestError):
                     yield request, self.held.pop(request.id), result
                 elif result is not None:
                     own = None if isinstance(result, Stopped) else result.deep_copy()
                     yield from self._begin(request, compilation.grammar, own)
-                if monotonic() > deadline and request is not waiting[-1]:
+                if _LEAST_TAKEN <= count < len(waiting) and monotonic() > deadline:
                     self._done.append(compilation)
                     break
             else:
