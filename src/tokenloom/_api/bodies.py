@@ -12,7 +12,7 @@ from tokenloom._frontend.requests.json_bodies import load_json, typed
 from tokenloom._frontend.requests.limits import (
     MAX_JSON_DEPTH,
     MAX_JSON_ITEMS,
-    count_json,
+    has_too_many_items,
     is_too_deep,
 )
 from tokenloom._protocol.errors import RequestError
@@ -116,7 +116,7 @@ def convert(value: object, to: type[_Value], where: str = "request") -> _Value:
 
 
 def _parse(data: bytes) -> object:
-    if len(data) > MAX_JSON_ITEMS and count_json(data).items > MAX_JSON_ITEMS:
+    if has_too_many_items(data):
         raise RequestError(f"The request body has more than {MAX_JSON_ITEMS} strings, arrays and objects.")
     try:
         value = load_json(data)

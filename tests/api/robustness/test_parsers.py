@@ -102,3 +102,6 @@ def test_json_items_are_counted_wherever_the_pieces_end(value, piece_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "_PIECE_BYTES", piece_bytes)
         assert limits.count_json(json.dumps(value).encode()).items == items_in(value)
+        for spare in 0, -1:
+            patch.setattr(limits, "MAX_JSON_ITEMS", items_in(value) + spare)
+            assert limits.has_too_many_items(json.dumps(value).encode()) == (spare < 0)

@@ -51,7 +51,7 @@ def test_without_a_gpu_cuda_says_what_to_install_and_auto_takes_the_cpu(machine,
     assert "auto took cpu" in log and advice in log
 
 
-def test_auto_takes_a_gpu_and_says_that_the_back_end_is_untried(machine, capsys):
+def test_auto_takes_a_gpu_and_warns_of_recurrent_layers(machine, capsys):
     machine()
     config = settle(device="auto")
     assert config.device == "cuda" and may_overlap(config)

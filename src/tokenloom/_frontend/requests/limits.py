@@ -106,6 +106,10 @@ class JsonCounts(NamedTuple):
         return self.strings + self.brackets
 
 
+def has_too_many_items(data: bytes) -> bool:
+    return len(data) > MAX_JSON_ITEMS and count_json(data).items > MAX_JSON_ITEMS
+
+
 def count_json(data: bytes) -> JsonCounts:
     """Makes no value, and stops once there are too many items."""
     quotes = brackets = commas = 0
