@@ -94,7 +94,9 @@ def test_a_request_whose_kills_seem_to_come_from_outside_fails_in_the_end(single
 
 def test_the_streams_of_a_stuck_worker_resume_on_another(model, undisturbed, tmp_path):
     with open_engine(model, dp_size=2, watchdog_timeout=4) as engine:
-        replies = engine.generate([*PROMPTS, trapped(tmp_path / "log", "hanging")], routed_dp_rank=1)
+        # It ends within its run in quarantine. A longer one may go back to its rank, if that has restarted.
+        stuck = trapped(tmp_path / "log", "hanging", max_new_tokens=30)
+        replies = engine.generate([*PROMPTS, stuck], routed_dp_rank=1)
         assert bits(replies[:-1]) == undisturbed and replies[-1].dp_rank == 0
         wait_until(lambda: not psutil.pid_exists(int((tmp_path / "log").read_text())), "it is ended")
 

@@ -38,6 +38,13 @@ from tokenloom._protocol.config import EngineConfig
 SIZES = {"INPUTS", "WIDTH", "PADDED_INPUTS", "PADDED_OUTPUTS"}
 
 
+def carried_bounds(ttir):
+    """The values that one loop carries from turn to turn and another takes as a bound."""
+    carried = re.findall(r"(%\w+) = ", " ".join(re.findall(r"iter_args\((.*?)\)", ttir)))
+    bounds = re.findall(r"scf\.for %\w+ = (\S+) to (\S+) step (\S+)", ttir)
+    return sorted(set(carried).intersection(name for loop in bounds for name in loop))
+
+
 class AbsentDriver:
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
@@ -72,6 +79,7 @@ class CompilingDevice(InterpretedDevice):
                 "instructions": sorted({" ".join(each) for each in instructions}),
                 # A loop that waits for all of its copies loads nothing while it multiplies.
                 "is_pipelined": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),
+                "carried_bounds": carried_bounds(compiled.asm["ttir"]),
             }
             print(json.dumps(facts), flush=True)
 

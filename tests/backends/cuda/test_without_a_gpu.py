@@ -64,6 +64,7 @@ def test_every_kernel_compiles_and_fits(compilations, capability):
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"device\.launch\(\s*(\w+)", sources))
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert not kernel["carried_bounds"], kernel  # Triton 3.7 takes such a value for a constant
     # Prompts, decoding and accepted drafts run the very same code, and so sum in one order.
     assert [kernel["name"] for kernel in kernels].count("_advance_delta") == 1
     # One instruction for every tile is what keeps a row's bits the same in any batch.

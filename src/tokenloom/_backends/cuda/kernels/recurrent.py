@@ -261,10 +261,11 @@ def _advance_delta(
     state = tl.load(_places(pool, table + source, page_count, floats, stored, LAYERS, SHARE), stored, 0.0)
     tl.debug_barrier()  # warps share the cells of a small tile, and one may save them before another has read
     first_row = tl.load(task).to(tl.int64)
-    done = 0
-    for stop in range(tl.load(task + 2), tl.load(task + 3), 2):
-        end = tl.load(table + stop)
-        for token in range(done, end):
+    first_stop = tl.load(task + 2)
+    for stop in range(first_stop, tl.load(task + 3), 2):
+        # Loaded again, since Triton 3.7 drops a carried value that only bounds an inner loop.
+        done = tl.load(table + stop - 2, stop > first_stop, 0)
+        for token in range(done, tl.load(table + stop)):
             index = (first_row + token) * HEADS + head
             entry = prepared + index * ENTRY
             key = tl.load(entry + dims)
@@ -274,7 +275,6 @@ def _advance_delta(
             state *= tl.load(entry + 2 * KEY_BLOCK + VALUE_DIM)
             state += ((value - tl.sum(state * key, 1)) * write)[:, None] * key
             tl.store(out + index * VALUE_DIM + columns, tl.sum(state * query, 1), live)
-        done = end
         target = tl.load(table + stop + 1)
         saved = _where_not_negative(cells, target)
         tl.store(_places(pool, table + target, page_count, floats, saved, LAYERS, SHARE), state, saved)
