@@ -86,15 +86,16 @@ def streamed(http, case):
 
 @contextlib.contextmanager
 def busy_clients(http, expected):
-    """Sixteen clients stream until the block ends, and check each reply. Yields their counts of moves."""
-    done, moves = threading.Event(), []
+    """Sixteen clients stream until the block ends, and check each reply. Yields each one's counts of moves."""
+    done, moves = threading.Event(), [[] for _ in range(16)]
 
     def client(number):
+        own = moves[number]
         while not done.is_set():
             number = (number + 1) % len(VARIED)
             replies, moved = streamed(http, VARIED[number])
             assert replies == expected[number]
-            moves.append(moved)
+            own.append(moved)
 
     with ThreadPoolExecutor(16) as pool:
         clients = [pool.submit(client, number) for number in range(16)]

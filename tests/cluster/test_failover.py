@@ -1,5 +1,6 @@
 """Streams that outlive their worker."""
 
+import operator
 import random
 import shutil
 import time
@@ -58,12 +59,18 @@ def test_fifty_kills_under_sixteen_clients_change_no_reply(model, undisturbed_st
                 worker.kill()
             return alive
 
+        def let_every_reply_end():
+            counts = list(map(len, moves))
+            wait_until(lambda: all(map(operator.gt, map(len, moves), counts)), "each client has its reply")
+
         for kill in range(50):
+            if kill % 9 == 8:  # a reply that gains no token on ten workers fails, as it should
+                let_every_reply_end()
             if kill % 3:  # or on a slow machine every kill would meet a worker that is still loading
                 wait_until(lambda: http.get("/health").status_code == 200, "a replica serves")
             time.sleep(draw.uniform(0, 0.3))
             wait_until(kill_one, "there is a worker")
-    assert len(killed) == 50 and sum(moves) >= 50
+    assert len(killed) == 50 and sum(map(sum, moves)) >= 50
 
 
 @pytest.mark.parametrize("engine_name", ["single", "pair"])
@@ -165,7 +172,7 @@ def test_a_replica_that_dies_under_load_and_again_as_it_loads_leaves_the_other_s
 ):
     with serving(model, "--dp-size", 2) as (server, http), busy_clients(http, undisturbed_streams) as moves:
         (loading / "hold").touch()
-        wait_until(lambda: moves, "there is load")
+        wait_until(lambda: any(moves), "there is load")
         known = set(workers_of(server))
         workers_of(server)[-1].kill()
         wait_until(lambda: set(workers_of(server)) - known, "it loads again")

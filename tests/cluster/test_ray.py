@@ -91,7 +91,7 @@ def test_two_nodes_serve_together_and_survive_the_loss_of_one(model, undisturbed
             wait_until(lambda: "serves again" in server.log(), "Ray has placed another")
             lose(other)
             wait_until(lambda: any(http.get("/server_info").json()["rank_outages"]), "the loss is noticed")
-        assert any(moves) and http.get("/health").status_code == 200
+        assert any(map(any, moves)) and http.get("/health").status_code == 200
         assert post(http, "/generate", input_ids=PROMPT)["output_ids"] and SECRET not in server.log()
         [survivor] = workers_on(head)
     assert server.process.returncode == 0 and not survivor.is_running(), server.log()

@@ -37,7 +37,7 @@ def _settle_device(config: EngineConfig) -> EngineConfig:
             raise StartupError(f"--{name.replace('_', '-')} does not work with --device cuda.")
     if config.kv_format != "bfloat16":
         raise StartupError(f"--kv-cache-dtype {config.kv_format} does not work with --device cuda.")
-    _log("On a GPU, the replies of models with recurrent layers, such as Qwen3.5, can depend on the batch.")
+    _log("Models with recurrent layers, such as Qwen3.5, have not been shown to keep their bits on a GPU.")
     return replace(config, device="cuda")
 
 

@@ -56,7 +56,7 @@ def test_auto_takes_a_gpu_and_warns_of_recurrent_layers(machine, capsys):
     config = settle(device="auto")
     assert config.device == "cuda" and may_overlap(config)
     log = capsys.readouterr().err
-    assert "auto took cuda" in log and "can depend on the batch" in log
+    assert "auto took cuda" in log and "not been shown to keep their bits" in log
     assert not may_overlap(settle(device="cuda", disable_overlap_schedule=True))
     assert not may_overlap(settle(device="cuda", speculative_algorithm="EAGLE"))
 

@@ -52,7 +52,7 @@ def test_the_gpu_command_passes_its_checks_in_the_interpreter(compilations):
     ]
     assert verdicts == expected, result.stdout + result.stderr
     assert result.returncode == 1
-    assert "can depend on the batch" in result.stderr
+    assert "not been shown to keep their bits" in result.stderr
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
