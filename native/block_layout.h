@@ -77,9 +77,9 @@ constexpr size_t block_panel_bytes(Format format, Groups groups, int width) {
                      ceil_div(width, shape.weights) * shape.bytes);
 }
 
-// A stretch of one row of Activations, of which it is a chunk.
+// A stretch of one row of Activations, of which it is a chunk. AMX loads unaligned codes five times slower.
 template <Scheme S>
-struct InputStretch {
+struct alignas(kLine) InputStretch {
     int8_t codes[kStretch];
     uint32_t starts[kStretch / S.span];  // what each span's sums start from
     float sums[kStretch / S.span];       // of each span's rounded inputs; if they are shifted, the shift
@@ -88,7 +88,7 @@ struct InputStretch {
 
 constexpr int input_stretch_bytes(Scheme scheme) {
     const int spans = kStretch / scheme.span;
-    return kStretch + 4 * (2 * spans + (scheme.nested ? 1 : spans));
+    return int(round_up(kStretch + 4 * (2 * spans + (scheme.nested ? 1 : spans)), kLine));
 }
 
 }  // namespace tokenloom

@@ -4,13 +4,12 @@
 namespace tokenloom {
 namespace {
 
-template <Arithmetic A, Epilogue E>
+template <Arithmetic A, bool OffsetWeights, Epilogue E>
 INLINE void finish_rows(const Product& product, int first_row, int rows, const uint8_t* sums, float* output,
                         size_t stride) {
     const float *const bias = product.bias, *const scales = product.panel.scales;
     for (int row = first_row; row < first_row + rows; ++row, sums += kPanelRow, output += stride) {
-        int32_t excess = 0;
-        if constexpr (is_integer(A)) excess = DotFor<A>::kOffsetWeights ? 128 * product.input.sums[row] : 0;
+        const int32_t excess = OffsetWeights ? 128 * product.input.sums[row] : 0;
         const float row_scale = is_integer(A) ? product.input.scales[row] : 1;
         const auto value = [&](int column) {
             Floats result = load(sums + column * 4);
@@ -55,7 +54,7 @@ NOINLINE void finish_values(const Product& product, int first_row, int rows, flo
 }
 
 // Plain products and SwiGLU go straight to the output. The rest take a second pass, which has the same bits.
-template <Arithmetic A>
+template <Arithmetic A, bool OffsetWeights = requires { requires DotFor<A>::kOffsetWeights; }>
 NOINLINE void finish_tile(const Product& product, int first_row, int rows, uint8_t* sums) {
     using enum Epilogue;
     const size_t stride = product.output_stride;
@@ -64,10 +63,11 @@ NOINLINE void finish_tile(const Product& product, int first_row, int rows, uint8
         !product.deltas &&
         product.activation == (product.epilogue == gate ? Activation::silu : Activation::none);
     if (direct && product.epilogue == gate)
-        return finish_rows<A, gate>(product, first_row, rows, sums, output, stride);
+        return finish_rows<A, OffsetWeights, gate>(product, first_row, rows, sums, output, stride);
     if (direct && product.epilogue == add)
-        return finish_rows<A, add>(product, first_row, rows, sums, output, stride);
-    finish_rows<A, store>(product, first_row, rows, sums, direct ? output : values, direct ? stride : kPanel);
+        return finish_rows<A, OffsetWeights, add>(product, first_row, rows, sums, output, stride);
+    finish_rows<A, OffsetWeights, store>(product, first_row, rows, sums, direct ? output : values,
+                                         direct ? stride : kPanel);
     if (!direct) finish_values(product, first_row, rows, values, output);
 }
 

@@ -1,6 +1,7 @@
-// Integer products of many rows, for a CPU with an instruction that multiplies small matrices. The sums are
-// exact, so they equal those of the vector kernels. The including file has defined `kVectorKernels`, which
-// take everything else, and a MatrixUnit<Bytes> for reductions that advance by that many inputs a step:
+// Integer products of many rows, for a CPU with an instruction that multiplies small matrices in its vector
+// registers. The sums are exact, so they equal those of the vector kernels. The including file has defined
+// `kVectorKernels`, which take everything else, and a MatrixUnit<Bytes> for reductions that advance by that
+// many inputs a step:
 //
 //   kRows      of a tile; there are never fewer
 //   arrange    stores a vector from each of two neighbouring units, as `multiply` reads them
@@ -51,16 +52,11 @@ void multiply_panel_by_unit(const Product& product, uint8_t* scratch) {
     }
     MatrixUnit<kLine> unit;
     alignas(kLine) uint8_t sums[kUnitRows * kPanelRow];
-    int32_t no_offsets[kUnitRows] = {};  // the weights were signed
     for_each_full_tile(product.rows, [&](int first, int done) {
         unit.multiply(scratch, product.input.lines + size_t(first) * kLine, kLine, product.input.stride,
                       product.chunks, sums);
-        Product rest = product;
-        rest.input.sums = no_offsets;
-        rest.input.scales += first + done;
-        rest.output += (first + done) * product.output_stride;
-        if (rest.deltas) rest.deltas += first + done;
-        finish_tile<Arithmetic::int8>(rest, 0, kUnitRows - done, sums + done * kPanelRow);
+        finish_tile<Arithmetic::int8, false>(product, first + done, kUnitRows - done,
+                                             sums + done * kPanelRow);
     });
 }
 

@@ -55,7 +55,7 @@ std::vector<Kernels> vector_kernels() {
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
     const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
     std::vector<Kernels> usable;
-    if (bf16 && (features.edx & kTilesAndInt8) == kTilesAndInt8 && may_use_tiles())
+    if (vnni && (features.edx & kTilesAndInt8) == kTilesAndInt8 && may_use_tiles())
         usable.push_back(amx_kernels());
     if (bf16) usable.push_back(kAvx512Kernels);
     if (vnni) usable.push_back(kAvx512VnniKernels);
@@ -78,12 +78,12 @@ std::vector<Kernels> vector_kernels() {
 }
 #endif
 
-// Small products in each arithmetic and attention in each KV format, for one row and for more than a tile.
+// Small products in each arithmetic and attention in each KV format, for one row and for more than two tiles.
 std::vector<float> sample_results(const Kernels& kernels) {
-    constexpr int kRows = 17, kWidth = kStretch;
+    constexpr int kRows = 33, kWidth = kStretch;
     const auto device = std::make_shared<Device>(1, kernels);
     std::minstd_rand random;
-    std::vector<float> values(kPanel * kWidth), results;
+    std::vector<float> values((kRows + 2) * kWidth), results;
     for (float& value : values) value = float(int(random() % 2001) - 1000) / 1024;
     const std::vector<float> ones(kWidth, 1);
     const FloatRows input{values.data(), kWidth};

@@ -4,9 +4,9 @@
 #include <cstdlib>
 
 // Where the machine that builds this has AVX-512, the model runs beside the same vectors as AMX does.
-#ifdef __AVX512BF16__
+#ifdef __AVX512VNNI__
 #include "isa/avx512.h"
-#define VECTOR_KERNELS kAvx512Kernels
+#define VECTOR_KERNELS kAvx512VnniKernels
 #else
 #include "isa/scalar.h"
 #define VECTOR_KERNELS kScalarKernels
@@ -72,8 +72,8 @@ void store_tile(uint8_t* rows, size_t stride) {
         std::memcpy(rows + row * stride, tile.data[row], tile.row_bytes);
 }
 
-// TDPBSSD
-template <int Destination, int First, int Second>
+// TDPBSSD, or TDPBSUD
+template <int Destination, int First, int Second, class Weight = int8_t>
 __attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
     TileRegister &c = configured(Destination), &a = configured(First), &b = configured(Second);
     fault_unless(Destination != First && Destination != Second && First != Second, "a tile is used twice");
@@ -83,7 +83,7 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
         for (int n = 0; n < c.row_bytes; n += 4) {
             int32_t sum;
             __builtin_memcpy(&sum, &c.data[m][n], 4);
-            for (int k = 0; k < a.row_bytes; ++k) sum += a.data[m][k] * b.data[k / 4][n + k % 4];
+            for (int k = 0; k < a.row_bytes; ++k) sum += a.data[m][k] * Weight(b.data[k / 4][n + k % 4]);
             __builtin_memcpy(&c.data[m][n], &sum, 4);
         }
     }
@@ -92,11 +92,8 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_tiles() {
 }  // namespace
 }  // namespace tokenloom
 
-// clang-format off
-#include "isa/amx.h"
-#include "kernels/matrix_unit.h"
-// clang-format on
+#include "kernels/amx_product.h"
 
 namespace tokenloom {
-Kernels amx_model_kernels() { return with_matrix_unit("amx-model"); }
+Kernels amx_model_kernels() { return with_tiles("amx-model"); }
 }  // namespace tokenloom

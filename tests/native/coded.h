@@ -85,12 +85,30 @@ class CodedCheck {
         const auto gains = random_.around(1, width), bias = random_.around(0, matrix->outputs());
         const Linear linear(matrix, RowNorm(gains, 1e-5f), bias, false, activation);
         PreparedRows prepared;
-        for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 25}) {
-            const size_t stride = row_stride(linear.output_width());
-            std::vector<float> input = random_.around(0.1f, rows * width), output(rows * stride);
+        const size_t stride = row_stride(linear.output_width());
+        const auto outputs_of = [&](std::vector<float> input) {
+            const int rows = int(input.size() / width);
+            std::vector<float> output(rows * stride);
             linear.prepare(*device_, {input.data(), size_t(width)}, rows, prepared);
             linear.multiply(*device_, prepared, {output.data(), stride}, {});
+            return output;
+        };
+        std::vector<float> input, output;
+        for (const int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 25}) {
+            output = outputs_of(input = random_.around(0.1f, rows * width));
             for (int row = 0; row < rows; ++row) digest_.add(&output[row * stride], linear.output_width());
+        }
+        // AMX takes other paths below one tile and above two. The last rows, repeated, must keep their bits.
+        for (const size_t rows : {13, 37}) {
+            if (!std::string_view(device_->kernels.isa).starts_with("amx")) break;
+            const auto repeated = [&](const std::vector<float>& values, size_t row_size) {
+                std::vector<float> longer(rows * row_size);
+                for (size_t i = 0; i < longer.size(); ++i) longer[i] = values[i % values.size()];
+                return longer;
+            };
+            if (std::memcmp(outputs_of(repeated(input, width)).data(), repeated(output, stride).data(),
+                            rows * stride * 4))
+                return 0;
         }
         return digest_.value;
     }

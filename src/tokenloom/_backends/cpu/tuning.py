@@ -23,7 +23,7 @@ from tokenloom._protocol.config import Quantization
 from tokenloom._protocol.errors import StartupError
 from tokenloom._remembered import can_remember, remembered
 
-_VERSION = 1  # of the entries. It also changes when the kernels' speeds do
+_VERSION = 2  # of the entries. It also changes when the kernels' speeds do
 _LEAST_WEIGHTS = 250_000_000  # a smaller model starts in less time than tuning takes
 _ROW_BLOCKS = (256 << 10, 640 << 10, 1280 << 10)  # bytes
 _WIDTH, _OUTPUTS_A_THREAD, _ROWS = 4096, 256, (1, 16, 384)
