@@ -11,7 +11,8 @@ from tests.support import PROJECT
 from tokenloom._backends.cpu import _core
 from tokenloom._backends.cpu.packing import NUMERICS
 
-SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Without the second flag GCC leaves out VZEROUPPER, and the scalar kernels then take minutes on Intel.
+SANITIZE = "-O1 -fexpensive-optimizations -fsanitize=address,undefined -fno-sanitize-recover=all"
 SANITIZE_THREADS = "-O2 -fsanitize=thread"  # a program that raced exits with an error
 ARM_TOOLS = ["aarch64-linux-gnu-g++", "qemu-aarch64"]
 
