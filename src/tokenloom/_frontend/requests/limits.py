@@ -4,7 +4,7 @@ import json
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from tokenloom._frontend.gil import let_loop_pass
+from tokenloom._frontend.gil import let_loop_pass, uninterruptible
 
 MAX_CONNECTIONS = 8192  # on each port
 MAX_HEAD_BYTES = 64 << 10  # the URL and the headers
@@ -114,8 +114,9 @@ def count_json(data: bytes) -> JsonCounts:
     """Makes no value, and stops once there are too many items."""
     quotes = brackets = commas = 0
     is_escaped = False
-    for start in range(0, len(data), _PIECE_BYTES):
-        let_loop_pass()
+
+    def count_piece(start: int) -> None:
+        nonlocal quotes, brackets, commas, is_escaped
         piece = data[start + is_escaped : start + _PIECE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
         is_escaped = piece.endswith(b"\\")
         parts = piece.split(b'"')
@@ -123,6 +124,9 @@ def count_json(data: bytes) -> JsonCounts:
         quotes += len(parts) - 1
         brackets += outside_strings.count(b"[") + outside_strings.count(b"{")
         commas += outside_strings.count(b",")
+
+    for start in range(0, len(data), _PIECE_BYTES):
+        uninterruptible(count_piece, start)
         if quotes // 2 + brackets > MAX_JSON_ITEMS:
             break
     return JsonCounts(quotes // 2, brackets, commas)

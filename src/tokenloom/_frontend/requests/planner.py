@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tokenloom._checkpoints.tokenizer import Tokenizer
 from tokenloom._frontend.callers import Caller, current_caller
+from tokenloom._frontend.gil import uninterruptible
 from tokenloom._frontend.offload import Turn, offload, offload_within
 from tokenloom._frontend.requests import costs, limits, options
 from tokenloom._frontend.requests.budget import Account
@@ -82,7 +83,7 @@ class Planner:
         if len(text) > limits.MAX_TEXT_CHARACTERS:
             message = f"The text has {len(text)} characters; the limit is {limits.MAX_TEXT_CHARACTERS}."
             raise RequestError(message, param="prompt")
-        work = partial(self._tokenizer.encode, text, add_special_tokens)
+        work = partial(self._encode_long, text, add_special_tokens)
         return await offload_within(account, costs.tokenizing(text), "the tokenizing of its text", work)
 
     async def own_tokens(
@@ -100,6 +101,13 @@ class Planner:
             case None, None, list(rows):
                 return [0] * len(rows)
         raise RequestError("Give exactly one of text, input_ids and input_embeds.", param="prompt")
+
+    def _encode_long(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Listing millions of ids keeps the GIL, and so does freeing the encoding."""
+        encodings = self._tokenizer.encode_batch([text], add_special_tokens)
+        ids: list[int] = uninterruptible(lambda: encodings[0].ids)
+        uninterruptible(encodings.clear)
+        return ids
 
     async def _check_options(self, request: GenerationRequest, account: Account) -> CheckedOptions:
         check = partial(options.check_options, request, self._info, self._defaults)
