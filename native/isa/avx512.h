@@ -1,4 +1,4 @@
-// AVX-512 with VNNI. Built twice: with BF16, and without it for Cascade Lake and Ice Lake.
+// AVX-512 with VNNI. Built twice: with BF16, and without it for Cascade Lake, Ice Lake and AMX.
 #pragma once
 
 #include <immintrin.h>

@@ -326,7 +326,7 @@ NOINLINE void multiply_spans(const uint8_t* units, const InputStretch<S>* inputs
             if (has_next) store_tile<Turn>(sums[span], kLine);
         };
         NO_UNROLL for (int span = 0; span < spans; span += 2) {
-            pass.fetch();
+            if (span % (2 * kBlock / S.span) == 0) pass.fetch();
             add_span.template operator()<0>(span);
             if (span + 1 < spans) add_span.template operator()<1>(span + 1);
         }

@@ -103,8 +103,8 @@ def busy_clients(http, expected):
             yield moves
         finally:
             done.set()
-        for each in clients:
-            each.result()
+            for each in clients:
+                each.result()
 
 
 def trapped(log, by="kill", at=20, once=True, **options):

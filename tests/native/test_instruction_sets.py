@@ -63,11 +63,11 @@ def digests(folder, arguments, emulator=()):
 @pytest.fixture(scope="module")
 def memory_checks(tmp_path_factory):
     """One set of each vector width is sanitized. Its twin differs only in the multiplying instructions."""
-    has_bf16 = "avx512" in _core.usable_isas()
+    usable = _core.usable_isas()
     settings = {
         "CMAKE_CXX_FLAGS": SANITIZE,
-        "TOKENLOOM_AVX512_MODEL": has_bf16,
-        "TOKENLOOM_UNSANITIZED": "avx_vnni;" + ("avx512_vnni" if has_bf16 else "avx512"),
+        "TOKENLOOM_AVX512_MODEL": "avx512-vnni" in usable,
+        "TOKENLOOM_UNSANITIZED": "avx_vnni;" + ("avx512_vnni" if usable[0] == "avx512" else "avx512"),
     }
     return build(tmp_path_factory.mktemp("sanitized"), settings)
 
