@@ -86,7 +86,7 @@ def streamed(http, case):
 
 @contextlib.contextmanager
 def busy_clients(http, expected):
-    """Sixteen clients stream until the block ends, and check each reply. Yields each one's counts of moves."""
+    """Sixteen clients stream until the block ends, and check each reply. Yields each one's moves."""
     done, moves = threading.Event(), [[] for _ in range(16)]
 
     def client(number):
