@@ -6,24 +6,13 @@
 // longer than making them. So there are as few sums as a format allows, and the two kinds of work alternate.
 #pragma once
 
-// clang-format off
-#include "math.h"
-#include "activations.h"
-#include "dot.h"
-#include "low_rank.h"
-#include "rows.h"
-#include "formats.h"
-#include "tile.h"
-#include "linear.h"
-#include "block_dot.h"
-#include "block_formats.h"
-#include "block_product.h"
-// clang-format on
+#include "matrix_tiles.h"
 
 namespace tokenloom {
 namespace {
 
 constexpr int kTileRows = 16, kTileOutputs = 16;
+using RowTile = RowTileOf<kTileRows>;
 // With fewer, the vector kernels were faster on Sapphire Rapids.
 constexpr int kLeastRows = 12, kLeastSpanRows = 32;
 
@@ -44,16 +33,6 @@ struct ConfiguredTiles {
         configure_tiles(&config);
     }
     ~ConfiguredTiles() { release_tiles(); }  // or every context switch would save them
-};
-
-// Tiles have one height, so the last starts early, and repeats `done` rows.
-struct RowTile {
-    int first, done, end;
-
-    RowTile(int index, int rows)
-        : first(smaller(index * kTileRows, rows - smaller(rows, kTileRows))),
-          done(index * kTileRows - first),
-          end(smaller(rows, kTileRows)) {}
 };
 
 INLINE void zero_sums() {
@@ -86,7 +65,7 @@ INLINE void expand_chunk(Reader<F>& reader, int chunk, uint8_t* __restrict units
 // expand the panel a chunk ahead of themselves.
 template <Format F>
 void multiply_panel_in_tiles(const Product& product, uint8_t* scratch) {
-    constexpr size_t kChunkBytes = kLine * kPanel;
+    static_assert(kChunk == kLine * kPanel, "a chunk fills a pair of weight tiles");
     const int tiles = int(ceil_div(product.rows, kTileRows));
     Prefetcher prefetch(product.ahead, product.chunks * ceil_div(tiles, 2));
     Reader<F> reader(product.panel);
@@ -104,7 +83,7 @@ void multiply_panel_in_tiles(const Product& product, uint8_t* scratch) {
                       *weights = needs_expanding(F) ? scratch : product.panel.chunks;
         zero_sums();
         for (int next = 1; next <= product.chunks;
-             ++next, inputs += product.input.stride, weights += kChunkBytes) {
+             ++next, inputs += product.input.stride, weights += kChunk) {
             prefetch();
             load_tile<4>(inputs + upper.first * kLine, kLine);
             load_tile<6>(weights, kPanelRow);
@@ -118,7 +97,7 @@ void multiply_panel_in_tiles(const Product& product, uint8_t* scratch) {
             }
             if constexpr (needs_expanding(F)) {
                 if (index == 0 && next < product.chunks)
-                    expand_chunk(reader, next, scratch + next * kChunkBytes);
+                    expand_chunk(reader, next, scratch + size_t(next) * kChunk);
             }
         }
         store_sums<0>(sums[0]);
@@ -267,20 +246,9 @@ NOINLINE void multiply_nested(const ScaledCodes& weights, const InputStretch<S>*
     pass.fetch = fetch;
 }
 
-template <Format F>
-NOINLINE void expand_centred(const StoredCodes<F> codes, StretchPass& pass, uint8_t* __restrict units) {
-    typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
-    Fetcher fetch = pass.fetch;
-    NO_UNROLL for (int block = 0; block < pass.blocks; ++block, units += kBlockUnits * kPanelRow) {
-        fetch();
-        NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-            const Decoder<F> decoder{codes.stretch, lane, codes.groups};
-            UNROLL for (int unit = 0; unit < kBlockUnits; ++unit)
-                store(units + unit * kPanelRow + lane * 4,
-                      Bytes(decoder.codes(block, unit)) - uint8_t(block_shape(F).centre));
-        }
-    }
-    pass.fetch = fetch;
+INLINE void store_in_order(Words even, Words odd, uint8_t* rows, int at) {
+    store(rows + at, even);
+    store(rows + kPanelRow + at, odd);
 }
 
 // Other schemes need each span's sums. A piece is a tile of rows by half of the panel, so that its results
@@ -355,7 +323,7 @@ void multiply_blocks_in_tiles(const Product& product) {
                 expand_scaled(codes, pass, scaled);
                 multiply_nested<S, kHasOffsets<F>>(scaled, inputs, rows, pass, results);
             } else {
-                expand_centred(codes, pass, units);
+                expand_centred<store_in_order>(codes, pass, units);
                 multiply_spans<S>(units, inputs, rows, pass, results);
             }
         };
@@ -363,13 +331,7 @@ void multiply_blocks_in_tiles(const Product& product) {
     });
 }
 
-Kernels with_tiles(const char* isa) {
-    Kernels kernels = kVectorKernels;
-    kernels.isa = isa;
-    kernels.multiply = multiply_in_tiles;
-    kernels.multiply_blocks = multiply_blocks_in_tiles;
-    return kernels;
-}
+constexpr auto with_tiles = with_products<multiply_in_tiles, multiply_blocks_in_tiles>;
 
 }  // namespace
 }  // namespace tokenloom

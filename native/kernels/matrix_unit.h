@@ -8,30 +8,17 @@
 //   multiply   writes kRows rows of kPanel sums, of signed inputs times signed weights
 #pragma once
 
-// clang-format off
-#include "math.h"
-#include "activations.h"
-#include "dot.h"
-#include "low_rank.h"
-#include "rows.h"
-#include "formats.h"
-#include "tile.h"
-#include "linear.h"
-#include "block_dot.h"
-#include "block_formats.h"
-#include "block_product.h"
-// clang-format on
+#include "matrix_tiles.h"
 
 namespace tokenloom {
 namespace {
 
 constexpr int kUnitRows = MatrixUnit<kLine>::kRows;
 
-// Calls work(first, done) for tiles of kUnitRows. The last starts early, and repeats `done` rows.
 INLINE void for_each_full_tile(int rows, const auto& work) {
-    for (int row = 0; row < rows; row += kUnitRows) {
-        const int first = smaller(row, rows - kUnitRows);
-        work(first, row - first);
+    for (int index = 0; index * kUnitRows < rows; ++index) {
+        const RowTileOf<kUnitRows> tile(index, rows);
+        work(tile.first, tile.done);
     }
 }
 
@@ -50,11 +37,10 @@ void multiply_panel_by_unit(const Product& product, uint8_t* scratch) {
                                            scratch + size_t(run) * kRunBytes + unit * kPanelRow, at);
         }
     }
-    MatrixUnit<kLine> unit;
     alignas(kLine) uint8_t sums[kUnitRows * kPanelRow];
     for_each_full_tile(product.rows, [&](int first, int done) {
-        unit.multiply(scratch, product.input.lines + size_t(first) * kLine, kLine, product.input.stride,
-                      product.chunks, sums);
+        MatrixUnit<kLine>::multiply(scratch, product.input.lines + size_t(first) * kLine, kLine,
+                                    product.input.stride, product.chunks, sums);
         finish_tile<Arithmetic::int8, false>(product, first + done, kUnitRows - done,
                                              sums + done * kPanelRow);
     });
@@ -65,22 +51,6 @@ void multiply_by_unit(const Product& product, uint8_t* scratch) {
         kVectorKernels.multiply(product, scratch);
     else if (product.format == Format::int8) multiply_panel_by_unit<Format::int8>(product, scratch);
     else multiply_panel_by_unit<Format::int4>(product, scratch);
-}
-
-template <Format F>
-NOINLINE void expand_centred(const StoredCodes<F> codes, StretchPass& pass, uint8_t* __restrict units) {
-    typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
-    NO_UNROLL for (int block = 0; block < pass.blocks; ++block, units += kBlockUnits * kPanelRow) {
-        pass.fetch();
-        NO_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-            const Decoder<F> decoder{codes.stretch, lane, codes.groups};
-            const auto centred = [&](int unit) {
-                return Words(Bytes(decoder.codes(block, unit)) - uint8_t(block_shape(F).centre));
-            };
-            UNROLL for (int unit = 0; unit < kBlockUnits; unit += 2) MatrixUnit<kLine>::arrange(
-                centred(unit), centred(unit + 1), units + unit * kPanelRow, lane * 4);
-        }
-    }
 }
 
 // Takes the float steps of `multiply_stretch`, in their order. `sums` has the row's first span.
@@ -105,16 +75,16 @@ INLINE void add_spans(const int32_t* sums, int spans, const InputStretch<S>& inp
 }
 
 template <Scheme S>
-NOINLINE void multiply_stretch_by_unit(MatrixUnit<S.span>& unit, const uint8_t* units,
-                                       const InputStretch<S>* inputs, int rows, const StretchPass& pass,
-                                       float* results) {
+NOINLINE void multiply_stretch_by_unit(const uint8_t* units, const InputStretch<S>* inputs, int rows,
+                                       const StretchPass& pass, float* results) {
     const int spans = (S.nested ? kStretchBlocks : pass.blocks) * kBlock / S.span;
     alignas(kLine) int32_t sums[kStretch / S.span][kUnitRows * kPanel];
     for_each_full_tile(rows, [&](int first, int done) {
         for (int span = 0; span < spans; ++span)
-            unit.multiply(units + span * S.span * kPanel,
-                          reinterpret_cast<const uint8_t*>(inputs[first].codes) + span * S.span,
-                          sizeof *inputs, 0, 1, reinterpret_cast<uint8_t*>(sums[span]));
+            MatrixUnit<S.span>::multiply(
+                units + span * S.span * kPanel,
+                reinterpret_cast<const uint8_t*>(inputs[first].codes) + span * S.span, sizeof *inputs, 0, 1,
+                reinterpret_cast<uint8_t*>(sums[span]));
         for (int row = done; row < kUnitRows; ++row)
             add_spans(&sums[0][row * kPanel], spans, inputs[first + row], pass,
                       results + (first + row) * kPanel);
@@ -125,22 +95,15 @@ void multiply_blocks_by_unit(const Product& product) {
     if (product.rows < kUnitRows) return kVectorKernels.multiply_blocks(product);
     for_each_pass(product, [&]<Format F>(int first_row, int rows) {
         constexpr Scheme S = block_shape(F).scheme;
-        MatrixUnit<S.span> unit;
         for_each_stretch<F>(product, first_row, rows, 1,
                             [&](auto codes, auto inputs, StretchPass& pass, uint8_t* units, float* results) {
-                                expand_centred(codes, pass, units);
-                                multiply_stretch_by_unit<S>(unit, units, inputs, rows, pass, results);
+                                expand_centred<MatrixUnit<kLine>::arrange>(codes, pass, units);
+                                multiply_stretch_by_unit<S>(units, inputs, rows, pass, results);
                             });
     });
 }
 
-Kernels with_matrix_unit(const char* isa) {
-    Kernels kernels = kVectorKernels;
-    kernels.isa = isa;
-    kernels.multiply = multiply_by_unit;
-    kernels.multiply_blocks = multiply_blocks_by_unit;
-    return kernels;
-}
+constexpr auto with_matrix_unit = with_products<multiply_by_unit, multiply_blocks_by_unit>;
 
 }  // namespace
 }  // namespace tokenloom

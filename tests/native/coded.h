@@ -98,9 +98,9 @@ class CodedCheck {
             output = outputs_of(input = random_.around(0.1f, rows * width));
             for (int row = 0; row < rows; ++row) digest_.add(&output[row * stride], linear.output_width());
         }
+        if (!std::string_view(device_->kernels.isa).starts_with("amx")) return digest_.value;
         // AMX takes other paths below one tile and above two. The last rows, repeated, must keep their bits.
         for (const size_t rows : {13, 37}) {
-            if (!std::string_view(device_->kernels.isa).starts_with("amx")) break;
             const auto repeated = [&](const std::vector<float>& values, size_t row_size) {
                 std::vector<float> longer(rows * row_size);
                 for (size_t i = 0; i < longer.size(); ++i) longer[i] = values[i % values.size()];
